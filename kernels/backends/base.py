@@ -1,0 +1,79 @@
+"""What a back end provides: a compiler, and a runtime for one device."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Protocol
+
+from hipfind.kernels.device import Device, Target
+from hipfind.kernels.invoker import Launch
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+Launcher = Callable[[int], None]
+"""Queues one launch on a stream, given as its handle. 0 is the default stream."""
+
+
+class Runtime(ABC):
+    """An open device. Addresses are plain integers, and a failure raises DeviceError.
+
+    Copies, fills and timing use the default stream.
+    """
+
+    @property
+    @abstractmethod
+    def device(self) -> Device: ...
+
+    @abstractmethod
+    def allocate(self, size_bytes: int) -> int:
+        """Device memory, aligned to 256 bytes. Raises OutOfMemoryError."""
+
+    @abstractmethod
+    def free(self, address: int) -> None: ...
+
+    @abstractmethod
+    def upload(self, address: int, array: NDArray[Any]) -> None:
+        """Copies a contiguous array to the device."""
+
+    @abstractmethod
+    def download(self, address: int, array: NDArray[Any]) -> None:
+        """Fills a contiguous array from the device, once earlier work has finished."""
+
+    @abstractmethod
+    def fill(self, address: int, byte: int, size_bytes: int) -> None:
+        """Queues setting every byte of a range."""
+
+    @abstractmethod
+    def load(self, code: bytes) -> object:
+        """Loads a code object and returns its module."""
+
+    @abstractmethod
+    def unload(self, module: Any) -> None: ...
+
+    @abstractmethod
+    def launcher(self, module: Any, launch: Launch, params_address: int) -> Launcher:
+        """Prepares a launch. `params_address` is an array of pointers to the argument values, read at each call."""
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    @abstractmethod
+    def time_us(self, work: Callable[[], None], before: Callable[[], None], repeats: int) -> list[float]:
+        """Queues `before`, then `work` between two device events, that many times. Returns each time of `work`."""
+
+
+class Backend(Protocol):
+    """The functions of a back end's module. Only `open_device` and `device_count` need a device."""
+
+    def compiler_version(self) -> str: ...
+
+    def compile_source(self, source: str, target: Target) -> bytes:
+        """Returns the code object or raises CompileError. A vendor's compiler can crash its process."""
+
+    def device_count(self) -> int:
+        """0 where the back end's libraries or devices are missing."""
+
+    def open_device(self, which: str) -> Runtime:
+        """`which` is what follows the colon in `hip:0` or `cpu:gfx1100`, and may be empty."""

@@ -1,0 +1,109 @@
+"""What code is built for (a target) and what a timing holds for (a device). Plain values: nothing here opens a GPU."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import Literal
+
+BackendName = Literal["hip", "cuda", "cpu"]
+KIB = 1024
+
+
+class Matrix(StrEnum):
+    """A family of matrix instructions. Each has its own lane layout in the platform header."""
+
+    NONE = "none"
+    MFMA = "mfma"
+    WMMA_GFX11 = "wmma_gfx11"
+    WMMA_GFX12 = "wmma_gfx12"
+    MMA = "mma"
+
+
+@dataclass(frozen=True)
+class Target:
+    backend: BackendName
+    arch: str
+    wave_size: int
+    matrix: Matrix
+    lds_bytes: int
+    """The most LDS that one block may use."""
+    lds_bytes_per_cu: int
+    registers_per_thread: int
+    """The most 32-bit vector registers that one thread may use, accumulators included."""
+    registers_per_cu: int
+    max_block: int = 1024
+
+    @property
+    def max_grid(self) -> tuple[int, int, int]:
+        return (2**31 - 1, 65535, 65535)
+
+    def launch_fault(self, grid: tuple[int, int, int], block: tuple[int, int, int], lds_bytes: int) -> str | None:
+        """Why such a launch cannot run on this target, or None."""
+        if block[0] * block[1] * block[2] > self.max_block:
+            return f"a block of {block} passes the limit of {self.max_block} threads"
+        if lds_bytes > self.lds_bytes:
+            return f"{lds_bytes} bytes of LDS pass the limit of {self.lds_bytes}"
+        if any(not 1 <= blocks <= limit for blocks, limit in zip(grid, self.max_grid, strict=True)):
+            return f"a grid of {grid} is outside the limit of {self.max_grid} blocks"
+        # AMD's dispatch packet counts threads, not blocks, in 32 bits.
+        if "gfx" in self.arch and any(blocks * threads >= 2**32 for blocks, threads in zip(grid, block, strict=True)):
+            return f"a grid of {grid} blocks of {block} passes the limit of 2^32 threads per dimension"
+        return None
+
+
+def amd_target(arch: str) -> Target:
+    """The target for an AMD architecture. One that is not known gets no matrix instructions."""
+    if arch in ("gfx90a", "gfx942", "gfx950"):
+        lds = (160 if arch == "gfx950" else 64) * KIB
+        return Target("hip", arch, 64, Matrix.MFMA, lds, lds, 512, 128 * KIB)
+    if not re.fullmatch(r"gfx1\w{3}", arch):
+        return Target("hip", arch, 64, Matrix.NONE, 64 * KIB, 64 * KIB, 256, 64 * KIB)
+    # On RDNA, HIP's unit is the work-group processor: two compute units that share their LDS.
+    matrix = {"gfx11": Matrix.WMMA_GFX11, "gfx120": Matrix.WMMA_GFX12}
+    family = next((kind for prefix, kind in matrix.items() if arch.startswith(prefix)), Matrix.NONE)
+    return Target("hip", arch, 32, family, 64 * KIB, 128 * KIB, 256, 128 * KIB)
+
+
+def nvidia_target(capability: int, lds_bytes: int = 227 * KIB) -> Target:
+    """The target for a compute capability (90 for Hopper), given the most shared memory that a block may ask for."""
+    matrix = Matrix.MMA if capability >= 80 else Matrix.NONE
+    return Target("cuda", f"sm{capability}", 32, matrix, lds_bytes, lds_bytes + KIB, 255, 64 * KIB)
+
+
+AMD_ARCHS = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")
+CPU_FORMS = ("gfx942", "gfx1100", "gfx1201", "sm90")
+"""One architecture of each GPU family. The first is the plain cpu device's form."""
+
+
+def cpu_target(form: str = CPU_FORMS[0]) -> Target:
+    """The cpu back end with a GPU architecture's wave size, limits and matrix lane layout."""
+    gpu = nvidia_target(int(form[2:])) if form.startswith("sm") else amd_target(form)
+    return replace(gpu, backend="cpu", arch="cpu" if form == CPU_FORMS[0] else f"cpu-{form}")
+
+
+@dataclass(frozen=True)
+class Device:
+    target: Target
+    compute_units: int
+    model: str
+    memory_bytes: int
+    l2_bytes: int
+    driver: str
+    compiler: str
+    """The compiler's name and version. It is part of every code id."""
+
+    @property
+    def name(self) -> str:
+        """The short name, such as gfx942:304. Two models can share it."""
+        return f"{self.target.arch}:{self.compute_units}"
+
+    @property
+    def id(self) -> str:
+        """The short name with the model appended. Timings are stored under this."""
+        return f"{self.name}:{re.sub(r'[^a-z0-9]+', '-', self.model.lower()).strip('-')}"
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.target.backend != "cpu"

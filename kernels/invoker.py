@@ -1,0 +1,82 @@
+"""The invoker: a launch plan as plain JSON. It holds values only, and outlives the problem and the solver."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
+
+from hipfind.kernels.device import BackendName
+from hipfind.kernels.dtypes import DType
+
+Access = Literal["in", "out", "inout"]
+WORKSPACE_ALIGNMENT = 256
+
+
+class _Value(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class TensorArg(_Value):
+    """The address of one of the caller's tensors."""
+
+    tensor: str
+    offset_bytes: NonNegativeInt = 0
+
+
+class WorkspaceArg(_Value):
+    """An address in the workspace, which holds anything at all when a call starts."""
+
+    workspace_offset: NonNegativeInt
+
+
+class ConstantArg(_Value):
+    """A number, or several, which the kernel takes as one struct of that type's fields."""
+
+    dtype: DType
+    value: int | float | tuple[int, ...]
+
+
+class ScalarArg(_Value):
+    """A number that the caller may give with each call, such as epsilon."""
+
+    dtype: DType
+    scalar: str
+
+
+Arg = TensorArg | WorkspaceArg | ConstantArg | ScalarArg
+
+
+class Launch(_Value):
+    code: str
+    kernel: str
+    grid: tuple[PositiveInt, PositiveInt, PositiveInt]
+    block: tuple[PositiveInt, PositiveInt, PositiveInt]
+    lds_bytes: NonNegativeInt
+    """Dynamic LDS."""
+    args: tuple[Arg, ...]
+
+
+class TensorSlot(_Value):
+    """What a tensor that the caller passes must be like."""
+
+    lengths: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: DType
+    access: Access
+    alignment_bytes: PositiveInt
+
+
+class Invoker(_Value):
+    format: Literal[1] = 1
+    backend: BackendName
+    arch: str
+    tensors: dict[str, TensorSlot]
+    scalars: dict[str, float]
+    """The run-time numbers, with their defaults."""
+    workspace_bytes: NonNegativeInt
+    launches: tuple[Launch, ...]
+
+    @property
+    def code_ids(self) -> list[str]:
+        return list(dict.fromkeys(launch.code for launch in self.launches))

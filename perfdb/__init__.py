@@ -1,0 +1,1 @@
+"""The perf db: its tables, the store, MIOpen import and export, and prediction."""

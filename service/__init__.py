@@ -1,0 +1,1 @@
+"""The HTTP API, jobs and workers, the dashboard and the command line."""

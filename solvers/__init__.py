@@ -1,0 +1,1 @@
+"""Problems, their references and solvers, and find."""

@@ -1,0 +1,79 @@
+"""What a solver provides."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import ClassVar, Generic, TypeVar
+
+from hipfind.kernels.build import source_hash
+from hipfind.kernels.device import Device
+from hipfind.solvers.plan import Plan
+from hipfind.solvers.problem import Problem
+
+Config = Mapping[str, int]
+Space = Mapping[str, Sequence[int]]
+"""Each parameter's values, in order, so that neighbouring values behave alike."""
+
+P = TypeVar("P", bound=Problem)
+
+
+class Solver(ABC, Generic[P]):
+    """A stateless family of kernels. Every method but `reject` may assume that the solver applies."""
+
+    id: str
+    """The stored name. It never changes."""
+    version: int = 1
+    """Raise it when the same config comes to mean another plan. Edits to `files` are noticed without it."""
+    operation: ClassVar[str]
+    dynamic: bool = False
+    """Whether shapes are run-time arguments, so that a new shape compiles nothing."""
+    files: Sequence[Path]
+    """The kernel files that its plans use."""
+
+    def reject(self, problem: P, device: Device) -> str | None:
+        """Why the solver does not apply, or None."""
+        return None
+
+    def space(self, problem: P, device: Device) -> Space:
+        return {}
+
+    def prune(self, problem: P, device: Device, config: Config) -> str | None:
+        """Why a point of the space cannot work here (LDS, registers, divisibility), or None. It must be cheap."""
+        return None
+
+    @abstractmethod
+    def estimate_us(self, problem: P, device: Device, config: Config) -> float:
+        """A cheap, optimistic guess of the time on a GPU like this one (see `roofline`). It is never shown as a time.
+
+        Find runs low estimates first, and does not start a candidate whose estimate is far above the best time.
+        """
+
+    @abstractmethod
+    def plan(self, problem: P, device: Device, config: Config) -> Plan: ...
+
+    def shortlist(self, problem: P, device: Device) -> list[Config]:
+        """The few configs that a plain find measures. The first is the default."""
+        ranked = sorted(self.configs(problem, device), key=lambda config: self.estimate_us(problem, device, config))
+        return ranked[:4]
+
+    def configs(self, problem: P, device: Device) -> Iterator[Config]:
+        """Every point of the space that is not pruned."""
+        space = self.space(problem, device)
+        points = (dict(zip(space, values, strict=True)) for values in itertools.product(*space.values()))
+        return (config for config in points if self.prune(problem, device, config) is None)
+
+    def accepts(self, problem: P, device: Device, config: Config) -> bool:
+        """Whether a config from elsewhere (the perf db, another problem) is one of this problem's."""
+        if self.reject(problem, device) is not None:
+            return False
+        space = self.space(problem, device)
+        inside = config.keys() == space.keys() and all(config[name] in values for name, values in space.items())
+        return inside and self.prune(problem, device, config) is None
+
+    def source_hash(self, device: Device) -> str:
+        hashes = "".join(source_hash(file, device.target) for file in self.files)
+        return hashlib.sha256(hashes.encode()).hexdigest()[:16]
