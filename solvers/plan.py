@@ -122,3 +122,10 @@ def ceil_div(count: int, size: int) -> int:
 
 def round_up(count: int, size: int) -> int:
     return ceil_div(count, size) * size
+
+
+def divisor(value: int) -> tuple[int, int, int]:
+    """The three 32-bit fields of the platform header's `hf::Divisor`, for 0 < value < 2^31."""
+    shift = (value - 1).bit_length()
+    multiplier = 2**32 * (2**shift - value) // value + 1
+    return value, (multiplier + 2**31) % 2**32 - 2**31, shift
