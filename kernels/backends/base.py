@@ -7,10 +7,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
 from hipfind.kernels.device import Device, Target
-from hipfind.kernels.invoker import Launch
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+    from hipfind.kernels.invoker import Launch
 
 Launcher = Callable[[int], None]
 """Queues one launch on a stream, given as its handle. 0 is the default stream."""

@@ -1,0 +1,67 @@
+"""What each kernel of a code object uses of the device, read from AMD's metadata note or from a cubin's sections."""
+
+from __future__ import annotations
+
+import io
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+import msgpack
+from elftools.elf.elffile import ELFFile
+
+_AMD_METADATA_NOTE = 32
+# A cubin's .nv.info is a list of attributes. These two hold a symbol's index and a number.
+_CUBIN_SIZED_FORMAT = 4
+_CUBIN_FRAME_SIZE = 0x11
+_CUBIN_REGISTERS = 0x2F
+
+
+@dataclass(frozen=True)
+class Resources:
+    registers: int
+    """32-bit vector registers per thread, accumulators included."""
+    scratch_bytes: int
+    """Device memory per thread, for spilled registers and for arrays that could not stay in registers."""
+    static_lds_bytes: int
+
+
+def read_resources(code: bytes) -> dict[str, Resources]:
+    """By kernel name. A cpu library gives none."""
+    elf = ELFFile(io.BytesIO(code))
+    match elf["e_machine"]:
+        case "EM_AMDGPU":
+            return {
+                name: Resources(
+                    kernel[".vgpr_count"], kernel[".private_segment_fixed_size"], kernel[".group_segment_fixed_size"]
+                )
+                for name, kernel in amd_metadata(code).items()
+            }
+        case "EM_CUDA":
+            return _cubin_resources(elf)
+    return {}
+
+
+def amd_metadata(code: bytes) -> dict[str, dict[str, Any]]:
+    """Each kernel's entry in an AMD code object's `amdhsa.kernels`, by name."""
+    notes: Any = ELFFile(io.BytesIO(code)).get_section_by_name(".note")
+    note = next(note for note in notes.iter_notes() if note["n_type"] == _AMD_METADATA_NOTE)
+    return {kernel[".name"]: kernel for kernel in msgpack.unpackb(note["n_descdata"])["amdhsa.kernels"]}
+
+
+def _cubin_resources(elf: ELFFile) -> dict[str, Resources]:
+    sections: dict[str, Any] = {section.name: section for section in elf.iter_sections()}
+    info = sections[".nv.info"].data() if ".nv.info" in sections else b""
+    values: dict[int, dict[str, int]] = {_CUBIN_REGISTERS: {}, _CUBIN_FRAME_SIZE: {}}
+    offset = 0
+    while offset < len(info):
+        form, attribute, size = struct.unpack_from("<BBH", info, offset)
+        if attribute in values:
+            symbol, value = struct.unpack_from("<II", info, offset + 4)
+            values[attribute][sections[".symtab"].get_symbol(symbol).name] = value
+        offset += 4 + (size if form == _CUBIN_SIZED_FORMAT else 0)
+    lds = {name.removeprefix(".nv.shared."): section["sh_size"] for name, section in sections.items()}
+    return {
+        name: Resources(registers, values[_CUBIN_FRAME_SIZE].get(name, 0), lds.get(name, 0))
+        for name, registers in values[_CUBIN_REGISTERS].items()
+    }
