@@ -1,0 +1,33 @@
+"""Find: from a problem, a device and a budget to trials, and from trials to a ranking. It knows no SQL or HTTP."""
+
+from hipfind.solvers.find.candidates import (
+    Candidate,
+    RefusedError,
+    Rejection,
+    current,
+    invoker_for,
+    is_current,
+    plan_for,
+    refusal,
+    shortlist,
+)
+from hipfind.solvers.find.options import Effort, FindOptions, Hint
+from hipfind.solvers.find.ranking import rank, rejections, unsettled
+
+__all__ = [
+    "Candidate",
+    "Effort",
+    "FindOptions",
+    "Hint",
+    "RefusedError",
+    "Rejection",
+    "current",
+    "invoker_for",
+    "is_current",
+    "plan_for",
+    "rank",
+    "refusal",
+    "rejections",
+    "shortlist",
+    "unsettled",
+]

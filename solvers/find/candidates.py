@@ -1,0 +1,159 @@
+"""What could be measured for a problem on a device, and why the rest could not. Nothing here opens a device."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from hipfind.kernels.device import Device
+from hipfind.kernels.errors import HipfindError
+from hipfind.kernels.invoker import Invoker
+from hipfind.solvers.find.options import FindOptions
+from hipfind.solvers.plan import Plan
+from hipfind.solvers.problem import Problem
+from hipfind.solvers.registry import solver_for, solvers_for
+from hipfind.solvers.solver import Config, Solver
+from hipfind.solvers.trial import Outcome, Trial, TrialKey, trial_key
+
+# The cpu device runs a GPU's threads one after another. At these limits one run takes it some tens of seconds.
+CPU_FLOPS_LIMIT = 8 * 10**9
+CPU_BYTES_LIMIT = 512 * 2**20
+
+_log = logging.getLogger(__name__)
+
+
+class RefusedError(HipfindError):
+    """A valid problem cannot be measured on this device."""
+
+
+class Rejection(NamedTuple):
+    solver: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A config that can be launched and that the caller's options allow."""
+
+    solver: Solver[Any]
+    config: Config
+    plan: Plan
+    estimate_us: float
+
+    @property
+    def key(self) -> TrialKey:
+        return trial_key(self.solver.id, self.config)
+
+    def trial(self, device: Device, outcome: Outcome, **results: Any) -> Trial:
+        return Trial(
+            solver=self.solver.id,
+            solver_version=self.solver.version,
+            source_hash=self.solver.source_hash(device),
+            config=dict(self.config),
+            outcome=outcome,
+            workspace_bytes=self.plan.workspace_bytes,
+            deterministic=self.plan.deterministic,
+            dynamic=self.solver.dynamic,
+            **results,
+        )
+
+
+def tensor_bytes(problem: Problem) -> int:
+    return sum(tensor.span_bytes for tensor, _ in problem.operands.values())
+
+
+def refusal(problem: Problem, device: Device) -> str | None:
+    """Why the problem cannot be measured on the device at all, or None."""
+    if reason := problem.unsupported():
+        return reason
+    needed = tensor_bytes(problem)
+    if needed > device.memory_bytes:
+        return f"the problem's tensors take {needed:,} bytes, and {device.name} has {device.memory_bytes:,}"
+    if not device.is_gpu and (problem.flops > CPU_FLOPS_LIMIT or needed > CPU_BYTES_LIMIT):
+        return (
+            f"the problem takes {problem.flops:,} operations on {needed:,} bytes, and the cpu device's work limit is"
+            f" {CPU_FLOPS_LIMIT:,} operations on {CPU_BYTES_LIMIT:,} bytes: use a GPU or a smaller batch"
+        )
+    return None
+
+
+def candidate(
+    problem: Problem, device: Device, solver: Solver[Any], config: Config, options: FindOptions
+) -> Candidate | str:
+    """The candidate for a config that the solver accepts, or why it is none."""
+    try:
+        plan = solver.plan(problem, device, config)
+    except OverflowError as error:
+        return f"a kernel argument is too large: {error}"
+    if reason := plan.fault(device) or options.objection(
+        workspace_bytes=plan.workspace_bytes, deterministic=plan.deterministic, dynamic=solver.dynamic
+    ):
+        return reason
+    if plan.workspace_bytes and plan.workspace_bytes + tensor_bytes(problem) > device.memory_bytes:
+        return f"its workspace of {plan.workspace_bytes} bytes does not fit the device's memory beside the tensors"
+    return Candidate(solver, config, plan, solver.estimate_us(problem, device, config))
+
+
+def shortlist(problem: Problem, device: Device, options: FindOptions) -> tuple[list[Candidate], list[Rejection]]:
+    """What a plain find measures, lowest estimate first, and each solver that offers nothing, with its reason."""
+    candidates: list[Candidate] = []
+    rejected = []
+    for solver in solvers_for(problem):
+        if options.solvers is not None and solver.id not in options.solvers:
+            continue
+        try:
+            offer = _offer(problem, device, solver, options)
+        except Exception as error:  # one solver's bug must not cost the answer
+            _log.exception("%s failed on %s", solver.id, problem.network_config)
+            offer = f"the solver failed with {error!r}"
+        if isinstance(offer, str):
+            rejected.append(Rejection(solver.id, offer))
+        else:
+            candidates += offer
+    return sorted(candidates, key=lambda each: each.estimate_us), rejected
+
+
+def _offer(problem: Problem, device: Device, solver: Solver[Any], options: FindOptions) -> list[Candidate] | str:
+    if reason := (
+        problem.unsupported()
+        or solver.reject(problem, device)
+        or options.objection(workspace_bytes=0, deterministic=True, dynamic=solver.dynamic)
+    ):
+        return reason
+    offers = [candidate(problem, device, solver, config, options) for config in solver.shortlist(problem, device)]
+    if usable := [offer for offer in offers if isinstance(offer, Candidate)]:
+        return usable
+    # The caller's limits or the device's rule out the favourites, but perhaps not the whole space.
+    for config in sorted(solver.configs(problem, device), key=lambda each: solver.estimate_us(problem, device, each)):
+        if isinstance(offer := candidate(problem, device, solver, config, options), Candidate):
+            return [offer]
+    return str(offers[0]) if offers else "none of its configs fits this problem and device"
+
+
+def is_current(problem: Problem, device: Device, trial: Trial) -> bool:
+    """Whether a stored trial still describes what its solver would build today."""
+    solver = solver_for(problem, trial.solver)
+    return (
+        solver is not None
+        and (trial.solver_version, trial.source_hash) == (solver.version, solver.source_hash(device))
+        and solver.accepts(problem, device, trial.config)
+    )
+
+
+def current(problem: Problem, device: Device, trials: Iterable[Trial]) -> list[Trial]:
+    """The trials that are current, and of several with one key the last."""
+    return list({trial.key: trial for trial in trials if is_current(problem, device, trial)}.values())
+
+
+def plan_for(problem: Problem, device: Device, solver_id: str, config: Config) -> Plan:
+    """The plan of a current trial, or of any config that the solver accepts."""
+    solver = solver_for(problem, solver_id)
+    if solver is None:
+        raise RefusedError(f"there is no {problem.operation} solver with the id {solver_id}")
+    return solver.plan(problem, device, config)
+
+
+def invoker_for(problem: Problem, device: Device, solver_id: str, config: Config) -> Invoker:
+    return plan_for(problem, device, solver_id, config).invoker(problem, device)
