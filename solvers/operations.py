@@ -1,9 +1,11 @@
 """The operations that hipfind knows, by name and by MIOpenDriver base command."""
 
+from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.problem import Problem, ProblemError
 from hipfind.solvers.spelling import shown
 
 _BY_BASE_COMMAND: dict[str, type[Problem]] = {
+    "conv": ConvProblem,
 }
 """Each key is how the operation's base commands start."""
 

@@ -1,4 +1,7 @@
-"""From any of the three spellings (an MIOpenDriver line, a network config, a JSON object) to problems."""
+"""From any of the three spellings (an MIOpenDriver line, a network config, a JSON object) to problems.
+
+An MIOpen find-db key is read too, as the packed, untransposed convolution that has that key.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from hipfind.solvers.conv.miopen_key import FIND_KEY, FindKey
 from hipfind.solvers.driver_line import DriverLine
 from hipfind.solvers.operations import problem_class, problem_class_for_base
 from hipfind.solvers.problem import Problem, ProblemError
@@ -59,6 +63,8 @@ def _from_text(text: str) -> list[Problem]:
         return [_from_json(value)]
     if match := NETWORK_CONFIG.fullmatch(text):
         return [problem_class(match[1]).from_network_config(text)]
+    if FIND_KEY.fullmatch(text):
+        return [FindKey.read(text).problem()]
     line = DriverLine.read(text)
     return problem_class_for_base(line.base).from_driver_line(line)
 

@@ -127,7 +127,9 @@ def read_tensor(text: str) -> Tensor:
     return make_tensor("the tensor", lengths, dtype, strides=read_integers(parts[1]))
 
 
-def write_network_config(operation: str, direction: str, **fields: Tensor | tuple[int, ...] | float | str | None) -> str:
+def write_network_config(
+    operation: str, direction: str, **fields: Tensor | tuple[int, ...] | float | str | None
+) -> str:
     """The fields in the order given, leaving out None. A bool is written 0 or 1."""
     words = [operation, direction]
     for name, value in fields.items():

@@ -1,0 +1,157 @@
+"""MIOpen's find-db and perf-db keys for convolutions.
+
+A key describes a first tensor A and a second tensor B: x and y in the forward direction, y and x in the other two. It
+leaves out strides and whether the problem is transposed, so several problems can share one.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from hipfind.kernels.dtypes import DType
+from hipfind.solvers.conv.geometry import Direction
+from hipfind.solvers.conv.problem import ConvProblem
+from hipfind.solvers.problem import ProblemError
+from hipfind.solvers.spelling import joined, make_tensor, shown
+
+LETTERS: dict[Direction, str] = {"forward": "F", "backward_data": "B", "backward_weights": "W"}
+DIRECTION_OF = {letter: direction for direction, letter in LETTERS.items()}
+_TYPE_NAME = re.compile("FP16|FP32|FP64|BF16|FP8|BF8|INT8|INT32|INT64")
+
+_N = "[0-9]{1,15}"
+_TYPES = "[A-Z][A-Z0-9]{1,23}"
+FIND_KEY = re.compile(
+    rf"({_N})-({_N}(?:-{_N}){{1,2}})-({_N}(?:x{_N}){{1,2}})-({_N})-({_N}(?:-{_N}){{1,2}})-({_N})"
+    + rf"-({_N}(?:x{_N}){{1,2}})" * 3
+    + rf"-({_N})-([NCDHWc]{{4,6}}(?:(?:-[NCDHWc]{{4,6}}){{2}})?)-({_TYPES})-([FBW])"
+    + rf"(?:_g({_N}))?((?:_c[iwo]{_TYPES}){{0,3}})"
+)
+PERF_KEY = re.compile(rf"[23](?:x{_N}){{20}}x[NCDHWc]{{4,6}}x{_TYPES}x[FBW]")
+
+
+class FindKey(NamedTuple):
+    """A find-db key's fields as written. Shipped keys exist whose sizes contradict one another, so none is derived."""
+
+    a_channels: int
+    a_size: tuple[int, ...]
+    filter: tuple[int, ...]
+    b_channels: int
+    b_size: tuple[int, ...]
+    batch: int
+    pads: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    bias: int
+    layout: str
+    """One name, or those of A, w and B joined by hyphens."""
+    types: str
+    """One name, or those of A, w and B run together."""
+    letter: str
+    groups: int = 1
+    casts: str = ""
+
+    @classmethod
+    def read(cls, text: str) -> FindKey:
+        match = FIND_KEY.fullmatch(text)
+        if match is None or not match[2].count("-") == match[3].count("x") == match[5].count("-"):
+            raise ProblemError(f"{shown(text)} is not an MIOpen convolution key")
+        a, a_size, taps, b, b_size, batch, pads, strides, dilations, bias, layout, types, letter, groups, casts = (
+            match.groups()
+        )
+        return cls(
+            int(a),
+            tuple(map(int, a_size.split("-"))),
+            tuple(map(int, taps.split("x"))),
+            int(b),
+            tuple(map(int, b_size.split("-"))),
+            int(batch),
+            tuple(map(int, pads.split("x"))),
+            tuple(map(int, strides.split("x"))),
+            tuple(map(int, dilations.split("x"))),
+            int(bias),
+            layout,
+            types,
+            letter,
+            int(groups or 1),
+            casts,
+        )
+
+    def __str__(self) -> str:
+        first = (self.a_channels, *self.a_size, joined(self.filter), self.b_channels, *self.b_size, self.batch)
+        rest = (
+            *map(joined, (self.pads, self.strides, self.dilations)),
+            self.bias,
+            self.layout,
+            self.types,
+            self.letter,
+        )
+        return "-".join(map(str, first + rest)) + (f"_g{self.groups}" if self.groups != 1 else "") + self.casts
+
+    @property
+    def perf_key(self) -> str:
+        """The perf-db key. It lacks B's size, so strided backward problems of several sizes share one."""
+
+        def depth_last(values: tuple[int, ...], depth: int) -> tuple[int, ...]:
+            return *values[-2:], values[0] if len(values) == 3 else depth
+
+        numbers = (
+            *(len(self.filter), self.a_channels, *depth_last(self.a_size, 1), *depth_last(self.filter, 1)),
+            *(self.b_channels, self.batch, *depth_last(self.pads, 0), *depth_last(self.strides, 0)),
+            *(*depth_last(self.dilations, 0), self.bias, self.groups),
+        )
+        return f"{joined(numbers)}x{self.layout.partition('-')[0]}x{self.types}x{self.letter}"
+
+    def problem(self) -> ConvProblem:
+        """The packed, untransposed problem with this key. Raises ProblemError where the key's sizes disagree."""
+        layouts = (self.layout.split("-") * 3)[:3]
+        names = _TYPE_NAME.findall(self.types)
+        casts = dict(re.findall(r"_c([iwo])([A-Z0-9]+)", self.casts))
+        if (
+            "".join(names) != self.types
+            or len(names) not in (1, 3)
+            or not all(map(_TYPE_NAME.fullmatch, casts.values()))
+        ):
+            raise ProblemError(f"the key has an unknown type in {shown(self.types + self.casts)}")
+        if self.groups < 1:
+            raise ProblemError("the key has a group count of 0")
+        a_type, w_type, b_type = (DType(name.lower()) for name in (names * 3)[:3])
+        a = make_tensor("the first tensor", (self.batch, self.a_channels, *self.a_size), a_type, layouts[0])
+        b = make_tensor("the second tensor", (self.batch, self.b_channels, *self.b_size), b_type, layouts[2])
+        x, y, order = (a, b, "iwo") if self.letter == "F" else (b, a, "owi")
+        w = make_tensor("w", (y.lengths[1], x.lengths[1] // self.groups, *self.filter), w_type, layouts[1])
+        x_cast, w_cast, y_cast = (DType(casts[which].lower()) if which in casts else None for which in order)
+        return ConvProblem(
+            *(DIRECTION_OF[self.letter], x, w, y, self.pads, self.strides, self.dilations, self.groups),
+            x_cast=x_cast,
+            w_cast=w_cast,
+            y_cast=y_cast,
+            stated_layout=layouts[0],
+        )
+
+
+def keys_of(problem: ConvProblem) -> list[FindKey]:
+    """The problem's key, then those of the other layouts that fit its tensors. Empty if MIOpen lacks its types."""
+    letter = LETTERS[problem.geometry.direction]
+    step = 1 if (letter == "F") != problem.transposed else -1
+    a, w, b = (problem.x, problem.w, problem.y)[::step]
+    types = [tensor.dtype.name for tensor in (a, w, b)]
+    cast_types = (problem.x_cast, problem.w_cast, problem.y_cast)[::step]
+    casts = {which: dtype.name for which, dtype in zip("iwo", cast_types, strict=True) if dtype}
+    if not all(map(_TYPE_NAME.fullmatch, [*types, *casts.values()])):
+        return []
+    suffix = "c" if problem.vector_length > 1 else ""
+    choices = [(name,) * 3 for name in problem.shared_layouts] or [problem.layouts[::step]]
+    layouts = ["-".join(name + suffix for name in names) for names in choices]
+    return [
+        FindKey(
+            *(a.lengths[1], a.lengths[2:], w.lengths[2:], b.lengths[1], b.lengths[2:], a.lengths[0]),
+            *(problem.pads, problem.strides, problem.dilations, 0),
+            layout={"NCHW-NCHW-NCHW": "NCHW", "NCDHW-NCDHW-NCDHW": "NCDHW"}.get(layout, layout),
+            types=types[0] if len(set(types)) == 1 else "".join(types),
+            letter=letter,
+            groups=problem.groups,
+            casts="".join(f"_c{which}{name}" for which, name in casts.items()),
+        )
+        for layout in layouts
+    ]
