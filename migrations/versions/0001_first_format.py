@@ -1,0 +1,133 @@
+"""The first format."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0001"
+down_revision = None
+
+ROW_ID = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+
+
+def upgrade() -> None:
+    op.create_table(
+        "clock",
+        sa.Column("id", sa.Integer(), autoincrement=False, nullable=False),
+        sa.Column("tick", sa.BigInteger(), nullable=False),
+        sa.Column("reset_tick", sa.BigInteger(), nullable=False),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_clock")),
+    )
+    op.create_table(
+        "code_objects",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("code", sa.LargeBinary(), nullable=False),
+        sa.Column("sha256", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_code_objects")),
+    )
+    op.create_table(
+        "devices",
+        sa.Column("id", ROW_ID, nullable=False),
+        sa.Column("key", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("description", sa.JSON(none_as_null=True), nullable=True),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_devices")),
+        sa.UniqueConstraint("key", name=op.f("uq_devices_key")),
+    )
+    op.create_table(
+        "problems",
+        sa.Column("id", ROW_ID, nullable=False),
+        sa.Column("network_config", sa.Text(), nullable=False),
+        sa.Column("operation", sa.Text(), nullable=False),
+        sa.Column("direction", sa.Text(), nullable=False),
+        sa.Column("dtype", sa.Text(), nullable=False),
+        sa.Column("layout", sa.Text(), nullable=False),
+        sa.Column("flops", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_problems")),
+        sa.UniqueConstraint("network_config", name=op.f("uq_problems_network_config")),
+    )
+    op.create_table(
+        "demand",
+        sa.Column("problem_id", ROW_ID, nullable=False),
+        sa.Column("device_id", ROW_ID, nullable=False),
+        sa.Column("library", sa.Text(), nullable=False),
+        sa.Column("hits", sa.BigInteger(), nullable=False),
+        sa.Column("misses", sa.BigInteger(), nullable=False),
+        sa.Column("asked_at", sa.Double(), nullable=False),
+        sa.ForeignKeyConstraint(["device_id"], ["devices.id"], name=op.f("fk_demand_device_id")),
+        sa.ForeignKeyConstraint(["problem_id"], ["problems.id"], name=op.f("fk_demand_problem_id")),
+        sa.PrimaryKeyConstraint("problem_id", "device_id", "library", name=op.f("pk_demand")),
+    )
+    op.create_table(
+        "results",
+        sa.Column("problem_id", ROW_ID, nullable=False),
+        sa.Column("device_id", ROW_ID, nullable=False),
+        sa.Column("library", sa.Text(), nullable=False),
+        sa.Column("operation", sa.Text(), nullable=False),
+        sa.Column("direction", sa.Text(), nullable=False),
+        sa.Column("dtype", sa.Text(), nullable=False),
+        sa.Column("layout", sa.Text(), nullable=False),
+        sa.Column("flops", sa.Double(), nullable=False),
+        sa.Column("solver", sa.Text(), nullable=True),
+        sa.Column("config", sa.Text(), nullable=True),
+        sa.Column("time_us", sa.Double(), nullable=True),
+        sa.Column("workspace_bytes", sa.BigInteger(), nullable=True),
+        sa.Column("effort", sa.Text(), nullable=True),
+        sa.Column("updated_at", sa.Double(), nullable=False),
+        sa.Column("tick", sa.BigInteger(), nullable=False),
+        sa.ForeignKeyConstraint(["device_id"], ["devices.id"], name=op.f("fk_results_device_id")),
+        sa.ForeignKeyConstraint(["problem_id"], ["problems.id"], name=op.f("fk_results_problem_id")),
+        sa.PrimaryKeyConstraint("problem_id", "device_id", "library", name=op.f("pk_results")),
+    )
+    op.create_index(op.f("ix_results_tick"), "results", ["tick"])
+    op.create_table(
+        "searches",
+        sa.Column("problem_id", ROW_ID, nullable=False),
+        sa.Column("device_id", ROW_ID, nullable=False),
+        sa.Column("solver", sa.Text(), nullable=False),
+        sa.Column("effort", sa.Text(), nullable=False),
+        sa.Column("workspace_limit_bytes", sa.BigInteger(), nullable=False),
+        sa.Column("deterministic", sa.Boolean(), nullable=False),
+        sa.Column("solver_version", sa.Integer(), nullable=False),
+        sa.Column("source_hash", sa.Text(), nullable=False),
+        sa.Column("compiler", sa.Text(), nullable=False),
+        sa.Column("finished_at", sa.Double(), nullable=False),
+        sa.ForeignKeyConstraint(["device_id"], ["devices.id"], name=op.f("fk_searches_device_id")),
+        sa.ForeignKeyConstraint(["problem_id"], ["problems.id"], name=op.f("fk_searches_problem_id")),
+        sa.PrimaryKeyConstraint(
+            "problem_id",
+            "device_id",
+            "solver",
+            "effort",
+            "workspace_limit_bytes",
+            "deterministic",
+            name=op.f("pk_searches"),
+        ),
+    )
+    op.create_table(
+        "trials",
+        sa.Column("id", ROW_ID, nullable=False),
+        sa.Column("digest", sa.Text(), nullable=False),
+        sa.Column("problem_id", ROW_ID, nullable=False),
+        sa.Column("device_id", ROW_ID, nullable=False),
+        sa.Column("solver", sa.Text(), nullable=False),
+        sa.Column("solver_version", sa.Integer(), nullable=False),
+        sa.Column("source_hash", sa.Text(), nullable=False),
+        sa.Column("config", sa.Text(), nullable=False),
+        sa.Column("outcome", sa.Text(), nullable=False),
+        sa.Column("time_us", sa.Double(), nullable=True),
+        sa.Column("spread_us", sa.Double(), nullable=True),
+        sa.Column("max_error", sa.Double(), nullable=True),
+        sa.Column("workspace_bytes", sa.BigInteger(), nullable=False),
+        sa.Column("deterministic", sa.Boolean(), nullable=False),
+        sa.Column("compile_s", sa.Double(), nullable=False),
+        sa.Column("message", sa.Text(), nullable=False),
+        sa.Column("driver", sa.Text(), nullable=False),
+        sa.Column("compiler", sa.Text(), nullable=False),
+        sa.Column("measured_at", sa.Double(), nullable=False),
+        sa.ForeignKeyConstraint(["device_id"], ["devices.id"], name=op.f("fk_trials_device_id")),
+        sa.ForeignKeyConstraint(["problem_id"], ["problems.id"], name=op.f("fk_trials_problem_id")),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_trials")),
+        sa.UniqueConstraint("digest", name=op.f("uq_trials_digest")),
+    )
+    op.create_index(op.f("ix_trials_problem_id"), "trials", ["problem_id", "device_id"])
+    op.execute("INSERT INTO clock (id, tick, reset_tick) VALUES (1, 0, 0)")

@@ -1,0 +1,5 @@
+"""Every table of the perf db. Importing a module that defines tables adds them to `metadata`."""
+
+from hipfind.perfdb.tables import metadata
+
+__all__ = ["metadata"]

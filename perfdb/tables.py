@@ -1,0 +1,150 @@
+"""The perf db's core tables. Times of day are Unix seconds. A change here needs a revision in `migrations`."""
+
+from typing import Any
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+)
+
+metadata = MetaData(
+    naming_convention={
+        "pk": "pk_%(table_name)s",
+        "fk": "fk_%(table_name)s_%(column_0_name)s",
+        "uq": "uq_%(table_name)s_%(column_0_name)s",
+        "ix": "ix_%(table_name)s_%(column_0_name)s",
+    }
+)
+
+RowId = BigInteger().with_variant(Integer, "sqlite")  # SQLite numbers rows by itself only under this type name
+OWN_LIBRARY = "hipfind"
+
+
+def subject_columns(primary_key: bool = True) -> list[Column[Any]]:
+    """The problem and the device that a row is about."""
+    return [
+        Column("problem_id", RowId, ForeignKey("problems.id"), primary_key=primary_key, nullable=False),
+        Column("device_id", RowId, ForeignKey("devices.id"), primary_key=primary_key, nullable=False),
+    ]
+
+
+def _facet_columns() -> list[Column[Any]]:
+    return [
+        Column("operation", Text, nullable=False),
+        Column("direction", Text, nullable=False),
+        Column("dtype", Text, nullable=False),
+        Column("layout", Text, nullable=False),
+        Column("flops", Double, nullable=False),
+    ]
+
+
+clock = Table(
+    "clock",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    Column("tick", BigInteger, nullable=False),  # counts write transactions, in the order in which they commit
+    Column("reset_tick", BigInteger, nullable=False),  # the last one that may have changed any answer at all
+)
+
+devices = Table(
+    "devices",
+    metadata,
+    Column("id", RowId, primary_key=True),
+    Column("key", Text, nullable=False, unique=True),  # the name, with the model appended where it is known
+    Column("name", Text, nullable=False),  # gfx942:304
+    Column("description", JSON(none_as_null=True)),  # a whole Device; NULL for one known from imported files only
+)
+
+problems = Table(
+    "problems",
+    metadata,
+    Column("id", RowId, primary_key=True),
+    Column("network_config", Text, nullable=False, unique=True),
+    *_facet_columns(),
+)
+
+trials = Table(
+    "trials",
+    metadata,
+    Column("id", RowId, primary_key=True),
+    Column("digest", Text, nullable=False, unique=True),  # of the content, so that storing it again changes nothing
+    *subject_columns(primary_key=False),
+    Column("solver", Text, nullable=False),
+    Column("solver_version", Integer, nullable=False),
+    Column("source_hash", Text, nullable=False),
+    Column("config", Text, nullable=False),  # JSON with sorted keys
+    Column("outcome", Text, nullable=False),
+    Column("time_us", Double),
+    Column("spread_us", Double),
+    Column("max_error", Double),
+    Column("workspace_bytes", BigInteger, nullable=False),
+    Column("deterministic", Boolean, nullable=False),
+    Column("compile_s", Double, nullable=False),
+    Column("message", Text, nullable=False),
+    Column("driver", Text, nullable=False),
+    Column("compiler", Text, nullable=False),
+    Column("measured_at", Double, nullable=False),
+    Index(None, "problem_id", "device_id"),
+)
+
+# That a solver was given its whole turn on a problem, at an effort and under a caller's limits. Trials without such a
+# row come from a find that was interrupted: they are never measured twice, but they are not yet an answer.
+searches = Table(
+    "searches",
+    metadata,
+    *subject_columns(),
+    Column("solver", Text, primary_key=True),
+    Column("effort", Text, primary_key=True),
+    Column("workspace_limit_bytes", BigInteger, primary_key=True),  # -1 for no limit
+    Column("deterministic", Boolean, primary_key=True),
+    Column("solver_version", Integer, nullable=False),
+    Column("source_hash", Text, nullable=False),
+    Column("compiler", Text, nullable=False),
+    Column("finished_at", Double, nullable=False),
+)
+
+# The winner under no limits, as of the last write. It repeats the problem's facets, so that lists filter and sort
+# without a join. Answers are made from trials, never from this table.
+results = Table(
+    "results",
+    metadata,
+    *subject_columns(),
+    Column("library", Text, primary_key=True),
+    *_facet_columns(),
+    Column("solver", Text),  # NULL where nothing has a valid time
+    Column("config", Text),
+    Column("time_us", Double),
+    Column("workspace_bytes", BigInteger),
+    Column("effort", Text),  # the greatest that was completed; NULL if none was, and for imported results
+    Column("updated_at", Double, nullable=False),
+    Column("tick", BigInteger, nullable=False, index=True),  # lets other processes find what has changed
+)
+
+code_objects = Table(
+    "code_objects",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("code", LargeBinary, nullable=False),
+    Column("sha256", Text, nullable=False),
+)
+
+# How often each problem was asked for. A hit was answered from stored results; anything else is a miss.
+demand = Table(
+    "demand",
+    metadata,
+    *subject_columns(),
+    Column("library", Text, primary_key=True),
+    Column("hits", BigInteger, nullable=False),
+    Column("misses", BigInteger, nullable=False),
+    Column("asked_at", Double, nullable=False),
+)
