@@ -1,0 +1,84 @@
+"""The solver that takes every valid convolution: any direction, any strides, no workspace."""
+
+from __future__ import annotations
+
+from math import prod
+
+from hipfind.kernels.build import SOURCE_ROOT, BuildParams, Program
+from hipfind.kernels.device import Device
+from hipfind.kernels.dtypes import DType
+from hipfind.kernels.invoker import Arg
+from hipfind.kernels.tensor import Tensor
+from hipfind.solvers import roofline
+from hipfind.solvers.conv.geometry import Geometry
+from hipfind.solvers.conv.problem import ConvProblem
+from hipfind.solvers.plan import Plan, Step, ceil_div, index_type, integers, tensor_arg
+from hipfind.solvers.solver import Config, Solver
+
+_FILE = SOURCE_ROOT / "conv" / "naive.hip"
+_THREADS = 256
+_MOST_BLOCKS = 2**16
+"""Blocks loop over the outputs. One stride of that loop then fits the room that `index_type` leaves."""
+_LEAST_TERMS_PER_THREAD = 128
+
+
+class ConvNaive(Solver[ConvProblem]):
+    id = "conv_naive"
+    operation = "conv"
+    dynamic = True
+    files = (_FILE,)
+
+    def estimate_us(self, problem: ConvProblem, device: Device, config: Config) -> float:
+        g = problem.geometry
+        outputs = _output(g).elements
+        # Two loads feed each multiply-add, and they cost far more where neighbouring threads' loads lie apart.
+        instructions = (12 if _loads_coalesce(g) else 64) * g.macs + 200 * outputs
+        longest_loop_us = 8 * g.macs / (outputs * prod(_team(g))) / roofline.CYCLES_PER_US
+        busy_us = max(roofline.vector_us(device, instructions), roofline.memory_us(device, problem.moved_bytes))
+        return roofline.LAUNCH_US + max(busy_us, longest_loop_us)
+
+    def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
+        g = problem.geometry
+        tensors, output, team = (g.x, g.w, g.y), _output(g), _team(g)
+        shape = (
+            *(value for tensor in tensors for value in tensor.lengths + tensor.strides),
+            *(*g.pads, *g.strides, *g.dilations, g.k_per_group, *_steps(output), output.elements),
+        )
+        padded = (length + 2 * pad for length, pad in zip(g.x.lengths[2:], g.pads, strict=True))
+        index = index_type(*shape, *padded, *(max(tensor.span, tensor.elements) for tensor in tensors))
+        args: list[Arg] = [*map(tensor_arg, (g.x_name, g.w_name, g.y_name)), integers(index, *shape)]
+        if g.direction == "backward_weights":
+            args += [integers(DType.INT32, lanes) for lanes in team]
+        program = Program(_FILE, BuildParams(ELEMENT=g.x.dtype, INDEX=index, THREADS=_THREADS))
+        blocks = min(ceil_div(output.elements * prod(team), _THREADS), _MOST_BLOCKS)
+        return Plan([Step(program, f"conv_naive_{g.direction}", (blocks,), _THREADS, args)], alignment_bytes=1)
+
+
+def _output(g: Geometry) -> Tensor:
+    return {"forward": g.y, "backward_data": g.x, "backward_weights": g.w}[g.direction]
+
+
+def _steps(output: Tensor) -> list[int]:
+    """The strides that the tensor would have with its gaps closed."""
+    axes = list(zip(output.lengths, output.strides, strict=True))
+    return [prod(length for length, other in axes if other < stride) for stride in output.strides]
+
+
+def _team(g: Geometry) -> tuple[int, int]:
+    """How many threads share one output: across the rows of y, and along a row. Both are powers of two."""
+    if g.direction != "backward_weights":
+        return 1, 1
+    terms, width = g.y.elements // g.y.lengths[1], g.y.lengths[4]
+    size = _power_of_two_within(min(terms // _LEAST_TERMS_PER_THREAD, _THREADS))
+    columns = _power_of_two_within(min(size, width))
+    return size // columns, columns
+
+
+def _power_of_two_within(limit: int) -> int:
+    return 1 << max(limit.bit_length() - 1, 0)
+
+
+def _loads_coalesce(g: Geometry) -> bool:
+    if g.direction == "backward_weights":
+        return g.x.is_channels_first == (prod(_team(g)) > 1)
+    return g.x.is_channels_first or g.direction == "backward_data" or g.c_per_group * g.taps < 16
