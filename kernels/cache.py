@@ -6,6 +6,7 @@ import hashlib
 import logging
 import os
 import re
+import struct
 import uuid
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ DEFAULT_LIMIT_BYTES = 2**30
 _CODE_ID = re.compile(r"[0-9a-f]{64}")
 _ENTRY = re.compile(r"[0-9a-f]{64}\.(code|\w+\.part)")
 _SEAL_BYTES = 32
+_SECONDS = struct.Struct("<d")
 _SLACK = 0.1
 """The share of the limit that trimming frees, so that the folder need not be listed at every write."""
 
@@ -39,6 +41,11 @@ class CodeCache:
         self._room_bytes = 0
 
     def get(self, code_id: str) -> bytes | None:
+        entry = self.entry(code_id)
+        return entry[0] if entry else None
+
+    def entry(self, code_id: str) -> tuple[bytes, float] | None:
+        """The code object, and the seconds it took to compile."""
         if not _CODE_ID.fullmatch(code_id):
             return None
         path = self._path(code_id)
@@ -46,20 +53,21 @@ class CodeCache:
             entry = path.read_bytes()
         except OSError:
             return None
-        seal, code = entry[:_SEAL_BYTES], entry[_SEAL_BYTES:]
-        if seal != _seal(code_id, code):
+        seal, body = entry[:_SEAL_BYTES], entry[_SEAL_BYTES:]
+        if seal != _seal(code_id, body):
             return None
         with suppress(OSError):
             os.utime(path)
-        return code
+        return body[_SECONDS.size :], _SECONDS.unpack_from(body)[0]
 
-    def put(self, code_id: str, code: bytes) -> None:
+    def put(self, code_id: str, code: bytes, compile_s: float = 0.0) -> None:
         if not _CODE_ID.fullmatch(code_id):
             raise ValueError(f"{code_id!r} is not a code id")
+        body = _SECONDS.pack(compile_s) + code
         part = self.folder / f"{code_id}.{uuid.uuid4().hex}.part"
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._room_bytes -= part.write_bytes(_seal(code_id, code) + code)
+            self._room_bytes -= part.write_bytes(_seal(code_id, body) + body)
             part.replace(self._path(code_id))
             if self._room_bytes < 0:
                 self._trim()
@@ -88,6 +96,6 @@ class CodeCache:
         self._room_bytes = int(self.limit_bytes * _SLACK)
 
 
-def _seal(code_id: str, code: bytes) -> bytes:
+def _seal(code_id: str, body: bytes) -> bytes:
     """It covers the id too, so that an entry under another's name is damaged as well."""
-    return hashlib.sha256(code_id.encode() + code).digest()
+    return hashlib.sha256(code_id.encode() + body).digest()

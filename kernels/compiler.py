@@ -26,7 +26,7 @@ class Compiled:
     code_id: str
     code: bytes
     compile_s: float
-    """0 where it came from the cache."""
+    """What compiling took, even if that was earlier and the code now came from the cache."""
 
     @cached_property
     def resources(self) -> dict[str, Resources]:
@@ -63,8 +63,8 @@ class Compiler:
                 raise RuntimeError("the compiler is closed")
             if code_id in self._waiters:
                 self._waiters[code_id].append(future)
-            elif (code := self.cache.get(code_id)) is not None:
-                future.set_result(Compiled(code_id, code, 0.0))
+            elif entry := self.cache.entry(code_id):
+                future.set_result(Compiled(code_id, *entry))
             else:
                 self._waiters[code_id] = [future]
                 self._queued[code_id] = program
@@ -110,7 +110,7 @@ class Compiler:
             code_id, program = task
             try:
                 compiled = Compiled(code_id, *self._compile(slot, program.source(self.device.target)))
-                self.cache.put(code_id, compiled.code)
+                self.cache.put(code_id, compiled.code, compiled.compile_s)
             except Exception as error:
                 for future in self._claim(code_id):
                     future.set_exception(error)

@@ -27,6 +27,16 @@ class Runtime(ABC):
     @abstractmethod
     def device(self) -> Device: ...
 
+    @property
+    def target(self) -> Target:
+        """The device's target. Unlike `device`, it needs no compiler."""
+        return self.device.target
+
+    @property
+    def identity(self) -> str:
+        """A GPU's PCI address, which is the same in every process, however it numbers its devices."""
+        return ""
+
     @abstractmethod
     def allocate(self, size_bytes: int) -> int:
         """Device memory, aligned to 256 bytes. Raises OutOfMemoryError."""

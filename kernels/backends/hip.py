@@ -1,0 +1,205 @@
+"""The hip back end: hiprtc builds a code object, and the HIP runtime runs it. It works with hip-python 6.3 to 10."""
+
+from __future__ import annotations
+
+import importlib
+import logging
+from dataclasses import replace
+from functools import cache, cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hipfind.kernels.backends.gpu import GpuRuntime, Module
+from hipfind.kernels.device import Device, Target, amd_target
+from hipfind.kernels.errors import CompileError, DeviceError, OutOfMemoryError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from hipfind.kernels.backends.base import Launcher, Runtime
+    from hipfind.kernels.invoker import Launch
+
+# Without the last, a float atomicAdd is a compare-and-swap loop. It is unsafe only on memory that the host shares.
+OPTIONS = ("-std=c++17", "-O3", "-w", "-fno-strict-aliasing", "-munsafe-fp-atomics")
+
+
+@cache
+def _bindings(name: str, probe: str) -> Any:
+    """The library opens at its first call, which `probe` names."""
+    try:
+        bindings = getattr(importlib.import_module("hip"), name)
+        getattr(bindings, probe)()
+    except ImportError as error:
+        raise DeviceError(f"the hip device needs the hip-python package ({error})") from error
+    except RuntimeError as error:
+        raise DeviceError(f"ROCm was not found: put its lib folder in LD_LIBRARY_PATH ({error})") from error
+    return bindings
+
+
+def _hip() -> Any:
+    return _bindings("hip", "hipRuntimeGetVersion")
+
+
+def _checked(reply: tuple[Any, ...], doing: str) -> Any:
+    """Every call of the bindings gives a status and then its results. This returns the first result, if any."""
+    if reply[0]:
+        kind = OutOfMemoryError if reply[0] is _hip().hipError_t.hipErrorOutOfMemory else DeviceError
+        raise kind(f"{doing} failed: {reply[0].name}")
+    return reply[1] if len(reply) > 1 else None
+
+
+def _hip_version() -> str:
+    version = _checked(_hip().hipRuntimeGetVersion(), "hipRuntimeGetVersion")
+    return f"HIP {version // 10**7}.{version // 10**5 % 100}.{version % 10**5}"
+
+
+@cache
+def compiler_version() -> str:
+    """hiprtc's own version number does not change between releases, so this is that of the HIP it comes with."""
+    return f"hiprtc of {_hip_version()}"
+
+
+def compile_source(source: str, target: Target) -> bytes:
+    hiprtc = _bindings("hiprtc", "hiprtcVersion")
+    options = [option.encode() for option in (*OPTIONS, f"--offload-arch={target.arch}")]
+    program = _checked(hiprtc.hiprtcCreateProgram(source.encode(), b"kernel.hip", 0, [], []), "hiprtcCreateProgram")
+    try:
+        (status,) = hiprtc.hiprtcCompileProgram(program, len(options), options)
+        if status:
+            log = bytearray(_checked(hiprtc.hiprtcGetProgramLogSize(program), "hiprtcGetProgramLogSize") + 1)
+            hiprtc.hiprtcGetProgramLog(program, log)
+            raise CompileError(log.rstrip(b"\0").decode(errors="replace") or status.name)
+        code = bytearray(_checked(hiprtc.hiprtcGetCodeSize(program), "hiprtcGetCodeSize"))
+        _checked(hiprtc.hiprtcGetCode(program, code), "hiprtcGetCode")
+        return bytes(code)
+    finally:
+        hiprtc.hiprtcDestroyProgram(program.createRef())
+
+
+def device_count() -> int:
+    try:
+        return int(_checked(_hip().hipGetDeviceCount(), "hipGetDeviceCount"))
+    except DeviceError as error:
+        if Path("/dev/kfd").exists():
+            logging.getLogger(__name__).warning("no AMD GPU can be used: %s", error)
+        return 0
+
+
+def open_device(which: str) -> Runtime:
+    return HipRuntime(int(which or 0))
+
+
+def _properties(index: int) -> Any:
+    hip, doing = _hip(), f"opening hip:{index}"
+    try:
+        return _checked(hip.hipGetDeviceProperties(index), doing)
+    except TypeError:  # before version 10, the bindings fill a struct that the caller gives
+        properties = hip.hipDeviceProp_t()
+        _checked(hip.hipGetDeviceProperties(properties, index), doing)
+        return properties
+
+
+def _text(field: str | bytes) -> str:
+    return (field.decode() if isinstance(field, bytes) else field).partition("\0")[0]
+
+
+class HipRuntime(GpuRuntime):
+    def __init__(self, index: int) -> None:
+        super().__init__()
+        self._hip = _hip()
+        self._index = index
+        self._properties = _properties(index)
+
+    def _on_device(self, function: Any, *args: object) -> Any:
+        previous = _checked(self._hip.hipGetDevice(), "hipGetDevice")
+        if previous == self._index:
+            return function(*args)
+        _checked(self._hip.hipSetDevice(self._index), "hipSetDevice")
+        try:
+            return function(*args)
+        finally:
+            self._hip.hipSetDevice(previous)
+
+    def _call(self, name: str, *args: object) -> Any:
+        return _checked(self._on_device(getattr(self._hip, name), *args), name)
+
+    @cached_property
+    def target(self) -> Target:
+        # The name may carry features, as in gfx942:sramecc+:xnack-. Code built without them runs under any.
+        known = amd_target(_text(self._properties.gcnArchName).partition(":")[0])
+        lds_bytes = min(known.lds_bytes, self._properties.sharedMemPerBlock)
+        return replace(known, wave_size=self._properties.warpSize, lds_bytes=lds_bytes)
+
+    @cached_property
+    def device(self) -> Device:
+        return Device(
+            target=self.target,
+            compute_units=self._properties.multiProcessorCount,
+            model=_text(self._properties.name) or "AMD GPU",
+            memory_bytes=self._properties.totalGlobalMem,
+            l2_bytes=max(self._properties.l2CacheSize, _last_cache_bytes(self.target.arch)),
+            driver=_hip_version(),
+            compiler=compiler_version(),
+        )
+
+    @property
+    def identity(self) -> str:
+        return ":".join(f"{getattr(self._properties, f'pci{part}ID'):02x}" for part in ("Domain", "Bus", "Device"))
+
+    def allocate(self, size_bytes: int) -> int:
+        reply = self._on_device(self._hip.hipMalloc, max(size_bytes, 1))
+        return int(_checked(reply, f"allocating {size_bytes} bytes"))
+
+    def free(self, address: int) -> None:
+        self._call("hipFree", address)
+
+    def upload(self, address: int, array: NDArray[Any]) -> None:
+        self._call("hipMemcpy", address, array.ctypes.data, array.nbytes, self._hip.hipMemcpyKind.hipMemcpyHostToDevice)
+
+    def download(self, address: int, array: NDArray[Any]) -> None:
+        self._call("hipMemcpy", array.ctypes.data, address, array.nbytes, self._hip.hipMemcpyKind.hipMemcpyDeviceToHost)
+
+    def fill(self, address: int, byte: int, size_bytes: int) -> None:
+        self._call("hipMemsetAsync", address, byte, size_bytes, None)
+
+    def load(self, code: bytes) -> object:
+        return Module(self._call("hipModuleLoadData", code), code)
+
+    def unload(self, module: Module) -> None:
+        self.synchronize()
+        self._call("hipModuleUnload", module.handle)
+
+    def launcher(self, module: Module, launch: Launch, params_address: int) -> Launcher:
+        if fault := self.target.launch_fault(launch.grid, launch.block, launch.lds_bytes):
+            raise DeviceError(fault)
+        reply = self._on_device(self._hip.hipModuleGetFunction, module.handle, launch.kernel.encode())
+        function = _checked(reply, f"finding the kernel {launch.kernel}")
+        fixed = (self._hip.hipModuleLaunchKernel, function, *launch.grid, *launch.block, launch.lds_bytes)
+        doing = f"launching {launch.kernel}"
+
+        def run(stream: int) -> None:
+            _checked(self._on_device(*fixed, stream or None, params_address, None), doing)
+
+        return run
+
+    def synchronize(self) -> None:
+        self._call("hipDeviceSynchronize")
+
+    def _new_event(self) -> Any:
+        return self._call("hipEventCreate")
+
+    def _record(self, event: Any) -> None:
+        self._call("hipEventRecord", event, None)
+
+    def _is_reached(self, event: Any) -> bool:
+        return not self._on_device(self._hip.hipEventQuery, event)[0]
+
+    def _elapsed_ms(self, start: Any, stop: Any) -> float:
+        return float(self._call("hipEventElapsedTime", start, stop))
+
+
+def _last_cache_bytes(arch: str) -> int:
+    """The largest Infinity Cache of the family. HIP reports only the L2 before it, and a cold timing clears both."""
+    if arch.startswith(("gfx94", "gfx95")):
+        return 2**28
+    return 2**27 if arch.startswith(("gfx103", "gfx11", "gfx12")) else 0
