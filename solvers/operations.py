@@ -1,14 +1,21 @@
 """The operations that hipfind knows, by name and by MIOpenDriver base command."""
 
+from hipfind.solvers.batchnorm.problem import BatchnormProblem
 from hipfind.solvers.conv.problem import ConvProblem
+from hipfind.solvers.pooling.problem import PoolingProblem
 from hipfind.solvers.problem import Problem, ProblemError
+from hipfind.solvers.reduce.problem import ReduceProblem
 from hipfind.solvers.spelling import shown
 
 _BY_BASE_COMMAND: dict[str, type[Problem]] = {
     "conv": ConvProblem,
+    "pool": PoolingProblem,
+    "bnorm": BatchnormProblem,
+    "reduce": ReduceProblem,
 }
 """Each key is how the operation's base commands start."""
 
+BASE_COMMAND_STARTS = tuple(_BY_BASE_COMMAND)
 OPERATIONS: dict[str, type[Problem]] = {problem.operation: problem for problem in _BY_BASE_COMMAND.values()}
 
 

@@ -1,0 +1,196 @@
+"""The pooling problem."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import log2, prod
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+
+from hipfind.kernels.dtypes import DType
+from hipfind.kernels.tensor import Tensor
+from hipfind.solvers.problem import Operand, Problem, ProblemError
+
+if TYPE_CHECKING:
+    from hipfind.solvers.driver_line import DriverLine
+    from hipfind.solvers.reference import Reference
+
+Direction = Literal["forward", "backward"]
+Mode = Literal["max", "avg", "avg_in"]
+IndexMode = Literal["mask", "image"]
+PadMode = Literal["default", "same", "valid"]
+
+PAD_MODES: tuple[PadMode, ...] = ("default", "same", "valid")
+INDEX_TYPES = (DType.UINT8, DType.UINT16, DType.UINT32, DType.UINT64)
+DATA_TYPES = (DType.FP32, DType.FP16, DType.BF16)
+
+
+def output_sizes(
+    sizes: Sequence[int], window: Sequence[int], pads: Sequence[int], strides: Sequence[int], pad_mode: PadMode
+) -> tuple[int, ...]:
+    """The spatial lengths of y. Raises ProblemError where the options give none."""
+    if len(sizes) not in (2, 3):
+        raise ProblemError(f"pooling takes a tensor of 4 or 5 axes, not {len(sizes) + 2}")
+    for name, values, least in (("window", window, 1), ("pads", pads, 0), ("strides", strides, 1)):
+        if len(values) != len(sizes) or min(values) < least:
+            raise ProblemError(f"{name} must be {len(sizes)} numbers of at least {least}, not {list(values)}")
+    outputs = []
+    for size, taps, pad, stride in zip(sizes, window, pads, strides, strict=True):
+        if taps > size + 2 * pad:
+            raise ProblemError(f"a window of {taps} is larger than the padded input ({size} + 2 x {pad})")
+        if pad >= taps:
+            raise ProblemError(f"a pad of {pad} leaves a window of {taps} with nothing but padding")
+        last_start = {"default": size + 2 * pad - taps, "same": size - 1, "valid": max(size - taps, 0)}[pad_mode]
+        outputs.append(last_start // stride + 1)
+    return tuple(outputs)
+
+
+@dataclass(frozen=True)
+class PoolingProblem(Problem):
+    """In the backward direction, `x` and `y` describe dx and dy. The padding mode shows only in y's lengths."""
+
+    operation: ClassVar[str] = "pooling"
+
+    direction: Direction
+    mode: Mode
+    x: Tensor
+    y: Tensor
+    window: tuple[int, ...]
+    pads: tuple[int, ...]
+    strides: tuple[int, ...]
+    index_type: DType | None = None
+    """The type of the indices that a max saves (forward) or reads (backward). None where there are none."""
+    index_mode: IndexMode | None = None
+    """Whether an index is the row-major position in the window (mask) or in x's plane (image)."""
+
+    def __post_init__(self) -> None:
+        _ = self.pad_mode
+        if self.x.dtype != self.y.dtype:
+            raise ProblemError(f"x and y must have one type, not {self.x.dtype} and {self.y.dtype}")
+        if (self.index_type is None) != (self.index_mode is None):
+            raise ProblemError("index_type and index_mode go together")
+        if self.index_type is None and self.mode == "max" and self.direction == "backward":
+            raise ProblemError("the backward of a max needs indices: give index_type and index_mode")
+        if self.index_type is not None and self.mode != "max":
+            raise ProblemError("only a max has indices")
+        if self.index_type not in (None, *INDEX_TYPES):
+            raise ProblemError(f"the index type must be one of {', '.join(INDEX_TYPES)}, not {self.index_type}")
+        if (written := self.y if self.direction == "forward" else self.x).overlaps:
+            raise ProblemError(f"the output's strides {list(written.strides)} make its elements overlap")
+
+    @property
+    def pad_mode(self) -> PadMode:
+        """The first padding mode that gives y's lengths."""
+        options = (self.x.lengths[2:], self.window, self.pads, self.strides)
+        lengths = {mode: self.x.lengths[:2] + output_sizes(*options, mode) for mode in PAD_MODES}
+        for mode in PAD_MODES:
+            if lengths[mode] == self.y.lengths:
+                return mode
+        expected = ", ".join(f"{list(lengths[mode])} ({mode})" for mode in PAD_MODES)
+        raise ProblemError(f"y has lengths {list(self.y.lengths)}, but the padding modes give {expected}")
+
+    @property
+    def taps(self) -> int:
+        return prod(self.window)
+
+    @property
+    def indexed_positions(self) -> int:
+        """How many positions an index chooses among."""
+        return prod(self.x.lengths[2:]) if self.index_mode == "image" else self.taps
+
+    @property
+    def smallest_index_type(self) -> DType:
+        """As in MIOpen, the type's largest value must exceed the count of positions."""
+        return next((dtype for dtype in INDEX_TYPES if 256**dtype.size - 1 > self.indexed_positions), DType.UINT64)
+
+    @property
+    def indices(self) -> Tensor | None:
+        """One index for each element of y, packed in y's layout."""
+        return self.index_type and Tensor.packed(self.y.lengths, self.index_type, self.y.layout)
+
+    @property
+    def operands(self) -> Mapping[str, Operand]:
+        forward = self.direction == "forward"
+        if forward:
+            operands = {"x": Operand(self.x, "in"), "y": Operand(self.y, "out")}
+        else:
+            operands = {"dy": Operand(self.y, "in"), "dx": Operand(self.x, "out")}
+        if indices := self.indices:
+            operands["indices"] = Operand(indices, "out" if forward else "in")
+        return operands
+
+    def in_layout(self, layout: str) -> Self:
+        """The same problem with every tensor packed in that layout."""
+        x, y = (Tensor.packed(tensor.lengths, tensor.dtype, layout) for tensor in (self.x, self.y))
+        return replace(self, x=x, y=y)
+
+    def unsupported(self) -> str | None:
+        if self.dtype not in DATA_TYPES:
+            return f"pooling takes {', '.join(DATA_TYPES)}, not {self.dtype}"
+        if self.index_type and self.index_type.size < self.smallest_index_type.size:
+            place = "plane" if self.index_mode == "image" else "window"
+            return (
+                f"the index type {self.index_type} is too small for a {place} of {self.indexed_positions} positions:"
+                f" use {self.smallest_index_type} (-I miopenIndex{self.smallest_index_type.capitalize()})"
+            )
+        return None
+
+    @property
+    def flops(self) -> int:
+        return self.y.elements * self.taps
+
+    def features(self) -> dict[str, float]:
+        sizes = {"batch": self.x.lengths[0], "channels": self.x.lengths[1], "element_bytes": self.dtype.size}
+        for name, values in (("size", self.x.lengths[2:]), ("window", self.window), ("stride", self.strides)):
+            sizes |= {f"{name}_{axis}": value for axis, value in zip("dhw", (1, *values)[-3:], strict=True)}
+        return {name: log2(size) for name, size in sizes.items()} | {
+            "backward": self.direction == "backward",
+            "max": self.mode == "max",
+            "indices": self.index_type is not None,
+            "padded": any(self.pads),
+            "channels_last": self.x.is_channels_last,
+        }
+
+    def reference(self) -> Reference:
+        from hipfind.solvers.pooling.reference import PoolingReference
+
+        return PoolingReference(self)
+
+    @classmethod
+    def from_driver_line(cls, line: DriverLine) -> list[Self]:
+        from hipfind.solvers.pooling.driver import read_line
+
+        return read_line(cls, line)
+
+    @classmethod
+    def from_network_config(cls, text: str) -> Self:
+        from hipfind.solvers.pooling.spellings import read_config
+
+        return cls(**read_config(text))
+
+    @classmethod
+    def from_json(cls, value: Mapping[str, Any]) -> Self:
+        from hipfind.solvers.pooling.spellings import read_json
+
+        return cls(**read_json(value))
+
+    @property
+    def network_config(self) -> str:
+        from hipfind.solvers.pooling.spellings import write_config
+
+        return write_config(self)
+
+    def to_json(self) -> dict[str, Any]:
+        from hipfind.solvers.pooling.spellings import write_json
+
+        return write_json(self)
+
+    def driver_command(self) -> str | None:
+        from hipfind.solvers.pooling.driver import write_line
+
+        return write_line(self)
+
+    def miopen_key(self) -> str | None:
+        from hipfind.solvers.pooling.driver import write_key
+
+        return write_key(self)
