@@ -1,0 +1,68 @@
+"""What a call borrows from the library that owns its tensors: the current stream, and memory for the workspace."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from hipfind.client.tensors import CPU, Place, is_from
+from hipfind.kernels.backends.base import Runtime
+from hipfind.kernels.invoker import WORKSPACE_ALIGNMENT
+
+
+def current_stream(tensor: Any) -> int:
+    """The current stream of PyTorch or CuPy on the tensor's device. For any other tensor, the default stream."""
+    if is_from("torch", "Tensor", tensor):
+        return torch_stream(tensor.get_device()) if tensor.is_cuda else 0
+    if is_from("cupy", "ndarray", tensor):
+        return int(sys.modules["cupy"].cuda.get_current_stream(tensor.device.id).ptr)
+    return 0
+
+
+def torch_stream(device_number: int) -> int:
+    # What PyTorch's own compiler calls. torch.cuda.current_stream() takes several microseconds.
+    stream: int = sys.modules["torch"]._C._cuda_getCurrentRawStream(device_number)
+    return stream
+
+
+def borrow_workspace(size_bytes: int, like: Any, place: Place) -> tuple[int, object] | None:
+    """An address and its owner, from the pool of the tensor's library, or None if it has none.
+
+    Such memory is safe for work queued on the library's current stream, in a captured graph too, and costs nothing
+    between calls.
+    """
+    if place == CPU:
+        block = np.empty(size_bytes + WORKSPACE_ALIGNMENT, np.uint8)
+        return block.ctypes.data + -block.ctypes.data % WORKSPACE_ALIGNMENT, block
+    if is_from("torch", "Tensor", like):
+        tensor = like.new_empty(size_bytes, dtype=_torch_byte())
+        return tensor.data_ptr(), tensor
+    if is_from("cupy", "ndarray", like):
+        with like.device:
+            memory = sys.modules["cupy"].cuda.alloc(size_bytes)
+        return memory.ptr, memory
+    return None
+
+
+@cache
+def _torch_byte() -> object:
+    return sys.modules["torch"].uint8
+
+
+class OwnWorkspaces:
+    """One workspace for each stream that an invoker has run on, for calls that cannot borrow one."""
+
+    def __init__(self, runtime: Runtime, size_bytes: int) -> None:
+        self._runtime = runtime
+        self._size_bytes = size_bytes
+        self._by_stream: dict[int, int] = {}
+
+    def address(self, stream: int) -> int:
+        if stream not in self._by_stream:
+            self._by_stream[stream] = self._runtime.allocate(self._size_bytes)
+            weakref.finalize(self, self._runtime.free, self._by_stream[stream]).atexit = False
+        return self._by_stream[stream]
