@@ -18,6 +18,8 @@ T = TypeVar("T")
 PROGRAM = "MIOpenDriver"
 _PROGRAM = re.compile(PROGRAM + r"""(?:\.exe)?["']?:?(?:\s+|$)""")
 _TAG = re.compile(r"\b(LogCmd\w+|\w+_logging_cmd|miopen[A-Z]\w+)[\]:]")
+_TAG_REACH = 300
+"""How far before the program's name a tag may start: room for the tag and a path."""
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _COMMENT_OR_SHELL = re.compile(r"#|\d?>|[|&;]")
 _HARNESS_FLAGS = "-i --iter -V --verify -t --time -w --wall --gpubuffer_check"
@@ -53,6 +55,15 @@ class DriverLine:
         if self.base not in bases:
             raise ProblemError(f"unknown base command {shown(self.base)}: expected one of {', '.join(bases)}")
         return bases[self.base]
+
+
+def without_log_prefix(text: str) -> str:
+    """A line that reads the same, without the times, thread ids and progress bars that make each repeat differ."""
+    start = _PROGRAM.search(text)
+    if start is None:
+        return text
+    tags = _TAG.findall(text, max(start.start() - _TAG_REACH, 0), start.start())
+    return f"[{tags[-1]}] {text[start.start() :]}" if tags else text[start.start() :]
 
 
 @dataclass(frozen=True)

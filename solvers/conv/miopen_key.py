@@ -113,6 +113,8 @@ class FindKey(NamedTuple):
             or not all(map(_TYPE_NAME.fullmatch, casts.values()))
         ):
             raise ProblemError(f"the key has an unknown type in {shown(self.types + self.casts)}")
+        if "c" in self.layout:
+            raise ProblemError("the key has a vectorised layout, and does not tell its vector length")
         if self.groups < 1:
             raise ProblemError("the key has a group count of 0")
         a_type, w_type, b_type = (DType(name.lower()) for name in (names * 3)[:3])

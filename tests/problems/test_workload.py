@@ -1,0 +1,108 @@
+"""Workloads: logs, lists and JSON Lines, as users really keep them."""
+
+import io
+import json
+
+import pytest
+
+from hipfind.solvers.parse import parse_problem
+from hipfind.solvers.workload import MAX_LISTED, TooManyProblemsError, read_workload
+from support.miopen_data import miopen_data
+
+A = "conv -n 2 -c 8 -H 9 -W 9 -k 4 -y 3 -x 3 -F 1"
+B = "convfp16 -n 4 -c 8 -H 7 -W 7 -k 4 -y 1 -x 1 -F 2"
+LOG = f"""Epoch 1 {{'loss': 0.5}}
+MIOpen(HIP): Command [LogCmdFindConvolution] ./bin/MIOpenDriver {A} -t 1
+MIOpen(HIP): Command [LogCmdConvolution] ./bin/MIOpenDriver {A} -t 1
+ 10%|#   | 1/10\r 20%|##  | 2/10\r4711 MIOpen(HIP) 12.5: Command [LogCmdConvolution] ./bin/MIOpenDriver {A} -t 1
+MIOpen(HIP): Command [LogCmdActivation] ./bin/MIOpenDriver activ -n 2 -m 3
+
+MIOpen(HIP): Command [LogCmdConvolution] ./bin/MIOpenDriver conv -n 2 -c
+MIOpen(HIP): Command [LogCmdFindConvolution] ./bin/MIOpenDriver {B} -t 1
+"""
+
+
+def entries(source):
+    return [(entry.problem, entry.calls, entry.line) for entry in read_workload(source).entries]
+
+
+def test_a_log_gives_call_counts_in_which_finds_do_not_count():
+    assert entries(LOG) == [(parse_problem(A), 2, 2), (parse_problem(B), 1, 8)]
+
+
+def test_skipped_lines_are_reported_by_number_and_kind():
+    skipped = read_workload(LOG).skipped
+    assert [(s.line, s.kind) for s in skipped if s.kind != "noise"] == [(5, "other_operation"), (7, "unreadable")]
+    assert {s.line for s in skipped if s.kind == "noise"} == {1, 4}
+    assert skipped[-1].reason == "-c has no value"
+
+
+def test_all_spellings_of_a_problem_add_up():
+    problem = parse_problem(A)
+    lines = [
+        A,
+        f'"MIOpenDriver {A}"',
+        A.removeprefix("conv "),
+        problem.network_config,
+        problem.miopen_key(),
+        json.dumps(problem.to_json()),
+        json.dumps(problem.to_json() | {"calls": 10}),
+        json.dumps({"problem": problem.driver_command(), "calls": 100}),
+        f"   1000 ./bin/MIOpenDriver {A}",
+        f"# MIOpenDriver {A}",
+    ]
+    assert entries("\n".join(lines)) == [(problem, 1116, 1)]
+
+
+def test_the_short_text_reads_back_the_same():
+    assert entries(read_workload(LOG).text()) == entries(LOG)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        f"\ufeff{A}\r\n{B}\r\n",
+        f"{A}\r{B}",
+        f"My model\n--------\n\n\t{A}  # stem\n{B.replace(' ', chr(0xA0))} \n",
+        f"{A} 2>&1 | tee log\n$ MIOpenDriver {B} -V",
+        f"MIOpenDriver {A.replace(' -k', chr(10) + '-k')}\n{B.replace('-k ', '-k' + chr(10))}",
+        "MIOpenDriver \\\n" + A.replace(" -", " \\\n  -") + f"\n{B}",
+        f"{'#=' * 50_000} MIOpenDriver {A}\n{B}".replace("#", "="),
+    ],
+    ids=["windows", "old mac", "title and spacing", "shell", "broken in two", "continued", "long progress bar"],
+)
+def test_a_file_as_users_save_it_reads_like_a_clean_one(saved):
+    workload = read_workload(io.BytesIO(saved.encode()))
+    assert [(entry.problem, entry.calls) for entry in workload.entries] == [(parse_problem(x), 1) for x in (A, B)]
+    assert not workload.skipped_counts["unreadable"]
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (A.encode("utf-16"), "UTF-8"),
+        (b"# nothing\n\n", "blank lines"),
+        (b'title\n{"problem": "conv -F 1", "calls": -1}', "line 2: calls"),
+        (b'{"operation": "conv", ', "not valid JSON"),
+    ],
+)
+def test_an_empty_workload_says_why(data, cause):
+    workload = read_workload(io.BytesIO(data))
+    assert not workload.entries and cause in workload.why_empty()
+
+
+def test_reports_and_problems_are_bounded():
+    workload = read_workload("noise\n" * (MAX_LISTED + 5) + "conv -n x\n")
+    assert workload.skipped_counts == {"noise": MAX_LISTED + 5, "unreadable": 1}
+    assert len(workload.skipped) == MAX_LISTED + 1
+    with pytest.raises(TooManyProblemsError, match=r"line 4 .* limit of 3"):
+        read_workload("".join(f"conv -n {n} -F 1\n" for n in range(1, 9)), max_problems=3)
+
+
+def test_every_sample_list_is_read_line_by_line():
+    for file in miopen_data("commands").glob("*/*"):
+        text = file.read_text()
+        workload = read_workload(text)
+        assert workload.entries and not workload.skipped, file.name
+        one_by_one = {entry.problem for line in text.splitlines() for entry in read_workload(line).entries}
+        assert {entry.problem for entry in workload.entries} == one_by_one, file.name
