@@ -1,0 +1,42 @@
+"""The problems to run, from a suite file or any list of driver lines."""
+
+from __future__ import annotations
+
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from hipfind.solvers.problem import Problem
+from hipfind.solvers.workload import read_workload
+
+_FAMILY = re.compile(r"^\s*#\s*family:\s*(\S+).*$", re.MULTILINE)
+_OUTPUT_LAYOUT = re.compile(r"\s(?:--out_layout|-O)\s+(ND?HWC)\b")
+_OTHER_LAYOUT = re.compile(r"\s(?:--in_layout|--fil_layout|-I|-f)\s")
+
+
+@dataclass(frozen=True)
+class Case:
+    family: str
+    problem: Problem
+    calls: int
+
+
+def read_cases(file: Path, all_nhwc: bool) -> list[Case]:
+    """A line `# family: NAME` names the problems below it. Those above the first are named after the file."""
+    lines = file.read_text(encoding="utf-8-sig").splitlines()
+    text = "\n".join(map(_all_nhwc, lines) if all_nhwc else lines)
+    parts, cases = [file.stem, *_FAMILY.split(text)], []
+    for family, part in zip(parts[::2], parts[1::2], strict=True):
+        workload = read_workload(part)
+        cases += [Case(family, entry.problem, entry.calls) for entry in workload.entries]
+        for skipped in workload.skipped:
+            if skipped.kind == "unreadable":
+                print(f"{file}: skipped {skipped.text!r}: {skipped.reason}", file=sys.stderr)
+    return cases
+
+
+def _all_nhwc(line: str) -> str:
+    if "conv" not in line or _OTHER_LAYOUT.search(line):
+        return line
+    return _OUTPUT_LAYOUT.sub(r" --in_layout \1 --fil_layout \1 --out_layout \1", line)
