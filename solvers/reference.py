@@ -10,7 +10,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,6 +47,10 @@ class Reference(ABC):
     def distribution(self, name: str) -> Uniform:
         """How to fill an input."""
         return Uniform()
+
+    def contents(self, name: str) -> NDArray[Any] | None:
+        """Chosen values for an input, in place of random ones: in logical order, and broadcast to its lengths."""
+        return None
 
     @abstractmethod
     def cost(self, name: str, counts: tuple[int, ...]) -> int:

@@ -11,13 +11,17 @@ from hipfind.solvers.find.candidates import (
     refusal,
     shortlist,
 )
+from hipfind.solvers.find.finder import Finder
 from hipfind.solvers.find.options import Effort, FindOptions, Hint
 from hipfind.solvers.find.ranking import rank, rejections, unsettled
+from hipfind.solvers.find.runner import ClosedError
 
 __all__ = [
     "Candidate",
+    "ClosedError",
     "Effort",
     "FindOptions",
+    "Finder",
     "Hint",
     "RefusedError",
     "Rejection",

@@ -1,0 +1,100 @@
+"""The finder: a device, the processes that compile and run for it, and finds on it."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterable, Sequence
+from typing import Any, Self
+
+from hipfind.kernels.cache import CodeCache
+from hipfind.kernels.compiler import Compiler
+from hipfind.solvers.find.candidates import RefusedError, candidate, refusal, shortlist
+from hipfind.solvers.find.course import Course
+from hipfind.solvers.find.measure import Meter
+from hipfind.solvers.find.messages import VERIFY_PROGRAM
+from hipfind.solvers.find.options import FindOptions, Hint
+from hipfind.solvers.find.runner import Runner
+from hipfind.solvers.plan import Plan
+from hipfind.solvers.problem import Problem
+from hipfind.solvers.solver import Config, Solver
+from hipfind.solvers.trial import Trial
+
+_PLAIN = FindOptions()
+
+
+class Finder:
+    """Keep one for a device's lifetime. Threads can share it, and several finds can be under way, taking turns."""
+
+    def __init__(
+        self,
+        selector: str = "auto",
+        cache: CodeCache | None = None,
+        jobs: int | None = None,
+        timeout_s: float | None = None,
+    ) -> None:
+        """`jobs` is how many compiles run at once. `timeout_s` replaces the limit on one run of a kernel."""
+        self._runner = Runner(selector)
+        self.device = self._runner.device
+        self.compiler = Compiler(self.device, cache, jobs)
+        self.compiler.warm()
+        self._timeout_s = timeout_s
+
+    def find(
+        self, problem: Problem, options: FindOptions = _PLAIN, known: Iterable[Trial] = (), hints: Sequence[Hint] = ()
+    ) -> Generator[Trial, None, None]:
+        """Measures as it is stepped, and holds nothing against other finds between trials. Raises RefusedError.
+
+        `known` are the problem's stored trials, which are not repeated. `hints` come best first. A trial is yielded
+        again when it has been timed with the finalists or has turned out wrong.
+        """
+        return Course(self._meter(problem, options.seed), options, known, hints, self.compiler.jobs + 1).trials()
+
+    def check(self, problem: Problem, solver: Solver[Any], config: Config | None = None, seed: int = 0) -> Trial:
+        """Compiles, verifies and times one config, by default the solver's own choice. It need not be registered.
+
+        Raises RefusedError if the solver does not take the problem or the config.
+        """
+        meter = self._meter(problem, seed)
+        if reason := solver.reject(problem, self.device):
+            raise RefusedError(f"{solver.id} does not apply: {reason}")
+        if config is None and (config := next(iter(solver.shortlist(problem, self.device)), None)) is None:
+            raise RefusedError(f"{solver.id} has no config for the problem")
+        if not solver.accepts(problem, self.device, config):
+            space = solver.space(problem, self.device)
+            reason = solver.prune(problem, self.device, config) if config.keys() == space.keys() else None
+            raise RefusedError(f"{solver.id} does not accept {dict(config)}: {reason or f'its space is {space}'}")
+        chosen = candidate(problem, self.device, solver, config, _PLAIN)
+        if isinstance(chosen, str):
+            raise RefusedError(f"{solver.id} cannot launch {dict(config)}: {chosen}")
+        return meter.measure(chosen, meter.compile(chosen))
+
+    def prefetch(self, problem: Problem, options: FindOptions = _PLAIN) -> None:
+        """Starts compiling a problem's shortlist into the cache, for a find that is to come, and does not wait."""
+        if refusal(problem, self.device) is None:
+            self.compiler.submit(VERIFY_PROGRAM)
+            for each in shortlist(problem, self.device, options)[0]:
+                for program in each.plan.programs(self.device).values():
+                    self.compiler.submit(program)
+
+    def build(self, plan: Plan) -> dict[str, bytes]:
+        """A plan's code objects by id, compiled if the cache lacks them. Raises CompileError."""
+        futures = {code_id: self.compiler.submit(program) for code_id, program in plan.programs(self.device).items()}
+        return {code_id: future.result().code for code_id, future in futures.items()}
+
+    def code(self, code_id: str) -> bytes | None:
+        return self.compiler.cache.get(code_id)
+
+    def close(self) -> None:
+        """Ends every child process. A find that another thread is stepping raises ClosedError."""
+        self._runner.close()
+        self.compiler.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _meter(self, problem: Problem, seed: int) -> Meter:
+        if reason := refusal(problem, self.device):
+            raise RefusedError(reason)
+        return Meter(self._runner, self.compiler, problem, seed, self._timeout_s)

@@ -1,0 +1,52 @@
+"""Checking solvers against their references on the cpu device, in each GPU family's form."""
+
+import atexit
+import random
+from functools import cache
+
+from hipfind.kernels.device import CPU_FORMS
+from hipfind.solvers.find import Finder, FindOptions
+from hipfind.solvers.find.candidates import Candidate, candidate
+from hipfind.solvers.parse import parse_problem
+from hipfind.solvers.problem import Problem
+
+
+@cache
+def finder(form=CPU_FORMS[0]):
+    """One finder per form serves the whole run, since starting one takes longer than most checks."""
+    shared = Finder(f"cpu:{form}")
+    atexit.register(shared.close)
+    return shared
+
+
+def assert_right(problem, solver, config=None, form=CPU_FORMS[0]):
+    """Runs one config, by default the solver's own choice, and returns its trial. `problem` may be a spelling."""
+    problem = problem if isinstance(problem, Problem) else parse_problem(problem)
+    trial = finder(form).check(problem, solver, config)
+    assert trial.ok, (
+        f"{solver.id} {trial.config} on cpu:{form}, {problem.network_config}: {trial.outcome}: {trial.message}"
+    )
+    return trial
+
+
+def assert_right_on_random(make_problem, solver, cases, forms=CPU_FORMS, seed=0, any_config=True):
+    """Checks `cases` problems from `make_problem(rng)`, skipping those that the solver rejects. Forms take turns.
+
+    Each gets a random config, or else the default. Every new combination of build parameters costs a compile.
+    """
+    rng = random.Random(f"{solver.id} {seed}")
+    for case in range(cases):
+        form = forms[case % len(forms)]
+        device = finder(form).device
+        for _ in range(1000):
+            problem = make_problem(rng)
+            if solver.reject(problem, device) is None:
+                configs = list(solver.configs(problem, device)) if any_config else solver.shortlist(problem, device)[:1]
+                config = rng.choice(configs) if configs else None
+                if config is not None and isinstance(
+                    candidate(problem, device, solver, config, FindOptions()), Candidate
+                ):
+                    break
+        else:
+            raise AssertionError(f"{solver.id} took none of 1000 random problems on cpu:{form}")
+        assert_right(problem, solver, config, form)
