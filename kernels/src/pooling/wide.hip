@@ -44,18 +44,18 @@ struct Piece {
         const int d = D::start(output.d) + tap_d, h = H::start(output.h) + tap_h, left = W::start(output.w);
         wanted &= (!D::clipped || hf::u32(d) < D::size) & (!H::clipped || hf::u32(h) < H::size);
         const Offset corner = output.origin + Offset((d * H::size + h) * W::size + left) * INNER;
-        if constexpr (along_rows) {
-            const int tap = along * chunk - (aligned ? 0 : int(corner & (chunk - 1)));
-            at = place(tap_d, tap_h, tap);
-            begin = W::first_tap(output.w) - tap;
-            end = (W::clipped ? hf::min(W::window, W::size - left) : W::window) - tap;
-            wanted &= begin < chunk && end > 0;
-            values = load_chunk<source_total, READ_ONCE>(wanted, x, corner + tap, neutral_element());
-        } else {
-            at = place(tap_d, tap_h, along);
-            wanted &= !W::clipped || hf::u32(left + along) < W::size;
-            values = load_or<width, READ_ONCE>(wanted, x + corner + along * INNER, neutral_element());
-        }
+#if INNER == 1
+        const int tap = along * chunk - (aligned ? 0 : int(corner & (chunk - 1)));
+        at = place(tap_d, tap_h, tap);
+        begin = W::first_tap(output.w) - tap;
+        end = (W::clipped ? hf::min(W::window, W::size - left) : W::window) - tap;
+        wanted &= begin < chunk && end > 0;
+        values = load_chunk<source_total, READ_ONCE>(wanted, x, corner + tap, neutral_element());
+#else
+        at = place(tap_d, tap_h, along);
+        wanted &= !W::clipped || hf::u32(left + along) < W::size;
+        values = load_or<width, READ_ONCE>(wanted, x + corner + along * INNER, neutral_element());
+#endif
     }
 
     HF_DEVICE void append_to(Best (&best)[VECTOR]) const {
