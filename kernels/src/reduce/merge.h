@@ -1,0 +1,34 @@
+// Merging the states of a block's threads, always in the same order. A state has `State merge(State, State)`.
+
+// Merges each group of `lanes` neighbouring threads, a power of two, and gives all of them the result.
+// `lds` holds one state per wave, and is used only by groups wider than a wave.
+template <class State>
+HF_DEVICE State merge_lanes(State state, int lanes, State* lds) {
+    for (int mask = hf::min(lanes, HF_WAVE) / 2; mask > 0; mask /= 2) state = merge(state, hf::shuffle_xor(state, mask));
+    if (lanes <= HF_WAVE) return state;
+    const int waves = lanes / HF_WAVE;
+    if (hf::lane() == 0) lds[hf::wave()] = state;
+    __syncthreads();
+    state = lds[(hf::wave() & -waves) + (hf::lane() & (waves - 1))];
+    for (int mask = waves / 2; mask > 0; mask /= 2) state = merge(state, hf::shuffle_xor(state, mask));
+    return state;
+}
+
+// Merges the rows of a table in LDS into its first. The whole block calls it after filling the table.
+template <class State>
+HF_DEVICE void merge_table(State* table, int rows, int width) {
+    __syncthreads();
+    HF_NO_UNROLL while (rows > 1) {
+        const int kept = (rows + 1) / 2;
+        HF_NO_UNROLL for (int i = threadIdx.x; i < (rows - kept) * width; i += blockDim.x)
+            table[i] = merge(table[i], table[i + kept * width]);
+        __syncthreads();
+        rows = kept;
+    }
+}
+
+// A thread's part of such a table, aligned so that it is written in wide accesses.
+template <class State, int Count>
+struct alignas(sizeof(State) * Count % 16 ? alignof(State) : 16) States {
+    State at[Count];
+};

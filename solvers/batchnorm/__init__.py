@@ -1,0 +1,1 @@
+"""Batch normalisation: its problem, reference and solvers."""

@@ -1,0 +1,220 @@
+"""From a layout and a config to launches: how the work is cut into blocks, and what each kernel is given."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+
+from hipfind.kernels.build import SOURCE_ROOT, BuildParams, Program
+from hipfind.kernels.device import Device
+from hipfind.kernels.dtypes import DType
+from hipfind.kernels.invoker import Arg, ScalarArg
+from hipfind.solvers.batchnorm.layout import Kind, Layout, has_sums
+from hipfind.solvers.batchnorm.problem import BatchnormProblem
+from hipfind.solvers.plan import Plan, Step, Workspace, ceil_div, index_type, integers, round_up, tensor_arg
+from hipfind.solvers.reduce.shape import (
+    DYNAMIC_THREADS,
+    DYNAMIC_UNROLL,
+    VECTOR_BYTES,
+    grid,
+    length_fields,
+    power_of_two,
+)
+from hipfind.solvers.solver import Config
+
+FILE = SOURCE_ROOT / "batchnorm" / "batchnorm.hip"
+DEFAULT_STREAM = 3
+_CLEAR_THREADS = 256
+_MERGE_COLUMNS = 4
+"""Per block of the merging launch. Few, because that launch is all latency."""
+
+# The kernels' pointers, in order. Each is the first of its operands that the problem has.
+_POINTERS = (
+    ("x",),
+    ("dy",),
+    ("y", "dx"),
+    ("scale",),
+    ("bias", "dbias"),
+    ("dscale",),
+    ("saved_mean", "mean"),
+    ("saved_inv_variance", "variance"),
+    ("running_mean",),
+    ("running_variance",),
+)
+
+
+class Method(StrEnum):
+    DIRECT = "direct"
+    """One launch and no workspace. Where there are sums, a block has its channels to itself."""
+    SPLIT = "split"
+    """Blocks share a channel: one launch sums slices of it, and the next applies the result."""
+    PIPELINED = "pipelined"
+    """The same in one launch, applying each channel while it is still in L2."""
+
+
+@dataclass(frozen=True)
+class Launches:
+    problem: BatchnormProblem
+    device: Device
+    layout: Layout
+    method: Method
+    dynamic: bool
+    config: Config
+
+    @property
+    def unroll(self) -> int:
+        return self.config.get("unroll", DYNAMIC_UNROLL)
+
+    @cached_property
+    def across(self) -> int:
+        """Threads side by side: at most the config's, and fewer where that cuts the columns more evenly."""
+        vectors = self.layout.column_vectors
+        return ceil_div(vectors, ceil_div(vectors, self.config["across"])) if self.layout.has_columns else 1
+
+    @property
+    def lanes(self) -> int:
+        """The threads of a block that share a channel's items."""
+        return self.config["threads"] // self.across
+
+    @property
+    def threads(self) -> int:
+        return self.lanes * self.across
+
+    @cached_property
+    def tiles(self) -> int:
+        """The blocks that cover one slice."""
+        layout = self.layout
+        if layout.kind == Kind.FLAT:
+            return ceil_div(self.problem.x.elements, self.threads * self.unroll * layout.vector)
+        return ceil_div(layout.column_vectors, self.across) if layout.has_columns else layout.columns
+
+    @cached_property
+    def per_slice(self) -> int:
+        items, batch = self.layout.items, self.lanes * self.unroll
+        if "batches" in self.config:
+            return min(items, round_up(ceil_div(items, ceil_div(items, batch * self.config["batches"])), self.lanes))
+        if "blocks_per_cu" in self.config:
+            wanted = max(2, self.device.compute_units * self.config["blocks_per_cu"] // self.tiles)
+            return round_up(ceil_div(items, wanted), batch)
+        return items
+
+    @property
+    def slices(self) -> int:
+        return ceil_div(self.layout.items, self.per_slice)
+
+    @property
+    def batches(self) -> int:
+        """How many times each thread waits for memory in one pass over its slice."""
+        return 1 if self.layout.kind == Kind.FLAT else ceil_div(self.per_slice, self.lanes * self.unroll)
+
+    @property
+    def sums_bytes(self) -> int:
+        """The size of the kernels' `Sums`."""
+        problem = self.problem
+        return problem.accumulator.size * (3 * (not problem.statistics_given) + 2 * (problem.direction == "backward"))
+
+    @property
+    def lds_bytes(self) -> int:
+        layout, line_bytes = self.layout, 4 * self.problem.accumulator.size
+        if layout.kind == Kind.FLAT:
+            return (self.threads * self.unroll * layout.vector // layout.reduced[0].length + 2) * line_bytes
+        if layout.kind == Kind.PLANES:
+            return self.threads // self.device.target.wave_size * self.sums_bytes
+        table_bytes = round_up(self.threads * layout.vector * self.sums_bytes, line_bytes)
+        return table_bytes + self.across * layout.vector * line_bytes
+
+    @property
+    def fits_lds(self) -> bool:
+        return self.lds_bytes <= min(self.device.target.lds_bytes, 64 * 1024)
+
+    @property
+    def most_unroll(self) -> int:
+        """The most loads per tensor that a thread has both items and registers for."""
+        layout = self.layout
+        room = (16 if layout.kind == Kind.PLANES and self.threads <= 512 else 8) // (len(self.problem.data) - 1)
+        return room if layout.kind == Kind.FLAT else min(room, max(2, power_of_two(ceil_div(layout.items, self.lanes))))
+
+    @cached_property
+    def _index(self) -> DType:
+        spans = (tensor.span for tensor in self.problem.data.values())
+        return index_type(*spans, self.layout.items, 2 * self.slices * self.layout.columns)
+
+    @cached_property
+    def _program(self) -> Program:
+        problem, layout, static = self.problem, self.layout, not self.dynamic
+        params = BuildParams(
+            T=problem.x.dtype,
+            SCALE=problem.scale_type,
+            ACC=problem.accumulator,
+            INDEX=self._index,
+            BACKWARD=problem.direction == "backward",
+            MOMENTS=not problem.statistics_given,
+            STATIC=static,
+            LAYOUT=static and layout.kind,
+            SHAPE=static and layout.fields(self._index),
+            ACROSS=static and self.across,
+            SPLIT=self.method != Method.DIRECT or (self.dynamic and has_sums(problem)),
+            PIPELINED=self.method == Method.PIPELINED or self.dynamic,
+            THREADS=self.threads if static else DYNAMIC_THREADS,
+            VECTOR=layout.vector if static else VECTOR_BYTES // problem.x.dtype.size,
+            UNROLL=self.unroll,
+            STREAM=self.config.get("stream", DEFAULT_STREAM),
+        )
+        return Program(FILE, params)
+
+    def _args(
+        self,
+        *,
+        reads: tuple[Arg, int] | None = None,
+        writes: Arg | None = None,
+        counters: Arg | None = None,
+        across: int | None = None,
+        shape: tuple[int, ...] | None = None,
+    ) -> list[Arg]:
+        """A kernel's arguments. It `reads` so many rows of partial sums, and `writes` a row or else applies them."""
+        problem, index, unused = self.problem, self._index, tensor_arg("x")
+        partials, rows = reads or (unused, 0)
+        lag = min(self.tiles * self.slices, self.slices + self.device.compute_units * self.config.get("lag", 0))
+        factor = "average_factor" if "average_factor" in problem.scalars else "epsilon"
+        return [
+            *(tensor_arg(next((name for name in names if name in problem.operands), "x")) for names in _POINTERS),
+            *(partials, writes or unused, counters or unused),
+            *(ScalarArg(dtype=problem.accumulator, scalar=name) for name in ("epsilon", factor)),
+            integers(index, problem.count),
+            *(integers(DType.INT32, int(flag)) for flag in (problem.saved, problem.running)),
+            integers(index, self.per_slice, self.slices, rows, int(not writes), across or self.across, lag),
+            integers(index, *(shape or self.layout.fields(index))),
+        ]
+
+    def plan(self) -> Plan:
+        layout, program, workspace = self.layout, self._program, Workspace()
+        kernel, blocks = f"batchnorm_{layout.kind.name.lower()}", self.tiles * self.slices
+        channels = self.problem.channels
+
+        def step(args: list[Arg]) -> Step:
+            return Step(program, kernel, grid(blocks), self.threads, args, self.lds_bytes)
+
+        if self.method == Method.DIRECT:
+            steps = [step(self._args())]
+        else:
+            partials = workspace.take(self.slices * layout.columns * self.sums_bytes)
+            reads = (partials, self.slices * layout.fold)
+            if self.method == Method.PIPELINED:
+                counters = workspace.take(4 * (1 + channels))
+                clear = [counters, integers(DType.INT32, 1 + channels)]
+                both = self._args(reads=reads, writes=partials, counters=counters)
+                steps = [
+                    Step(program, "batchnorm_clear", (ceil_div(1 + channels, _CLEAR_THREADS),), _CLEAR_THREADS, clear),
+                    Step(program, "batchnorm_pipeline", grid(2 * blocks), self.threads, both, self.lds_bytes),
+                ]
+            else:
+                steps = [step(self._args(writes=partials))]
+                if self.config.get("merge"):
+                    merged, shape = workspace.take(channels * self.sums_bytes), length_fields(channels, self._index)
+                    args = self._args(reads=reads, writes=merged, across=_MERGE_COLUMNS, shape=shape)
+                    tiles, lds_bytes = grid(ceil_div(channels, _MERGE_COLUMNS)), self.threads * self.sums_bytes
+                    steps.append(Step(program, "batchnorm_merge", tiles, self.threads, args, lds_bytes))
+                    reads = (merged, 1)
+                steps.append(step(self._args(reads=reads)))
+        return Plan(steps, workspace.size_bytes, alignment_bytes=layout.vector * self.problem.x.dtype.size)

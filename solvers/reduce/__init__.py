@@ -1,0 +1,1 @@
+"""Reduction over any set of axes: its problem, reference and solvers."""

@@ -1,0 +1,113 @@
+"""Reduction in float64, from its definition."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from math import prod, sqrt
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hipfind.kernels.dtypes import DType
+from hipfind.solvers.reduce.problem import SELECTING_OPS, ReduceProblem
+from hipfind.solvers.reference import Expected, Inputs, Reference, Selection, Uniform, Values
+
+SLAB_ELEMENTS = 2**22
+ROUNDING = {DType.FP32: 2.0**-23, DType.FP64: 2.0**-50}
+"""The relative error of one step in each accumulator type. For fp64 it covers the reference's own steps too."""
+
+
+def slabs(selection: Selection, lengths: Sequence[int], axes: Sequence[int]) -> Iterator[Selection]:
+    """`selection` with all of each of `axes` in turn, in row-major order and in pieces of a bounded size."""
+    if not axes:
+        yield selection
+        return
+    axis, *rest = axes
+    kept = prod(len(indices) for other, indices in enumerate(selection) if other not in axes)
+    step = max(1, SLAB_ELEMENTS // (kept * prod(lengths[other] for other in rest)))
+    for start in range(0, lengths[axis], step):
+        part = np.arange(start, min(start + step, lengths[axis]))
+        yield from slabs((*selection[:axis], part, *selection[axis + 1 :]), lengths, rest)
+
+
+def summing_error(accumulator: DType, count: int) -> float:
+    """The error allowed in a sum, relative to its size plus the root of its terms' summed squares.
+
+    Roundings add up like a random walk. The cap keeps the check on a long sum sharp, and so rules out a kernel that
+    adds many millions of terms one after another.
+    """
+    return ROUNDING[accumulator] * (8 + min(sqrt(count), 512))
+
+
+class ReduceReference(Reference):
+    def __init__(self, problem: ReduceProblem) -> None:
+        self._problem = problem
+
+    def distribution(self, name: str) -> Uniform:
+        if name == "x" and self._problem.op == "mul":  # near 1, so that a long product neither vanishes nor overflows
+            reach = min(0.5, 2 / sqrt(self._problem.count))
+            return Uniform(1 - reach, 1 + reach)
+        return Uniform()
+
+    def cost(self, name: str, counts: tuple[int, ...]) -> int:
+        return 4 * prod(counts) * self._problem.count
+
+    def expected(self, name: str, selection: Selection, inputs: Inputs) -> Expected:
+        problem = self._problem
+        shape = tuple(map(len, selection))
+        rows = self._rows(selection, inputs)
+        error: Values | float = 0.0
+        if problem.op in SELECTING_OPS:
+            result, indices = self._select(rows)
+            if name == "indices":
+                return Expected(indices.reshape(shape), 0.0)
+        elif problem.op == "mul":
+            result = np.prod([part.prod(axis=1) for part in rows], axis=0)
+            error = np.abs(result) * ROUNDING[problem.accumulator] * (8 + 4 * sqrt(problem.count))
+        else:
+            result, error = self._sum(rows)
+
+        alpha, beta = inputs.scalars["alpha"], inputs.scalars["beta"]
+        old = beta * inputs.take("y", selection).ravel() if beta else 0.0
+        tolerance = abs(alpha) * error + ROUNDING[problem.accumulator] * (np.abs(alpha * result) + np.abs(old))
+        return Expected((alpha * result + old).reshape(shape), tolerance.reshape(shape))
+
+    def _rows(self, selection: Selection, inputs: Inputs) -> Iterator[Values]:
+        """Matrices with one row per selected result. Side by side, they hold its elements in index order."""
+        axes = self._problem.axes
+        for slab in slabs(selection, self._problem.x.lengths, axes):
+            reduced_last = np.moveaxis(inputs.take("x", slab), axes, range(-len(axes), 0))
+            yield reduced_last.reshape(prod(map(len, selection)), -1)
+
+    def _sum(self, rows: Iterator[Values]) -> tuple[Values, Values]:
+        problem = self._problem
+        total = squares = np.zeros(1)
+        for part in rows:
+            terms = np.abs(part) if problem.op == "norm1" else part * part if problem.op == "norm2" else part
+            total = total + terms.sum(axis=1)
+            squares = squares + np.einsum("ij,ij->i", terms, terms)
+        error = summing_error(problem.accumulator, problem.count) * (np.abs(total) + np.sqrt(squares))
+        if problem.op == "mean":
+            return total / problem.count, error / problem.count
+        if problem.op == "norm2":
+            return np.sqrt(total), np.sqrt(total + error) - np.sqrt(total)
+        return total, error
+
+    def _select(self, rows: Iterator[Values]) -> tuple[Values, Values]:
+        values, indices, start = [], [], 0
+        for part in rows:
+            part = np.abs(part) if self._problem.op == "amax" else part
+            at = self._first_best(part)
+            values.append(part[np.arange(len(part)), at])
+            indices.append(start + at)
+            start += part.shape[1]
+        finalists = np.stack(values, axis=1)
+        winner = np.arange(len(finalists)), self._first_best(finalists)
+        return finalists[winner], np.stack(indices, axis=1)[winner].astype(np.float64)
+
+    def _first_best(self, rows: Values) -> NDArray[np.intp]:
+        """Where each row's winner first occurs. In a row of nothing but NaNs, the first wins."""
+        signed = -rows if self._problem.op == "min" else rows
+        if self._problem.propagate_nan:
+            return np.asarray(signed.argmax(axis=1))
+        return np.asarray((signed == np.fmax.reduce(signed, axis=1, keepdims=True)).argmax(axis=1))
