@@ -24,6 +24,7 @@ from hipfind.solvers.solver import Config, Space
 THREADS = 256
 MOST_BLOCKS = 2**22
 """Within every device's grid. Past it, threads loop."""
+TAP_US = 0.03
 LONG_SUM_TAPS = 1024
 """From here on, one thread's plain fp32 sum of a window loses digits."""
 
@@ -41,7 +42,9 @@ class Direct(PoolingSolver):
         overhead = 60 if self.dynamic else 20
         per_item = overhead + taps * (8 + vector * (1 + operations_per_tap(problem)))
         items = target.elements // vector
-        return bounded_us(problem, device, items * per_item, items / config.get("run", 1))
+        # A thread waits for its taps in turn, and leaves all reuse to the cache.
+        waiting = 1.15 if taps > 1 else 1.0
+        return waiting * bounded_us(problem, device, items * per_item, items / config.get("run", 1)) + taps * TAP_US
 
     def plan(self, problem: PoolingProblem, device: Device, config: Config) -> Plan:
         vector, run = _vector(problem), config.get("run", 1)

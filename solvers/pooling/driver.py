@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.tensor import Tensor
 from hipfind.solvers.driver_line import DriverLine, Flag, FlagTable
-from hipfind.solvers.pooling.problem import INDEX_TYPES, PoolingProblem, output_sizes
+from hipfind.solvers.pooling.problem import INDEX_TYPES, IndexMode, PoolingProblem, output_sizes
 from hipfind.solvers.pooling.spellings import read_mode, read_pad_mode
 from hipfind.solvers.problem import ProblemError
 from hipfind.solvers.spelling import joined, make_tensor, one_of, packed_layout, read_integers
@@ -37,7 +37,7 @@ _OPTIONS = {
 }
 _TENSOR_LETTERS = {"input": "W", "output": "O", "dinput": "D", "doutput": "H"}
 _NEW = FlagTable(_IGNORED, **_OPTIONS, **{name: Flag(letter, None, str) for name, letter in _TENSOR_LETTERS.items()})
-_WRITTEN = FlagTable(**_OPTIONS, **{name: Flag("", None, str) for name in _TENSOR_LETTERS})
+_WRITTEN = FlagTable("", **_OPTIONS, **{name: Flag("", None, str) for name in _TENSOR_LETTERS})
 _OLD = FlagTable(
     _IGNORED,
     **_OPTIONS,
@@ -65,7 +65,7 @@ def read_line(problem_class: type[P], line: DriverLine) -> list[P]:
     if flags["forw"] == 1:
         return [forward]
     if forward.mode == "max":
-        index_mode = "image" if x.rank == 5 else flags["index_position"]
+        index_mode: IndexMode = "image" if x.rank == 5 else flags["index_position"]
         forward = replace(forward, index_type=flags["index_type"] or DType.UINT8, index_mode=index_mode)
         if line.tag and not flags["index_type"]:  # the logger drops the type, and the logged call did run
             forward = replace(forward, index_type=forward.smallest_index_type)

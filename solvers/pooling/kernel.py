@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from math import prod
+from math import pow, prod
 from typing import ClassVar
 
 from hipfind.kernels.build import SOURCE_ROOT, BuildParams, BuildValue, Program
@@ -128,8 +128,8 @@ def offset_type(problem: PoolingProblem) -> DType:
 
 def tensor_args(problem: PoolingProblem) -> list[Arg]:
     """The source, the target and the indices."""
-    names = list(problem.operands)
-    return [*map(tensor_arg, names), NULL][:3]
+    args: list[Arg] = [tensor_arg(name) for name in problem.operands]
+    return args if problem.index_type else [*args, NULL]
 
 
 def operations_per_tap(problem: PoolingProblem) -> float:
@@ -143,7 +143,7 @@ def bounded_us(problem: PoolingProblem, device: Device, instructions: float, thr
     """An estimate from the lane instructions and the count of threads. Even hidden arithmetic costs a little."""
     memory, arithmetic = roofline.memory_us(device, problem.moved_bytes), roofline.vector_us(device, instructions)
     idle = max(1.0, FILLING_THREADS_PER_CU * device.compute_units / threads)
-    return roofline.LAUNCH_US + (max(memory, arithmetic) + min(memory, arithmetic) / 4) * idle**0.7
+    return roofline.LAUNCH_US + (max(memory, arithmetic) + min(memory, arithmetic) / 4) * pow(idle, 0.7)
 
 
 class PoolingSolver(Solver[PoolingProblem]):

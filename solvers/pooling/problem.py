@@ -106,7 +106,7 @@ class PoolingProblem(Problem):
     @property
     def indices(self) -> Tensor | None:
         """One index for each element of y, packed in y's layout."""
-        return self.index_type and Tensor.packed(self.y.lengths, self.index_type, self.y.layout)
+        return Tensor.packed(self.y.lengths, self.index_type, self.y.layout) if self.index_type else None
 
     @property
     def operands(self) -> Mapping[str, Operand]:

@@ -5,6 +5,7 @@ from functools import lru_cache
 from hipfind.kernels.tensor import channels_last
 from hipfind.solvers.pooling.direct import Direct, DirectStatic
 from hipfind.solvers.pooling.problem import PoolingProblem
+from hipfind.solvers.pooling.separable import Separable
 from hipfind.solvers.pooling.tiled import Staged, Tiled
 from hipfind.solvers.pooling.wide import Wide
 from hipfind.solvers.transposing import Transposing
@@ -21,6 +22,7 @@ SOLVERS = (
     Tiled(),
     Staged(),
     Wide(),
+    Separable(),
     Transposing("pool_tiled_transposed", Tiled(), _channels_last),
     Transposing("pool_wide_transposed", Wide(), _channels_last),
 )

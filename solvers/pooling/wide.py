@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from math import sqrt
 
 from hipfind.kernels.device import Device
 from hipfind.solvers import roofline
@@ -116,7 +117,7 @@ class Wide(PackedSolver):
         waits_us = 0.15 * ceil_div(loads, config["batch"])
         blocks = ceil_div(threads, windows.threads(config))
         unevenness = ceil_div(blocks, device.compute_units) * device.compute_units / blocks
-        return time_us * (1 + 8 / neighbours_bytes) * unevenness**0.5 + waits_us + roofline.LAUNCH_US * (parts > 1)
+        return time_us * (1 + 8 / neighbours_bytes) * sqrt(unevenness) + waits_us + roofline.LAUNCH_US * (parts > 1)
 
     def shortlist(self, problem: PoolingProblem, device: Device) -> list[Config]:
         return list(_best_splits(self, problem, device))
