@@ -7,21 +7,27 @@ import time
 from collections import Counter, deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from hipfind.solvers.find.candidates import Candidate, candidate, current, shortlist
 from hipfind.solvers.find.measure import HOPELESS, Compiles, Meter
 from hipfind.solvers.find.options import FindOptions, Hint
-from hipfind.solvers.find.ranking import best_cost_us, cost_us, rank
+from hipfind.solvers.find.ranking import allowed, best_cost_us, compile_share_us, cost_us, rank
+from hipfind.solvers.find.search import Search
 from hipfind.solvers.registry import solver_for
-from hipfind.solvers.solver import Config
+from hipfind.solvers.solver import Config, Solver
 from hipfind.solvers.trial import Outcome, Trial, TrialKey
 
-TUNE_TRIALS = 40
-_FIND_HINTS = 3
+TUNE_TRIALS = 48
+SEARCH_WIDTH = 6
+"""How many configs the search chooses before it has the first one's time. It is the same on every machine, so that
+a seed decides the course."""
+_FIND_HINTS, _SEARCH_HINTS = 3, 5
 _CPU_PATIENCE_S = 10.0
 """After this long, a plain find on the cpu device tries only the solvers that have had no trial."""
 _FINALISTS, _FINALIST_RANGE, _MOST_FINALS = 4, 1.15, 3
 _LEAST_MARGIN, _FEW_SAMPLES_MARGIN = 0.01, 0.10
+_FAILURES = frozenset(Outcome) - {Outcome.OK, Outcome.CUT_OFF}
 
 
 class Course:
@@ -53,7 +59,12 @@ class Course:
 
     def _course(self) -> Iterator[Trial]:
         openers = self._openers()
-        yield from self._work_through(iter(openers))
+        yield from self._work_through(iter(openers), self._width)
+        solvers = list({each.solver.id: each.solver for each in openers}.values())
+        if self._options.effort == "tune":
+            yield from self._work_through(self._searched(solvers), SEARCH_WIDTH)
+        elif self._options.effort == "exhaustive":
+            yield from self._work_through(self._everything(solvers), 2 * self._width)
         self._drop_ahead()
         yield from self._finals()
 
@@ -63,9 +74,27 @@ class Course:
         favourites = list(self._hints)
         if self._options.remeasure:
             favourites[:0] = (Hint(each.solver, each.config) for each in rank(self._trials.values(), self._options))
+        count = _FIND_HINTS if self._options.effort == "find" else _SEARCH_HINTS
         fitting = filter(None, (self._candidate(*hint) for hint in favourites))
-        openers.update((each.key, each) for _, each in zip(range(_FIND_HINTS), fitting, strict=False))
-        return sorted(openers.values(), key=lambda each: cost_us(self._unstarted(each), self._options))
+        openers.update((each.key, each) for _, each in zip(range(count), fitting, strict=False))
+        return sorted(openers.values(), key=self._least_cost_us)
+
+    def _searched(self, solvers: list[Solver[Any]]) -> Iterator[Candidate]:
+        def admit(solver_id: str, config: Config) -> Candidate | None:
+            chosen = self._candidate(solver_id, config)
+            return None if chosen is None or self._is_hopeless(chosen) else chosen
+
+        def propose() -> Candidate | None:
+            costs_us = {trial.key: cost_us(trial, self._options) for trial in allowed(self._rivals(), self._options)}
+            return search.propose(costs_us, [each.key for each, _ in self._ahead])
+
+        search = Search(self._problem, self._device, solvers, self._options.seed, admit)
+        yield from iter(propose, None)
+
+    def _everything(self, solvers: list[Solver[Any]]) -> Iterator[Candidate]:
+        points = [(solver, config) for solver in solvers for config in solver.configs(self._problem, self._device)]
+        points.sort(key=lambda point: point[0].estimate_us(self._problem, self._device, point[1]))
+        yield from filter(None, (self._candidate(solver.id, config) for solver, config in points))
 
     def _candidate(self, solver_id: str, config: Config) -> Candidate | None:
         solver = solver_for(self._problem, solver_id)
@@ -76,10 +105,10 @@ class Course:
         offer = candidate(self._problem, self._device, solver, config, self._options)
         return None if isinstance(offer, str) else offer
 
-    def _work_through(self, queue: Iterator[Candidate]) -> Iterator[Trial]:
+    def _work_through(self, queue: Iterator[Candidate], width: int) -> Iterator[Trial]:
         """Measures in the queue's order, whichever compile ends first, so that a seed decides the course."""
         while not self._spent():
-            while len(self._ahead) < self._room() and (queued := next(queue, None)):
+            while len(self._ahead) < self._room(width) and (queued := next(queue, None)):
                 if self._is_new(queued):
                     self._ahead.append((queued, [] if self._is_hopeless(queued) else self._meter.compile(queued)))
             if not self._ahead:
@@ -103,7 +132,7 @@ class Course:
         while self._meter.overturned:
             self._meter.overturned = False
             for trial in list(self._measured.values()):
-                if trial.ok and not (again := self._again(trial)[1]).ok:
+                if trial.ok and (again := self._again(trial)[1]).outcome in _FAILURES:
                     yield self._record(again)
 
     def _finals(self) -> Iterator[Trial]:
@@ -123,7 +152,7 @@ class Course:
             again = [self._again(trial) for trial in leaders]
             results = self._meter.race([(each, trial) for each, trial in again if trial.ok])
             raced = {trial.key for trial in results}
-            for trial in (*self._defend(results), *(trial for _, trial in again if not trial.ok)):
+            for trial in (*self._defend(results), *(trial for _, trial in again if trial.outcome in _FAILURES)):
                 yield self._record(trial)
             yield from self._recheck()
 
@@ -165,13 +194,15 @@ class Course:
         return chosen.trial(self._device, Outcome.CUT_OFF, message=message, bound_us=chosen.estimate_us)
 
     def _is_hopeless(self, chosen: Candidate) -> bool:
-        at_best = replace(self._unstarted(chosen), bound_us=chosen.estimate_us / HOPELESS)
-        return cost_us(at_best, self._options) > self._best_us()
+        return self._least_cost_us(chosen, HOPELESS) > self._best_us()
 
-    def _room(self) -> int:
+    def _least_cost_us(self, chosen: Candidate, doubt: float = 1.0) -> float:
+        return chosen.estimate_us / doubt + compile_share_us(chosen.solver.dynamic, 0.0, self._options)
+
+    def _room(self, width: int) -> int:
         if self._trial_limit is None:
-            return self._width
-        return max(min(self._width, self._trial_limit - self._runs.total()), 1)
+            return width
+        return max(min(width, self._trial_limit - self._runs.total()), 1)
 
     def _elapsed_s(self) -> float:
         return time.monotonic() - self._started

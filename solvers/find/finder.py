@@ -72,8 +72,11 @@ class Finder:
         if refusal(problem, self.device) is None:
             self.compiler.submit(VERIFY_PROGRAM)
             for each in shortlist(problem, self.device, options)[0]:
-                for program in each.plan.programs(self.device).values():
-                    self.compiler.submit(program)
+                self.compile_ahead(each.plan)
+
+    def compile_ahead(self, plan: Plan) -> None:
+        for program in plan.programs(self.device).values():
+            self.compiler.submit(program)
 
     def build(self, plan: Plan) -> dict[str, bytes]:
         """A plan's code objects by id, compiled if the cache lacks them. Raises CompileError."""

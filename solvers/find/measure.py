@@ -68,7 +68,7 @@ class Meter:
             try:
                 self._runner.call("stage", builts, timeout_s=_HOUSEKEEPING_TIMEOUT_S)
                 limit_s = self._limit_s(finalists[0][0])
-                samples = self._runner.call("time", _RACE_REPEATS, rounds, timeout_s=limit_s + 1)
+                samples = self._runner.call("sample", _RACE_REPEATS, rounds, timeout_s=limit_s + 1)
             except DeviceError:
                 return trials
         return [_timed(trial, own) for trial, own in zip(trials, samples, strict=True)]
@@ -109,7 +109,7 @@ class Meter:
         try:
             call("stage", [built], timeout_s=_HOUSEKEEPING_TIMEOUT_S)
             try:
-                [[first_us]] = call("time", 1, timeout_s=deadline_s)
+                first_us = call("run", timeout_s=deadline_s)
             except DeadlineError as error:
                 if deadline_s == limit_s:
                     raise
@@ -135,16 +135,15 @@ class Meter:
 
     def _sample(self, first_us: float, best_us: float, limit_s: float) -> list[float]:
         """The first run was the warm-up. A few samples show whether more are worth taking."""
-        if first_us > _LONG_RUN_US and not self.device.is_gpu:
-            return [first_us]
-        # On a GPU the first run also pays for the driver's set-up, so it stands only if it is very long.
-        if first_us > 10 * _LONG_RUN_US:
+        # A GPU's first run also pays for the driver's set-up, so it stands only for a very long run that has lost.
+        lost = first_us > max(10 * _LONG_RUN_US, 2 * best_us)
+        if lost or (first_us > _LONG_RUN_US and not self.device.is_gpu):
             return [first_us]
         slow = first_us > max(HOPELESS * best_us, _TRIAL_US / _PILOT_SAMPLES)
-        samples: list[float] = self._runner.call("time", 1 if slow else _PILOT_SAMPLES, timeout_s=limit_s)[0]
+        samples: list[float] = self._runner.call("sample", 1 if slow else _PILOT_SAMPLES, timeout_s=limit_s)[0]
         more = min(int(_TRIAL_US / max(min(samples), 1.0)), _MOST_SAMPLES) - len(samples)
         if more > 0 and min(samples) < _CONTENDER * best_us:
-            samples += self._runner.call("time", more, timeout_s=limit_s)[0]
+            samples += self._runner.call("sample", more, timeout_s=limit_s)[0]
         return samples
 
     def _limit_s(self, candidate: Candidate) -> float:

@@ -1,4 +1,4 @@
-"""What the finder and its runner child both know. It imports no NumPy, which only the child needs."""
+"""What the finder and its runner child both know."""
 
 from __future__ import annotations
 

@@ -9,7 +9,6 @@ from functools import reduce
 from math import prod
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -27,10 +26,11 @@ GUARD_BYTES = 16 * 1024
 WORKSPACE = "the workspace"
 _POISON = 0xFF
 _GATHER_ELEMENTS = 2**21
-# More than any GPU's last cache (256 MiB on gfx942), and long enough to read that the host queues all of an invoker's
-# launches meanwhile, so that no gap between them is timed.
-_SWEEP_BYTES = 512 * 2**20
-_FLOAT_KINDS = (DType.FP16, DType.BF16, DType.FP32, DType.FP64)
+_LEAST_SWEEP_BYTES = 256 * 2**20
+"""Reading this much gives the host time to queue all of an invoker's launches, so that few samples are taken twice."""
+_FRACTION_BITS = {DType.FP16: 10, DType.BF16: 7, DType.FP32: 23, DType.FP64: 52}
+_FLOAT_KINDS = tuple(_FRACTION_BITS)
+"""In the order of the kernels' `Kind`, where signed and unsigned integers follow."""
 _REPORT_WORDS = 8
 
 
@@ -55,7 +55,7 @@ class Audit:
 
 def rounding(dtype: DType) -> float:
     """The relative size of a unit in the last place. 0 for integers."""
-    return float(ml_dtypes.finfo(dtype.numpy).eps) if dtype in _FLOAT_KINDS else 0.0
+    return 2.0 ** -_FRACTION_BITS[dtype] if dtype in _FRACTION_BITS else 0.0
 
 
 def _real(value: float) -> ConstantArg:
@@ -94,7 +94,7 @@ class Rig:
         self._report = self.allocate(8 * _REPORT_WORDS * (len(self.operands) + 2))
         self._offsets = self.allocate(8 * (_GATHER_ELEMENTS + 1))
         self._gathered = self.allocate(8 * _GATHER_ELEMENTS)
-        sweep_bytes = min(_SWEEP_BYTES, self._device.memory_bytes // 32) if self._device.is_gpu else GUARD_BYTES
+        sweep_bytes = max(_LEAST_SWEEP_BYTES, 2 * self._device.l2_bytes) if self._device.is_gpu else GUARD_BYTES
         zeros = self.allocate(sweep_bytes)
         self.runtime.fill(zeros, 0, sweep_bytes)
         self._sweep = self._prepare("sweep", sweep_bytes // 16, _words(zeros, sweep_bytes // 16))

@@ -122,11 +122,11 @@ class Runner:
             resource.prlimit(self._process.pid, resource.RLIMIT_CORE, (0, 0))
         try:
             self._connection.send(sys.path)
-            device: Device
-            device, self._identity = self.call("open", self._selector, timeout_s=_START_TIMEOUT_S)
+            opened: tuple[Device, str] = self.call("open", self._selector, timeout_s=_START_TIMEOUT_S)
         except BaseException:
             self.stop()
             raise
+        device, self._identity = opened
         return device
 
 

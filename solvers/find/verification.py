@@ -12,7 +12,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from math import prod
 
-import ml_dtypes
 import numpy as np
 
 from hipfind.kernels.errors import OutOfMemoryError
@@ -148,7 +147,7 @@ class Verifier:
         allowed = expected.tolerance + rounding(dtype) * np.abs(values)
         rounded = values
         if rounding(dtype):
-            allowed = allowed + float(ml_dtypes.finfo(dtype.numpy).smallest_subnormal)
+            allowed = allowed + float(np.ones(1, f"u{dtype.size}").view(dtype.numpy)[0])  # the least subnormal
             rounded = values.astype(dtype.numpy).astype(np.float64)
         tolerance = np.broadcast_to(expected.tolerance, values.shape)
         return Probe(name, selection, values, rounded, allowed, tolerance[np.isfinite(tolerance)].max(initial=0.0))
