@@ -144,7 +144,7 @@ class Suite:
 
     def _find(self, row: dict[str, Any], label: str, effort: str) -> Any:
         """Notes a find in the row, and gives its winner's invoker."""
-        body = {"problem": row["problem"], "effort": effort, "trials": True}
+        body = {"problem": row["problem"], "effort": effort, "include_trials": True}
         if effort != "find" and self._options.budget_s:
             body["budget_s"] = self._options.budget_s
         with self._setup.turn():
@@ -155,8 +155,7 @@ class Suite:
             raise TaskError(response.text[:2000])
         answer = response.json()
         row.update(trials=answer["trials"], rejected=answer["rejected"])
-        if not (winner := answer["winner"]):
-            raise TaskError("no solver gave a right result")
+        winner = answer["winner"]
         row[label] = {name: winner[name] for name in ("solver", "config", "workspace_bytes")}
         row[label].update(wall_s=wall_s, source=answer["source"], service_time_us=winner["time_us"])
         return winner["invoker"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import log2, prod
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
@@ -78,6 +79,10 @@ class PoolingProblem(Problem):
         if (written := self.y if self.direction == "forward" else self.x).overlaps:
             raise ProblemError(f"the output's strides {list(written.strides)} make its elements overlap")
 
+    def __hash__(self) -> int:
+        """Solvers look a problem up in their caches for every config, and a string remembers its hash."""
+        return hash(self.network_config)
+
     @property
     def pad_mode(self) -> PadMode:
         """The first padding mode that gives y's lengths."""
@@ -89,7 +94,7 @@ class PoolingProblem(Problem):
         expected = ", ".join(f"{list(lengths[mode])} ({mode})" for mode in PAD_MODES)
         raise ProblemError(f"y has lengths {list(self.y.lengths)}, but the padding modes give {expected}")
 
-    @property
+    @cached_property
     def taps(self) -> int:
         return prod(self.window)
 
@@ -103,12 +108,12 @@ class PoolingProblem(Problem):
         """As in MIOpen, the type's largest value must exceed the count of positions."""
         return next((dtype for dtype in INDEX_TYPES if 256**dtype.size - 1 > self.indexed_positions), DType.UINT64)
 
-    @property
+    @cached_property
     def indices(self) -> Tensor | None:
         """One index for each element of y, packed in y's layout."""
         return Tensor.packed(self.y.lengths, self.index_type, self.y.layout) if self.index_type else None
 
-    @property
+    @cached_property
     def operands(self) -> Mapping[str, Operand]:
         forward = self.direction == "forward"
         if forward:
@@ -135,7 +140,7 @@ class PoolingProblem(Problem):
             )
         return None
 
-    @property
+    @cached_property
     def flops(self) -> int:
         return self.y.elements * self.taps
 
@@ -174,7 +179,7 @@ class PoolingProblem(Problem):
 
         return cls(**read_json(value))
 
-    @property
+    @cached_property
     def network_config(self) -> str:
         from hipfind.solvers.pooling.spellings import write_config
 

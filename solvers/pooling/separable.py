@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 from hipfind.kernels.device import Device
 from hipfind.kernels.tensor import Tensor
@@ -25,8 +26,8 @@ def _passes(problem: PoolingProblem) -> tuple[PoolingProblem, PoolingProblem]:
     layout = None if images_of(problem).inner == 1 else ("NHWC", "NDHWC")[others - 1]
     rows = Tensor.packed((*x.lengths[:-1], problem.y.lengths[-1]), x.dtype, layout)
     neutral = {"window": 1, "pads": 0, "strides": 1}
-    along = {name: (value,) * others + getattr(problem, name)[-1:] for name, value in neutral.items()}
-    across = {name: (*getattr(problem, name)[:-1], value) for name, value in neutral.items()}
+    along: dict[str, Any] = {name: (value,) * others + getattr(problem, name)[-1:] for name, value in neutral.items()}
+    across: dict[str, Any] = {name: (*getattr(problem, name)[:-1], value) for name, value in neutral.items()}
     return replace(problem, y=rows, **along), replace(problem, x=rows, **across)
 
 
