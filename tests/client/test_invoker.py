@@ -1,0 +1,129 @@
+"""An invoker runs on each kind of tensor, refuses any that it was not built for, and works from a file."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from hipfind.client import HipfindError, Invoker, TensorError
+from hipfind.kernels.dtypes import DType
+
+SUMS = [28, 92, 156, 220]
+
+
+def make_x(dtype=np.float32):
+    return np.arange(32).reshape(4, 8).astype(dtype)
+
+
+def read_only(array):
+    array.flags.writeable = False
+    return array
+
+
+class OnlyDlpack:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+@pytest.mark.parametrize("dtype", [DType.FP32, DType.BF16])
+def test_numpy_arrays_and_a_scalar_that_holds_for_one_call(row_sums, dtype):
+    invoker, x, y = row_sums(dtype), read_only(make_x(dtype.numpy)), np.zeros((4, 1), dtype.numpy)
+    invoker(x=x, y=y, alpha=0.5)
+    assert y.ravel().tolist() == [total / 2 for total in SUMS]
+    invoker(x=x, y=y)
+    assert y.ravel().tolist() == SUMS
+
+
+def test_any_dlpack_tensor_and_an_axis_of_length_one_left_out(row_sums):
+    y = np.zeros(4, np.float32)
+    row_sums()(x=OnlyDlpack(make_x()), y=OnlyDlpack(y))
+    assert y.tolist() == SUMS
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"x": make_x().reshape(8, 4)}, r"x must have the shape \(4, 8\), not \(8, 4\)"),
+        ({"y": np.zeros((1, 4), np.float32)}, r"y must have the shape \(4, 1\)"),
+        ({"x": np.asfortranarray(make_x())}, r"x must have the strides \(8, 1\).*not \(1, 4\)"),
+        ({"x": make_x()[::-1]}, r"not \(-8, 1\)"),
+        ({"x": OnlyDlpack(np.asfortranarray(make_x()))}, "x must have the strides"),
+        ({"x": make_x(np.float64)}, "x must have the type float32, not float64"),
+        ({"x": make_x(">f4")}, "x must have the type float32, not >f4"),
+        ({"x": OnlyDlpack(make_x(np.int32))}, "not int32"),
+        ({"x": np.zeros(33, np.float32)[1:].reshape(4, 8)}, "x must be aligned to 16 bytes"),
+        ({"y": read_only(np.zeros((4, 1), np.float32))}, "y is an output, but it is read-only"),
+        ({"x": [[0.0] * 8] * 4}, "x must be a NumPy, PyTorch, CuPy or DLPack tensor, not a list"),
+        ({"w": make_x()}, "w is not an argument: this invoker takes x, y, alpha=1"),
+        ({"alpha": "much"}, "alpha must be a number"),
+    ],
+)
+def test_a_wrong_argument_is_named_and_nothing_runs(row_sums, change, cause):
+    y = np.zeros((4, 1), np.float32)
+    with pytest.raises(TensorError, match=cause):
+        row_sums()(**{"x": make_x(), "y": y} | change)
+    assert not y.any()
+
+
+def test_a_missing_tensor_and_an_output_on_top_of_an_input_are_refused(row_sums):
+    x = make_x()
+    with pytest.raises(TensorError, match="y is missing"):
+        row_sums()(x=x)
+    with pytest.raises(TensorError, match="y is an output, so no other argument may share its memory"):
+        row_sums()(x=x, y=x.ravel()[:4])
+
+
+def test_pytorch_tensors_are_still_checked_after_a_good_call(row_sums, torch):
+    invoker = row_sums(DType.BF16)
+    x = torch.arange(32).reshape(4, 8).bfloat16().requires_grad_()
+    for _ in range(2):
+        y = x.new_zeros(4, 1)
+        invoker(x=x, y=y)
+        assert y.ravel().tolist() == SUMS
+    wrong = {
+        "shape": x[:3],
+        "strides": x.T.contiguous().T,
+        "type": x.half(),
+        "aligned": x.new_zeros(33)[1:].view(4, 8),
+        "is on meta": x.to("meta"),
+        "dense": x.detach().to_sparse(),
+    }
+    for cause, tensor in wrong.items():
+        with pytest.raises(TensorError, match=cause):
+            invoker(x=tensor, y=y)
+
+
+def test_threads_can_share_an_invoker(row_sums):
+    invoker, x = row_sums(), make_x()
+
+    def run(alpha):
+        y = np.zeros(4, np.float32)
+        invoker(x=x, y=y, alpha=alpha)
+        return y[0]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(run, range(300))) == [SUMS[0] * alpha for alpha in range(300)]
+
+
+def test_a_saved_invoker_runs_with_no_service_no_compiler_and_no_cache(row_sums, tmp_path):
+    row_sums().save(tmp_path / "sums.invoker")
+    script = """
+import numpy as np
+from hipfind.client import Invoker
+y = np.zeros(4, np.float32)
+Invoker.load("sums.invoker")(x=np.ones((4, 8), np.float32), y=y)
+print(y)
+"""
+    bare = {"PATH": "", "HOME": str(tmp_path)}
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=bare) == b"[8. 8. 8. 8.]\n"
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-40], lambda data: data[:900] + bytes(8) + data[908:]])
+def test_a_damaged_file_is_refused(row_sums, tmp_path, damage):
+    path = tmp_path / "sums.invoker"
+    row_sums().save(path)
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(HipfindError, match="is damaged"):
+        Invoker.load(path)
