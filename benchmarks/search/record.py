@@ -1,0 +1,99 @@
+"""Times every config of some solvers' spaces on a GPU, for replay.py. The same command carries on where it stopped."""
+
+from __future__ import annotations
+
+import argparse
+import time
+from pathlib import Path
+
+from recording import TIMINGS, Recording, read, write
+
+from hipfind.kernels.device import Device
+from hipfind.solvers import selftest
+from hipfind.solvers.find import Candidate, Finder, FindOptions
+from hipfind.solvers.find.candidates import candidate
+from hipfind.solvers.parse import parse_problem
+from hipfind.solvers.registry import solver_for
+
+_NHWC = "--in_layout NHWC --fil_layout NHWC --out_layout NHWC -F 1"
+# Dynamic solvers, whose problems share their compiles.
+SPACES = {
+    "batchnorm_split_dynamic": (
+        "bnormfp16 -n 128 -c 512 -H 28 -W 28 -m 1 --forw 1 -s 1 -r 1 --layout NHWC",
+        "bnormfp16 -n 32 -c 1024 -H 14 -W 14 -m 1 --forw 1 -s 1 -r 1 --layout NHWC",
+        "bnormfp16 -n 64 -c 2048 -H 7 -W 7 -m 1 --forw 1 -s 1 -r 1 --layout NHWC",
+    ),
+    "reduce_multiblock_dynamic": (
+        "reduce -D 100,60,16,240 -R 0,2 -O 0",
+        "reduce -D 16384,768 -R 0 -O 0",
+        "reduce -D 8,4096,320 -R 1 -O 0",
+    ),
+    "conv_igemm_dynamic": (
+        f"convfp16 -n 32 -c 256 -H 14 -W 14 -k 256 -y 3 -x 3 -p 1 -q 1 {_NHWC}",
+        f"convfp16 -n 8 -c 512 -H 7 -W 7 -k 512 -y 3 -x 3 -p 1 -q 1 {_NHWC}",
+        f"convfp16 -n 32 -c 1024 -H 14 -W 14 -k 256 -y 1 -x 1 {_NHWC}",
+        f"convfp16 -n 16 -c 256 -H 28 -W 28 -k 256 -y 3 -x 3 -p 1 -q 1 -u 2 -v 2 {_NHWC}",
+        f"convfp16 -n 2 -c 640 -H 16 -W 16 -k 1280 -y 3 -x 3 -p 1 -q 1 {_NHWC}",
+    ),
+}
+
+
+def enumerate_space(solver_id: str, spelling: str, device: Device) -> tuple[Recording, list[selftest.Check]]:
+    problem = parse_problem(spelling)
+    solver = solver_for(problem, solver_id)
+    if solver is None:
+        raise SystemExit(f"there is no solver {solver_id}")
+    offers = (candidate(problem, device, solver, config, FindOptions()) for config in solver.configs(problem, device))
+    candidates = [offer for offer in offers if isinstance(offer, Candidate)]
+    configs = [each.config for each in candidates]
+    space = {name: list(values) for name, values in solver.space(problem, device).items()}
+    recording = Recording(
+        network_config=problem.network_config,
+        solver=solver_id,
+        device=device.id,
+        compiler=device.compiler,
+        source_hash=solver.source_hash(device),
+        space=space,
+        shortlist=[configs.index(config) for config in solver.shortlist(problem, device)],
+        points=[[config[name] for name in space] for config in configs],
+        estimates_us=[round(each.estimate_us, 2) for each in candidates],
+    )
+    return recording, [selftest.Check(problem, each) for each in candidates]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--to", type=Path, default=TIMINGS)
+    parser.add_argument("--seconds", type=float, default=600, help="stop after about this long")
+    parser.add_argument("--solver", action="append", choices=SPACES, help="only this one; may be repeated")
+    arguments = parser.parse_args()
+    deadline = time.monotonic() + arguments.seconds
+    saved = {(each.network_config, each.solver): each for each in (read(arguments.to) if arguments.to.exists() else ())}
+    with Finder(arguments.device) as finder:
+        for solver_id, spelling in ((name, line) for name in arguments.solver or SPACES for line in SPACES[name]):
+            started = time.monotonic()
+            recording, checks = enumerate_space(solver_id, spelling, finder.device)
+            old = saved.get(key := (recording.network_config, solver_id))
+            if old and (old.device, old.source_hash, old.points) == (
+                recording.device,
+                recording.source_hash,
+                recording.points,
+            ):
+                recording.times_us = old.times_us
+            saved[key] = recording
+            try:
+                for _, trial in selftest.run(finder, checks[len(recording.times_us) :]):
+                    recording.times_us.append(trial.time_us and round(trial.time_us, 2))
+                    if not trial.ok:
+                        print(f"  {trial.config}: {trial.outcome}: {trial.message[:200]}")
+                    if time.monotonic() > deadline:
+                        return
+            finally:
+                write(arguments.to, list(saved.values()))
+                progress = f"{len(recording.times_us)} of {len(checks)} configs in {time.monotonic() - started:.1f} s"
+                print(f"{solver_id} {spelling}: {progress}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

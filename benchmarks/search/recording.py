@@ -1,0 +1,45 @@
+"""The file of exhaustive timings: one line of JSON for each solver's whole space on one problem."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+TIMINGS = Path(__file__).with_name("timings.jsonl")
+
+
+@dataclass
+class Recording:
+    """It holds all that a search sees, so it can be replayed after the solver has changed."""
+
+    network_config: str
+    solver: str
+    device: str
+    compiler: str
+    source_hash: str
+    space: dict[str, list[int]]
+    shortlist: list[int]
+    """Places in `points`."""
+    points: list[list[int]]
+    """Each config that can be launched, as its values in the order of `space`."""
+    estimates_us: list[float]
+    times_us: list[float | None] = field(default_factory=list)
+    """As far as it has been recorded. None for a trial that failed."""
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self.times_us) == len(self.points)
+
+    def config(self, place: int) -> dict[str, int]:
+        return dict(zip(self.space, self.points[place], strict=True))
+
+
+def read(path: Path) -> list[Recording]:
+    return [Recording(**json.loads(line)) for line in path.read_text().splitlines()]
+
+
+def write(path: Path, recordings: list[Recording]) -> None:
+    part = path.with_suffix(".part")
+    part.write_text("".join(json.dumps(asdict(each), separators=(",", ":")) + "\n" for each in recordings))
+    part.replace(path)
