@@ -7,6 +7,7 @@ leaves out strides and whether the problem is transposed, so several problems ca
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from hipfind.kernels.dtypes import DType
@@ -61,14 +62,14 @@ class FindKey(NamedTuple):
         )
         return cls(
             int(a),
-            tuple(map(int, a_size.split("-"))),
-            tuple(map(int, taps.split("x"))),
+            _numbers(a_size),
+            _numbers(taps),
             int(b),
-            tuple(map(int, b_size.split("-"))),
+            _numbers(b_size),
             int(batch),
-            tuple(map(int, pads.split("x"))),
-            tuple(map(int, strides.split("x"))),
-            tuple(map(int, dilations.split("x"))),
+            _numbers(pads),
+            _numbers(strides),
+            _numbers(dilations),
             int(bias),
             layout,
             types,
@@ -143,7 +144,7 @@ def keys_of(problem: ConvProblem) -> list[FindKey]:
     if not all(map(_TYPE_NAME.fullmatch, [*types, *casts.values()])):
         return []
     suffix = "c" if problem.vector_length > 1 else ""
-    choices = [(name,) * 3 for name in problem.shared_layouts] or [problem.layouts[::step]]
+    choices: list[tuple[str, ...]] = [(name,) * 3 for name in problem.shared_layouts] or [problem.layouts[::step]]
     layouts = ["-".join(name + suffix for name in names) for names in choices]
     return [
         FindKey(
@@ -157,3 +158,8 @@ def keys_of(problem: ConvProblem) -> list[FindKey]:
         )
         for layout in layouts
     ]
+
+
+@lru_cache(maxsize=4096)
+def _numbers(text: str) -> tuple[int, ...]:
+    return tuple(map(int, text.replace("-", "x").split("x")))

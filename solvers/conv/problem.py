@@ -231,7 +231,7 @@ class ConvProblem(Problem):
         pads = (0,) * axes if given.pads is None else tuple(given.pads)
         strides = (1,) * axes if given.strides is None else tuple(given.strides)
         dilations = (1,) * axes if given.dilations is None else tuple(given.dilations)
-        y = given.y and given.y.tensor("y")
+        y = given.y.tensor("y") if given.y else None
         if x.rank == w.rank == 3 and len(pads) == len(strides) == len(dilations) == 1:
             x, w, y = with_spatial_axes(x, 2), with_spatial_axes(w, 2), y and with_spatial_axes(y, 2)
             pads, strides, dilations = (0, *pads), (1, *strides), (1, *dilations)

@@ -1,0 +1,1 @@
+"""MIOpen's own databases: reading them, merging them, answering from them and writing them again."""

@@ -1,0 +1,147 @@
+"""Writing a device's merged MIOpen records as the user databases that a given MIOpen version looks for."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from hipfind.perfdb import tables
+from hipfind.perfdb.database import Database
+from hipfind.perfdb.miopen.items import write_perf_items
+from hipfind.perfdb.miopen.lookup import shelf_of
+from hipfind.perfdb.miopen.merging import Shelf, Timing, merged, preferred, tuning_for
+from hipfind.perfdb.miopen.names import Backend, base_name, device_name, version_name, version_number
+from hipfind.perfdb.miopen.sqlite_db import SCHEMA_VERSION, write_sqlite_db
+from hipfind.solvers.conv.miopen_key import FIND_KEY, FindKey
+from hipfind.solvers.parse import parse_problem
+
+MAX_WARNINGS = 100
+_SQLITE_PERF_DB = (2, 2)
+_ITEMS_BY_SOLVER = (2, 20)
+"""ROCm 5.6. Until then a find record had one item for each algorithm."""
+_TEXT_PERF_DB = (3, 2)
+"""ROCm 6.2."""
+
+
+@dataclass
+class ExportReport:
+    device: str
+    version: str | None
+    files: dict[str, int]
+    """The number of records in each file, by name."""
+    warnings: list[str]
+
+
+def export_files(
+    database: Database, device: str, folder: Path, version: str | None = None, backend: Backend | None = None
+) -> ExportReport:
+    """Writes into an empty folder. With no version, the files get the names of the newest one that was imported."""
+    device, asked = device_name(device), version and version_name(version)
+    with database.read() as connection:
+        shelf = shelf_of(connection, device)
+        version = asked or max((file.version for file in shelf.files.values()), key=version_number) or None
+        number = version_number(version) if version else _TEXT_PERF_DB
+        backends = {file.backend for file in shelf.files.values() if file.kind == "find"}
+        backend = backend or ("OpenCL" if backends == {"OpenCL"} else "HIP")
+        base = base_name(device)
+        stem = ".".join(filter(None, (base, backend, version)))
+        merge = _Merge(shelf, asked, by_find_key=number < _SQLITE_PERF_DB)
+
+        lines = (f"{key}={_find_items(timings, number < _ITEMS_BY_SOLVER)}" for key, timings in merge.find_records())
+        files = {f"{stem}.ufdb.txt": _write_lines(folder / f"{stem}.ufdb.txt", lines)}
+        params = merge.perf_records()
+        if _SQLITE_PERF_DB <= number < _TEXT_PERF_DB:
+            write_sqlite_db(folder / (name := f"{base}_{SCHEMA_VERSION}.udb"), params)
+        else:
+            name = f"{stem}.udb.txt" if number >= _TEXT_PERF_DB else f"{base}.cd.updb.txt"
+            _write_lines(folder / name, (f"{key}={write_perf_items(params[key])}" for key in sorted(params)))
+        files[name] = len(params)
+        warnings = [*merge.warnings(), *_problems_sharing_a_key(connection, shelf, device)]
+    if len(warnings) > MAX_WARNINGS:
+        warnings[MAX_WARNINGS:] = [f"{len(warnings) - MAX_WARNINGS} more keys stand for several problems"]
+    if not version:
+        warnings.append("no MIOpen version is known, so only a developer's build will find these names: give one")
+    for name in [name for name, records in files.items() if not records]:
+        (folder / name).unlink()
+        del files[name]
+    return ExportReport(device, version, files, warnings)
+
+
+class _Merge:
+    """Chooses the find records first, since the times in them decide among the tuned parameters."""
+
+    def __init__(self, shelf: Shelf, version: str | None, by_find_key: bool) -> None:
+        self._shelf, self._version, self._by_find_key = shelf, version, by_find_key
+        self._tunings = shelf.tunings()
+        self._chosen: dict[str, dict[str, str | None]] = defaultdict(dict)
+        self._find_keys: dict[str, set[str]] = defaultdict(set)
+
+    def find_records(self) -> Iterator[tuple[str, list[Timing]]]:
+        for key, timings in self._shelf.timings():
+            best = merged(timings, self._version)
+            if self._tunings and (perf_key := FindKey.read(key).perf_key) in self._tunings:
+                self._find_keys[perf_key].add(key)
+                chosen = self._chosen[key if self._by_find_key else perf_key]
+                for timing in best:
+                    tuning = tuning_for(timing, timings, self._tunings[perf_key])
+                    chosen[timing.item.solver] = chosen.get(timing.item.solver) or (tuning and tuning.params)
+            yield key, best
+
+    def perf_records(self) -> dict[str, dict[str, str]]:
+        """Parameters that lost to a faster time, measured without any, are left out."""
+        written = self._shelf.tunings_as_written()
+        old = {key: tunings for key, tunings in written.items() if FIND_KEY.fullmatch(key)}
+        for key in old:
+            self._find_keys[FindKey.read(key).perf_key].add(key)
+        offered = self._tunings
+        if self._by_find_key:
+            offered = {key: offered[perf_key] for perf_key, keys in self._find_keys.items() for key in keys} | old
+        records = {}
+        for key, by_solver in offered.items():
+            untimed = {solver: it.params for solver, its in by_solver.items() if (it := preferred(its, self._version))}
+            records[key] = {solver: it for solver, it in (untimed | self._chosen[key]).items() if it is not None}
+        return {key: params for key, params in records.items() if params}
+
+    def warnings(self) -> Iterator[str]:
+        if self._by_find_key and (lost := len(self._tunings.keys() - self._find_keys.keys())):
+            yield f"{lost} tuned records are left out: this version's perf-db needs their find-db keys"
+        for perf_key, keys in self._find_keys.items():
+            if len(keys) > 1 and not self._by_find_key:
+                yield f"the perf-db key {perf_key} merges {' and '.join(sorted(keys))}: they share tuned parameters"
+
+
+def _problems_sharing_a_key(connection: sa.Connection, shelf: Shelf, device: str) -> Iterator[str]:
+    """Among the convolutions that this device was asked for or has measured, whose keys are being written."""
+    its = sa.select(tables.devices.c.id).where(tables.devices.c.name == device)
+    results, demand, problems = tables.results, tables.demand, tables.problems
+    used = sa.union(
+        sa.select(results.c.problem_id).where(results.c.device_id.in_(its), results.c.library == tables.OWN_LIBRARY),
+        sa.select(demand.c.problem_id).where(demand.c.device_id.in_(its)),
+    )
+    query = sa.select(problems.c.network_config).where(problems.c.id.in_(used), problems.c.operation == "conv")
+    by_key = defaultdict(list)
+    for network_config in connection.scalars(query.order_by(problems.c.network_config)).all():
+        by_key[parse_problem(network_config).miopen_key()].append(network_config)
+    for key, configs in by_key.items():
+        if key and len(configs) > 1 and list(shelf.timings([key])):
+            yield f"the find-db key {key} merges {' and '.join(configs)}: they share one record"
+
+
+def _find_items(timings: list[Timing], old_form: bool) -> str:
+    items = [timing.item for timing in timings]
+    if old_form:
+        items = list({item.algorithm: item for item in reversed(items)}.values())[::-1]
+    return ";".join(item.text(old_form) for item in items)
+
+
+def _write_lines(path: Path, lines: Iterable[str]) -> int:
+    count = 0
+    with path.open("w", encoding="utf-8", newline="\n") as file:
+        for line in lines:
+            file.write(line + "\n")
+            count += 1
+    return count

@@ -1,0 +1,49 @@
+"""Looking problems up in the imported MIOpen databases."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from hipfind.perfdb.miopen.merging import Shelf, Timing, Tuning, imported_files, merged, tuning_for
+from hipfind.perfdb.miopen.names import MiopenError
+from hipfind.solvers.conv.miopen_key import FindKey, keys_of
+from hipfind.solvers.conv.problem import ConvProblem
+from hipfind.solvers.problem import Problem
+
+
+class Result(NamedTuple):
+    timing: Timing
+    tuning: Tuning | None
+
+
+def shelf_of(connection: sa.Connection, device: str) -> Shelf:
+    """All of a device's files. Raises if it has none."""
+    files = imported_files(connection, device)
+    if not files:
+        others = sorted({file.device for file in imported_files(connection)})
+        hint = f"there are some for {', '.join(others)}" if others else "add some with `hipfind import`"
+        raise MiopenError(f"no MIOpen database was imported for {device}: {hint}")
+    return Shelf(connection, files)
+
+
+def keys_to_try(problem: Problem) -> list[FindKey]:
+    """Where several layouts fit a problem, MIOpen looks only under the stated one. If none was stated, any will do."""
+    if not isinstance(problem, ConvProblem):
+        return []
+    keys = keys_of(problem)[: 1 if problem.stated_layout else None]
+    # Some tools write a layout that all three tensors share only once.
+    short = (key._replace(layout=key.layout.partition("-")[0]) for key in keys if problem.shared_layouts)
+    return list(dict.fromkeys([*keys, *short]))
+
+
+def look_up(shelf: Shelf, keys: Sequence[FindKey]) -> list[Result]:
+    """The merged record of the first key that has one: a result for each solver, fastest first."""
+    found = dict(shelf.timings(list(map(str, keys))))
+    for key in keys:
+        if timings := found.get(str(key)):
+            tunings = shelf.tunings([key.perf_key]).get(key.perf_key, {})
+            return [Result(timing, tuning_for(timing, timings, tunings)) for timing in merged(timings)]
+    return []

@@ -1,0 +1,42 @@
+"""The tables of imported MIOpen databases. Each file's records are kept apart, and merged only when they are read."""
+
+from sqlalchemy import BigInteger, Boolean, Column, Double, ForeignKey, Index, Table, Text, UniqueConstraint
+
+from hipfind.perfdb.tables import RowId, metadata
+
+LIBRARY = "miopen"
+
+files = Table(
+    "miopen_files",
+    metadata,
+    Column("id", RowId, primary_key=True),
+    Column("device_id", RowId, ForeignKey("devices.id"), nullable=False),
+    Column("origin", Text, nullable=False),  # the machine or folder; its times and tuned parameters belong together
+    Column("name", Text, nullable=False),
+    Column("version", Text, nullable=False),  # MIOpen's, as in file names; empty where it is not known
+    Column("kind", Text, nullable=False),  # find or perf
+    Column("is_user", Boolean, nullable=False),
+    Column("backend", Text, nullable=False),
+    Column("sha256", Text, nullable=False),  # of what was last imported whole; empty until then
+    Column("records", BigInteger, nullable=False),
+    Column("imported_at", Double, nullable=False),
+    UniqueConstraint("device_id", "origin", "name", "version", "kind"),
+)
+
+find_records = Table(
+    "miopen_find_records",
+    metadata,
+    Column("file_id", RowId, ForeignKey("miopen_files.id"), primary_key=True),
+    Column("miopen_key", Text, primary_key=True),
+    Column("entries", Text, nullable=False),  # the items, as in the file
+)
+
+perf_records = Table(
+    "miopen_perf_records",
+    metadata,
+    Column("file_id", RowId, ForeignKey("miopen_files.id"), primary_key=True),
+    Column("miopen_key", Text, primary_key=True),  # as written: the oldest perf-dbs use find-db keys
+    Column("perf_key", Text, nullable=False),
+    Column("entries", Text, nullable=False),
+    Index(None, "perf_key"),
+)

@@ -1,0 +1,88 @@
+"""Reading MIOpen's text databases, one record a line."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from hipfind.perfdb.miopen.items import FindItem, read_find_items, read_perf_items, write_find_items, write_perf_items
+from hipfind.perfdb.miopen.names import Kind
+from hipfind.solvers.conv.miopen_key import PERF_KEY, FindKey
+from hipfind.solvers.problem import ProblemError
+
+MAX_LINE_CHARS = 2**16
+_LINES_TO_TELL_THE_KIND = 100
+
+
+class BadLine(NamedTuple):
+    line: int
+    """Counting from 1. In a SQLite file, the row's id."""
+    reason: str
+
+
+class FindRecord(NamedTuple):
+    key: str
+    entries: str
+    fields: FindKey
+    items: list[FindItem]
+
+
+class PerfRecord(NamedTuple):
+    key: str
+    entries: str
+    perf_key: str
+
+
+def read_text_db(path: Path, kind: Kind) -> Iterator[FindRecord | PerfRecord | BadLine]:
+    """As in MIOpen, a line's good items count even beside bad ones, and a repeated key keeps its first line."""
+    first_lines: dict[str, int] = {}
+    for number, line in _lines(path):
+        record, fault = _record(line, kind)
+        if record and (first := first_lines.setdefault(record.key, number)) != number:
+            record, fault = None, f"its key is already on line {first}"
+        if fault:
+            yield BadLine(number, fault + ("; the line's other items were kept" if record else ""))
+        if record:
+            yield record
+
+
+def kind_of(path: Path) -> Kind:
+    """For a file whose name does not tell."""
+    for _, (_, line) in zip(range(_LINES_TO_TELL_THE_KIND), _lines(path), strict=False):
+        if _record(line, "find")[0]:
+            return "find"
+    return "perf"
+
+
+def _record(line: str, kind: Kind) -> tuple[FindRecord | PerfRecord | None, str | None]:
+    if len(line) >= MAX_LINE_CHARS:
+        return None, f"it passes the limit of {MAX_LINE_CHARS} characters"
+    key, equals, entries = line.strip().strip('"').partition("=")
+    if "\0" in key:
+        return None, "it holds NUL characters: save the file as UTF-8"
+    if not equals or not entries.strip("; "):
+        return None, "expected KEY=ITEM;ITEM..."
+    key = key.rstrip()
+    try:
+        if kind == "find":
+            fields, (items, fault) = FindKey.read(key), read_find_items(entries)
+            return FindRecord(
+                key, write_find_items(items) if fault else entries, fields, items
+            ) if items else None, fault
+        perf_key = key if PERF_KEY.fullmatch(key) else FindKey.read(key).perf_key
+    except ProblemError as error:
+        return None, str(error)
+    params, fault = read_perf_items(entries)
+    return PerfRecord(key, write_perf_items(params), perf_key) if params else None, fault
+
+
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Each line that is not blank, cut at the limit."""
+    with path.open(encoding="utf-8", errors="replace") as file:
+        number, starts_line = 0, True
+        while piece := file.readline(MAX_LINE_CHARS):
+            number += starts_line
+            if starts_line and not piece.isspace():
+                yield number, piece.lstrip("\ufeff")
+            starts_line = piece.endswith("\n")
