@@ -1,0 +1,84 @@
+// A test double of libamdhip64 with two gfx942 devices, for the real hip-python to call.
+// Device memory is host memory. Kernels do not run: each launch goes to a checker that the test sets.
+// Time is simulated, on one queue: a call takes the host 5 us, a launch takes the device 7, and a fill 1 per 3 MB.
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { SUCCESS = 0, OUT_OF_MEMORY = 2, BAD_DEVICE = 101, BAD_IMAGE = 200, BAD_HANDLE = 400, NOT_READY = 600 };
+
+typedef struct { const char* image; int device; } Module;
+typedef struct { Module* module; char* name; } Function;
+
+int (*double_checker)(const char* image, const char* name, const unsigned* shape, void* stream, void** params);
+double double_host_us;
+static double device_us;
+static __thread int current_device;
+
+static double queue(double duration_us) {
+    double_host_us += 5;
+    return device_us = (device_us > double_host_us ? device_us : double_host_us) + duration_us;
+}
+
+int hipRuntimeGetVersion(int* version) { *version = 60342134; return SUCCESS; }
+int hipGetDeviceCount(int* count) { *count = 2; return SUCCESS; }
+int hipGetDevice(int* device) { *device = current_device; return SUCCESS; }
+int hipSetDevice(int device) { current_device = device; return SUCCESS; }
+
+// The offsets are those of hipDeviceProp_tR0600, whose header the ROCm of conda-forge does not have.
+int hipGetDevicePropertiesR0600(char* properties, int device) {
+    if (device > 1) return BAD_DEVICE;
+    memset(properties, 0, 1472);
+    strcpy(properties, "Test Double");
+    *(size_t*)(properties + 288) = (size_t)1 << 37;  // totalGlobalMem
+    *(size_t*)(properties + 296) = 65536;            // sharedMemPerBlock
+    *(int*)(properties + 308) = 64;                  // warpSize
+    *(int*)(properties + 388) = 304;                 // multiProcessorCount
+    *(int*)(properties + 584) = 0x10 + device;       // pciBusID
+    *(int*)(properties + 616) = 1 << 22;             // l2CacheSize
+    strcpy(properties + 1160, "gfx942:sramecc+:xnack-");
+    return SUCCESS;
+}
+
+int hipMalloc(void** address, size_t size) { return posix_memalign(address, 256, size) ? OUT_OF_MEMORY : SUCCESS; }
+int hipFree(void* address) { free(address); return SUCCESS; }
+int hipMemcpy(void* to, const void* from, size_t size, int kind) { memcpy(to, from, size); return SUCCESS; }
+
+int hipMemsetAsync(void* address, int byte, size_t size, void* stream) {
+    if (size < 1 << 20) memset(address, byte, size);  // a larger one would only slow the tests
+    queue(size / 3e6);
+    return SUCCESS;
+}
+
+int hipModuleLoadData(Module** module, const char* image) {
+    if (memcmp(image, "\177ELF", 4)) return BAD_IMAGE;
+    *module = malloc(sizeof(Module));
+    **module = (Module){image, current_device};
+    return SUCCESS;
+}
+
+int hipModuleUnload(Module* module) { free(module); return SUCCESS; }
+
+int hipModuleGetFunction(Function** function, Module* module, const char* name) {
+    *function = malloc(sizeof(Function));
+    **function = (Function){module, strdup(name)};
+    return SUCCESS;
+}
+
+int hipModuleLaunchKernel(Function* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                          unsigned block_y, unsigned block_z, unsigned lds, void* stream, void** params, void** extra) {
+    if (function->module->device != current_device || extra) return BAD_HANDLE;
+    const unsigned shape[] = {grid_x, grid_y, grid_z, block_x, block_y, block_z, lds};
+    queue(7);
+    return double_checker ? double_checker(function->module->image, function->name, shape, stream, params) : SUCCESS;
+}
+
+int hipDeviceSynchronize(void) { double_host_us = queue(0); return SUCCESS; }
+int hipEventCreate(double** event) { *event = calloc(1, sizeof(double)); return SUCCESS; }
+int hipEventRecord(double* event, void* stream) { *event = queue(0); return SUCCESS; }
+int hipEventQuery(double* event) { return *event <= double_host_us ? SUCCESS : NOT_READY; }
+
+int hipEventElapsedTime(float* ms, double* start, double* stop) {
+    *ms = (*stop - *start) / 1000;
+    return hipEventQuery(stop);
+}

@@ -1,0 +1,195 @@
+"""Tests that test_runtime.py runs in a process where double.c stands for libamdhip64. All times are simulated."""
+
+import ctypes
+import struct
+from collections import namedtuple
+from math import prod
+
+import numpy as np
+import pytest
+
+from hipfind.client import DeviceError, Invoker
+from hipfind.kernels.backends import attached, open_device
+from hipfind.kernels.build import BuildParams, Program
+from hipfind.kernels.dtypes import DType
+from hipfind.kernels.errors import OutOfMemoryError
+from hipfind.kernels.invoker import ConstantArg, ScalarArg, TensorArg
+from hipfind.kernels.launch import LoadedInvoker
+from hipfind.kernels.resources import amd_metadata
+from hipfind.solvers.parse import parse_problem
+from hipfind.solvers.plan import Plan, Step, Workspace, tensor_arg
+from hipfind.solvers.registry import all_solvers
+from support.rocm import amd_device, build, default_candidate
+
+DOUBLE = ctypes.CDLL("libamdhip64.so")
+DEVICE = amd_device("gfx942")
+ROCM_DLPACK_DEVICE = 10
+INVALID_VALUE = 1
+
+Seen = namedtuple("Seen", "kernel grid block lds_bytes stream args")
+Checker = ctypes.CFUNCTYPE(
+    ctypes.c_int,
+    ctypes.c_void_p,
+    ctypes.c_char_p,
+    ctypes.POINTER(ctypes.c_uint),
+    ctypes.c_void_p,
+    ctypes.POINTER(ctypes.c_void_p),
+)
+
+
+@pytest.fixture
+def seen():
+    """The launches so far. As in the real runtime, the loaded image's metadata says how to read and judge each."""
+    launches = []
+
+    @Checker
+    def check(image, name, shape, stream, params):
+        table_offset, entry_bytes, entries = struct.unpack("<40xQ10xHH", ctypes.string_at(image, 62))
+        kernel = amd_metadata(ctypes.string_at(image, table_offset + entry_bytes * entries))[name.decode()]
+        grid, block, lds_bytes = tuple(shape[:3]), tuple(shape[3:6]), shape[6]
+        if prod(block) > kernel[".max_flat_workgroup_size"] or lds_bytes + kernel[".group_segment_fixed_size"] > 65536:
+            return INVALID_VALUE
+        sizes = [arg[".size"] for arg in kernel[".args"] if "hidden" not in arg[".value_kind"]]
+        args = [ctypes.string_at(params[index], size) for index, size in enumerate(sizes)]
+        launches.append(Seen(name.decode(), grid, block, lds_bytes, stream or 0, args))
+        return 0
+
+    slot = ctypes.c_void_p.in_dll(DOUBLE, "double_checker")
+    slot.value = ctypes.cast(check, ctypes.c_void_p).value
+    yield launches
+    slot.value = None
+
+
+@pytest.fixture(scope="module")
+def two_launches(tmp_path_factory):
+    """Makes the invoker and the code of a plan with a workspace."""
+    file = tmp_path_factory.mktemp("kernels") / "copy.hip"
+    file.write_text("HF_KERNEL(copy, 64, const float* from, float* to) { *to = *from; }")
+    program, workspace = Program(file, BuildParams()), Workspace()
+    middle = workspace.take(1000)
+
+    def make(threads=64):
+        steps = [
+            Step(program, "copy", (1,), threads, args)
+            for args in ([tensor_arg("x"), middle], [middle, tensor_arg("y")])
+        ]
+        invoker = Plan(steps, workspace.size_bytes).invoker(parse_problem("reduce -D 4,8 -R 1 -O 0"), DEVICE)
+        return invoker, build(program, DEVICE)
+
+    return make
+
+
+def load(runtime, invoker, code):
+    return LoadedInvoker(runtime, invoker, dict.fromkeys(invoker.code_ids, runtime.load(code)))
+
+
+def pointer(address):
+    return struct.pack("<Q", address)
+
+
+def test_devices_are_listed_and_described():
+    assert attached()[:2] == ["hip:0", "hip:1"]
+    device = open_device("auto").device
+    assert (device.id, device.target, device.memory_bytes) == ("gfx942:304:test-double", DEVICE.target, 2**37)
+    assert device.compiler == "hiprtc of HIP 6.3.42134"
+    assert open_device("hip:1").identity == "00:11:00"
+    with pytest.raises(DeviceError, match="opening hip:2 failed: hipErrorInvalidDevice"):
+        open_device("hip:2")
+
+
+def test_memory_is_allocated_filled_and_copied():
+    runtime, result = open_device("hip:0"), np.empty(4, np.uint8)
+    address = runtime.allocate(4)
+    runtime.upload(address, np.arange(4, dtype=np.uint8))
+    runtime.fill(address + 1, 9, 2)
+    runtime.download(address, result)
+    runtime.free(address)
+    assert result.tolist() == [0, 9, 9, 3]
+    with pytest.raises(OutOfMemoryError, match=f"allocating {2**60} bytes"):
+        runtime.allocate(2**60)
+
+
+@pytest.mark.parametrize("solver", all_solvers(), ids=lambda solver: solver.id)
+def test_each_launch_reaches_the_runtime_as_planned(solver, seen):
+    runtime = open_device("hip:0")
+    problem, chosen = default_candidate(solver, DEVICE)
+    invoker = chosen.plan.invoker(problem, DEVICE)
+    modules = {code_id: runtime.load(build(each, DEVICE)) for code_id, each in chosen.plan.programs(DEVICE).items()}
+    addresses, workspace = {name: (index + 2) << 40 for index, name in enumerate(invoker.tensors)}, 1 << 40
+
+    def expected(arg):
+        if isinstance(arg, ConstantArg):
+            return np.array(arg.value, arg.dtype.numpy).tobytes()
+        if isinstance(arg, ScalarArg):
+            return np.array(invoker.scalars[arg.scalar], arg.dtype.numpy).tobytes()
+        is_tensor = isinstance(arg, TensorArg)
+        return pointer(addresses[arg.tensor] + arg.offset_bytes if is_tensor else workspace + arg.workspace_offset)
+
+    LoadedInvoker(runtime, invoker, modules)(addresses, workspace, stream=0x5000)
+    assert seen == [
+        (launch.kernel, launch.grid, launch.block, launch.lds_bytes, 0x5000, list(map(expected, launch.args)))
+        for launch in invoker.launches
+    ]
+    for module in modules.values():
+        runtime.unload(module)
+
+
+def test_a_refused_launch_and_a_damaged_code_object_raise(two_launches, seen):
+    runtime = open_device("hip:0")
+    with pytest.raises(DeviceError, match="launching copy failed: hipErrorInvalidValue"):
+        load(runtime, *two_launches(threads=128))({"x": 256, "y": 512})
+    with pytest.raises(DeviceError, match="hipErrorInvalidImage"):
+        runtime.load(b"not a code object")
+
+
+@pytest.mark.parametrize("host_delay_us", [0, 100, 1000])
+def test_a_time_leaves_out_the_gaps_that_a_slow_host_makes(two_launches, host_delay_us):
+    runtime = open_device("hip:0")
+    loaded = load(runtime, *two_launches())
+
+    def work():
+        loaded({"x": 256, "y": 512})
+        ctypes.c_double.in_dll(DOUBLE, "double_host_us").value += host_delay_us
+        loaded({"x": 256, "y": 512})
+
+    def before():
+        runtime.fill(0, 0, 10**7)
+
+    assert runtime.time_us(work, before, repeats=5) == pytest.approx([4 * 7] * 5)
+
+
+class RocmTensor:
+    """Host memory that passes for a tensor on the second GPU."""
+
+    def __init__(self, *lengths):
+        self.array = np.zeros(lengths, DType.FP32.numpy)
+
+    def __dlpack_device__(self):
+        return ROCM_DLPACK_DEVICE, 1
+
+    def __dlpack__(self, stream):
+        self.ready_on = stream
+        return self.array.__dlpack__()
+
+
+def test_the_client_launches_on_the_tensors_device_with_a_workspace_for_each_stream(two_launches, seen):
+    plan, code = two_launches()
+    invoker, x, y = Invoker(plan, lambda code_id: code), RocmTensor(4, 8), RocmTensor(4, 1)
+    for stream in (None, 0x5000, None):
+        invoker(x=x, y=y, stream=stream)
+        assert x.ready_on == seen[-1].stream == (stream or 0)
+
+    first, second, third = (launch.args for launch in seen[::2])
+    assert (first[0], seen[1].args) == (pointer(x.array.ctypes.data), [first[1], pointer(y.array.ctypes.data)])
+    assert first[1] == third[1] != second[1]
+    current = ctypes.c_int(-1)
+    DOUBLE.hipGetDevice(ctypes.byref(current))
+    assert current.value == 0
+
+
+def test_the_client_refuses_a_device_of_another_architecture(two_launches, seen):
+    plan, code = two_launches()
+    invoker = Invoker(plan.model_copy(update={"arch": "gfx90a"}), lambda code_id: code)
+    with pytest.raises(DeviceError, match="built for gfx90a, but hip:1 is a gfx942"):
+        invoker(x=RocmTensor(4, 8), y=RocmTensor(4, 1))
+    assert not seen

@@ -1,0 +1,78 @@
+"""AMD's real compiler builds every solver's default config for every target, and the code objects are as meant."""
+
+import subprocess
+from math import prod
+from unittest.mock import ANY
+
+import pytest
+
+from hipfind.kernels.build import BuildParams, Program
+from hipfind.kernels.device import AMD_ARCHS
+from hipfind.kernels.dtypes import DType
+from hipfind.kernels.errors import CompileError
+from hipfind.kernels.invoker import ConstantArg, ScalarArg
+from hipfind.kernels.resources import amd_metadata, read_resources
+from hipfind.solvers.find.messages import VERIFY_PROGRAM
+from hipfind.solvers.registry import all_solvers
+from support.rocm import amd_device, build, default_candidate, llvm_tool
+
+
+def kind_and_size(arg):
+    if arg == ConstantArg(dtype=DType.UINT64, value=0):  # a null pointer, or a number
+        return ANY, 8
+    if isinstance(arg, ConstantArg | ScalarArg):
+        values = getattr(arg, "value", 0)
+        return "by_value", arg.dtype.size * (len(values) if isinstance(values, tuple) else 1)
+    return "global_buffer", 8
+
+
+def disassembly(code):
+    return subprocess.run([llvm_tool("llvm-objdump"), "-d", "-"], input=code, capture_output=True, check=True).stdout
+
+
+@pytest.mark.parametrize("solver", all_solvers(), ids=lambda solver: solver.id)
+@pytest.mark.parametrize("arch", AMD_ARCHS)
+def test_the_default_config_builds_fits_and_does_not_spill(arch, solver):
+    device = amd_device(arch)
+    problem, chosen = default_candidate(solver, device)
+    programs = chosen.plan.programs(device)
+    codes = {code_id: build(program, device) for code_id, program in programs.items()}
+
+    for launch in chosen.plan.invoker(problem, device).launches:
+        where = f"{launch.kernel} with {chosen.config} on {problem.network_config}"
+        kernel = amd_metadata(codes[launch.code])[launch.kernel]
+        assert (kernel[".vgpr_spill_count"], kernel[".private_segment_fixed_size"]) == (0, 0), f"{where} spills"
+        assert kernel[".wavefront_size"] == device.target.wave_size, where
+        assert kernel[".group_segment_fixed_size"] + launch.lds_bytes <= device.target.lds_bytes, where
+        assert prod(launch.block) <= kernel[".max_flat_workgroup_size"], where
+        declared = [(arg[".value_kind"], arg[".size"]) for arg in kernel[".args"] if "hidden" not in arg[".value_kind"]]
+        assert list(map(kind_and_size, launch.args)) == declared, where
+
+    meant = [code_id for code_id, program in programs.items() if '"matrix.h"' in program.source(device.target)]
+    if meant and problem.dtype.size == 2:
+        mnemonic = b"v_mfma_f32" if arch.startswith("gfx9") else b"v_wmma_f32"
+        assert any(mnemonic in disassembly(codes[code_id]) for code_id in meant), "it has no matrix instruction"
+
+
+@pytest.mark.parametrize("arch", [*AMD_ARCHS, "gfx1030"])
+def test_the_kernels_that_verify_build(arch):
+    assert read_resources(build(VERIFY_PROGRAM, amd_device(arch)))
+
+
+def test_an_array_that_cannot_stay_in_registers_shows_as_scratch(tmp_path):
+    (tmp_path / "pick.hip").write_text("""
+        HF_KERNEL(pick, 64, float* y, int at) {
+            __shared__ volatile float shared[64];
+            float own[500];
+            for (int i = 0; i < 500; ++i) own[i] = y[i] + shared[i % 64];
+            shared[at] = own[at];
+        }""")
+    used = read_resources(build(Program(tmp_path / "pick.hip", BuildParams()), amd_device("gfx942")))["pick"]
+    assert used.scratch_bytes >= 2000
+    assert used.static_lds_bytes == 256
+
+
+def test_an_error_names_its_file_and_line(tmp_path):
+    (tmp_path / "wrong.hip").write_text("\nHF_KERNEL(wrong, 64, float* y) { *y = missing; }")
+    with pytest.raises(CompileError, match=r"wrong.hip:2:.*missing"):
+        build(Program(tmp_path / "wrong.hip", BuildParams()), amd_device("gfx942"))
