@@ -1,0 +1,95 @@
+// Forward and backward-data convolution for few channels per group, in any packed layout.
+// A block copies its box of the source to LDS, and each thread computes one register tile of the target from there.
+#include "direct_stencil.h"
+
+constexpr int PART_PITCH = (HELD + 3) / 4 * 4;
+
+// Puts the block's weights in LDS as floats, in the order in which threads use them. The order repeats from group to
+// group, so a thread finds one weight's place and then takes that weight of several groups.
+HF_DEVICE void stage_weights(float* lds, const T* __restrict__ weights, unsigned first_slot) {
+    constexpr int period = SLOTS_PER_GROUP * PARTS * HELD, repeats = block_spread().count[C] / SLOTS_PER_GROUP;
+    constexpr int teams = hf::min(repeats, hf::max(1, THREADS / period)), turns = hf::ceil_div(repeats, teams);
+    constexpr int passes = hf::ceil_div(period * teams, THREADS), batch = hf::min(turns, 16);
+    constexpr int together = hf::min(passes, 16 / batch);
+    constexpr Index step = teams * GROUPS_AT_ONCE * weight_strides().group;
+    constexpr int lds_step = teams * SLOTS_PER_GROUP * SLOT_PITCH;
+    const int present = hf::min<int>(repeats, (SLOTS - first_slot) / SLOTS_PER_GROUP);
+
+    HF_NO_UNROLL for (int first_pass = 0; first_pass < passes; first_pass += together) {
+        HF_NO_UNROLL for (int first_turn = 0; first_turn < turns; first_turn += batch) {
+            T values[together][batch];
+            int places[together], left[together];
+            HF_UNROLL for (int pass = 0; pass < together; ++pass) {
+                const unsigned item = threadIdx.x + (first_pass + pass) * THREADS, team = item / period;
+                const unsigned repeat = first_turn * teams + team, part = item / HELD % PARTS;
+                const unsigned slot = repeat * SLOTS_PER_GROUP + item / HELD / PARTS % SLOTS_PER_GROUP;
+                const T* from = weights + weight_offset(first_slot + slot, part, item % HELD);
+                places[pass] = slot * SLOT_PITCH + part * PART_PITCH + item % HELD;
+                left[pass] = team < teams ? present - repeat : 0;
+                HF_UNROLL for (int i = 0; i < batch; ++i)
+                    values[pass][i] = hf::load_if<1>(i * teams < left[pass], from + i * step)[0];
+            }
+            HF_UNROLL for (int pass = 0; pass < together; ++pass) {
+                HF_UNROLL for (int i = 0; i < batch; ++i)
+                    if (i * teams < left[pass]) lds[places[pass] + i * lds_step] = hf::convert<float>(values[pass][i]);
+            }
+        }
+    }
+}
+
+// Writes the tile to LDS or to the tensor itself: `steps` are the pitches of the one or the strides of the other.
+template <class Step>
+HF_DEVICE void write_tile(T* to, PerAxis<Step> steps, const Point& start, const Tile& tile) {
+    constexpr Box box = Target::box();
+    constexpr int count = box.vector_w * box.vector_c;
+    HF_UNROLL for (int y = 0; y < Rows::tile; ++y) {
+        HF_UNROLL for (int x = 0; x < Columns::tile; x += box.vector_w) {
+            if (!Plain<Rows::targets, Rows::tile>::mask(start.at[H], y)) continue;
+            if (!Plain<Columns::targets, Columns::tile>::mask(start.at[W], x)) continue;
+            HF_UNROLL for (int channel = 0; channel < TARGET_CHANNELS; channel += box.vector_c) {
+                hf::Vec<float, count> piece;
+                HF_UNROLL for (int i = 0; i < count; ++i)
+                    piece[i] = tile[y][x + i % box.vector_w][channel + i / box.vector_w];
+                hf::store(to + y * steps[H] + x * steps[W] + channel * steps[C], hf::convert<T>(piece));
+            }
+        }
+    }
+}
+
+HF_KERNEL_FITTING(conv_direct, THREADS, RESIDENT_BLOCKS,
+                  const T* __restrict__ source, const T* __restrict__ weights, T* __restrict__ target) {
+    constexpr Spread spread = block_spread(), grid = grid_spread();
+    constexpr Box box = Target::box();
+    const Point block = grid.locate(blockIdx.x), block_start = tile_start(block, {});
+    const Staged<Source> staged(hf::lds<T>() + SOURCE_AT, window_start(block_start));
+    staged.fetch(source);
+    hf::commit_copies();
+    stage_weights(hf::lds<float>(), weights, block.at[C] * spread.count[C]);
+
+    const Point mine = spread.locate(threadIdx.x), start = tile_start(block, mine);
+    const bool active = threadIdx.x < spread.total() && in_target(start);
+    hf::wait_copies<0>();
+    __syncthreads();
+
+    Tile tile = {};
+    if (active) {
+        HF_NO_UNROLL for (int part = 0; part < PARTS; ++part) {
+            hf::Vec<float, 4> held[PART_PITCH / 4];
+            HF_UNROLL for (int i = 0; i < PART_PITCH / 4; ++i)
+                held[i] = hf::load<4>(hf::lds<float>() + mine.at[C] * SLOT_PITCH + part * PART_PITCH + 4 * i);
+            const auto add = [&](float value, int i, float& sum) { sum += value * held[i / 4][i % 4]; };
+            for_each_product(staged, start, part, tile, add);
+        }
+    }
+
+    if constexpr (STAGE_TARGET) {
+        const Staged<Target> result(hf::lds<T>(), block_start);
+        __syncthreads();
+        if (active) write_tile(result.at(start), box.pitch, start, tile);
+        __syncthreads();
+        result.flush(target);
+    } else if (active) {
+        HF_UNROLL for (int axis = 0; axis < AXES; ++axis) target += start.at[axis] * box.stride[axis];
+        write_tile(target, box.stride, start, tile);
+    }
+}
