@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from hipfind.kernels.device import Device
+from hipfind.kernels.errors import HipfindError
 from hipfind.solvers.find import Candidate, Finder, FindOptions, refusal, shortlist
 from hipfind.solvers.operations import OPERATIONS
 from hipfind.solvers.parse import parse_problems
 from hipfind.solvers.problem import Problem
 from hipfind.solvers.registry import all_solvers, examples
+from hipfind.solvers.solver import Solver
 from hipfind.solvers.trial import Trial
 
 # The examples are small. These fill a GPU, where blocks run at once and a race can show.
@@ -31,16 +33,24 @@ class Check:
     candidate: Candidate
 
 
-def checks(
-    device: Device, operations: Collection[str] = (), solvers: Collection[str] = (), configs: int = 1
-) -> list[Check]:
-    """Each solver's first `configs` shortlisted configs on each example that it takes. Empty filters allow all."""
-    spellings = [spelling for operation in operations or OPERATIONS for spelling in examples(operation)]
-    options = FindOptions(solvers=frozenset(solvers) or None)
+def chosen_solvers(operations: Collection[str] = (), ids: Collection[str] = ()) -> list[Solver[Any]]:
+    """An empty filter allows all."""
+    solvers = all_solvers()
+    for kind, names, known in ("operation", operations, OPERATIONS), ("solver", ids, [each.id for each in solvers]):
+        if unknown := [name for name in names if name not in known]:
+            raise HipfindError(f"there is no {kind} {unknown[0]!r}: choose from {', '.join(known)}")
+    return [each for each in solvers if each.operation in (operations or OPERATIONS) and (not ids or each.id in ids)]
+
+
+def checks(device: Device, solvers: Sequence[Solver[Any]], configs: int = 1) -> list[Check]:
+    """Each solver's best `configs` shortlisted configs on each example that it takes."""
+    operations = dict.fromkeys(solver.operation for solver in solvers)
+    spellings = [spelling for operation in operations for spelling in examples(operation)]
+    options = FindOptions(solvers=frozenset(solver.id for solver in solvers))
     planned = []
     for spelling in (*spellings, *_FULL_SIZE) if device.is_gpu else spellings:
         for problem in parse_problems(spelling):
-            if (operations and problem.operation not in operations) or refusal(problem, device):
+            if refusal(problem, device):
                 continue
             by_solver: dict[str, list[Check]] = {}
             for candidate in shortlist(problem, device, options)[0]:
@@ -58,22 +68,14 @@ def run(finder: Finder, planned: Sequence[Check]) -> Iterator[tuple[Check, Trial
         yield check, finder.check(check.problem, check.candidate.solver, check.candidate.config)
 
 
-def report(device: Device, results: Sequence[tuple[Check, Trial]], wanted: Collection[str]) -> dict[str, Any]:
-    """The results as JSON, by solver. `wanted` are the ids of the solvers to list even if no example reached them."""
+def report(device: Device, solvers: Sequence[Solver[Any]], results: Sequence[tuple[Check, Trial]]) -> dict[str, Any]:
+    """The results as JSON."""
     rows = []
-    for solver in all_solvers():
+    for solver in solvers:
         trials = [trial for _, trial in results if trial.solver == solver.id]
-        if trials or solver.id in wanted:
-            errors = [trial.max_error for trial in trials if trial.max_error is not None]
-            passed = sum(trial.ok for trial in trials)
-            rows.append(
-                {
-                    "solver": solver.id,
-                    "passed": passed,
-                    "failed": len(trials) - passed,
-                    "max_error": max(errors, default=None),
-                }
-            )
+        passed = sum(trial.ok for trial in trials)
+        max_error = max((trial.max_error for trial in trials if trial.max_error is not None), default=None)
+        rows.append({"solver": solver.id, "passed": passed, "failed": len(trials) - passed, "max_error": max_error})
     failures = [
         {
             "solver": trial.solver,

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 TIMINGS = Path(__file__).with_name("timings.jsonl")
@@ -30,6 +32,17 @@ class Recording:
     @property
     def is_complete(self) -> bool:
         return len(self.times_us) == len(self.points)
+
+    @property
+    def best_us(self) -> float:
+        return min(filter(None, self.times_us))
+
+    @cached_property
+    def _places(self) -> dict[tuple[int, ...], int]:
+        return {tuple(point): place for place, point in enumerate(self.points)}
+
+    def place(self, config: Mapping[str, int]) -> int | None:
+        return self._places.get(tuple(config[name] for name in self.space))
 
     def config(self, place: int) -> dict[str, int]:
         return dict(zip(self.space, self.points[place], strict=True))
