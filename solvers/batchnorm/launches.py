@@ -164,13 +164,7 @@ class Launches:
         return Program(FILE, params)
 
     def _args(
-        self,
-        *,
-        reads: tuple[Arg, int] | None = None,
-        writes: Arg | None = None,
-        counters: Arg | None = None,
-        across: int | None = None,
-        shape: tuple[int, ...] | None = None,
+        self, *, reads: tuple[Arg, int] | None = None, writes: Arg | None = None, counters: Arg | None = None
     ) -> list[Arg]:
         """A kernel's arguments. It `reads` so many rows of partial sums, and `writes` a row or else applies them."""
         problem, index, unused = self.problem, self._index, tensor_arg("x")
@@ -183,38 +177,42 @@ class Launches:
             *(ScalarArg(dtype=problem.accumulator, scalar=name) for name in ("epsilon", factor)),
             integers(index, problem.count),
             *(integers(DType.INT32, int(flag)) for flag in (problem.saved, problem.running)),
-            integers(index, self.per_slice, self.slices, rows, int(not writes), across or self.across, lag),
-            integers(index, *(shape or self.layout.fields(index))),
+            integers(index, self.per_slice, self.slices, rows, int(not writes), self.across, lag),
+            integers(index, *self.layout.fields(index)),
+        ]
+
+    def _step(self, args: list[Arg]) -> Step:
+        kernel = f"batchnorm_{self.layout.kind.name.lower()}"
+        return Step(self._program, kernel, grid(self.tiles * self.slices), self.threads, args, self.lds_bytes)
+
+    def _split(self, partials: Arg, workspace: Workspace) -> list[Step]:
+        steps, rows = [self._step(self._args(writes=partials))], self.slices * self.layout.fold
+        if self.config.get("merge"):
+            channels, index = self.problem.channels, self._index
+            merged = workspace.take(channels * self.sums_bytes)
+            args = [partials, merged, integers(index, rows), integers(DType.INT32, _MERGE_COLUMNS)]
+            args.append(integers(index, *length_fields(channels, index)))
+            blocks, lds_bytes = grid(ceil_div(channels, _MERGE_COLUMNS)), self.threads * self.sums_bytes
+            steps.append(Step(self._program, "batchnorm_merge", blocks, self.threads, args, lds_bytes))
+            partials, rows = merged, 1
+        return [*steps, self._step(self._args(reads=(partials, rows)))]
+
+    def _pipeline(self, partials: Arg, workspace: Workspace) -> list[Step]:
+        count = 1 + self.problem.channels
+        counters = workspace.take(count * DType.INT32.size)
+        clear = [counters, integers(DType.INT32, count)]
+        both = self._args(reads=(partials, self.slices), writes=partials, counters=counters)
+        blocks = grid(2 * self.tiles * self.slices)
+        return [
+            Step(self._program, "batchnorm_clear", (ceil_div(count, _CLEAR_THREADS),), _CLEAR_THREADS, clear),
+            Step(self._program, "batchnorm_pipeline", blocks, self.threads, both, self.lds_bytes),
         ]
 
     def plan(self) -> Plan:
-        layout, program, workspace = self.layout, self._program, Workspace()
-        kernel, blocks = f"batchnorm_{layout.kind.name.lower()}", self.tiles * self.slices
-        channels = self.problem.channels
-
-        def step(args: list[Arg]) -> Step:
-            return Step(program, kernel, grid(blocks), self.threads, args, self.lds_bytes)
-
+        workspace = Workspace()
         if self.method == Method.DIRECT:
-            steps = [step(self._args())]
+            steps = [self._step(self._args())]
         else:
-            partials = workspace.take(self.slices * layout.columns * self.sums_bytes)
-            reads = (partials, self.slices * layout.fold)
-            if self.method == Method.PIPELINED:
-                counters = workspace.take(4 * (1 + channels))
-                clear = [counters, integers(DType.INT32, 1 + channels)]
-                both = self._args(reads=reads, writes=partials, counters=counters)
-                steps = [
-                    Step(program, "batchnorm_clear", (ceil_div(1 + channels, _CLEAR_THREADS),), _CLEAR_THREADS, clear),
-                    Step(program, "batchnorm_pipeline", grid(2 * blocks), self.threads, both, self.lds_bytes),
-                ]
-            else:
-                steps = [step(self._args(writes=partials))]
-                if self.config.get("merge"):
-                    merged, shape = workspace.take(channels * self.sums_bytes), length_fields(channels, self._index)
-                    args = self._args(reads=reads, writes=merged, across=_MERGE_COLUMNS, shape=shape)
-                    tiles, lds_bytes = grid(ceil_div(channels, _MERGE_COLUMNS)), self.threads * self.sums_bytes
-                    steps.append(Step(program, "batchnorm_merge", tiles, self.threads, args, lds_bytes))
-                    reads = (merged, 1)
-                steps.append(step(self._args(reads=reads)))
-        return Plan(steps, workspace.size_bytes, alignment_bytes=layout.vector * self.problem.x.dtype.size)
+            partials = workspace.take(self.slices * self.layout.columns * self.sums_bytes)
+            steps = (self._split if self.method == Method.SPLIT else self._pipeline)(partials, workspace)
+        return Plan(steps, workspace.size_bytes, alignment_bytes=self.layout.vector * self.problem.x.dtype.size)

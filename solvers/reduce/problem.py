@@ -98,8 +98,8 @@ class ReduceProblem(Problem):
     direction: str = "forward"
 
     def __post_init__(self) -> None:
-        if self.op not in OPS:
-            raise ProblemError(f"the op must be one of {', '.join(OPS)}, not {shown(self.op)}")
+        if self.direction != "forward":
+            raise ProblemError(f"a reduction's only direction is forward, not {shown(self.direction)}")
         pairs = zip(self.x.lengths, self.y.lengths, strict=True)
         if self.y.rank != self.x.rank or any(kept not in (1, length) for length, kept in pairs):
             raise ProblemError(
@@ -176,7 +176,8 @@ class ReduceProblem(Problem):
     def network_config(self) -> str:
         return write_network_config(
             self.operation,
-            self.op,
+            self.direction,
+            op=self.op,
             x=write_tensor(self.x, named=False),
             y=write_tensor(self.y, named=False),
             compute=self.compute,
@@ -188,20 +189,21 @@ class ReduceProblem(Problem):
 
     @classmethod
     def from_network_config(cls, text: str) -> Self:
-        op: Any
-        op, fields = read_network_config(
+        direction, fields = read_network_config(
             text,
             optional=("indices", "propagate_nan", "alpha", "beta"),
             **dict.fromkeys(("x", "y"), read_tensor),
             **dict.fromkeys(("indices", "propagate_nan"), read_switch),
             **dict.fromkeys(("alpha", "beta"), read_number),
+            op=one_of({op: op for op in OPS}),
             compute=read_dtype,
         )
-        return cls(op=op, **fields)
+        return cls(direction=direction, **fields)
 
     def to_json(self) -> dict[str, Any]:
         return {
             "operation": self.operation,
+            "direction": self.direction,
             "op": self.op,
             "axes": list(self.axes),
             "x": tensor_json(self.x, named=False),
@@ -270,6 +272,7 @@ class ReduceProblem(Problem):
 
 class _JsonReduce(JsonModel):
     operation: Literal["reduce"]
+    direction: Literal["forward"] = "forward"
     op: Op
     x: JsonTensor
     axes: list[Integer] | None = None

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from math import prod, sqrt
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hipfind.kernels.dtypes import DType
 from hipfind.solvers.reduce.problem import SELECTING_OPS, ReduceProblem
@@ -57,10 +56,10 @@ class ReduceReference(Reference):
         shape = tuple(map(len, selection))
         rows = self._rows(selection, inputs)
         error: Values | float = 0.0
+        if name == "indices":
+            return Expected(self._first_indices(rows).reshape(shape), 0.0)
         if problem.op in SELECTING_OPS:
-            result, indices = self._select(rows)
-            if name == "indices":
-                return Expected(indices.reshape(shape), 0.0)
+            result = self._extreme(np.stack([self._extreme(part) for part in rows], axis=1))
         elif problem.op == "mul":
             result = np.prod([part.prod(axis=1) for part in rows], axis=0)
             error = np.abs(result) * ROUNDING[problem.accumulator] * (8 + 4 * sqrt(problem.count))
@@ -77,13 +76,14 @@ class ReduceReference(Reference):
         axes = self._problem.axes
         for slab in slabs(selection, self._problem.x.lengths, axes):
             reduced_last = np.moveaxis(inputs.take("x", slab), axes, range(-len(axes), 0))
-            yield reduced_last.reshape(prod(map(len, selection)), -1)
+            rows = reduced_last.reshape(prod(map(len, selection)), -1)
+            yield np.abs(rows) if self._problem.op in ("amax", "norm1") else rows
 
     def _sum(self, rows: Iterator[Values]) -> tuple[Values, Values]:
         problem = self._problem
         total = squares = np.zeros(1)
         for part in rows:
-            terms = np.abs(part) if problem.op == "norm1" else part * part if problem.op == "norm2" else part
+            terms = part * part if problem.op == "norm2" else part
             total = total + terms.sum(axis=1)
             squares = squares + np.einsum("ij,ij->i", terms, terms)
         error = summing_error(problem.accumulator, problem.count) * (np.abs(total) + np.sqrt(squares))
@@ -93,21 +93,23 @@ class ReduceReference(Reference):
             return np.sqrt(total), np.sqrt(total + error) - np.sqrt(total)
         return total, error
 
-    def _select(self, rows: Iterator[Values]) -> tuple[Values, Values]:
-        values, indices, start = [], [], 0
+    def _extreme(self, rows: Values) -> Values:
+        smaller, larger = (np.minimum, np.maximum) if self._problem.propagate_nan else (np.fmin, np.fmax)
+        return np.asarray((smaller if self._problem.op == "min" else larger).reduce(rows, axis=1))
+
+    def _first_indices(self, rows: Iterator[Values]) -> Values:
+        """Where each result first occurs. In a row of nothing but NaNs, that is its start."""
+
+        def first(part: Values) -> tuple[Values, Values]:
+            extreme = self._extreme(part)[:, None]
+            found = (part == extreme) | (np.isnan(part) & np.isnan(extreme))
+            return extreme, found.argmax(axis=1, keepdims=True).astype(np.float64)
+
+        extremes, indices, start = [], [], 0
         for part in rows:
-            part = np.abs(part) if self._problem.op == "amax" else part
-            at = self._first_best(part)
-            values.append(part[np.arange(len(part)), at])
+            extreme, at = first(part)
+            extremes.append(extreme)
             indices.append(start + at)
             start += part.shape[1]
-        finalists = np.stack(values, axis=1)
-        winner = np.arange(len(finalists)), self._first_best(finalists)
-        return finalists[winner], np.stack(indices, axis=1)[winner].astype(np.float64)
-
-    def _first_best(self, rows: Values) -> NDArray[np.intp]:
-        """Where each row's winner first occurs. In a row of nothing but NaNs, the first wins."""
-        signed = -rows if self._problem.op == "min" else rows
-        if self._problem.propagate_nan:
-            return np.asarray(signed.argmax(axis=1))
-        return np.asarray((signed == np.fmax.reduce(signed, axis=1, keepdims=True)).argmax(axis=1))
+        _, winning_part = first(np.hstack(extremes))
+        return np.take_along_axis(np.hstack(indices), winning_part.astype(np.intp), axis=1)

@@ -23,21 +23,22 @@ constexpr bool stream_loads = STREAM & 1, stream_stores = STREAM & 2;
         const Job job{x, dy, out, partials_in, partials_out,                                                         \
                       {scale, bias, dscale, mean, spread, running_mean, running_variance, epsilon, average_factor,   \
                        count, saved != 0, running != 0}};                                                            \
+        SHAPE_OF(Shape, given);                                                                                      \
         __VA_ARGS__;                                                                                                 \
     }
 
 #if HAS(FLAT) && !MOMENTS && !BACKWARD
 #include "flat.h"
-BATCHNORM_KERNEL(batchnorm_flat, FlatShape, SHAPE_OF(FlatShape, given); normalise_flat(job, shape))
+BATCHNORM_KERNEL(batchnorm_flat, FlatShape, normalise_flat(job, shape))
 #endif
 
 #if HAS(PLANES) && (MOMENTS || BACKWARD)
 #include "planes.h"
 #if !STATIC || !PIPELINED
-BATCHNORM_KERNEL(batchnorm_planes, PlaneShape, SHAPE_OF(PlaneShape, given); normalise_planes(job, shape, pass))
+BATCHNORM_KERNEL(batchnorm_planes, PlaneShape, normalise_planes(job, shape, pass))
 #endif
 #if PIPELINED
-BATCHNORM_KERNEL(batchnorm_pipeline, PlaneShape, SHAPE_OF(PlaneShape, given); pipeline_planes(job, shape, pass, counters))
+BATCHNORM_KERNEL(batchnorm_pipeline, PlaneShape, pipeline_planes(job, shape, pass, counters))
 
 HF_KERNEL(batchnorm_clear, 256, int* counters, int count) {
     const int i = blockIdx.x * 256 + threadIdx.x;
@@ -49,12 +50,18 @@ HF_KERNEL(batchnorm_clear, 256, int* counters, int count) {
 #if HAS(COLUMNS) || HAS(STRIDED)
 #include "columns.h"
 #if HAS(COLUMNS)
-BATCHNORM_KERNEL(batchnorm_columns, ColumnShape, SHAPE_OF(ColumnShape, given); normalise_columns<VECTOR>(job, shape, pass))
+BATCHNORM_KERNEL(batchnorm_columns, ColumnShape, normalise_columns<VECTOR>(job, shape, pass))
 #endif
 #if HAS(STRIDED)
-BATCHNORM_KERNEL(batchnorm_strided, StridedShape, SHAPE_OF(StridedShape, given); normalise_columns<1>(job, shape, pass))
+BATCHNORM_KERNEL(batchnorm_strided, StridedShape, normalise_columns<1>(job, shape, pass))
 #endif
 #if SPLIT && (MOMENTS || BACKWARD)
-BATCHNORM_KERNEL(batchnorm_merge, Length, merge_columns(job, given, pass))
+// An optional launch between the two, which leaves one row of sums so that no later block has to merge many.
+HF_KERNEL(batchnorm_merge, THREADS, const Sums* partials, Sums* merged, Index rows, int width, Length channels) {
+    const Index first = block_number() * width;
+    merge_partial_rows(partials, rows, channels, first, width);
+    if (threadIdx.x < width && first + threadIdx.x < channels.value)
+        merged[first + threadIdx.x] = hf::lds<Sums>()[threadIdx.x];
+}
 #endif
 #endif

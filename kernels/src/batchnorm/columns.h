@@ -51,7 +51,8 @@ struct ColumnSlice {
     Inputs<Count> held[UNROLL];
 
     HF_DEVICE Index item(Index batch, int u) const { return begin + (batch * UNROLL + u) * lanes + lane; }
-    HF_DEVICE Index batches() const { return column < shape.columns ? hf::ceil_div<Index>(end - begin, lanes * UNROLL) : 0; }
+    HF_DEVICE Index rows() const { return column < shape.columns ? end - begin : 0; }
+    HF_DEVICE Index batches() const { return hf::ceil_div<Index>(rows(), lanes * UNROLL); }
     HF_DEVICE Index channel(Index of) const { return of - shape.channels.divide(of) * shape.channels.value; }
 
     HF_DEVICE Offsets<3> locate(Index item) const {
@@ -86,8 +87,7 @@ struct ColumnSlice {
                 HF_UNROLL for (int e = 0; e < Count; ++e) batch[e].add(x[e] - pivots[e], dy[e]);
                 count += 1;
             }
-            const Acc share = 1 / hf::max<Acc>(count, 1);
-            HF_UNROLL for (int e = 0; e < Count; ++e) batch[e].join(sums.at[e], pivots[e], count, share);
+            HF_UNROLL for (int e = 0; e < Count; ++e) batch[e].join(sums.at[e], pivots[e], count);
         }
         return sums;
     }
@@ -135,18 +135,11 @@ HF_DEVICE void normalise_columns(const Job& job, const Shape& shape, const Pass&
     Line* lines = hf::lds<Line>() + (has_sums ? hf::ceil_div(threads * Count * sizeof(Sums), sizeof(Line)) : 0);
     HF_NO_UNROLL for (int i = threadIdx.x; i < width && first + i < shape.columns; i += threads) {
         const bool writes = slice_number == 0 && first + i < shape.channels.value;
-        if (applies) lines[i % Count * across + i / Count] = job.parameters.line(slice.channel(first + i), table[i], writes);
+        const int place = i % Count * across + i / Count;
+        if (applies) lines[place] = job.parameters.line(slice.channel(first + i), table[i], writes);
         else job.partials_out[slice_number * shape.columns + first + i] = table[i];
     }
     if (!applies) return;
     __syncthreads();
     slice.apply(lines + position, across);
-}
-
-// An optional launch between the two, which leaves one row of sums so that no later block has to merge many.
-HF_DEVICE void merge_columns(const Job& job, Length channels, const Pass& pass) {
-    const Index first = block_number() * pass.across;
-    merge_partial_rows(job.partials_in, pass.partials_in, channels, first, pass.across);
-    if (threadIdx.x < pass.across && first + threadIdx.x < channels.value)
-        job.partials_out[first + threadIdx.x] = hf::lds<Sums>()[threadIdx.x];
 }

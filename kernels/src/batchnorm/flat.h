@@ -18,7 +18,7 @@ HF_DEVICE void normalise_flat(const Job& job, const FlatShape& shape) {
     const Index block_start = first - threadIdx.x * VECTOR, first_plane = shape.plane.divide(block_start);
     const int planes = shape.plane.divide(block_start + UNROLL * threads * VECTOR - 1) - first_plane + 1;
     Line* lines = hf::lds<Line>();
-    for (int i = threadIdx.x; i < planes; i += threads) {
+    HF_NO_UNROLL for (int i = threadIdx.x; i < planes; i += threads) {
         const Index channel = first_plane + i - shape.channels.divide(first_plane + i) * shape.channels.value;
         lines[i] = job.parameters.line(channel, {}, false);
     }
@@ -32,7 +32,8 @@ HF_DEVICE void normalise_flat(const Job& job, const FlatShape& shape) {
         auto values = held[u].as<Acc>();
         if (straddles) {
             const Line next = lines[plane - first_plane + 1];
-            HF_UNROLL for (int e = 0; e < VECTOR; ++e) values[e] = e < left ? line.at(values[e], 0) : next.at(values[e], 0);
+            HF_UNROLL for (int e = 0; e < VECTOR; ++e)
+                values[e] = e < left ? line.at(values[e], 0) : next.at(values[e], 0);
         } else {
             HF_UNROLL for (int e = 0; e < VECTOR; ++e) values[e] = line.at(values[e], 0);
         }

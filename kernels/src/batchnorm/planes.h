@@ -19,7 +19,8 @@ struct PlaneSlice {
     HF_DEVICE Index batches() const { return hf::ceil_div<Index>(end - begin, threads * UNROLL); }
 
     HF_DEVICE Window<VECTOR> window(Index item) const {
-        const Index plane = shape.vectors.divide(item), start = plane * shape.plane_stride + channel * shape.channel_stride;
+        const Index plane = shape.vectors.divide(item);
+        const Index start = plane * shape.plane_stride + channel * shape.channel_stride;
         return Window<VECTOR>::of_row(start, shape.length, item - plane * shape.vectors.value, shape.ragged);
     }
 
@@ -58,7 +59,7 @@ struct PlaneSlice {
                 added += hf::max(at.high - at.low, 0);
             }
             count += added;
-            batch.join(sums, pivot, count, 1 / hf::max<Acc>(count, 1));
+            batch.join(sums, pivot, count);
         }
 #if MOMENTS
         if (count == 0) sums = {};  // a mean of 0 lets an empty state merge exactly

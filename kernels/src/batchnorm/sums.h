@@ -2,6 +2,7 @@
 //
 // T, SCALE and ACC are the types of the data, the scales and the statistics. BACKWARD picks the gradients. With
 // MOMENTS the mean and the variance come from the batch; without, they are inputs.
+#include "platform/reciprocal.h"
 
 using Acc = ACC;
 constexpr bool has_sums = MOMENTS || BACKWARD;
@@ -21,7 +22,8 @@ struct Sums {
 
 HF_DEVICE Sums merge(Sums a, Sums b) {
 #if MOMENTS
-    const Acc count = a.count + b.count, gap = b.mean - a.mean, step = gap * (b.count / hf::max<Acc>(count, 1));
+    const Acc count = a.count + b.count, gap = b.mean - a.mean;
+    const Acc step = a.count == 0 ? gap : gap * (b.count * hf::reciprocal(count));
     a.squares += b.squares + step * a.count * gap;
     a.mean += step;
     a.count = count;
@@ -47,14 +49,14 @@ struct Batch {
         products += gradient * deviation;
     }
 
-    // `count` includes this batch, and `share` is its reciprocal.
-    HF_DEVICE void join(Sums& sums, Acc& pivot, Acc count, Acc share) const {
+    // `count` includes this batch.
+    HF_DEVICE void join(Sums& sums, Acc& pivot, Acc count) const {
 #if BACKWARD
         sums.dy += dy;
         sums.products += products;
 #endif
 #if MOMENTS
-        const Acc step = deviations * share;
+        const Acc step = deviations * hf::reciprocal(hf::max<Acc>(count, 1));
         sums.count = count;
         sums.mean = pivot += step;
         sums.squares += squares - step * deviations;
@@ -87,13 +89,13 @@ struct Parameters {
 
     // Of all the threads that ask for a channel's line, one `writes` its statistics or gradients.
     HF_DEVICE Line line(Index channel, Sums sums, bool writes) const {
-        const Acc factor = hf::convert<Acc>(scale[channel]);
+        const Acc factor = hf::convert<Acc>(scale[channel]), offset = BACKWARD ? 0 : hf::convert<Acc>(bias[channel]);
 #if MOMENTS
         const Acc centre = sums.mean, squares = sums.squares < 0 ? 0 : sums.squares;
         const Acc inverse = inverse_root(squares / Acc(count) + epsilon);
 #else
-        const Acc centre = mean[channel];
-        const Acc inverse = BACKWARD || saved ? spread[channel] : inverse_root(spread[channel] + epsilon);
+        const Acc centre = mean[channel], given = spread[channel];
+        const Acc inverse = BACKWARD || saved ? given : inverse_root(given + epsilon);
 #endif
 #if BACKWARD
         if (writes) {
@@ -103,7 +105,6 @@ struct Parameters {
         const Acc share = factor * inverse / Acc(count);
         return {centre, -share * (sums.products * inverse) * inverse, -share * sums.dy, factor * inverse};
 #else
-        const Acc offset = hf::convert<Acc>(bias[channel]);
 #if MOMENTS
         if (writes && saved) {
             mean[channel] = centre;
@@ -111,8 +112,9 @@ struct Parameters {
         }
         if (writes && running) {
             const Acc unbiased = squares / Acc(hf::max<Index>(count - 1, 1)), rest = 1 - average_factor;
-            running_mean[channel] = rest * running_mean[channel] + average_factor * centre;
-            running_variance[channel] = rest * running_variance[channel] + average_factor * unbiased;
+            const Acc old_mean = running_mean[channel], old_variance = running_variance[channel];
+            running_mean[channel] = rest * old_mean + average_factor * centre;
+            running_variance[channel] = rest * old_variance + average_factor * unbiased;
         }
 #endif
         return {centre, factor * inverse, offset, 0};

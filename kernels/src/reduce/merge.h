@@ -4,7 +4,8 @@
 // `lds` holds one state per wave, and is used only by groups wider than a wave.
 template <class State>
 HF_DEVICE State merge_lanes(State state, int lanes, State* lds) {
-    for (int mask = hf::min(lanes, HF_WAVE) / 2; mask > 0; mask /= 2) state = merge(state, hf::shuffle_xor(state, mask));
+    for (int mask = hf::min(lanes, HF_WAVE) / 2; mask > 0; mask /= 2)
+        state = merge(state, hf::shuffle_xor(state, mask));
     if (lanes <= HF_WAVE) return state;
     const int waves = lanes / HF_WAVE;
     if (hf::lane() == 0) lds[hf::wave()] = state;

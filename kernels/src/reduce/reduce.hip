@@ -144,7 +144,7 @@ HF_DEVICE void reduce_down(const Element* x, const Sink& sink, const Shape& shap
     }
     hf::lds<States<State, Count>>()[threadIdx.x] = states;
     merge_table(hf::lds<State>(), lanes, width);
-    for (int i = threadIdx.x; i < width && first_output + i < shape.outputs; i += threads)
+    HF_NO_UNROLL for (int i = threadIdx.x; i < width && first_output + i < shape.outputs; i += threads)
         sink.put(hf::lds<State>()[i], first_output + i, shape.outputs, shape.kept.locate(first_output + i).in[in_y]);
 }
 

@@ -37,7 +37,8 @@ struct Axes {
         HF_UNROLL for (int a = 0; a < Most; ++a) {
             const bool last = a + 1 == Most || a + 1 == rank;
             const Index rest = last ? 0 : axes[a].length.divide(flat);
-            HF_UNROLL for (int t = 0; t < Count; ++t) at.in[t] += (flat - rest * axes[a].length.value) * axes[a].strides[t];
+            HF_UNROLL for (int t = 0; t < Count; ++t)
+                at.in[t] += (flat - rest * axes[a].length.value) * axes[a].strides[t];
             if (last) break;
             flat = rest;
         }

@@ -1,0 +1,86 @@
+"""Random batchnorms and reductions, and running a solver on data of a test's own choosing."""
+
+from math import prod
+
+import numpy as np
+
+from hipfind.client import Invoker
+from hipfind.kernels.device import Device, amd_target
+from hipfind.kernels.dtypes import DType
+from hipfind.kernels.tensor import Tensor
+from hipfind.solvers.batchnorm.problem import DIRECTIONS, BatchnormProblem, accumulator_for
+from hipfind.solvers.reduce.problem import FLOAT_TYPES, OPS, SELECTING_OPS, ReduceProblem
+from support.solver_checks import finder
+
+MI300X = Device(amd_target("gfx942"), 304, "MI300X", 192 * 2**30, 4 * 2**20, "", "")
+
+
+def random_lengths(rng, rank, most=30_000):
+    while True:
+        lengths = [rng.choice((1, 2, 3, 4, 5, 7, 8, 9, 12, 16, 19, 33, 40, 67, 264, 1031)) for _ in range(rank)]
+        if prod(lengths) <= most:
+            return lengths
+
+
+def random_tensor(rng, lengths, dtype, order=None, gaps=False):
+    """The axes lie in `order`, slowest first, or else in any order."""
+    strides, inner = [0] * len(lengths), 1
+    for axis in reversed(order or rng.sample(range(len(lengths)), len(lengths))):
+        strides[axis] = inner + (rng.choice((0, 0, 1, 8)) if gaps else 0)
+        inner = strides[axis] * lengths[axis]
+    return Tensor(tuple(lengths), tuple(strides), dtype)
+
+
+def random_reduce(rng, **fixed):
+    """`fixed` can set the fields that a dynamic program is compiled for, and `dtype`."""
+    rank = rng.randint(1, 6)
+    lengths, axes = random_lengths(rng, rank), rng.sample(range(rank), rng.randint(1, rank))
+    dtype, op = fixed.get("dtype") or rng.choice(FLOAT_TYPES), fixed.get("op") or rng.choice(OPS)
+    order = list(range(rank)) if rng.random() < 0.6 else None
+    x = random_tensor(rng, lengths, dtype, order, gaps=rng.random() < 0.3)
+    if rng.random() < 0.05:
+        x = Tensor(x.lengths, (0, *x.strides[1:]), dtype)
+    kept = [1 if axis in axes else length for axis, length in enumerate(lengths)]
+    y_type, compute = (dtype, DType.FP32) if fixed else rng.choices(FLOAT_TYPES, k=2)
+    y = random_tensor(rng, kept, y_type, order, gaps=rng.random() < 0.2)
+    indices = op in SELECTING_OPS and fixed.get("indices", rng.random() < 0.6)
+    propagate_nan = fixed.get("propagate_nan", not fixed and rng.random() < 0.5)
+    return ReduceProblem(x, y, op, compute, indices, propagate_nan, *rng.choice([(1.0, 0.0), (-0.5, 0.0), (2.0, 0.25)]))
+
+
+def random_batchnorm(rng, **fixed):
+    """`fixed` can set what a dynamic program is built for: `dtype`, `direction`, whether statistics are `given`."""
+    rank = rng.randint(2, 5)
+    lengths = random_lengths(rng, rank)
+    dtype, direction = fixed.get("dtype") or rng.choice(FLOAT_TYPES), fixed.get("direction") or rng.choice(DIRECTIONS)
+    order = rng.choice([list(range(rank))] * 3 + [[0, *range(2, rank), 1]] * 2 + [None])
+    x = y = dx = random_tensor(rng, lengths, dtype, order, gaps=rng.random() < 0.25)
+    if rng.random() < 0.15:
+        y, dx = (random_tensor(rng, lengths, dtype, gaps=True) for _ in range(2))
+    given, coin = fixed.get("given", rng.random() < 0.7), rng.random() < 0.5
+    saved, running = {
+        "training": (coin, rng.random() < 0.7),
+        "inference": (given and coin, given and not coin),
+        "backward": (given, False),
+    }[direction]
+    mode = "spatial" if rng.random() < 0.75 else "per_activation"
+    scale_type = accumulator_for(dtype) if fixed or rng.random() < 0.7 else dtype
+    return BatchnormProblem(direction, x, y, mode, scale_type, saved, running, dx if direction == "backward" else None)
+
+
+def run(problem, solver, config=None, **given):
+    """Every operand after one call on the cpu device. `given` holds inputs and scalars; other inputs are ones."""
+    device = finder().device
+    plan = solver.plan(problem, device, config or solver.shortlist(problem, device)[0])
+    tensors = {}
+    for name, (tensor, access) in problem.operands.items():
+        strides = [stride * tensor.dtype.size for stride in tensor.strides]
+        memory = np.zeros(tensor.span + 8, tensor.dtype.numpy)
+        tensors[name] = np.ndarray(tensor.lengths, memory.dtype, memory, strides=strides)
+        tensors[name][...] = given.pop(name, -7 if access == "out" else 1)
+    Invoker(plan.invoker(problem, device), finder().build(plan).__getitem__)(**tensors, **given)
+    return tensors
+
+
+def applicable(solvers, problem):
+    return [solver for solver in solvers if solver.reject(problem, finder().device) is None]
