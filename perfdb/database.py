@@ -204,7 +204,7 @@ def _check_file(path: Path, create: bool) -> None:
         # The mode bits are consulted too, because root may write anything.
         for part in filter(Path.exists, (path, path.parent)):
             if not (os.access(part, os.W_OK) and part.stat().st_mode & 0o222):
-                raise StoreError(f"{part} is read-only, and hipfind writes to its perf db: make it writable, or copy it")
+                raise StoreError(f"{part} is read-only, and hipfind must write there: make it writable, or copy it")
     except OSError as error:
         raise StoreError(f"cannot open the perf db {path}: {error.strerror}") from None
 

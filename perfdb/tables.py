@@ -9,12 +9,13 @@ from sqlalchemy import (
     Column,
     Double,
     ForeignKey,
-    Index,
     Integer,
     LargeBinary,
     MetaData,
     Table,
     Text,
+    UniqueConstraint,
+    true,
 )
 
 metadata = MetaData(
@@ -73,11 +74,13 @@ problems = Table(
     *_facet_columns(),
 )
 
+TRIAL_KEY = ("problem_id", "device_id", "solver", "solver_version", "source_hash", "compiler", "config")
+"""A later measurement replaces one with the same key. Other versions' trials stay, stale, until they are pruned."""
+
 trials = Table(
     "trials",
     metadata,
     Column("id", RowId, primary_key=True),
-    Column("digest", Text, nullable=False, unique=True),  # of the content, so that storing it again changes nothing
     *subject_columns(primary_key=False),
     Column("solver", Text, nullable=False),
     Column("solver_version", Integer, nullable=False),
@@ -86,15 +89,18 @@ trials = Table(
     Column("outcome", Text, nullable=False),
     Column("time_us", Double),
     Column("spread_us", Double),
+    Column("samples", Integer, nullable=False),
+    Column("bound_us", Double),
     Column("max_error", Double),
     Column("workspace_bytes", BigInteger, nullable=False),
     Column("deterministic", Boolean, nullable=False),
+    Column("dynamic", Boolean, nullable=False),
     Column("compile_s", Double, nullable=False),
     Column("message", Text, nullable=False),
     Column("driver", Text, nullable=False),
     Column("compiler", Text, nullable=False),
     Column("measured_at", Double, nullable=False),
-    Index(None, "problem_id", "device_id"),
+    UniqueConstraint(*TRIAL_KEY),
 )
 
 # That a solver was given its whole turn on a problem, at an effort and under a caller's limits. Trials without such a
@@ -105,8 +111,7 @@ searches = Table(
     *subject_columns(),
     Column("solver", Text, primary_key=True),
     Column("effort", Text, primary_key=True),
-    Column("workspace_limit_bytes", BigInteger, primary_key=True),  # -1 for no limit
-    Column("deterministic", Boolean, primary_key=True),
+    Column("limits", Text, primary_key=True),  # JSON with sorted keys
     Column("solver_version", Integer, nullable=False),
     Column("source_hash", Text, nullable=False),
     Column("compiler", Text, nullable=False),
@@ -126,6 +131,7 @@ results = Table(
     Column("time_us", Double),
     Column("workspace_bytes", BigInteger),
     Column("effort", Text),  # the greatest that was completed; NULL if none was, and for imported results
+    Column("complete", Boolean, nullable=False, server_default=true()),  # false until a find has ended
     Column("updated_at", Double, nullable=False),
     Column("tick", BigInteger, nullable=False, index=True),  # lets other processes find what has changed
 )
