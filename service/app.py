@@ -1,0 +1,40 @@
+"""The HTTP application."""
+
+from __future__ import annotations
+
+from importlib.metadata import version
+
+from fastapi import FastAPI
+
+from hipfind.service.context import Context
+from hipfind.service.errors import handle_errors
+from hipfind.service.guard import Guard
+from hipfind.service.metrics import Observed
+from hipfind.service.routes import find, system
+from hipfind.service.shortcut import Shortcut
+
+ROUTERS = (
+    find.router,
+    system.router,
+    system.root_router,
+)
+
+
+def create_app(context: Context) -> FastAPI:
+    app = FastAPI(
+        title="hipfind",
+        summary="For this problem on this GPU, which kernel is fastest and right, and how do I launch it?",
+        version=version("hipfind"),
+        docs_url=None,  # those pages load scripts from the network
+        redoc_url=None,
+        redirect_slashes=False,
+    )
+    app.state.context = context
+    handle_errors(app)
+    for router in ROUTERS:
+        app.include_router(router)
+    # The last one added sees a request first.
+    app.add_middleware(Shortcut, finds=context.finds)
+    app.add_middleware(Guard, settings=context.settings)
+    app.add_middleware(Observed, metrics=context.metrics)
+    return app

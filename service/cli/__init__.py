@@ -1,0 +1,45 @@
+"""The command line. A command imports what is slow inside its function, so that `--help` and `parse` start at once."""
+
+from __future__ import annotations
+
+import signal
+import sys
+from typing import Any
+
+import click
+
+from hipfind.kernels.errors import HipfindError
+from hipfind.service.cli import find, listing, parse, selftest, serve
+
+COMMANDS = (
+    serve.serve,
+    find.find,
+    parse.parse,
+    listing.devices,
+    listing.solvers,
+    selftest.selftest,
+)
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except HipfindError as error:
+            raise click.ClickException(str(error)) from None
+        except KeyboardInterrupt:
+            ctx.exit(128 + signal.SIGINT)
+
+
+@click.group(cls=_Commands, commands=COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="hipfind")
+def hipfind() -> None:
+    """Find the fastest right GPU kernel for a problem, and remember it.
+
+    Most options can also be set by a variable: --db by HIPFIND_DB, and so on.
+    """
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # unwinds, which ends child processes
+    hipfind(prog_name="hipfind")

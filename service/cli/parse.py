@@ -1,0 +1,39 @@
+"""hipfind parse."""
+
+from __future__ import annotations
+
+from typing import IO
+
+import click
+
+from hipfind.kernels.errors import HipfindError
+from hipfind.service.cli.options import Target, json_option, target_options
+from hipfind.service.cli.output import plain, print_json
+
+
+@click.command()
+@click.argument("file", type=click.File("rb"))
+@json_option
+@target_options()
+def parse(file: IO[bytes], as_json: bool, target: Target) -> None:
+    """Print the network config of each problem in a file.
+
+    FILE is a log or a list of problems in any spelling, or - for standard input. Lines that cannot be read are
+    reported by number, and do not stop the rest. It needs no perf db and no service.
+    """
+    from hipfind.service.parsing import spellings
+    from hipfind.solvers.workload import read_workload
+
+    workload = read_workload(file)
+    if not workload.entries:
+        raise HipfindError(plain(workload.why_empty()))
+    faults = [skip for skip in workload.skipped if skip.kind != "noise"]
+    if as_json:
+        problems = [spellings(entry.problem) | {"calls": entry.calls} for entry in workload.entries]
+        print_json({"problems": problems, "skipped": [{"line": skip.line, "reason": skip.reason} for skip in faults]})
+    else:
+        click.echo("\n".join(entry.problem.network_config for entry in workload.entries))
+    for skip in faults:
+        click.echo(plain(f"line {skip.line}: {skip.reason}"), err=True)
+    if unlisted := workload.skipped_counts.total() - workload.skipped_counts["noise"] - len(faults):
+        click.echo(f"and {unlisted} more lines were skipped", err=True)

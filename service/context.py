@@ -1,0 +1,75 @@
+"""The parts of one running service, opened and closed together."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from contextlib import ExitStack, closing
+from typing import Self
+
+from hipfind.kernels.cache import CodeCache
+from hipfind.perfdb.database import Database
+from hipfind.perfdb.demand import Demand
+from hipfind.perfdb.location import StoreError
+from hipfind.perfdb.store import Store
+from hipfind.service.answers import Answers
+from hipfind.service.code import CodeObjects
+from hipfind.service.devices import Devices
+from hipfind.service.finds import Finds
+from hipfind.service.measuring import Measurer
+from hipfind.service.metrics import Metrics
+from hipfind.service.settings import NO_DEVICE, Settings
+from hipfind.service.upkeep import Upkeep
+from hipfind.solvers.find import Finder
+
+_log = logging.getLogger(__name__)
+
+
+class Context:
+    """It needs no HTTP server. Closing it ends every thread and child process that it started."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.stopping = threading.Event()
+        """Set when the service stops taking requests. A route that streams without end must then finish."""
+        with ExitStack() as stack:
+            self._open(stack)
+            self._stack = stack.pop_all()
+
+    def _open(self, stack: ExitStack) -> None:
+        settings = self.settings
+        self.metrics = Metrics()
+        self.database = stack.enter_context(Database(settings.db))
+        self.store = Store(self.database)
+        self.demand = Demand(self.database)
+        stack.callback(self._save_demand)
+        cache = CodeCache(settings.cache_dir, settings.cache_bytes)
+        self.measurer = None
+        if settings.device != NO_DEVICE:
+            finder = Finder(settings.device, cache, settings.compile_jobs)
+            measurer = Measurer(self.store, finder, settings.limits.max_queued_finds, self.metrics.trials)
+            self.measurer = stack.enter_context(closing(measurer))
+            self.metrics.gauge("queued_finds", "Finds that wait for the device or run on it", lambda: measurer.queued)
+        self.devices = Devices(self.store, self.measurer, settings.device)
+        self.code = CodeObjects(self.store, cache, self.devices)
+        self.answers = Answers(self.devices, self.code)
+        self.finds = Finds(self.store, self.devices, self.answers, self.demand, self.metrics)
+        self.metrics.gauge("held_answer_bytes", "Stored answers held in memory", lambda: self.finds.memory.size_bytes)
+        if settings.background:
+            stack.enter_context(closing(Upkeep(self.store, self.devices, self.finds, self.demand)))
+
+    def _save_demand(self) -> None:
+        try:
+            self.demand.flush()
+        except StoreError as error:
+            _log.warning("the latest hit counts are lost: %s", error)
+
+    def close(self) -> None:
+        self.stopping.set()
+        self._stack.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,246 @@
+"""Answering a find in each mode: from memory, from the perf db, by a guess, or by measuring."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import anyio
+
+from hipfind.kernels.device import Device
+from hipfind.kernels.errors import HipfindError
+from hipfind.perfdb.demand import Demand
+from hipfind.perfdb.rows import device_key
+from hipfind.perfdb.store import Store
+from hipfind.perfdb.tables import OWN_LIBRARY
+from hipfind.service.answers import Answers
+from hipfind.service.devices import Devices
+from hipfind.service.errors import ApiError, BusyError, error_details
+from hipfind.service.measuring import Measurement, Priority
+from hipfind.service.memory import MAX_REQUEST_BYTES, Held, Memory
+from hipfind.service.metrics import Metrics
+from hipfind.service.models import Answer, FindTerms
+from hipfind.service.standing import Coverage, Standing
+from hipfind.solvers.find import RefusedError, refusal
+from hipfind.solvers.parse import Spelling, parse_problem
+from hipfind.solvers.problem import Problem
+from hipfind.solvers.trial import Trial
+
+T = TypeVar("T")
+
+Library = Callable[[Spelling, FindTerms], Answer]
+"""Answers for another library's solvers. It runs in a thread, and never measures."""
+
+_LOOKUP_THREADS = 4
+"""Looking up is mostly Python. With more threads, a crowd that asks for one problem would each build the answer."""
+
+
+@dataclass(frozen=True)
+class Ask:
+    """One problem of one request."""
+
+    spelling: Spelling
+    terms: FindTerms
+    may_measure: bool
+    priority: Priority = Priority.INTERACTIVE
+    key: Hashable | None = None
+    """What a repeat of the request can be recognised by."""
+
+
+@dataclass(frozen=True)
+class Pending:
+    """A find that waits for its measurement."""
+
+    ask: Ask
+    device: Device
+    measurement: Measurement
+    joined: bool
+    """Whether another request started it."""
+
+
+class Finds:
+    """Every answer is JSON, ready to send. The coroutines never block the event loop."""
+
+    def __init__(self, store: Store, devices: Devices, answers: Answers, demand: Demand, metrics: Metrics) -> None:
+        self.memory = Memory(store)
+        self.libraries: dict[str, Library] = {}
+        self._store = store
+        self._devices = devices
+        self._answers = answers
+        self._demand = demand
+        self._metrics = metrics
+        self._limiter = anyio.CapacityLimiter(_LOOKUP_THREADS)
+
+    def recall(self, key: Hashable) -> bytes | None:
+        """The stored answer to a request that has been seen before, if it still holds."""
+        held = self.memory.recall(key)
+        if held is None or (body := held.body) is None:
+            return None
+        self._demand.count(held.problem, held.subject, hit=True)
+        self._metrics.answers["stored"] += 1
+        return body
+
+    async def begin(self, ask: Ask) -> bytes | Pending:
+        return await self._in_thread(self._begin, ask)
+
+    async def finish(self, begun: bytes | Pending) -> bytes:
+        if isinstance(begun, bytes):
+            return begun
+        await asyncio.wrap_future(begun.measurement.done)
+        return await self._in_thread(self._conclude, begun)
+
+    async def batch(self, spellings: Sequence[Spelling], terms: FindTerms, may_measure: bool) -> list[bytes]:
+        """An answer or an error's details for each problem. All misses are queued before the first is waited for."""
+        terms_key = terms.model_dump_json()
+        keys = [(terms_key, each if isinstance(each, str) else json.dumps(each)) for each in spellings]
+        recalled = [self.recall(key) for key in keys]
+
+        def begin_the_rest() -> list[bytes | Pending]:
+            begun: list[bytes | Pending] = []
+            for spelling, key, body in zip(spellings, keys, recalled, strict=True):
+                short_key = key if len(key[1]) <= MAX_REQUEST_BYTES else None
+                try:
+                    begun.append(body or self._begin(Ask(spelling, terms, may_measure, Priority.BATCH, short_key)))
+                except HipfindError as error:
+                    begun.append(_failure(error))
+            return begun
+
+        if all(recalled):
+            return list(filter(None, recalled))
+        bodies = []
+        for begun in await anyio.to_thread.run_sync(begin_the_rest):
+            try:
+                bodies.append(await self.finish(begun))
+            except HipfindError as error:
+                bodies.append(_failure(error))
+        return bodies
+
+    def warm(self, network_config: str, key: str) -> None:
+        """Puts a problem's plain stored answer into memory before anyone asks for it."""
+        with suppress(HipfindError):
+            self._look_up(parse_problem(network_config), self._devices.resolve(key), FindTerms())
+
+    async def _in_thread(self, function: Callable[[Any], T], argument: object) -> T:
+        return await anyio.to_thread.run_sync(function, argument, limiter=self._limiter)
+
+    def _begin(self, ask: Ask) -> bytes | Pending:
+        terms = ask.terms
+        if terms.library != OWN_LIBRARY:
+            answer = self.libraries[terms.library](ask.spelling, terms)
+            self._metrics.answers[answer.source] += 1
+            return answer.body()
+        problem = parse_problem(ask.spelling)
+        if reason := problem.unsupported():
+            raise RefusedError(reason)
+        device = self._devices.resolve(terms.device)
+        found = self._look_up(problem, device, terms)
+        if found.held and not _suffices(found.coverage, terms):
+            self.memory.follow()  # another process may just have measured the rest
+            found = self._look_up(problem, device, terms)
+        if found.body and _suffices(found.coverage, terms):
+            self._count(problem, device, "stored")
+            self._remember(ask, found)
+            return found.body
+        if terms.mode == "fast":
+            return self._guess(ask, found)
+        if obstacle := self._obstacle(ask, problem, device):
+            if not found.body or terms.mode == "normal":
+                self._count(problem, device, None)
+                raise obstacle
+            self._count(problem, device, "stored")
+            note = f"some solvers have not been measured to this effort: {obstacle}"
+            return Answer.model_validate_json(found.body).model_copy(update={"note": note}).body()
+        measurement = self._devices.submit(device, problem, terms.measuring(), ask.priority)
+        return Pending(ask, device, measurement, joined=not measurement.claim())
+
+    def _conclude(self, pending: Pending) -> bytes:
+        problem, terms = pending.measurement.problem, pending.ask.terms
+        self.memory.follow()
+        found = self._look_up(problem, pending.device, terms)
+        # With no winner, this raises the error that gives each solver's reason.
+        body = found.body or self._answers.stored(problem, found.device, terms.ranking(), found.trials).body()
+        if _suffices(found.coverage, terms):
+            self._remember(pending.ask, found)
+        if pending.measurement.done.result() and (not pending.joined or terms.mode == "normal"):
+            self._count(problem, pending.device, "measured")
+            return body.replace(b'"stored"', b'"measured"', 1)  # `source` is an answer's first field
+        self._count(problem, pending.device, "stored")
+        return body
+
+    def _look_up(self, problem: Problem, device: Device, terms: FindTerms) -> _Found:
+        network_config, key, ranking = problem.network_config, device_key(device), terms.ranking()
+        if not terms.trials and (held := self.memory.get(network_config, key, ranking)) and (body := held.body):
+            return _Found(problem, device, held.coverage, body, held)
+        record = self._store.record(problem, key)
+        if not self._devices.is_local(device):
+            device = record.as_measured(device)
+        standing = Standing.of(record, device, ranking)
+        found = _Found(problem, device, standing.coverage, trials=standing.trials)
+        if not standing.coverage.has_winner:
+            return found
+        answer = self._answers.stored(problem, device, ranking, standing.trials)
+        if terms.trials:
+            return replace(found, body=answer.model_copy(update={"trials": standing.trials}).body())
+        body = answer.body()
+        held = Held(problem, (network_config, key, OWN_LIBRARY), standing.coverage, record.tick, body)
+        kept = self.memory.put(held, ranking)
+        return replace(found, body=body, held=kept if kept and kept.tick == held.tick else None)
+
+    def _guess(self, ask: Ask, found: _Found) -> bytes:
+        problem, device, terms = found.problem, found.device, ask.terms
+        answer = self._answers.guessed(problem, device, terms.ranking(), found.trials)
+        if terms.queue_miss and not self._obstacle(ask, problem, device):
+            with suppress(BusyError):
+                self._devices.submit(device, problem, terms.measuring(), Priority.BACKGROUND)
+        self._count(problem, device, answer.source)
+        return answer.body()
+
+    def _obstacle(self, ask: Ask, problem: Problem, device: Device) -> HipfindError | None:
+        """Why the problem cannot be measured for this request, or None."""
+        if not self._devices.is_attached(device):
+            return RefusedError(
+                f"the answer needs measuring, and neither the service nor a worker has a {device.name}:"
+                " use mode fast for a prediction, or start `hipfind worker` on a machine that has one"
+            )
+        if reason := refusal(problem, device):
+            return RefusedError(reason)
+        if not ask.may_measure:
+            return ApiError(403, "the answer needs measuring, and the token is read-only: use mode fast")
+        return None
+
+    def _remember(self, ask: Ask, found: _Found) -> None:
+        if ask.key is not None and found.held:
+            self.memory.remember(ask.key, found.held)
+
+    def _count(self, problem: Problem, device: Device, source: str | None) -> None:
+        """`source` is None for a find that was refused."""
+        if source:
+            self._metrics.answers[source] += 1
+        if self._devices.is_known(device):  # a mistyped name must not become a device
+            subject = problem.network_config, device_key(device), OWN_LIBRARY
+            self._demand.count(problem, subject, hit=source == "stored")
+
+
+@dataclass(frozen=True)
+class _Found:
+    """What is stored on a problem under one caller's limits."""
+
+    problem: Problem
+    device: Device
+    coverage: Coverage
+    body: bytes | None = None
+    held: Held | None = None
+    trials: Sequence[Trial] = ()
+    """Left out where the answer came from memory."""
+
+
+def _suffices(coverage: Coverage, terms: FindTerms) -> bool:
+    return coverage.has_winner if terms.mode == "fast" else coverage.answers(terms.measuring())
+
+
+def _failure(error: HipfindError) -> bytes:
+    return error_details(error).model_dump_json().encode()

@@ -1,0 +1,54 @@
+"""Whether what is stored on a problem answers a find, and which solvers must still be measured if it does not."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from hipfind.kernels.device import Device
+from hipfind.perfdb.records import Record, Search, limits_of
+from hipfind.solvers.find import FindOptions, rank, shortlist, unsettled
+from hipfind.solvers.trial import Trial
+
+
+@dataclass(frozen=True, slots=True)
+class Coverage:
+    """How far each solver has been measured under one caller's limits. It is small enough to keep in memory."""
+
+    has_winner: bool
+    applicable: frozenset[str]
+    dynamic: frozenset[str]
+    unsettled: frozenset[str]
+    searches: tuple[Search, ...]
+
+    def open_solvers(self, options: FindOptions) -> frozenset[str]:
+        wanted = self.dynamic if options.dynamic_only else self.applicable
+        if options.remeasure:
+            return wanted
+        limits = limits_of(options)
+        searched = {search.solver for search in self.searches if search.covers(options.effort, limits)}
+        return wanted - (searched - self.unsettled)
+
+    def answers(self, options: FindOptions) -> bool:
+        return self.has_winner and not options.remeasure and not self.open_solvers(options)
+
+
+@dataclass(frozen=True)
+class Standing:
+    trials: list[Trial]
+    """The current ones, whatever the caller's limits."""
+    coverage: Coverage
+
+    @classmethod
+    def of(cls, record: Record, device: Device, options: FindOptions) -> Standing:
+        """A caller who measures dynamic solvers only is still given a static one that is already stored."""
+        problem, options = record.problem, replace(options, dynamic_only=False)
+        trials = record.current_trials(device)
+        solvers = {each.solver.id: each.solver for each in shortlist(problem, device, options)[0]}
+        coverage = Coverage(
+            has_winner=bool(rank(trials, options)),
+            applicable=frozenset(solvers),
+            dynamic=frozenset(name for name, solver in solvers.items() if solver.dynamic),
+            unsettled=unsettled(problem, device, options, trials),
+            searches=tuple(record.current_searches(device, trials)),
+        )
+        return cls(trials, coverage)

@@ -1,0 +1,60 @@
+"""Services for tests: inside the test's process, or as a real `hipfind serve`."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+import httpx
+
+from hipfind.service.context import Context
+from hipfind.service.server import private_service
+from hipfind.service.settings import Settings
+
+HIPFIND = [sys.executable, "-m", "hipfind.service.cli"]
+
+
+@contextmanager
+def service(db, **settings):
+    """An httpx client of a service in this process, on the cpu device. Its `context` holds the service's parts."""
+    with Context(Settings(db=str(db), **{"device": "cpu", **settings})) as context, private_service(context) as http:
+        http.context = context
+        yield http
+
+
+@contextmanager
+def served(db, *flags, command=HIPFIND, **popen):
+    """An httpx client of a `hipfind serve` on a free port. It has `process`, and `log()` for the events so far."""
+    log_path = db.with_suffix(".log") if hasattr(db, "with_suffix") else popen.pop("log_path")
+    arguments = ["serve", "--db", str(db), "--port", "0", "--device", "cpu", "--log-format", "json", *flags]
+    with log_path.open("w") as log_file:
+        process = subprocess.Popen([*command, *arguments], stderr=log_file, **popen)
+
+    def log():
+        return [json.loads(line) for line in log_path.read_text().splitlines(True) if line.endswith("}\n")]
+
+    def url():
+        assert process.poll() is None, log_path.read_text()
+        return next((event["message"].split()[-1] for event in log() if "serving on" in event["message"]), None)
+
+    try:
+        with httpx.Client(base_url=wait_for(url), timeout=120, trust_env=False, verify=False) as http:
+            http.process, http.log = process, log
+            yield http
+    finally:
+        process.send_signal(signal.SIGTERM)
+        try:
+            process.wait(60)
+        finally:
+            process.kill()
+
+
+def wait_for(condition, timeout_s=120):
+    """The condition's first true value."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still waiting after {timeout_s} s"
+        time.sleep(0.02)
+    return value
