@@ -39,6 +39,11 @@ class Target:
     def max_grid(self) -> tuple[int, int, int]:
         return (2**31 - 1, 65535, 65535)
 
+    @property
+    def has_group_product(self) -> bool:
+        """Whether four waves that share an operand multiply as one, as in the platform's matrix_group.h."""
+        return self.arch == "sm90"
+
     def launch_fault(self, grid: tuple[int, int, int], block: tuple[int, int, int], lds_bytes: int) -> str | None:
         """Why such a launch cannot run on this target, or None."""
         if block[0] * block[1] * block[2] > self.max_block:

@@ -7,7 +7,7 @@
     extern "C" __global__ void __launch_bounds__(threads, blocks) name(__VA_ARGS__)
 #include "types.h"
 
-extern __shared__ __align__(128) hf::u8 hf_dynamic_lds[];
+extern __shared__ __align__(1024) hf::u8 hf_dynamic_lds[];
 
 #if __CUDA_ARCH__ < 800
 #include "portable.h"

@@ -1,0 +1,138 @@
+// Implicit GEMM, in every direction: out[first][second] = sum over depth of a[first][depth] * b[second][depth].
+//
+//                             first    second    depth    a       b        out
+//     forward, backward data  pixel    channel   window   image   filter   result
+//     WEIGHT_GRADIENT         window   channel   pixel    image   result   filter
+//
+// A block computes a TILE_M x TILE_N tile over its share of the depth. With more than one share (gridDim.y) it leaves
+// fp32 partial sums, which `sum_splits` adds in a fixed order.
+#include "tile/write_sums.h"
+#include "igemm_loader.h"
+
+constexpr AxisName first_axis = WEIGHT_GRADIENT ? Window : Pixel, depth_axis = WEIGHT_GRADIENT ? Pixel : Window;
+constexpr Role b_role = WEIGHT_GRADIENT ? Result : Filter, out_role = WEIGHT_GRADIENT ? Filter : Result;
+constexpr int threads = WAVES_M * WAVES_N * HF_WAVE, wave_m = TILE_M / WAVES_M, wave_n = TILE_N / WAVES_N;
+
+using TileA = LdsTile<T, TILE_M, TILE_K, A_LINE_MAJOR, A_LINE_MAJOR ? wave_m : TILE_K>;
+using TileB = LdsTile<T, TILE_N, TILE_K, B_LINE_MAJOR, B_LINE_MAJOR ? wave_n : TILE_K>;
+using Sums = Product<T, 1, wave_m / 16, wave_n / 16, A_LINE_MAJOR, TileB, WAVES_M>;
+
+#if DYNAMIC
+#define SHAPE_ARGUMENTS , Sizes sizes, Strides strides
+#define GIVEN_SHAPE Shape{sizes, strides, {}, {}}
+#else
+#define SHAPE_ARGUMENTS
+#define GIVEN_SHAPE Shape{Sizes{SIZES}, Strides{STRIDES}, {}, {}}
+#endif
+
+// Which tile of which group and phase. Tiles that read the same part of the image come together, to meet in L2.
+struct Block {
+    int first, second, group;
+
+    HF_DEVICE Block(Shape& shape, unsigned number) {
+        const unsigned seconds = hf::ceil_div(shape.channels, TILE_N), phases = shape.phase_count();
+        second = number % seconds * TILE_N;
+        number /= seconds;
+        if (PHASED) shape.enter_phase(number % phases);
+        number /= phases;
+        group = number % shape.groups;
+        first = number / shape.groups * TILE_M;
+    }
+};
+
+template <AxisName Name>
+HF_DEVICE Spot<INDEX> out_spot(const Shape& shape, int index) {
+    const Place place = shape.place<out_role, Name>(index);
+    return {place.offset, index < shape.count<Name>() && place.room > 0};
+}
+
+// A tile of partial sums is contiguous the same way as the output.
+HF_DEVICE int partial_index(int first, int second) {
+    return OUT_ALONG_FIRST ? second * TILE_M + first : first * TILE_N + second;
+}
+
+HF_KERNEL_FITTING(igemm, threads, RESIDENT, const T* __restrict__ a, const T* __restrict__ b, void* __restrict__ out
+                  SHAPE_ARGUMENTS) {
+    Shape shape = GIVEN_SHAPE;
+    const Block block(shape, blockIdx.x);
+    Loader<Image, first_axis, depth_axis, TileA, threads, A_WIDTH, A_GATHERED> load_a(shape, a, block.group, block.first);
+    Loader<b_role, Channel, depth_axis, TileB, threads, B_WIDTH, B_GATHERED> load_b(shape, b, block.group, block.second);
+
+    const unsigned stages = hf::ceil_div(shape.count<depth_axis>(), TILE_K);
+    const unsigned splits = SPLIT ? gridDim.y : 1, split = SPLIT ? blockIdx.y : 0;
+    const int first_stage = split * (stages / splits) + hf::min(split, stages % splits);
+    const int own_stages = stages / splits + (split < stages % splits);
+
+    const int own_m = hf::wave() % WAVES_M * wave_m, own_n = hf::wave() / WAVES_M % WAVES_N * wave_n;
+    const auto tile_b = [](int buffer) { return hf::lds<T>() + buffer * (TileA::elements + TileB::elements); };
+    const auto tile_a = [&](int buffer) { return tile_b(buffer) + TileB::elements; };
+    Sums product;
+    run_pipeline<STAGES, TILE_K / Sums::Op::depth>(
+        product, own_stages,
+        [&](int stage, int buffer) {
+            load_a.start(shape, tile_a(buffer), (first_stage + stage) * TILE_K);
+            load_b.start(shape, tile_b(buffer), (first_stage + stage) * TILE_K);
+        },
+        [&](int buffer) {
+            load_a.finish(tile_a(buffer));
+            load_b.finish(tile_b(buffer));
+        },
+        [&](int buffer, int step) {
+            const int depth = step * Sums::Op::depth;
+            const T* own = tile_a(buffer) + TileA::index(0, 0, own_m, 0);
+            const auto at = [&](int row, int i, int k) { return own + TileA::index(i, k, row * 16, depth); };
+            product.step(0, at, tile_b(buffer), own_n, depth);
+        });
+
+    if (SPLIT && (!DYNAMIC || splits > 1)) {
+        float* partials = static_cast<float*>(out) + (hf::i64(blockIdx.x) * splits + split) * (TILE_M * TILE_N);
+        HF_UNROLL for (int row = 0; row < Sums::rows; ++row)
+            HF_UNROLL for (int r = 0; r < Sums::columns * Sums::results; ++r) {
+                const int first = own_m + row * 16 + Sums::Op::first(r % Sums::results);
+                const int second = own_n + r / Sums::results * 16 + Sums::Op::second(r % Sums::results);
+                partials[partial_index(first, second)] = product.sums[0][row][r];
+            }
+    } else {
+        write_sums<OUT_ALONG_FIRST, OUT_WIDTH, 1>(
+            product, 0, static_cast<T*>(out) + block.group * shape.of<out_role>().group,
+            [&](int i) { return out_spot<first_axis>(shape, block.first + own_m + i); },
+            [&](int j) { return out_spot<Channel>(shape, block.second + own_n + j); });
+    }
+}
+
+#if SPLIT
+constexpr int sum_threads = 256, quads = TILE_M * TILE_N / 4;
+
+// Grid: the tiles, by as many blocks as cover a tile. `teams` threads, a power of two, share each four outputs.
+HF_KERNEL(sum_splits, sum_threads, const float* __restrict__ partials, T* __restrict__ out, int splits, int teams
+          SHAPE_ARGUMENTS) {
+    __shared__ hf::Vec<float, 4> shares[sum_threads];
+    const int width = sum_threads / teams, team = threadIdx.x / width, quad = blockIdx.y * width + threadIdx.x % width;
+    const float* own = partials + hf::i64(blockIdx.x) * splits * (4 * quads) + 4 * hf::min(quad, quads - 1);
+    hf::Vec<float, 4> total{};
+    for (int split = team; split < splits; split += 4 * teams) {
+        hf::Vec<float, 4> parts[4];
+        HF_UNROLL for (int i = 0; i < 4; ++i)
+            parts[i] = hf::load_if<4>(split + i * teams < splits, own + hf::i64(split + i * teams) * (4 * quads));
+        HF_UNROLL for (int e = 0; e < 4; ++e) total[e] += (parts[0][e] + parts[1][e]) + (parts[2][e] + parts[3][e]);
+    }
+    shares[threadIdx.x] = total;
+    __syncthreads();
+    if (team > 0 || quad >= quads) return;
+    for (int other = 1; other < teams; ++other)
+        HF_UNROLL for (int e = 0; e < 4; ++e) total[e] += shares[other * width + threadIdx.x][e];
+
+    Shape shape = GIVEN_SHAPE;
+    const Block block(shape, blockIdx.x);
+    constexpr int length = OUT_ALONG_FIRST ? TILE_M : TILE_N, run = hf::min(OUT_WIDTH, 4);
+    HF_UNROLL for (int e = 0; e < 4; e += run) {
+        const int along = quad * 4 % length + e, across = quad * 4 / length;
+        const auto first = out_spot<first_axis>(shape, block.first + (OUT_ALONG_FIRST ? along : across));
+        const auto second = out_spot<Channel>(shape, block.second + (OUT_ALONG_FIRST ? across : along));
+        hf::Vec<float, run> values;
+        HF_UNROLL for (int i = 0; i < run; ++i) values[i] = total[e + i];
+        if (first.inside && second.inside)
+            hf::store(out + (block.group * shape.of<out_role>().group + first.offset + second.offset), hf::convert<T>(values));
+    }
+}
+#endif

@@ -1,0 +1,120 @@
+// A convolution as a matrix product over three axes, each a mixed-radix number:
+//
+//     pixel (n, d, h, w)        window (z, y, x, c) or, with CHANNELS_OUTER, (c, z, y, x)        channel (k)
+//
+// The image is indexed by pixel and window, the filter by channel and window, and the result by pixel and channel.
+// An element's offset is a sum of two parts, one from each of its axes. solvers/conv/gemm_view.py fills in the structs.
+
+struct Axis {
+    int count;
+    hf::Divisor radix[3];  // of all digits but the slowest
+    int fastest;           // the fastest digit's true length; its radix may be padded
+};
+
+// One spatial dimension. The image is read at pixel * image_step + tap * tap_step + origin.
+struct Dimension {
+    int image_length, image_step, tap_step, origin;
+    int checked;  // whether that can fall outside the image
+    // For backward data with a stride, where each phase (result coordinate mod stride) is a product of its own.
+    int phases, filter_step, dilation, filter_length, result_length;
+};
+
+struct Sizes {
+    int groups, channels;
+    Axis pixels, window;
+    Dimension dimensions[3];
+};
+
+// `outer` is the stride of n in the image and the result, and of k in the filter.
+struct TensorStrides { INDEX group, outer, channel, spatial[3]; };
+struct Strides { TensorStrides image, filter, result; };
+
+enum Role { Image, Filter, Result };
+enum AxisName { Pixel, Window, Channel };
+
+// One axis's part of an element's position.
+struct Place {
+    INDEX offset;
+    int room;   // how many elements exist from here on along the fastest digit
+    int at[3];  // its part of the image's coordinates
+};
+
+struct Shape : Sizes {
+    Strides strides;
+    int phase[3], first_tap[3];
+
+    HF_DEVICE int phase_count() const {
+        return PHASED ? dimensions[0].phases * dimensions[1].phases * dimensions[2].phases : 1;
+    }
+
+    // Keeps only the taps that reach results of one phase, so that no zeros are multiplied.
+    HF_DEVICE void enter_phase(int number) {
+        int taps[3];
+        HF_UNROLL for (int j = 2; j >= 0; --j) {
+            Dimension& dim = dimensions[j];
+            phase[j] = number % dim.phases;
+            number /= dim.phases;
+            int tap = 0, reach = phase[j] + dim.origin;
+            for (; tap < dim.filter_step && reach % dim.phases; ++tap) reach -= dim.dilation;
+            const bool any = tap < hf::min(dim.filter_step, dim.filter_length);
+            taps[j] = any ? hf::ceil_div(dim.filter_length - tap, dim.filter_step) : 0;
+            first_tap[j] = tap;
+            dim.origin = reach / dim.phases;
+        }
+        window.count = taps[0] * taps[1] * taps[2] * window.radix[2];
+        window.radix[0] = divisor_of(hf::max(taps[1], 1));
+        window.radix[1] = divisor_of(hf::max(taps[2], 1));
+    }
+
+    static HF_DEVICE hf::Divisor divisor_of(int value) {
+        int shift = 0;
+        while (1u << shift < unsigned(value)) ++shift;
+        return {value, int((hf::u64((1u << shift) - value) << 32) / value + 1), shift};
+    }
+
+    template <AxisName Name>
+    HF_DEVICE int count() const { return Name == Pixel ? pixels.count : Name == Window ? window.count : channels; }
+
+    template <Role Of>
+    HF_DEVICE const TensorStrides& of() const {
+        return Of == Image ? strides.image : Of == Filter ? strides.filter : strides.result;
+    }
+
+    template <Role Of, AxisName Name>
+    HF_DEVICE Place place(int index) const {
+        const TensorStrides& stride = of<Of>();
+        if constexpr (Name == Channel) return {index * (Of == Filter ? stride.outer : stride.channel), channels - index, {}};
+        const Axis& axis = Name == Pixel ? pixels : window;
+        int digits[4];
+        HF_UNROLL for (int i = 3; i > 0; --i) {
+            // With a static shape the compiler knows the divisor, and learns more from a plain division.
+            const int rest = DYNAMIC || (PHASED && Name == Window && i < 3) ? axis.radix[i - 1].divide(index)
+                                                                            : unsigned(index) / unsigned(axis.radix[i - 1]);
+            digits[i] = index - rest * axis.radix[i - 1];
+            index = rest;
+        }
+        digits[0] = index;
+
+        constexpr int spatial = Name == Pixel || CHANNELS_OUTER;
+        Place place{digits[spatial ? 0 : 3] * (Name == Pixel ? stride.outer : stride.channel), axis.fastest - digits[3], {}};
+        HF_UNROLL for (int j = 0; j < 3; ++j) {
+            const Dimension& dim = dimensions[j];
+            int at = digits[spatial + j];
+            if (Of == Image) at = Name == Pixel ? at * dim.image_step + dim.origin : at * dim.tap_step;
+            if (PHASED && Of == Filter) at = at * dim.filter_step + first_tap[j];
+            if (PHASED && Of == Result) at = at * dim.phases + phase[j];
+            if (PHASED && Of == Result && at >= dim.result_length) place.room = 0;
+            place.at[j] = at;
+            place.offset += at * stride.spatial[j];
+        }
+        return place;
+    }
+
+    HF_DEVICE bool in_image(const Place& a, const Place& b) const {
+        bool inside = true;
+        HF_UNROLL for (int j = 0; j < 3; ++j)
+            if (DYNAMIC || dimensions[j].checked)
+                inside &= unsigned(a.at[j] + b.at[j]) < unsigned(dimensions[j].image_length);
+        return inside;
+    }
+};

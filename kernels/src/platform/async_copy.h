@@ -1,0 +1,127 @@
+// Copies from global memory to LDS that overlap with computing.
+//
+// A thread calls `start` on each copy, `commit_copies` to close a batch, and `finish` on each copy as late as it can.
+// The data is in LDS after `finish` and a `wait_copies` that covers its batch; other threads see it after a barrier.
+// Where the hardware has no such copy, the data waits in registers between `start` and `finish`.
+namespace hf {
+
+#if HF_MATRIX_MMA && HF_NVIDIA
+constexpr bool has_async_copy = true;
+
+HF_DEVICE u32 lds_address(const void* at) { return u32(__cvta_generic_to_shared(at)); }
+
+template <int Bytes>
+HF_DEVICE void copy_async(void* to, const void* from, bool wanted) {
+    if constexpr (Bytes == 16)
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                     :: "r"(lds_address(to)), "l"(from), "r"(wanted ? 16 : 0));
+    else
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
+                     :: "r"(lds_address(to)), "l"(from), "n"(Bytes), "r"(wanted ? Bytes : 0));
+}
+
+HF_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
+
+// Waits until at most `Pending` of this thread's batches are in flight.
+template <int Pending>
+HF_DEVICE void wait_copies() {
+    asm volatile("cp.async.wait_group %0;" :: "n"(Pending) : "memory");
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // wgmma reads LDS by another path
+#endif
+}
+
+#elif HF_MATRIX_MMA
+// The cpu in NVIDIA's form. A copy spoils its destination at once and lands only when waited for, the two extremes
+// that a GPU allows, so that a missing wait or barrier gives a wrong result.
+constexpr bool has_async_copy = true;
+
+static struct CopyQueue {
+    static constexpr unsigned size = 512;
+    struct { void* to; const void* from; int bytes; unsigned batch; } copies[size];
+    unsigned started, landed, batches;
+} copy_queues[fibers::most_threads];
+
+template <int Bytes>
+inline void copy_async(void* to, const void* from, bool wanted) {
+    CopyQueue& queue = copy_queues[fibers::current];
+    if (queue.started - queue.landed == queue.size) fibers::fail("too many copies in flight");
+    check_aligned(to, Bytes);
+    if (wanted) check_aligned(from, Bytes);
+    __builtin_memset(to, 0xff, Bytes);
+    queue.copies[queue.started++ % queue.size] = {to, wanted ? from : nullptr, Bytes, queue.batches};
+}
+
+inline void commit_copies() { ++copy_queues[fibers::current].batches; }
+
+template <int Pending>
+inline void wait_copies() {
+    CopyQueue& queue = copy_queues[fibers::current];
+    for (; queue.landed != queue.started; ++queue.landed) {
+        const auto& copy = queue.copies[queue.landed % queue.size];
+        if (queue.batches - copy.batch <= Pending) return;
+        if (copy.from) __builtin_memcpy(copy.to, copy.from, copy.bytes);
+        else __builtin_memset(copy.to, 0, copy.bytes);
+    }
+}
+
+#else
+constexpr bool has_async_copy = false;
+template <int Bytes> HF_DEVICE void copy_async(void*, const void*, bool) {}
+HF_DEVICE void commit_copies() {}
+template <int Pending> HF_DEVICE void wait_copies() {}
+#endif
+
+// One copy of `Count` elements, 16 bytes at most. One that is not `wanted` reads nothing and writes zeros.
+template <class Elem, int Count>
+struct Copy {
+    static constexpr bool async = has_async_copy && sizeof(Elem) * Count >= 4;
+    Vec<Elem, Count> held;
+
+    HF_DEVICE void start(Elem* to, const Elem* from, bool wanted) {
+        if constexpr (async) copy_async<sizeof(Elem) * Count>(to, from, wanted);
+        else held = load_if<Count>(wanted, from);
+    }
+
+    HF_DEVICE void finish(Elem* to) const {
+        if constexpr (!async) store(to, held);
+    }
+};
+
+// The same for elements that lie apart. Each waits in a register of its own: packing them would wait for the loads.
+template <class Elem, int Count>
+struct Gather {
+    u32 held[Count];
+
+    HF_DEVICE void start(int element, const Elem* from, bool wanted) {
+        held[element] = 0;
+        if (wanted) held[element] = *reinterpret_cast<const Word<sizeof(Elem)>*>(from);
+    }
+
+    HF_DEVICE void finish(Elem* to) const {
+        if constexpr (sizeof(Elem) == 4 || Count == 1) {
+            Vec<Word<sizeof(Elem)>, Count> words;
+            HF_UNROLL for (int i = 0; i < Count; ++i) words[i] = held[i];
+            store(to, bit_cast<Vec<Elem, Count>>(words));
+        } else {
+            Vec<u32, Count / 2> pairs;
+            HF_UNROLL for (int i = 0; i < Count / 2; ++i) pairs[i] = held[2 * i] + (held[2 * i + 1] << 16);
+            store(reinterpret_cast<u32*>(to), pairs);
+        }
+    }
+};
+
+// Orders the LDS accesses of one wave's lanes, as __syncthreads does those of a block.
+HF_DEVICE void sync_wave() {
+#if HF_NVIDIA
+    __syncwarp();
+#elif HF_AMD
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+    __builtin_amdgcn_wave_barrier();
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+#else
+    fibers::wave_collective(nullptr, [](void**) {});
+#endif
+}
+
+}  // namespace hf

@@ -1,0 +1,68 @@
+// The matrix instructions on the cpu. Which lane holds which element is written out here a second time, from the
+// instruction sets' own tables, so that a slip in matrix.h gives a wrong result here as it would on the GPU.
+namespace hf::matrix {
+
+struct Cell { int row, column; };
+
+// D[row][column] += A[row][k] * B[k][column]. Each function places a lane's element i.
+#if HF_MATRIX_MMA
+inline Cell cell_of_a(int lane, int i) { return {lane / 4 + (i & 2) * 4, lane % 4 * 2 + (i & 1) + (i & 4) * 2}; }
+inline Cell cell_of_b(int lane, int i) { return {lane % 4 * 2 + (i & 1) + (i & 2) * 4, lane / 4 + (i & 4) * 2}; }
+inline Cell cell_of_d(int lane, int i) { return cell_of_a(lane, i); }
+#elif HF_MATRIX_WMMA_GFX11
+inline Cell cell_of_a(int lane, int i) { return {lane % 16, i}; }
+inline Cell cell_of_b(int lane, int i) { return {i, lane % 16}; }
+inline Cell cell_of_d(int lane, int i) { return {2 * i + lane / 16, lane % 16}; }
+#else
+inline Cell cell_of_a(int lane, int i) { return {lane % 16, held * (lane / 16) + i}; }
+inline Cell cell_of_b(int lane, int i) { return {held * (lane / 16) + i, lane % 16}; }
+inline Cell cell_of_d(int lane, int i) { return cell_of_b(lane, i); }
+#endif
+
+template <class Half>
+inline void instruction(float* sums, const Registers& a, const Registers& b) {
+    struct Post { float* sums; const Half *a, *b; };
+    Post mine{sums, reinterpret_cast<const Half*>(&a), reinterpret_cast<const Half*>(&b)};
+    fibers::wave_collective(&mine, [](void** lanes) {
+        using Floats = float __attribute__((vector_size(16)));
+        Post** posts = reinterpret_cast<Post**>(lanes);
+        float left[16][16];
+        Floats right[16][4], product[16][4] = {};
+        for (int lane = 0; lane < HF_WAVE; ++lane) {
+            if (!posts[lane]) fibers::fail("a lane is missing from a matrix instruction");
+            for (int i = 0; i < held; ++i) {
+                const Cell in_a = cell_of_a(lane, i), in_b = cell_of_b(lane, i);
+                left[in_a.row][in_a.column] = widen(posts[lane]->a[i]);
+                right[in_b.row][in_b.column / 4][in_b.column % 4] = widen(posts[lane]->b[i]);
+            }
+        }
+        for (int row = 0; row < 16; ++row)
+            for (int k = 0; k < 16; ++k)
+                for (int part = 0; part < 4; ++part) product[row][part] += left[row][k] * right[k][part];
+        for (int lane = 0; lane < HF_WAVE; ++lane)
+            for (int i = 0; i < results; ++i) {
+                const Cell in_d = cell_of_d(lane, i);
+                posts[lane]->sums[i] += product[in_d.row][in_d.column / 4][in_d.column % 4];
+            }
+    });
+}
+
+#if HF_MATRIX_MMA
+// ldmatrix: lanes 8q to 8q + 7 name the rows of quarter q, and every lane gets two elements of each quarter.
+template <bool Transposed>
+inline Registers load_quarters(const void* row) {
+    struct Post { const u16* row; Vec<u16, 8> got; } mine{static_cast<const u16*>(row)};
+    check_aligned(row, 16);
+    fibers::wave_collective(&mine, [](void** lanes) {
+        Post** posts = reinterpret_cast<Post**>(lanes);
+        for (int lane = 0; lane < 32; ++lane)
+            for (int i = 0; i < 8; ++i) {
+                const int across = lane / 4, along = lane % 4 * 2 + i % 2;
+                posts[lane]->got[i] = posts[i / 2 * 8 + (Transposed ? along : across)]->row[Transposed ? across : along];
+            }
+    });
+    return bit_cast<Registers>(mine.got);
+}
+#endif
+
+}  // namespace hf::matrix

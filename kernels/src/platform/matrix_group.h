@@ -1,0 +1,71 @@
+// Four waves that share their second operand can multiply as one group, which reads it straight from LDS and runs
+// while the waves go on. Only Hopper has this (wgmma); elsewhere `has_group_product` is false.
+#include "matrix.h"
+
+namespace hf::matrix {
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr bool has_group_product = true;
+
+// How the hardware finds 16 deep of a swizzled tile (tile/lds_tile.h) that starts at `tile`, from a line and depth on.
+template <class Tile>
+HF_DEVICE u64 describe(const void* tile, int line, int depth) {
+    constexpr u64 swizzle = Tile::row_bytes == 128 ? 1 : Tile::row_bytes == 64 ? 2 : 3;
+    constexpr u64 next_panel = Tile::line_major ? Tile::panel_bytes : 16, next_rows = 8 * Tile::row_bytes;
+    const u32 start = (lds_address(tile) & 0x3ffff) / 16 + Tile::plain_bytes(line, depth) / 16;
+    return swizzle << 62 | next_rows / 16 << 32 | u32(start + (next_panel / 16 << 16));
+}
+
+#define HF_SUMS_8(i)                                                                                    \
+    "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), "+f"(sums[i + 4]), "+f"(sums[i + 5]), \
+        "+f"(sums[i + 6]), "+f"(sums[i + 7])
+#define HF_SUMS_16(i) HF_SUMS_8(i), HF_SUMS_8(i + 8)
+#define HF_SUMS_32(i) HF_SUMS_16(i), HF_SUMS_16(i + 16)
+#define HF_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define HF_NAMES_16 HF_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define HF_NAMES_32 HF_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define HF_NAMES_64                                                                            \
+    HF_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+                ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define HF_WGMMA_OF(type, lines, names, ...)                                                          \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" lines "k16.f32." type "." type " {" names ";"    \
+                 : __VA_ARGS__                                                                        \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(second), "n"(int(Tile::line_major)))
+#define HF_WGMMA(...)                                         \
+    {                                                         \
+        if constexpr (same<Half, f16>) HF_WGMMA_OF("f16", __VA_ARGS__); \
+        else HF_WGMMA_OF("bf16", __VA_ARGS__);                \
+    }
+
+// Starts adding, to `Lines / 16` neighbouring tiles of sums, this wave's fragment times that many lines of `tile`.
+template <class Half, class Tile, int Lines>
+HF_DEVICE void group_multiply(float* sums, const Registers& a, const void* tile, int line, int depth) {
+    constexpr int now = Lines >= 128 ? 128 : Lines >= 64 ? 64 : Lines >= 32 ? 32 : 16;
+    const u64 second = describe<Tile>(tile, line, depth);
+    if constexpr (now == 16) HF_WGMMA("16", HF_NAMES_8 "}, {%8, %9, %10, %11}, %12, 1, 1, 1, %13", HF_SUMS_8(0))
+    if constexpr (now == 32) HF_WGMMA("32", HF_NAMES_16 "}, {%16, %17, %18, %19}, %20, 1, 1, 1, %21", HF_SUMS_16(0))
+    if constexpr (now == 64) HF_WGMMA("64", HF_NAMES_32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, %37", HF_SUMS_32(0))
+    if constexpr (now == 128)
+        HF_WGMMA("128", HF_NAMES_64 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, %69", HF_SUMS_32(0), HF_SUMS_32(32))
+    if constexpr (Lines > now) group_multiply<Half, Tile, Lines - now>(sums + now / 2, a, tile, line + now, depth);
+}
+
+HF_DEVICE void open_group_batch() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+HF_DEVICE void close_group_batch() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int Pending>
+HF_DEVICE void wait_group_batches() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(Pending) : "memory"); }
+
+// Keeps the compiler from moving a use of a sum across the waits above.
+HF_DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum) :: "memory"); }
+
+#else
+constexpr bool has_group_product = false;
+template <class Half, class Tile, int Lines> HF_DEVICE void group_multiply(float*, const Registers&, const void*, int, int) {}
+HF_DEVICE void open_group_batch() {}
+HF_DEVICE void close_group_batch() {}
+template <int Pending> HF_DEVICE void wait_group_batches() {}
+HF_DEVICE void pin(float&) {}
+#endif
+
+}  // namespace hf::matrix

@@ -1,0 +1,36 @@
+// NVIDIA's fragment load, and the 16 x 16 x 16 product as two of its m16n8k16 instructions.
+#if HF_MATRIX_MMA
+namespace hf::matrix {
+
+#define HF_LDMATRIX(transpose)                                                             \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" transpose ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+                 : "=r"(got[0]), "=r"(got[1]), "=r"(got[2]), "=r"(got[3]) : "r"(lds_address(row)) : "memory")
+
+template <bool Transposed>
+HF_DEVICE Registers load_quarters(const void* row) {
+    Registers got;
+    if constexpr (Transposed) HF_LDMATRIX(".trans");
+    else HF_LDMATRIX("");
+    return got;
+}
+
+#define HF_MMA(type)                                                                                        \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                      \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                   \
+        : "+f"(sums[4 * half]), "+f"(sums[4 * half + 1]), "+f"(sums[4 * half + 2]), "+f"(sums[4 * half + 3]) \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[2 * half]), "r"(b[2 * half + 1]))
+
+template <class Half>
+HF_DEVICE void instruction(float* sums, const Registers& a, const Registers& b) {
+    HF_UNROLL for (int half = 0; half < 2; ++half) {
+        if constexpr (same<Half, f16>) HF_MMA("f16");
+        else HF_MMA("bf16");
+    }
+}
+
+}  // namespace hf::matrix
+#else
+namespace hf::matrix {
+template <class Half> HF_DEVICE void instruction(float*, const Registers&, const Registers&) {}
+}
+#endif

@@ -1,0 +1,259 @@
+"""A convolution as the matrix product of `kernels/src/conv/igemm_shape.h`, and how each tensor is best accessed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from itertools import chain
+from math import gcd, prod
+from typing import Literal, NamedTuple
+
+from hipfind.kernels.dtypes import DType
+from hipfind.kernels.tensor import Tensor
+from hipfind.solvers.conv.geometry import Geometry
+from hipfind.solvers.conv.tiling import ACCESS_BYTES
+from hipfind.solvers.plan import ceil_div, divisor, index_type, round_up
+
+Role = Literal["image", "filter", "result"]
+Axis = Literal["pixel", "window", "channel"]
+_AXES: dict[Role, tuple[Axis, Axis]] = {
+    "image": ("window", "pixel"),
+    "filter": ("window", "channel"),
+    "result": ("channel", "pixel"),
+}
+"""A tensor's axes. The first is the one along which it can be gathered."""
+
+
+class Strides(NamedTuple):
+    group: int
+    outer: int
+    channel: int
+    depth: int
+    height: int
+    width: int
+
+    @classmethod
+    def of(cls, tensor: Tensor, grouped_axis: int, groups: int) -> Strides:
+        """With the stride of every axis of length 1 set to 0, so that it rules out no vector access."""
+        lengths = list(tensor.lengths)
+        lengths[grouped_axis] //= groups
+        group = lengths[grouped_axis] * tensor.strides[grouped_axis] if groups > 1 else 0
+        return cls(group, *(stride if n > 1 else 0 for n, stride in zip(lengths, tensor.strides, strict=True)))
+
+
+class Dimension(NamedTuple):
+    image_length: int
+    image_step: int
+    tap_step: int
+    origin: int
+    checked: int
+    phases: int
+    filter_step: int
+    dilation: int
+    filter_length: int
+    result_length: int
+
+    @property
+    def pixels(self) -> int:
+        return ceil_div(self.result_length, self.phases)
+
+
+def dimensions_of(g: Geometry) -> tuple[Dimension, ...]:
+    dimensions = []
+    for x, y, taps, pad, stride, dilation in zip(
+        g.x.lengths[2:], g.y.lengths[2:], g.filter, g.pads, g.strides, g.dilations, strict=True
+    ):
+        if g.direction == "backward_data":
+            common, checked = gcd(stride, dilation), stride > 1 or dilation * (taps - 1) > pad
+            steps = (stride, stride // common, dilation)
+            dimensions.append(Dimension(y, 1, -dilation // common, pad, checked, *steps, taps, x))
+        else:
+            dimensions.append(Dimension(x, stride, dilation, -pad, pad > 0, 1, 1, dilation, taps, y))
+    return tuple(dimensions)
+
+
+class Access(NamedTuple):
+    """Runs of `width` elements along an axis."""
+
+    axis: Axis
+    width: int
+    gathered: bool = False
+
+
+@dataclass(frozen=True)
+class Operands:
+    """Forward and backward data are one sum, with x and y swapped: an image and a filter give a result."""
+
+    image_name: str
+    result_name: str
+    image: Strides
+    filter: Strides
+    result: Strides
+    reduced: int
+    """The image's channels per group."""
+    channels: int
+    """The result's channels per group."""
+
+    @classmethod
+    def of(cls, g: Geometry, merge: int = 1) -> Operands:
+        """The image and the result may have each `merge` groups taken as one."""
+        x, y = Strides.of(g.x, 1, g.groups // merge), Strides.of(g.y, 1, g.groups // merge)
+        w = Strides.of(g.w, 0, g.groups)
+        if g.direction == "backward_data":
+            swapped = w._replace(outer=w.channel, channel=w.outer)
+            return cls(g.y_name, g.x_name, y, swapped, x, g.k_per_group, g.c_per_group)
+        return cls(g.x_name, g.y_name, x, w, y, g.c_per_group, g.k_per_group)
+
+
+def access_width(dtype: DType, digits: Sequence[tuple[int, int]], multiples: Sequence[int]) -> int:
+    """The widest aligned access along an axis, given as (length, stride) from the slowest digit to the fastest.
+
+    `multiples` are the other terms of an element's offset.
+    """
+    rest, extent = [digit for digit in digits if digit[0] > 1], 1
+    while rest and rest[-1][1] == extent:
+        extent *= rest.pop()[0]
+    return gcd(ACCESS_BYTES // dtype.size, extent, *(stride for _, stride in rest), *multiples)
+
+
+@dataclass(frozen=True)
+class GemmView:
+    geometry: Geometry
+    operands: Operands
+    dynamic: bool
+    """Whether the accesses must suit every image size."""
+    radix: int
+    """The window's channels, padded where they are gathered."""
+    channels_outer: bool = False
+    repacked: bool = False
+
+    @property
+    def weight_gradient(self) -> bool:
+        return self.geometry.direction == "backward_weights"
+
+    @property
+    def first_axis(self) -> Axis:
+        return "window" if self.weight_gradient else "pixel"
+
+    @property
+    def depth_axis(self) -> Axis:
+        return "pixel" if self.weight_gradient else "window"
+
+    @cached_property
+    def dimensions(self) -> tuple[Dimension, ...]:
+        return dimensions_of(self.geometry)
+
+    @cached_property
+    def phases(self) -> int:
+        return prod(dim.phases for dim in self.dimensions)
+
+    @cached_property
+    def counts(self) -> dict[Axis, int]:
+        """The window's is that of all phases together."""
+        pixels = self.geometry.batch * prod(dim.pixels for dim in self.dimensions)
+        return {"pixel": pixels, "window": self.geometry.taps * self.radix, "channel": self.operands.channels}
+
+    @cached_property
+    def strides(self) -> dict[Role, Strides]:
+        filter_ = self.operands.filter
+        if self.repacked:
+            lengths = (self.geometry.groups, self.operands.channels, *self.geometry.filter, self.radix)
+            steps = [prod(lengths[axis + 1 :]) if lengths[axis] > 1 else 0 for axis in range(6)]
+            filter_ = Strides(steps[0], steps[1], 1, *steps[2:5])
+        return {"image": self.operands.image, "filter": filter_, "result": self.operands.result}
+
+    @property
+    def repacked_elements(self) -> int:
+        return self.geometry.groups * self.operands.channels * self.counts["window"]
+
+    @cached_property
+    def index(self) -> DType:
+        g = self.geometry
+        # An offset is computed before it is known to lie in the padding.
+        overhang = sum(2 * pad * stride for pad, stride in zip(g.pads, g.x.strides[2:], strict=True))
+        return index_type(g.x.span + overhang, g.y.span, g.w.span, self.repacked_elements)
+
+    @cached_property
+    def sizes(self) -> tuple[int, ...]:
+        """The fields of the kernel's `Sizes`."""
+        pixels = [dim.pixels for dim in self.dimensions]
+        window = self.geometry.filter if self.channels_outer else (*self.geometry.filter[1:], self.radix)
+        fastest = window[-1] if self.channels_outer else self.operands.reduced
+        return (
+            *(self.geometry.groups, self.operands.channels),
+            *(self.counts["pixel"], *chain(*map(divisor, pixels)), pixels[-1]),
+            *(self.counts["window"], *chain(*map(divisor, window)), fastest),
+            *map(int, chain(*self.dimensions)),
+        )
+
+    def _digits(self, role: Role, axis: Axis) -> list[tuple[int, int]]:
+        strides = self.strides[role]
+        if axis == "channel":
+            return [(self.operands.channels, strides.outer if role == "filter" else strides.channel)]
+        spatial = list(zip(self.dimensions, strides[3:], strict=True))
+        if axis == "pixel":
+            steps = [(d.pixels, s * (d.image_step if role == "image" else d.phases)) for d, s in spatial]
+            return [(self.geometry.batch, strides.outer), *steps]
+        taps = [(d.filter_length, s * (d.tap_step if role == "image" else 1)) for d, s in spatial]
+        channels = (self.radix, strides.channel)
+        return [channels, *taps] if self.channels_outer else [*taps, channels]
+
+    def _contiguous(self, role: Role) -> Access:
+        """The widest runs that are contiguous in the tensor. Of equal widths, those whose elements lie closest."""
+        strides = self.strides[role]
+        multiples = [strides.group]
+        for dim, stride in zip(self.dimensions, strides[3:], strict=True):
+            # A run cannot cross a coordinate that is checked, or whose range is not known yet.
+            if self.phases > 1 or (self.dynamic and role != "filter") or (role == "image" and dim.checked):
+                multiples.append(stride)
+            elif role == "image":
+                multiples.append(dim.origin * stride)
+        if self.dynamic and role != "filter":
+            multiples.append(strides.outer)
+        padded = self.radix != self.operands.reduced and role != "result" and not (role == "filter" and self.repacked)
+        choices = []
+        for axis, other in (_AXES[role], _AXES[role][::-1]):
+            digits = self._digits(role, axis)
+            others = [stride for length, stride in self._digits(role, other) if length > 1]
+            width = 1 if padded else access_width(self.geometry.x.dtype, digits, [*multiples, *others])
+            nearest = next((abs(stride) for length, stride in reversed(digits) if length > 1), 2**62)
+            choices.append((width, -nearest, axis))
+        width, _, axis = max(choices)
+        return Access(axis, width)
+
+    def _load(self, role: Role) -> Access:
+        access = self._contiguous(role)
+        if access.width > 1:
+            return access
+        widest = ACCESS_BYTES // self.geometry.x.dtype.size
+        width = widest if role == "result" else 1 if self.channels_outer else gcd(widest, self.radix)
+        return Access(_AXES[role][0], width, gathered=True)
+
+    @cached_property
+    def a(self) -> Access:
+        return self._load("image")
+
+    @cached_property
+    def b(self) -> Access:
+        return self._load("result" if self.weight_gradient else "filter")
+
+    @cached_property
+    def out(self) -> Access:
+        return self._contiguous("filter" if self.weight_gradient else "result")
+
+
+@lru_cache(maxsize=256)
+def gemm_view(geometry: Geometry, dynamic: bool, repacked: bool) -> GemmView:
+    """The view with the widest loads of the image. With `repacked`, the filter is first copied to suit it."""
+    operands = Operands.of(geometry)
+    view = GemmView(geometry, operands, dynamic, operands.reduced, repacked=repacked)
+    if not view.a.gathered:
+        return view
+    if not (dynamic or repacked or view.phases > 1):
+        outer = replace(view, channels_outer=True)
+        if not outer.a.gathered:
+            return outer
+    channels, widest = operands.reduced, ACCESS_BYTES // geometry.x.dtype.size
+    width = min(4 if channels in (9, 10, 11, 12) else widest, 1 << (channels - 1).bit_length())
+    return replace(view, radix=round_up(channels, width))
