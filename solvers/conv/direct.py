@@ -17,9 +17,9 @@ from hipfind.solvers.plan import Plan, Step, Workspace, ceil_div, index_type, te
 from hipfind.solvers.solver import Config, Solver, Space
 
 MOST_CHANNEL_PAIRS = 256
-MOST_FILTER_WIDTH = 63
+MOST_FILTER_WIDTH = 128
 _MOST_STRIDE = 8
-_MOST_WINDOW = 160  # the compilers unroll a window's rows and columns, used or not
+_MOST_WINDOW = 272  # the compilers unroll a window's rows and columns, used or not
 _MOST_PRODUCTS = 3200  # keeps a kernel within the instruction cache, and its compile near a second
 _MOST_REGISTERS = 192
 _SUM_THREADS = 256

@@ -14,6 +14,7 @@ from hipfind.solvers.plan import ceil_div
 N, C, D, H, W = AXES = range(5)
 CHUNK_BYTES = 16
 _HELD_WEIGHTS = 80  # a thread takes further source channels at once while its weights stay under this
+_STREAMED = 48
 _ROLLED_ABOVE = 40  # a tile of one row gains nothing from holding more weights than this
 
 
@@ -188,8 +189,10 @@ class Tile:
     @cached_property
     def registers(self) -> int:
         """A generous count: the tile, the weights, one source row, and addresses and masks."""
-        row = len(set(self._meetings[1])) * self.groups * self.ins
-        return self.rows * self.columns * self.channels + self.held + row + (40 if self.stencil.for_weights else 24)
+        row, held = len(set(self._meetings[1])) * self.groups * self.ins, self.held
+        if self.rows == 1:  # a long row and its weights are read as they are needed
+            row, held = min(row, _STREAMED), held if self.stencil.for_weights else min(held, _STREAMED)
+        return self.rows * self.columns * self.channels + held + row + (40 if self.stencil.for_weights else 24)
 
     @cached_property
     def instructions(self) -> float:
