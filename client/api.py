@@ -106,9 +106,9 @@ class Client:
 
         Code is fetched when an invoker is first called.
         """
-        entries = self._post("/v1/find/batch", {"problems": list(problems), **options})["answers"]
+        entries = self._post("/v1/find/batch", {"problems": list(problems), **options})["results"]
         return [
-            ServiceError(error["detail"], error["status"]) if (error := entry.get("error")) else Found(entry, self)
+            Found(entry, self) if "winner" in entry else ServiceError(entry["detail"], entry["status"])
             for entry in entries
         ]
 

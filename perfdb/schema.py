@@ -1,5 +1,6 @@
 """Every table of the perf db. Importing a module that defines tables adds them to `metadata`."""
 
+import hipfind.perfdb.jobs.tables
 import hipfind.perfdb.miopen.tables  # noqa: F401
 from hipfind.perfdb.tables import metadata
 

@@ -34,6 +34,24 @@ def upgrade() -> None:
         sa.UniqueConstraint("key", name=op.f("uq_devices_key")),
     )
     op.create_table(
+        "jobs",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("state", sa.Text(), nullable=False),
+        sa.Column("device", sa.Text(), nullable=False),
+        sa.Column("effort", sa.Text(), nullable=False),
+        sa.Column("budget_s", sa.Double(), nullable=True),
+        sa.Column("priority", sa.Integer(), nullable=False),
+        sa.Column("fingerprint", sa.Text(), nullable=False),
+        sa.Column("skipped", sa.JSON(), nullable=False),
+        sa.Column("skipped_counts", sa.JSON(), nullable=False),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.Column("ended_at", sa.Double(), nullable=True),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_jobs")),
+    )
+    op.create_index(op.f("ix_jobs_fingerprint"), "jobs", ["fingerprint"])
+    op.create_index(op.f("ix_jobs_state"), "jobs", ["state"])
+    op.create_table(
         "problems",
         sa.Column("id", ROW_ID, nullable=False),
         sa.Column("network_config", sa.Text(), nullable=False),
@@ -44,6 +62,15 @@ def upgrade() -> None:
         sa.Column("flops", sa.Double(), nullable=False),
         sa.PrimaryKeyConstraint("id", name=op.f("pk_problems")),
         sa.UniqueConstraint("network_config", name=op.f("uq_problems_network_config")),
+    )
+    op.create_table(
+        "workers",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("host", sa.Text(), nullable=False),
+        sa.Column("device", sa.JSON(none_as_null=True), nullable=False),
+        sa.Column("started_at", sa.Double(), nullable=False),
+        sa.Column("seen_at", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_workers")),
     )
     op.create_table(
         "demand",
@@ -57,6 +84,28 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["problem_id"], ["problems.id"], name=op.f("fk_demand_problem_id")),
         sa.PrimaryKeyConstraint("problem_id", "device_id", "library", name=op.f("pk_demand")),
     )
+    op.create_table(
+        "job_tasks",
+        sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("position", sa.Integer(), autoincrement=False, nullable=False),
+        sa.Column("network_config", sa.Text(), nullable=False),
+        sa.Column("line", sa.BigInteger(), nullable=False),
+        sa.Column("calls", sa.BigInteger(), nullable=False),
+        sa.Column("state", sa.Text(), nullable=False),
+        sa.Column("hope_us", sa.Double(), nullable=False),
+        sa.Column("spent_s", sa.Double(), nullable=False),
+        sa.Column("limit_s", sa.Double(), nullable=True),
+        sa.Column("trials", sa.Integer(), nullable=False),
+        sa.Column("before_solver", sa.Text(), nullable=True),
+        sa.Column("before_config", sa.JSON(none_as_null=True), nullable=True),
+        sa.Column("before_us", sa.Double(), nullable=True),
+        sa.Column("solver", sa.Text(), nullable=True),
+        sa.Column("after_us", sa.Double(), nullable=True),
+        sa.Column("error", sa.Text(), nullable=True),
+        sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name=op.f("fk_job_tasks_job_id")),
+        sa.PrimaryKeyConstraint("job_id", "position", name=op.f("pk_job_tasks")),
+    )
+    op.create_index("ix_job_tasks_order", "job_tasks", ["job_id", "state", "hope_us"])
     op.create_table(
         "miopen_files",
         sa.Column("id", ROW_ID, nullable=False),

@@ -1,0 +1,1 @@
+"""Jobs, their tasks, and the workers that run them, as the perf db holds them."""

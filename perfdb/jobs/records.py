@@ -1,0 +1,92 @@
+"""Jobs and tasks as values. The API answers with these."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from hipfind.solvers.find import Effort
+
+JobState = Literal["queued", "running", "done", "failed", "cancelled"]
+TaskState = Literal["waiting", "found", "done", "failed"]
+ACTIVE: tuple[JobState, ...] = ("queued", "running")
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True, frozen=True)
+
+
+class JobTerms(_Record):
+    id: str
+    name: str
+    state: JobState
+    """A job that ends is `failed` only if all its problems failed."""
+    device: str
+    effort: Effort
+    budget_s: float | None
+    priority: int
+    created_at: float
+    ended_at: float | None
+
+
+class Job(JobTerms):
+    total: int
+    """Distinct problems."""
+    done: int
+    failed: int
+    progress: float
+    """From 0 to 1. It also counts the problems that have been found but not yet searched."""
+    trials: int
+    spent_s: float
+    """Time spent measuring, summed over the workers."""
+    before_us: float | None
+    """Calls times time, summed over the problems that have been measured."""
+    after_us: float | None
+
+
+class SkippedLine(_Record):
+    line: int
+    kind: str
+    """unreadable, other_operation or noise."""
+    reason: str
+    text: str
+
+
+class Failure(_Record):
+    line: int
+    network_config: str
+    reason: str
+
+
+class JobDetails(Job):
+    skipped_counts: dict[str, int]
+    skipped: list[SkippedLine]
+    """The first 1,000 of each kind."""
+    failures: list[Failure]
+    """The first 1,000."""
+
+
+class Task(_Record):
+    """One problem of a job."""
+
+    line: int
+    network_config: str
+    calls: int
+    state: TaskState
+    """It waits for a plain find, is `found` and waits for its search, or has ended."""
+    trials: int
+    spent_s: float
+    before_solver: str | None
+    """What the caller would have had without the job: the stored winner, or else the default config."""
+    before_config: dict[str, int] | None
+    before_us: float | None
+    solver: str | None
+    after_us: float | None
+    error: str | None
+    limit_s: float | None = Field(None, exclude=True)
+
+
+class Report(JobDetails):
+    problems: list[Task]
+    """Those that take the most time first."""
