@@ -34,13 +34,16 @@ class Database:
     """An open perf db. Any number of threads and processes can share one. Failures raise StoreError."""
 
     def __init__(self, location: str | Path, *, create: bool = True, upgrade: bool = True) -> None:
-        """`location` is a SQLite file's path or a URL. A database that is refused is left as it was."""
+        """`location` is a SQLite file's path or a URL. A database that is refused is left as it was.
+
+        Without `upgrade` nothing is written, and the database may have an earlier format or none.
+        """
         self.url = database_url(location)
         self.path = sqlite_path(self.url)
         self.name = shown_url(self.url)
         self._write_lock = threading.Lock()  # SQLite would make the threads poll for their turn
         if self.path:
-            _check_file(self.path, create)
+            _check_file(self.path, create, writes=upgrade)
         self.engine = self._create_engine()
         try:
             self.format_found = self._inspect()
@@ -193,7 +196,7 @@ def upsert(connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]
         connection.execute(statement.on_conflict_do_update(index_elements=table.primary_key, set_=values), rows)
 
 
-def _check_file(path: Path, create: bool) -> None:
+def _check_file(path: Path, create: bool, writes: bool) -> None:
     try:
         if path.is_dir():
             raise StoreError(f"{path} is a folder: name a file for the perf db, such as {path / 'hipfind.db'}")
@@ -202,7 +205,7 @@ def _check_file(path: Path, create: bool) -> None:
                 raise StoreError(f"there is no perf db at {path}: name one with --db")
             path.parent.mkdir(parents=True, exist_ok=True)
         # The mode bits are consulted too, because root may write anything.
-        for part in filter(Path.exists, (path, path.parent)):
+        for part in filter(Path.exists, (path, path.parent) if writes else ()):
             if not (os.access(part, os.W_OK) and part.stat().st_mode & 0o222):
                 raise StoreError(f"{part} is read-only, and hipfind must write there: make it writable, or copy it")
     except OSError as error:

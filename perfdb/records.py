@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, get_args
 
 from hipfind.kernels.device import Device
-from hipfind.solvers.find import Effort, FindOptions, Hint, current
+from hipfind.solvers.find import Effort, FindOptions, Hint, current, plan_for, rank
 from hipfind.solvers.problem import Problem
 from hipfind.solvers.registry import solver_for
 from hipfind.solvers.trial import Trial
@@ -102,3 +102,18 @@ def best_of_each_solver(trials: Sequence[Trial]) -> list[Trial]:
     for trial in sorted((trial for trial in trials if trial.ok), key=lambda trial: trial.time_us or 0.0):
         best.setdefault(trial.solver, trial)
     return list(best.values())
+
+
+def servable_code_ids(problem: Problem, device: Device, trials: Sequence[Trial]) -> set[str]:
+    """The code of each current trial that is its solver's best under some workspace limit or need for determinism."""
+    kept: list[Trial] = []
+    for trial in rank(trials, FindOptions()):
+        if not any(
+            faster.solver == trial.solver
+            and faster.workspace_bytes <= trial.workspace_bytes
+            and faster.deterministic >= trial.deterministic
+            for faster in kept
+        ):
+            kept.append(trial)
+    plans = (plan_for(problem, device, trial.solver, trial.config) for trial in kept)
+    return {code_id for plan in plans for code_id in plan.programs(device)}

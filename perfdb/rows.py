@@ -32,6 +32,10 @@ def about(table: sa.Table, problem_id: int, device_id: int) -> sa.ColumnElement[
     return (table.c.problem_id == problem_id) & (table.c.device_id == device_id)
 
 
+def same_subject(table: sa.Table, other: sa.Table) -> sa.ColumnElement[bool]:
+    return (table.c.problem_id == other.c.problem_id) & (table.c.device_id == other.c.device_id)
+
+
 def device_key(device: Device) -> str:
     """The device's id, which is its short name where the model is not known."""
     return device.id.rstrip(":")
@@ -123,14 +127,14 @@ def summarise(connection: sa.Connection, problem_id: int, device_id: int, comple
     trials, searches, problems = tables.trials, tables.searches, tables.problems
     shown = ("solver", "config", "time_us", "workspace_bytes")
     stamp = ("solver_version", "source_hash", "compiler")
-    query = sa.select(trials.c[*stamp, *shown, "outcome"]).where(about(trials, problem_id, device_id))
+    query = sa.select(*trials.c[*stamp, *shown, "outcome"]).where(about(trials, problem_id, device_id))
     rows = connection.execute(query.order_by(trials.c.measured_at)).all()
     latest = {row.solver: row[:3] for row in rows}  # a solver's latest trial shows which of its others are stale
     valid = (row for row in rows if row.outcome == Outcome.OK and row[:3] == latest[row.solver])
     winner = min(valid, key=lambda row: row.time_us, default=None)
-    searched = sa.select(searches.c[*stamp, "solver", "effort"]).where(about(searches, problem_id, device_id))
+    searched = sa.select(*searches.c[*stamp, "solver", "effort"]).where(about(searches, problem_id, device_id))
     efforts = [row.effort for row in connection.execute(searched) if row[:3] == latest.get(row.solver)]
-    facets = connection.execute(sa.select(problems.c[FACETS]).where(problems.c.id == problem_id)).one()
+    facets = connection.execute(sa.select(*problems.c[FACETS]).where(problems.c.id == problem_id)).one()
     summary = {
         "problem_id": problem_id,
         "device_id": device_id,

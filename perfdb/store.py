@@ -49,7 +49,7 @@ _TRIALS = _of_subject(tables.trials).order_by(tables.trials.c.id)
 _SEARCHES = _of_subject(tables.searches)
 _CLOCK = sa.select(tables.clock.c.tick, tables.clock.c.reset_tick)
 _RESULTS = (
-    sa.select(tables.problems.c.network_config, tables.devices.c.key, tables.results.c["tick", "complete"])
+    sa.select(tables.problems.c.network_config, tables.devices.c.key, *tables.results.c["tick", "complete"])
     .select_from(tables.results.join(tables.problems).join(tables.devices))
     .where(tables.results.c.library == tables.OWN_LIBRARY)
 )
@@ -121,7 +121,7 @@ class Store:
     def most_wanted(self, count: int) -> list[Change]:
         """The results that were asked for, or else measured, most recently."""
         results, demand = tables.results, tables.demand
-        same = sa.and_(*(demand.c[name] == results.c[name] for name in ("problem_id", "device_id", "library")))
+        same = rows.same_subject(demand, results) & (demand.c.library == results.c.library)
         recency = sa.func.coalesce(sa.select(demand.c.asked_at).where(same).scalar_subquery(), results.c.updated_at)
         with self.database.read() as connection:
             return [Change(*row) for row in connection.execute(_RESULTS.order_by(recency.desc()).limit(count))]

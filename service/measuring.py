@@ -13,12 +13,12 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 
 from hipfind.perfdb.neighbours import Neighbours
-from hipfind.perfdb.records import EFFORTS, Search, limits_of
+from hipfind.perfdb.records import EFFORTS, Search, limits_of, servable_code_ids
 from hipfind.perfdb.rows import device_key
 from hipfind.perfdb.store import Store
 from hipfind.service.errors import ApiError, BusyError
 from hipfind.service.standing import Standing
-from hipfind.solvers.find import Finder, FindOptions, plan_for, rank
+from hipfind.solvers.find import Finder, FindOptions
 from hipfind.solvers.problem import Problem
 from hipfind.solvers.registry import solvers_for
 from hipfind.solvers.trial import Trial
@@ -180,24 +180,11 @@ class Measurer:
             for each in solvers_for(problem)
             if each.id in wanted
         ]
-        self._store.finish(problem, device, searches, self._servable_code(problem, list(known.values())))
+        code_ids = servable_code_ids(problem, device, list(known.values()))
+        code = {code_id: data for code_id in code_ids if (data := self.finder.code(code_id)) is not None}
+        self._store.finish(problem, device, searches, code)
         facts = {"network_config": problem.network_config, "effort": options.effort, "trials": len(measurement.trials)}
         _log.info("measured", extra=facts)
-
-    def _servable_code(self, problem: Problem, trials: list[Trial]) -> dict[str, bytes]:
-        """The code of each trial that is its solver's best under some workspace limit or need for determinism."""
-        kept: list[Trial] = []
-        for trial in rank(trials, FindOptions()):
-            if not any(
-                faster.solver == trial.solver
-                and faster.workspace_bytes <= trial.workspace_bytes
-                and faster.deterministic >= trial.deterministic
-                for faster in kept
-            ):
-                kept.append(trial)
-        plans = (plan_for(problem, self.device, trial.solver, trial.config) for trial in kept)
-        code_ids = {code_id for plan in plans for code_id in plan.programs(self.device)}
-        return {code_id: code for code_id in code_ids if (code := self.finder.code(code_id)) is not None}
 
 
 def _stopping() -> ApiError:

@@ -9,15 +9,19 @@ from typing import Any
 import click
 
 from hipfind.kernels.errors import HipfindError
-from hipfind.service.cli import find, listing, parse, selftest, serve
+from hipfind.service.cli import db, find, jobs, listing, parse, selftest, serve, worker
 
 COMMANDS = (
     serve.serve,
     find.find,
+    jobs.tune,
+    jobs.jobs,
+    worker.worker,
     parse.parse,
     listing.devices,
     listing.solvers,
     selftest.selftest,
+    db.group,
 )
 
 

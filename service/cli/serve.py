@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from hipfind.service.cli.options import db_option, device_options, log_options, options, setting
+from hipfind.service.cli.options import Decorator, db_option, device_options, log_options, options, setting
 from hipfind.service.settings import DEFAULT_PORT, Limits, Settings
 
 
@@ -20,7 +20,7 @@ class _List(click.types.StringParamType):
         return rv.replace(",", " ").split()
 
 
-def _list_setting(flag: str, name: str, metavar: str, meaning: str) -> Any:
+def _list_setting(flag: str, name: str, metavar: str, meaning: str) -> Decorator:
     variable = f"HIPFIND_{name.upper()}"
     return click.option(flag, name, envvar=variable, type=_List(), multiple=True, metavar=metavar, help=meaning)
 
