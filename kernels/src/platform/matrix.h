@@ -42,7 +42,16 @@ using Registers = Vec<u32, held / 2>;
 
 namespace hf::matrix {
 
-// Marks the end of a step in an unrolled run of them. AMD's compiler would else load all their fragments first, and spill.
+// Keeps the compiler from moving the making or the use of a sum across this point.
+HF_DEVICE void pin(float& sum) {
+#if HF_NVIDIA && defined(__CUDA_ARCH_FEAT_SM90_ALL)
+    asm volatile("" : "+f"(sum) :: "memory");
+#elif HF_AMD && !HF_MATRIX_MFMA
+    asm volatile("" : "+v"(sum));
+#endif
+}
+
+// Ends one of an unrolled run of steps. AMD's compiler would else load all their fragments first, and spill.
 HF_DEVICE void end_step() {
 #if HF_AMD
     __builtin_amdgcn_sched_barrier(0);

@@ -56,16 +56,12 @@ HF_DEVICE void close_group_batch() { asm volatile("wgmma.commit_group.sync.align
 template <int Pending>
 HF_DEVICE void wait_group_batches() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(Pending) : "memory"); }
 
-// Keeps the compiler from moving a use of a sum across the waits above.
-HF_DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum) :: "memory"); }
-
 #else
 constexpr bool has_group_product = false;
 template <class Half, class Tile, int Lines> HF_DEVICE void group_multiply(float*, const Registers&, const void*, int, int) {}
 HF_DEVICE void open_group_batch() {}
 HF_DEVICE void close_group_batch() {}
 template <int Pending> HF_DEVICE void wait_group_batches() {}
-HF_DEVICE void pin(float&) {}
 #endif
 
 }  // namespace hf::matrix

@@ -44,10 +44,8 @@ struct Product {
 
     // Once this returns, the steps so far have finished reading LDS and their sums may be read.
     HF_DEVICE void settle() {
-        if constexpr (grouped) {
-            hf::matrix::wait_group_batches<0>();
-            for_each([](float& sum) { hf::matrix::pin(sum); });
-        }
+        if constexpr (grouped) hf::matrix::wait_group_batches<0>();
+        if constexpr (grouped || !hf::has_async_copy) for_each([](float& sum) { hf::matrix::pin(sum); });
     }
 
     template <class Action>
@@ -78,8 +76,9 @@ HF_DEVICE void run_pipeline(Sums& product, int count, Start start, Finish finish
         if (more) start(stage + Stages - 1, writing);
         hf::commit_copies();
         HF_UNROLL for (int i = 1; i < Steps; ++i) step(reading, i);
+        if constexpr (!Sums::grouped) product.settle();
         if (more) finish(writing);
-        product.settle();
+        if constexpr (Sums::grouped) product.settle();
         writing = reading;
         reading = reading + 1 == Stages ? 0 : reading + 1;
     }
