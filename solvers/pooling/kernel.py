@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from math import pow, prod
-from typing import ClassVar
+from math import gcd, pow, prod
+from typing import ClassVar, NamedTuple
 
 from hipfind.kernels.build import SOURCE_ROOT, BuildParams, BuildValue, Program
 from hipfind.kernels.device import Device
@@ -24,8 +24,7 @@ FILLING_THREADS_PER_CU = 768
 """Roughly how many threads, each with several loads in flight, keep the memory busy."""
 
 
-@dataclass(frozen=True)
-class Axis:
+class Axis(NamedTuple):
     """One spatial axis. The properties are those of `Axis` in axis.h, which explains them."""
 
     size: int
@@ -70,7 +69,7 @@ class Axis:
 
     def tiled(self, outputs: int) -> Axis:
         """With tiles that stand for so many outputs."""
-        return replace(self, tile=outputs * self.stride if self.backward else outputs)
+        return Axis(*self[:6], outputs * self.stride if self.backward else outputs)
 
 
 def axes_of(problem: PoolingProblem) -> tuple[Axis, ...]:
@@ -112,8 +111,7 @@ def images_of(problem: PoolingProblem) -> Images:
 
 def widths(problem: PoolingProblem, *multiples: int) -> list[int]:
     """The counts of elements that one access can move, in rising order, if it must divide all of these."""
-    counts = (count for count in (1, 2, 4, 8) if count * problem.dtype.size <= ACCESS_BYTES)
-    return [count for count in counts if not any(multiple % count for multiple in multiples)]
+    return [1, 2, 4, 8][: gcd(ACCESS_BYTES // problem.x.dtype.size, *multiples).bit_length()]
 
 
 def padded_plane(axes: Sequence[Axis]) -> int:

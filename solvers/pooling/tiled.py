@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from math import prod
 
 from hipfind.kernels.build import BuildValue
@@ -47,7 +47,7 @@ class Tiling:
     stores: int
     arithmetic: float
 
-    @property
+    @cached_property
     def image_tiles(self) -> int:
         return self.images.inner // self.vector * prod(axis.tiles for axis in self.images.axes)
 
@@ -60,7 +60,7 @@ class Tiling:
 
 
 def tiling_of(problem: PoolingProblem, config: Config) -> Tiling:
-    return _tiling(problem, tuple(config[name] for name in TILE_SIZES), config["vector"])
+    return _tiling(problem, (config["tile_d"], config["tile_h"], config["tile_w"]), config["vector"])
 
 
 @lru_cache(maxsize=4096)
@@ -76,9 +76,9 @@ def _tiling(problem: PoolingProblem, sizes: tuple[int, ...], vector: int) -> Til
     whole_loads, halo = divmod(w.span, run(w.sources, w.step))
     rows, row_pairs, targets = d.span * h.span, d.meetings * h.meetings, d.tile * h.tile * w.tile
     taps = row_pairs * w.meetings if reads_indices else rows * w.meetings + (row_pairs - rows) * w.tile
-    conversions = (rows * w.span * (1 + reads_indices) + targets) * (problem.dtype.size == 2)
+    conversions = (rows * w.span * (1 + reads_indices) + targets) * (problem.x.dtype.size == 2)
     return Tiling(
-        images=replace(images, axes=axes),
+        images=Images(images.outer, images.inner, axes),
         vector=vector,
         results=targets * vector * (1 + saves_indices),
         row_values=w.span * vector * (1 + reads_indices),
@@ -126,7 +126,8 @@ class _TileSolver(PackedSolver):
 @lru_cache(maxsize=1024)
 def _best_tiles(solver: _TileSolver, problem: PoolingProblem, device: Device) -> list[Config]:
     """The best estimate, then the best among ever smaller tiles, since the estimate knows least about latency."""
-    space = solver.space(problem, device)
+    space = dict(solver.space(problem, device))
+    space["vector"] = space["vector"][-2:]
     names = [*TILE_SIZES, "vector"]
     points = (dict(zip(names, values, strict=True)) for values in itertools.product(*map(space.__getitem__, names)))
     configs = [point | dict(solver.usual) for point in points]
@@ -155,7 +156,7 @@ class Tiled(_TileSolver):
     def estimate_us(self, problem: PoolingProblem, device: Device, config: Config) -> float:
         tiling = tiling_of(problem, config)
         d, h, w = tiling.images.axes
-        size, inner = problem.dtype.size, tiling.images.inner
+        size, inner = problem.x.dtype.size, tiling.images.inner
 
         def access_cost(pixels: int) -> float:
             """An access takes a cycle for each cache line that its wave touches: one instruction per byte and lane."""
@@ -199,7 +200,7 @@ def _staging(problem: PoolingProblem, config: Config) -> _Staging:
     slowest, *faster = images.axes if in_depth else images.axes[1:]
     band_tiles, all_bands = tiling.image_tiles // slowest.tiles, images.outer * slowest.tiles
     bands = min(max(config["threads"] * config["rounds"] // band_tiles, 1), all_bands)
-    chunk = ACCESS_BYTES // problem.dtype.size
+    chunk = ACCESS_BYTES // problem.x.dtype.size
 
     def chunks(rows: int, lengths: list[int]) -> int:
         return ceil_div(rows * prod(lengths) * images.inner + chunk - 1, chunk)
@@ -231,7 +232,9 @@ class Staged(_TileSolver):
     """A thread holds its share of the source in registers on the way to LDS."""
 
     def reject(self, problem: PoolingProblem, device: Device) -> str | None:
-        if (reason := super().reject(problem, device)) or images_of(problem).inner * problem.dtype.size % ACCESS_BYTES:
+        if (reason := super().reject(problem, device)) or images_of(
+            problem
+        ).inner * problem.x.dtype.size % ACCESS_BYTES:
             return reason
         return "its pixels are whole vectors, so staging them gains nothing"
 

@@ -69,8 +69,8 @@ def _windows(problem: PoolingProblem) -> _Windows:
         if w.is_whole:
             d, h, w = Axis(1, 1, 1, 0, 1, False), d, _joined(h, w)
     vector = widths(problem, images.inner)[-1]
-    lanes = 1 << (min(images.inner // vector, 256 // (vector * problem.dtype.size), 32).bit_length() - 1)
-    width = ACCESS_BYTES // problem.dtype.size if images.inner == 1 else vector
+    lanes = 1 << (min(images.inner // vector, 256 // (vector * problem.x.dtype.size), 32).bit_length() - 1)
+    width = ACCESS_BYTES // problem.x.dtype.size if images.inner == 1 else vector
     row_loads = ceil_div(w.window, width) + bool(w.size % width) if images.inner == 1 else w.window
     return _Windows(replace(images, axes=(d, h, w)), vector, lanes, width, d.window * h.window * row_loads)
 
@@ -112,7 +112,7 @@ class Wide(PackedSolver):
         per_load = 12 + windows.width * (1 + operations_per_tap(problem))
         joining = (split.bit_length() - 1) * windows.vector * (4 + operations_per_tap(problem))
         time_us = bounded_us(problem, device, threads * (60 + loads * per_load + joining), threads)
-        neighbours_bytes = windows.lanes * windows.width * problem.dtype.size * (split if windows.lanes == 1 else 1)
+        neighbours_bytes = windows.lanes * windows.width * problem.x.dtype.size * (split if windows.lanes == 1 else 1)
         # Each batch waits for memory once, and the last blocks' waits overlap with nothing.
         waits_us = 0.15 * ceil_div(loads, config["batch"])
         blocks = ceil_div(threads, windows.threads(config))
