@@ -190,7 +190,7 @@ class Launches:
         if self.config.get("merge"):
             channels, index = self.problem.channels, self._index
             merged = workspace.take(channels * self.sums_bytes)
-            args = [partials, merged, integers(index, rows), integers(DType.INT32, _MERGE_COLUMNS)]
+            args: list[Arg] = [partials, merged, integers(index, rows), integers(DType.INT32, _MERGE_COLUMNS)]
             args.append(integers(index, *length_fields(channels, index)))
             blocks, lds_bytes = grid(ceil_div(channels, _MERGE_COLUMNS)), self.threads * self.sums_bytes
             steps.append(Step(self._program, "batchnorm_merge", blocks, self.threads, args, lds_bytes))

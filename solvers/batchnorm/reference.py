@@ -34,13 +34,10 @@ class BatchnormReference(Reference):
         return 8 * prod(counts) + (10 if problem.dx else 4) * channels * problem.count
 
     def expected(self, name: str, selection: Selection, inputs: Inputs) -> Expected:
-        if len(selection) == 1:
-            first = np.zeros(1, np.int64)
-            channels = _Channels(self._problem, (first, *selection, *[first] * (self._problem.x.rank - 2)), inputs)
-            expected: Expected = getattr(channels, name)
-            return Expected(expected.values.ravel(), np.ravel(expected.tolerance))
-        expected = getattr(_Channels(self._problem, selection, inputs), name)
-        return expected
+        first, per_channel = np.zeros(1, np.int64), len(selection) == 1
+        in_x = (first, *selection, *[first] * (self._problem.x.rank - 2)) if per_channel else selection
+        expected: Expected = getattr(_Channels(self._problem, in_x, inputs), name)
+        return Expected(expected.values.ravel(), np.ravel(expected.tolerance)) if per_channel else expected
 
 
 class _Channels:

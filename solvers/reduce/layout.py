@@ -90,7 +90,9 @@ class Layout:
 
     def of_partials(self, slices: int) -> Layout:
         """The second launch of a split. It reads one row of `outputs` partial results per slice."""
-        kept, reduced, stride = [], [], 1
+        kept: list[Axis] = []
+        reduced: list[Axis] = []
+        stride = 1
         for axis in self.kept:
             kept.append(Axis(axis.length, (stride, axis.strides[1])))
             stride *= axis.length

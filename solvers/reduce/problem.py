@@ -219,7 +219,7 @@ class ReduceProblem(Problem):
     def from_json(cls, value: Mapping[str, Any]) -> Self:
         given = _JsonReduce.read(value)
         x = given.x.tensor("x")
-        y = given.y and given.y.tensor("y")
+        y = given.y.tensor("y") if given.y else None
         if given.axes is not None:
             packed = _packed_output(x, given.axes)
             if y and y.lengths != packed.lengths:
