@@ -52,6 +52,17 @@ def upgrade() -> None:
     op.create_index(op.f("ix_jobs_fingerprint"), "jobs", ["fingerprint"])
     op.create_index(op.f("ix_jobs_state"), "jobs", ["state"])
     op.create_table(
+        "models",
+        sa.Column("learner", sa.Text(), nullable=False),
+        sa.Column("device_key", sa.Text(), nullable=False),
+        sa.Column("topic", sa.Text(), nullable=False),
+        sa.Column("data_size", sa.BigInteger(), nullable=False),
+        sa.Column("data_mark", sa.Text(), nullable=False),
+        sa.Column("trained_at", sa.Double(), nullable=False),
+        sa.Column("body", sa.LargeBinary(), nullable=False),
+        sa.PrimaryKeyConstraint("learner", "device_key", "topic", name=op.f("pk_models")),
+    )
+    op.create_table(
         "problems",
         sa.Column("id", ROW_ID, nullable=False),
         sa.Column("network_config", sa.Text(), nullable=False),

@@ -1,0 +1,1 @@
+"""Predicting winners for problems that were never measured."""
