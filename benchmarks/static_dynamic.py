@@ -47,12 +47,17 @@ def compare(client: Client, cache: Path, make: Callable[[random.Random, int], st
     rng = random.Random(0)
     cold_s, _ = timed_find(client, make(rng, 1), "dynamic_hybrid", "dynamic")
     lines = [make(rng, options.batch + number) for number in range(options.shapes)]
-    before = set(cache.rglob("*"))
+
+    def programs() -> set[Path]:
+        return {path for path in cache.rglob("*") if path.is_file()}
+
+    before = programs()
     dynamic = [timed_find(client, line, "dynamic_hybrid", "dynamic") for line in lines]
-    compiled = len(set(cache.rglob("*")) - before)
+    compiled = len(programs() - before)
     static = [timed_find(client, line, "normal", "static") for line in lines[: options.static_shapes]]
 
     print(f"\n{make.__name__}: first shape {cold_s:.2f} s; {len(lines)} new shapes compiled {compiled} programs")
+    print(f"static solvers compiled {len(programs() - before) - compiled} for {len(static)} of them")
     print(f"{'dynamic s':>10} {'all s':>7} {'dynamic us':>11} {'static us':>10}")
     ratios = []
     for line, (dynamic_s, dynamic_us), (static_s, static_us) in zip(lines, dynamic, static, strict=False):
