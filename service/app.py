@@ -10,11 +10,12 @@ from hipfind.service.context import Context
 from hipfind.service.errors import handle_errors
 from hipfind.service.guard import Guard
 from hipfind.service.metrics import Observed
-from hipfind.service.routes import find, system
+from hipfind.service.routes import find, jobs, system
 from hipfind.service.shortcut import Shortcut
 
 ROUTERS = (
     find.router,
+    jobs.router,
     system.router,
     system.root_router,
 )

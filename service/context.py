@@ -16,6 +16,8 @@ from hipfind.service.answers import Answers
 from hipfind.service.code import CodeObjects
 from hipfind.service.devices import Devices
 from hipfind.service.finds import Finds
+from hipfind.service.jobs.fleet import WorkerFleet
+from hipfind.service.jobs.node import Node
 from hipfind.service.measuring import Measurer
 from hipfind.service.metrics import Metrics
 from hipfind.service.settings import NO_DEVICE, Settings
@@ -51,6 +53,8 @@ class Context:
             self.measurer = stack.enter_context(closing(measurer))
             self.metrics.gauge("queued_finds", "Finds that wait for the device or run on it", lambda: measurer.queued)
         self.devices = Devices(self.store, self.measurer, settings.device)
+        self.node = stack.enter_context(closing(Node(self.store, self.measurer, serves_all=settings.background)))
+        self.devices.fleet = stack.enter_context(closing(WorkerFleet(self.node, settings.limits.max_queued_finds)))
         self.code = CodeObjects(self.store, cache, self.devices)
         self.answers = Answers(self.devices, self.code)
         self.finds = Finds(self.store, self.devices, self.answers, self.demand, self.metrics)

@@ -36,7 +36,7 @@ class Progress:
         """The job's next turns, those under way included, each with its network config."""
         with self._database.read() as connection:
             for state, order in (("waiting", tasks.c.position.asc()), ("found", tasks.c.hope_us.desc())):
-                query = sa.select(tasks.c["position", "network_config"]).where(_in_state(job_id, state))
+                query = sa.select(*tasks.c["position", "network_config"]).where(_in_state(job_id, state))
                 if rows := connection.execute(query.order_by(order).limit(count)).all():
                     return {Turn(job_id, position, state): network_config for position, network_config in rows}
         return {}

@@ -39,7 +39,7 @@ class Roster:
         with self._database.read() as connection:
             since = _now(connection) - DEAD_AFTER_S
             rows = connection.execute(workers.select().order_by(workers.c.started_at)).all()
-        living = [Worker(**row._asdict() | {"device": read_device(row.device)}) for row in rows if row.seen_at >= since]
+        living = [Worker(*row)._replace(device=read_device(row.device)) for row in rows if row.seen_at >= since]
         return living, [row.id for row in rows if row.seen_at < since]
 
     def forget(self, worker_ids: list[str]) -> None:

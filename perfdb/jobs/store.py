@@ -17,7 +17,7 @@ from hipfind.perfdb.jobs.tables import jobs, tasks
 from hipfind.solvers.find import Effort
 from hipfind.solvers.workload import Workload
 
-TERMS = sa.select(jobs.c[tuple(JobTerms.model_fields)])
+TERMS = sa.select(*jobs.c[tuple(JobTerms.model_fields)])
 _LISTED_FAILURES = 1000
 _FIND_SHARE = 0.25
 """About how much of a problem's tuning its first find is."""
@@ -100,10 +100,10 @@ class JobStore:
             return _with_totals(connection, query.order_by(jobs.c.created_at.desc()).limit(limit).offset(offset))
 
     def details(self, job: Job) -> JobDetails:
-        failed = sa.select(tasks.c["line", "network_config"], tasks.c.error.label("reason"))
+        failed = sa.select(*tasks.c["line", "network_config"], tasks.c.error.label("reason"))
         failed = failed.where(tasks.c.job_id == job.id, tasks.c.state == "failed").order_by(tasks.c.position)
         with self._database.read() as connection:
-            skips = connection.execute(sa.select(jobs.c["skipped", "skipped_counts"]).where(jobs.c.id == job.id)).one()
+            skips = connection.execute(sa.select(*jobs.c["skipped", "skipped_counts"]).where(jobs.c.id == job.id)).one()
             failures = [dict(row) for row in connection.execute(failed.limit(_LISTED_FAILURES)).mappings()]
         return JobDetails.model_validate(dict(job) | skips._asdict() | {"failures": failures})
 

@@ -1,0 +1,1 @@
+"""Durable tuning jobs, and the fleet of workers that shares a perf db."""
