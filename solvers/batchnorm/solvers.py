@@ -16,6 +16,11 @@ from hipfind.solvers.solver import Config, Solver, Space
 _LEAST_COUNT_TO_SPLIT = 32
 _PARTIALS_PER_THREAD = 16
 """Past this many, a launch of its own merges the partial sums sooner than every block could."""
+_PURPOSES = {
+    Method.DIRECT: "Any batchnorm in one launch with no workspace, which suits inference and many small channels.",
+    Method.SPLIT: "Batchnorm with blocks sharing each channel: one launch sums, and the next applies.",
+    Method.PIPELINED: "Batchnorm of large channels-first data, applying each channel while it is still in L2.",
+}
 
 
 class Batchnorm(Solver[BatchnormProblem]):
@@ -24,6 +29,7 @@ class Batchnorm(Solver[BatchnormProblem]):
 
     def __init__(self, method: Method, dynamic: bool) -> None:
         self.id = f"batchnorm_{method}_{'dynamic' if dynamic else 'static'}"
+        self.__doc__ = _PURPOSES[method]
         self.dynamic = dynamic
         self._method = method
 

@@ -38,6 +38,14 @@ class Method(StrEnum):
     SPLIT = "multiblock"
 
 
+_PURPOSES = {
+    Method.THREAD: "One thread computes each result of a reduction, which suits many short ones.",
+    Method.WAVE: "Up to a wave shares each result of a reduction, which suits rows of moderate length.",
+    Method.BLOCK: "Up to a block shares each result of a reduction, which suits long ones with many results.",
+    Method.SPLIT: "Several blocks and a second launch share each result of a reduction, which suits few results.",
+}
+
+
 class Reduce(Solver[ReduceProblem]):
     """`lanes` threads of a block of `threads` share each result. A split also shares it among blocks."""
 
@@ -46,6 +54,7 @@ class Reduce(Solver[ReduceProblem]):
 
     def __init__(self, method: Method, dynamic: bool) -> None:
         self.id = f"reduce_{method}_{'dynamic' if dynamic else 'static'}"
+        self.__doc__ = _PURPOSES[method]
         self.dynamic = dynamic
         self._method = method
         self._split = method == Method.SPLIT
