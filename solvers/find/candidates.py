@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from hipfind.kernels.device import Device
@@ -20,6 +21,7 @@ from hipfind.solvers.trial import Outcome, Trial, TrialKey, trial_key
 # The cpu device runs a GPU's threads one after another. At these limits one run takes it some tens of seconds.
 CPU_FLOPS_LIMIT = 8 * 10**9
 CPU_BYTES_LIMIT = 512 * 2**20
+_FAILED = "the solver failed with"
 
 _log = logging.getLogger(__name__)
 
@@ -84,16 +86,24 @@ def candidate(
 ) -> Candidate | str:
     """The candidate for a config that the solver accepts, or why it is none."""
     try:
-        plan = solver.plan(problem, device, config)
+        plan, estimate_us = solver.plan(problem, device, config), solver.estimate_us(problem, device, config)
     except OverflowError as error:
         return f"a kernel argument is too large: {error}"
+    except Exception as error:
+        return _failure(problem, solver, error)
     if reason := plan.fault(device) or options.objection(
         workspace_bytes=plan.workspace_bytes, deterministic=plan.deterministic, dynamic=solver.dynamic
     ):
         return reason
     if plan.workspace_bytes and plan.workspace_bytes + tensor_bytes(problem) > device.memory_bytes:
         return f"its workspace of {plan.workspace_bytes} bytes does not fit the device's memory beside the tensors"
-    return Candidate(solver, config, plan, solver.estimate_us(problem, device, config))
+    return Candidate(solver, config, plan, estimate_us)
+
+
+def _failure(problem: Problem, solver: Solver[Any], error: Exception) -> str:
+    """One solver's bug must not cost the answer."""
+    _log.error("%s failed on %s", solver.id, problem.network_config, exc_info=error)
+    return f"{_FAILED} {error!r}"
 
 
 def shortlist(problem: Problem, device: Device, options: FindOptions) -> tuple[list[Candidate], list[Rejection]]:
@@ -104,10 +114,9 @@ def shortlist(problem: Problem, device: Device, options: FindOptions) -> tuple[l
         if options.solvers is not None and solver.id not in options.solvers:
             continue
         try:
-            offer = _offer(problem, device, solver, options)
-        except Exception as error:  # one solver's bug must not cost the answer
-            _log.exception("%s failed on %s", solver.id, problem.network_config)
-            offer = f"the solver failed with {error!r}"
+            offer = _offer(problem, device, solver, _limits(options, solver))
+        except Exception as error:
+            offer = _failure(problem, solver, error)
         if isinstance(offer, str):
             rejected.append(Rejection(solver.id, offer))
         else:
@@ -115,6 +124,16 @@ def shortlist(problem: Problem, device: Device, options: FindOptions) -> tuple[l
     return sorted(candidates, key=lambda each: each.estimate_us), rejected
 
 
+def _limits(options: FindOptions, solver: Solver[Any]) -> FindOptions:
+    """Only the options that can change the solver's offer."""
+    return FindOptions(
+        workspace_limit_bytes=options.workspace_limit_bytes,
+        deterministic=options.deterministic,
+        dynamic_only=options.dynamic_only and not solver.dynamic,
+    )
+
+
+@lru_cache(maxsize=512)  # ranking a space takes milliseconds, and one answer asks several times
 def _offer(problem: Problem, device: Device, solver: Solver[Any], options: FindOptions) -> list[Candidate] | str:
     if reason := (
         problem.unsupported()
@@ -125,6 +144,8 @@ def _offer(problem: Problem, device: Device, solver: Solver[Any], options: FindO
     offers = [candidate(problem, device, solver, config, options) for config in solver.shortlist(problem, device)]
     if usable := [offer for offer in offers if isinstance(offer, Candidate)]:
         return usable
+    if offers and str(offers[0]).startswith(_FAILED):
+        return str(offers[0])
     # The caller's limits or the device's rule out the favourites, but perhaps not the whole space.
     for config in sorted(solver.configs(problem, device), key=lambda each: solver.estimate_us(problem, device, each)):
         if isinstance(offer := candidate(problem, device, solver, config, options), Candidate):

@@ -178,11 +178,14 @@ class Course:
         return best_cost_us(self._rivals(), self._options)
 
     def _is_new(self, chosen: Candidate) -> bool:
-        """A known trial is repeated only on request, or if it was given up against a winner that is now ruled out."""
+        """A known trial is repeated only on request, or if it was given up against a winner that is now ruled out.
+
+        Or if all that is known are failures: their cause may have been the machine's, and have passed.
+        """
         if chosen.key in self._measured or any(chosen.key == each.key for each, _ in self._ahead):
             return False
         known = self._trials.get(chosen.key)
-        if known is None or self._options.remeasure:
+        if known is None or self._options.remeasure or self._incumbent is None:
             return True
         return known.bound_us is not None and cost_us(known, self._options) < self._best_us()
 

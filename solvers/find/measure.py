@@ -13,7 +13,7 @@ from hipfind.kernels.compiler import Compiled, Compiler
 from hipfind.kernels.errors import CompileError, DeviceError, OutOfMemoryError
 from hipfind.solvers.find.candidates import Candidate, RefusedError, tensor_bytes
 from hipfind.solvers.find.messages import VERIFY_PROGRAM, Built, Verdict
-from hipfind.solvers.find.runner import ClosedError, DeadlineError, Runner
+from hipfind.solvers.find.runner import ClosedError, DeadlineError, Runner, StoppedError
 from hipfind.solvers.problem import Problem
 from hipfind.solvers.trial import Outcome, Trial
 
@@ -48,12 +48,17 @@ class Meter:
         return [self._compiler.submit(program) for program in candidate.plan.programs(self.device).values()]
 
     def measure(self, candidate: Candidate, compiles: Compiles, best_us: float = math.inf) -> Trial:
+        _result(self._verify_code)  # a compiler that builds nothing is no candidate's failure
         try:
             built = self._built(candidate, compiles)
         except CompileError as error:
             return candidate.trial(self.device, Outcome.COMPILE_ERROR, message=_first_error(str(error)))
-        with self._turn():
-            trial = self._run(candidate, built, best_us)
+        try:
+            with self._turn():
+                trial = self._run(candidate, built, best_us, excused=StoppedError)
+        except StoppedError:
+            with self._turn():
+                trial = self._run(candidate, built, best_us, excused=())
         return replace(trial, compile_s=built.compile_s)
 
     def race(self, finalists: Sequence[tuple[Candidate, Trial]]) -> list[Trial]:
@@ -102,7 +107,8 @@ class Meter:
                 ) from None
             yield
 
-    def _run(self, candidate: Candidate, built: Built, best_us: float) -> Trial:
+    def _run(self, candidate: Candidate, built: Built, best_us: float, excused: type[Exception] | tuple[()]) -> Trial:
+        """Errors of the `excused` kind are raised, not recorded."""
         call, limit_s = self._runner.call, self._limit_s(candidate)
         # Stopping a kernel costs a new process, so waiting is cheaper up to a point. The cpu's clock is shared, too.
         deadline_s = min(limit_s, max(HOPELESS * best_us / 1e6, 0.5 if self.device.is_gpu else 2.0))
@@ -128,6 +134,8 @@ class Meter:
             return candidate.trial(
                 self.device, Outcome.CUT_OFF, message=f"no memory for it: {error}", bound_us=bound_us
             )
+        except excused:
+            raise
         except DeviceError as error:
             outcome = Outcome.TIMED_OUT if isinstance(error, DeadlineError) else Outcome.FAULT
             return candidate.trial(self.device, outcome, message=str(error)[:_MESSAGE_CHARS])

@@ -29,6 +29,10 @@ class DeadlineError(DeviceError):
     """The child did not answer in time, and was killed."""
 
 
+class StoppedError(DeviceError):
+    """Something outside ended the child, so the kernel that it ran may not be to blame."""
+
+
 class ClosedError(HipfindError):
     """The finder was closed while it was in use."""
 
@@ -71,7 +75,8 @@ class Runner:
             if self._closed:
                 raise ClosedError("the finder is closed") from None
             cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-            raise DeviceError(f"the runner process died ({cause})") from None
+            kind = StoppedError if -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT) else DeviceError
+            raise kind(f"the runner process died ({cause})") from None
         except BaseException:  # Ctrl-C too: a late reply must not be taken for the next one
             self.stop()
             raise

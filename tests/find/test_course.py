@@ -132,6 +132,14 @@ def test_a_config_that_its_solver_no_longer_accepts_is_a_miss():
     assert Find([solver], [replace(trial, config={"a": 7}, time_us=1.0)]).trials == [trial]
 
 
+def test_a_failure_is_repeated_only_while_there_is_no_winner():
+    solvers = [Simulated("one", 100), Simulated("other", 150)]
+    one, other = Find(solvers).trials
+    failed = replace(one, outcome=Outcome.COMPILE_ERROR, time_us=None)
+    assert Find(solvers, [failed, other]).ran == []
+    assert Find(solvers, [failed]).ran == ["one", "other"]
+
+
 def test_a_solver_that_raises_is_rejected_and_the_others_answer():
     broken = Simulated("broken", 50)
     broken.plan = lambda *_: 1 / 0

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -45,11 +46,16 @@ def state(pid):
         return ""
 
 
-def runners(pid):
-    children = (
-        child for task in Path(f"/proc/{pid}/task").iterdir() for child in (task / "children").read_text().split()
-    )
-    return {child for child in children if b"find.child" in Path(f"/proc/{child}/cmdline").read_bytes()}
+def runners(parent):
+    found = set()
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if (
+                f"PPid:\t{parent}\n" in (process / "status").read_text()
+                and b"find.child" in (process / "cmdline").read_bytes()
+            ):
+                found.add(process.name)
+    return found
 
 
 def test_a_runner_in_an_endless_loop_dies_with_its_parent():
@@ -76,6 +82,15 @@ def test_a_runner_that_was_killed_while_idle_costs_no_trial_and_closing_ends_a_r
     with pytest.raises(ClosedError):
         own.check(parse_problem(SMALL), Planted(Fault.ENDLESS_LOOP))
     assert runners(os.getpid()) == others
+
+
+def test_a_runner_that_is_ended_from_outside_is_not_held_against_the_kernel():
+    others = runners(os.getpid())
+    with Finder("cpu", timeout_s=1) as own:
+        assert own.check(parse_problem(SMALL), Planted()).ok
+        [runner] = runners(os.getpid()) - others
+        threading.Timer(0.3, os.kill, (int(runner), signal.SIGTERM)).start()
+        assert own.check(parse_problem(SMALL), Planted(Fault.ENDLESS_LOOP)).outcome == "timed_out"
 
 
 def test_finds_can_take_turns_and_be_abandoned():
