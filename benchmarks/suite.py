@@ -131,7 +131,7 @@ class Suite:
             try:
                 invokers[label] = self._find(row, label, effort)
             except (TaskError, httpx.HTTPError) as error:
-                row["errors"].append(f"{label}: {error or type(error).__name__}")
+                row["errors"].append(f"{label}: {str(error) or type(error).__name__}")
                 break
         self._measure(case, row, invokers)
         peers = {"compiled": self._compiled[key]} if key in self._compiled else {}
@@ -144,7 +144,7 @@ class Suite:
 
     def _find(self, row: dict[str, Any], label: str, effort: str) -> Any:
         """Notes a find in the row, and gives its winner's invoker."""
-        body = {"problem": row["problem"], "effort": effort, "include_trials": True}
+        body = {"problem": row["problem"], "effort": effort, "trials": True}
         if effort != "find" and self._options.budget_s:
             body["budget_s"] = self._options.budget_s
         with self._setup.turn():
@@ -152,7 +152,8 @@ class Suite:
             response = self._http.post("/v1/find", json=body, timeout=self.left_s + 0.1)
             wall_s = time.monotonic() - start
         if response.is_error:
-            raise TaskError(response.text[:2000])
+            explained = "problem+json" in response.headers.get("Content-Type", "")
+            raise TaskError(response.json()["detail"] if explained else f"the service answered {response.status_code}")
         answer = response.json()
         row.update(trials=answer["trials"], rejected=answer["rejected"])
         winner = answer["winner"]
