@@ -9,6 +9,7 @@ from sqlalchemy import (
     Column,
     Double,
     ForeignKey,
+    Index,
     Integer,
     LargeBinary,
     MetaData,
@@ -134,6 +135,20 @@ results = Table(
     Column("complete", Boolean, nullable=False, server_default=true()),  # false until a find has ended
     Column("updated_at", Double, nullable=False),
     Column("tick", BigInteger, nullable=False, index=True),  # lets other processes find what has changed
+)
+
+# Counts by kind read this index alone. Effort leads so that SQLite does not use it for a filter on the device, which
+# would visit most of a large import in random order: a scan is four times as fast.
+CENSUS_COLUMNS = ("effort", "device_id", "library", "operation", "direction", "dtype", "layout", "solver")
+Index("ix_results_census", *results.c[CENSUS_COLUMNS])
+
+answers = Table(
+    "answers",
+    metadata,
+    *subject_columns(),
+    Column("fingerprint", Text, nullable=False),
+    Column("facts", JSON, nullable=False),
+    Column("body", LargeBinary, nullable=False),
 )
 
 code_objects = Table(

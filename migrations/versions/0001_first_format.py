@@ -84,6 +84,17 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id", name=op.f("pk_workers")),
     )
     op.create_table(
+        "answers",
+        sa.Column("problem_id", ROW_ID, nullable=False),
+        sa.Column("device_id", ROW_ID, nullable=False),
+        sa.Column("fingerprint", sa.Text(), nullable=False),
+        sa.Column("facts", sa.JSON(), nullable=False),
+        sa.Column("body", sa.LargeBinary(), nullable=False),
+        sa.ForeignKeyConstraint(["device_id"], ["devices.id"], name=op.f("fk_answers_device_id")),
+        sa.ForeignKeyConstraint(["problem_id"], ["problems.id"], name=op.f("fk_answers_problem_id")),
+        sa.PrimaryKeyConstraint("problem_id", "device_id", name=op.f("pk_answers")),
+    )
+    op.create_table(
         "demand",
         sa.Column("problem_id", ROW_ID, nullable=False),
         sa.Column("device_id", ROW_ID, nullable=False),
@@ -155,6 +166,11 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["device_id"], ["devices.id"], name=op.f("fk_results_device_id")),
         sa.ForeignKeyConstraint(["problem_id"], ["problems.id"], name=op.f("fk_results_problem_id")),
         sa.PrimaryKeyConstraint("problem_id", "device_id", "library", name=op.f("pk_results")),
+    )
+    op.create_index(
+        "ix_results_census",
+        "results",
+        ["effort", "device_id", "library", "operation", "direction", "dtype", "layout", "solver"],
     )
     op.create_index(op.f("ix_results_tick"), "results", ["tick"])
     op.create_table(
