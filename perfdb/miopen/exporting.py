@@ -30,7 +30,7 @@ _TEXT_PERF_DB = (3, 2)
 @dataclass
 class ExportReport:
     device: str
-    version: str | None
+    miopen_version: str | None
     files: dict[str, int]
     """The number of records in each file, by name."""
     warnings: list[str]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -19,43 +18,12 @@ from hipfind.perfdb.miopen.facets import problem_row
 from hipfind.perfdb.miopen.items import FindItem
 from hipfind.perfdb.miopen.merging import Shelf, imported_files, merged
 from hipfind.perfdb.miopen.names import FileName, MiopenError, device_name, version_name
-from hipfind.perfdb.miopen.text_db import BadLine, FindRecord, PerfRecord, kind_of, read_text_db
+from hipfind.perfdb.miopen.text_db import FindRecord, PerfRecord, kind_of, read_text_db
+from hipfind.perfdb.reading import BadLine, ImportReport
 from hipfind.perfdb.tables import problems, results
 
-MAX_LISTED = 100
 _BATCH = 4000
 """Records per transaction, so that a find never waits long for its turn to write."""
-_BAD_LINES_BEFORE_ANY_RECORD = 10_000
-
-
-@dataclass
-class ImportReport:
-    name: str
-    kind: str
-    """find or perf for one of MIOpen's databases, results for hipfind's own JSON Lines."""
-    origin: str | None = None
-    version: str | None = None
-    devices: list[str] = field(default_factory=list)
-    records: int = 0
-    unchanged: bool = True
-    """Whether all of it was there already."""
-    skipped: int = 0
-    bad_lines: list[dict[str, Any]] = field(default_factory=list)
-    """The number and the reason of the first hundred skipped lines."""
-
-    def skip(self, line: int, reason: str) -> None:
-        """Raises once it is clear that the file is of some other kind."""
-        self.skipped += 1
-        if self.skipped <= MAX_LISTED:
-            self.bad_lines.append({"line": line, "reason": reason})
-        if self.skipped == _BAD_LINES_BEFORE_ANY_RECORD:
-            self.require_records()
-
-    def require_records(self) -> None:
-        if self.skipped and not self.records:
-            raise MiopenError(
-                "it holds no record that hipfind can read (line {line}: {reason})".format(**self.bad_lines[0])
-            )
 
 
 def import_file(
@@ -81,7 +49,12 @@ def import_file(
     kind = "perf" if is_sqlite else told.kind or kind_of(path)
     origin = f"{origin or f'upload-{digest[:12]}'}/{told.prefix.strip('._- ')}".removesuffix("/")
     report = ImportReport(name, kind, origin, version_name(version) if version else told.version)
-    identity = {"origin": origin, "name": name.removesuffix(".bz2"), "version": report.version or "", "kind": kind}
+    identity = {
+        "origin": origin,
+        "name": name.removesuffix(".bz2"),
+        "version": report.miopen_version or "",
+        "kind": kind,
+    }
     details = {"is_user": told.user, "backend": told.backend or "HIP"}
     named_device = device_name(device) if device else told.device
 
@@ -116,7 +89,7 @@ class _Import:
         batch: list[Any] = []
         for record in content:
             if isinstance(record, BadLine):
-                report.skip(*record)
+                report.skip(record.line, record.reason)
                 continue
             report.records += 1
             if known != self._digest:

@@ -66,11 +66,12 @@ class Shelf:
         self._connection = connection
         self.files = {file.id: file for file in files}
 
-    def timings(self, keys: Collection[str] | None = None) -> Iterator[tuple[str, list[Timing]]]:
-        """Every file's items for each of these find-db keys, or of all, that has any. In the order of the keys."""
-        table = tables.find_records
-        for key, found in groupby(self._rows(table, "find", table.c.miopen_key, keys), lambda row: row.miopen_key):
-            yield key, [Timing(it, self.files[row.file_id]) for row in found for it in read_find_items(row.entries)[0]]
+    def timings(self, keys: Collection[str] | None = None, letter: str = "") -> Iterator[tuple[str, list[Timing]]]:
+        """Every file's items for each key that has any: of these keys, of one direction, or of all. In key order."""
+        key = tables.find_records.c.miopen_key
+        only = [key.endswith(f"-{letter}") | key.contains(f"-{letter}_", autoescape=True)] if letter else []
+        for text, found in groupby(self._rows("find", key, keys, *only), lambda row: row.miopen_key):
+            yield text, [Timing(it, self.files[row.file_id]) for row in found for it in read_find_items(row.entries)[0]]
 
     def tunings(self, perf_keys: Collection[str] | None = None) -> dict[str, dict[str, list[Tuning]]]:
         """Every file's parameters, by perf-db key and solver."""
@@ -82,17 +83,18 @@ class Shelf:
 
     def _tunings(self, key: sa.Column[str], keys: Collection[str] | None) -> dict[str, dict[str, list[Tuning]]]:
         tunings: dict[str, dict[str, list[Tuning]]] = {}
-        for row in self._rows(tables.perf_records, "perf", key, keys):
+        for row in self._rows("perf", key, keys):
             by_solver = tunings.setdefault(row._mapping[key], defaultdict(list))
             for solver, params in read_perf_items(row.entries)[0].items():
                 by_solver[solver].append(Tuning(params, self.files[row.file_id]))
         return tunings
 
-    def _rows(self, table: sa.Table, kind: Kind, key: sa.Column[str], keys: Collection[str] | None) -> Iterable[Any]:
+    def _rows(self, kind: Kind, key: sa.Column[str], keys: Collection[str] | None, *only: Any) -> Iterable[Any]:
+        table = key.table
         ids = [file.id for file in self.files.values() if file.kind == kind]
         if not ids:
             return ()
-        query = table.select().where(table.c.file_id.in_(ids)).order_by(key, table.c.file_id)
+        query = table.select().where(table.c.file_id.in_(ids), *only).order_by(key, table.c.file_id)
         if keys is None:
             return self._connection.execute(query.execution_options(yield_per=2000))
         return self._connection.execute(query.where(key.in_(keys)))

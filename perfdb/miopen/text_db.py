@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from hipfind.perfdb.miopen.items import FindItem, read_find_items, read_perf_items, write_find_items, write_perf_items
 from hipfind.perfdb.miopen.names import Kind
+from hipfind.perfdb.reading import BadLine, numbered_lines
 from hipfind.solvers.conv.miopen_key import PERF_KEY, FindKey
 from hipfind.solvers.problem import ProblemError
 
 MAX_LINE_CHARS = 2**16
 _LINES_TO_TELL_THE_KIND = 100
-
-
-class BadLine(NamedTuple):
-    line: int
-    """Counting from 1. In a SQLite file, the row's id."""
-    reason: str
 
 
 class FindRecord(NamedTuple):
@@ -37,7 +33,7 @@ class PerfRecord(NamedTuple):
 def read_text_db(path: Path, kind: Kind) -> Iterator[FindRecord | PerfRecord | BadLine]:
     """As in MIOpen, a line's good items count even beside bad ones, and a repeated key keeps its first line."""
     first_lines: dict[str, int] = {}
-    for number, line in _lines(path):
+    for number, line in numbered_lines(path, MAX_LINE_CHARS):
         record, fault = _record(line, kind)
         if record and (first := first_lines.setdefault(record.key, number)) != number:
             record, fault = None, f"its key is already on line {first}"
@@ -49,7 +45,7 @@ def read_text_db(path: Path, kind: Kind) -> Iterator[FindRecord | PerfRecord | B
 
 def kind_of(path: Path) -> Kind:
     """For a file whose name does not tell."""
-    for _, (_, line) in zip(range(_LINES_TO_TELL_THE_KIND), _lines(path), strict=False):
+    for _, line in islice(numbered_lines(path, MAX_LINE_CHARS), _LINES_TO_TELL_THE_KIND):
         if _record(line, "find")[0]:
             return "find"
     return "perf"
@@ -75,14 +71,3 @@ def _record(line: str, kind: Kind) -> tuple[FindRecord | PerfRecord | None, str 
         return None, str(error)
     params, fault = read_perf_items(entries)
     return PerfRecord(key, write_perf_items(params), perf_key) if params else None, fault
-
-
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Each line that is not blank, cut at the limit."""
-    with path.open(encoding="utf-8", errors="replace") as file:
-        number, starts_line = 0, True
-        while piece := file.readline(MAX_LINE_CHARS):
-            number += starts_line
-            if starts_line and not piece.isspace():
-                yield number, piece.lstrip("\ufeff")
-            starts_line = piece.endswith("\n")
