@@ -1,0 +1,56 @@
+"""What callers asked for: how often it was stored, and which of their misses have not been tuned since."""
+
+from __future__ import annotations
+
+import sqlalchemy as sa
+from pydantic import BaseModel, ConfigDict
+
+from hipfind.perfdb.tables import OWN_LIBRARY, demand, devices, problems, results
+
+
+class Miss(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    network_config: str
+    device: str
+    library: str
+    hits: int
+    misses: int
+    flops: float
+    solver: str | None
+    time_us: float | None
+    """What a plain find has measured since. Null where the problem is still missing."""
+    asked_at: float
+
+
+_SAME = sa.and_(*(column == results.c[column.name] for column in demand.primary_key))
+_UNTUNED = results.c.time_us.is_(None) | (
+    (demand.c.library == OWN_LIBRARY) & (sa.func.coalesce(results.c.effort, "find") == "find")
+)
+_MISSES = (
+    sa.select(
+        devices.c.key.label("device"),
+        *problems.c["network_config", "flops"],
+        *demand.c["library", "hits", "misses", "asked_at"],
+        *results.c["solver", "time_us"],
+    )
+    .select_from(demand.join(problems).join(devices).outerjoin(results, _SAME))
+    .where(demand.c.misses > 0, _UNTUNED)
+)
+_COST = (demand.c.hits + demand.c.misses) * sa.func.coalesce(results.c.time_us, problems.c.flops)
+
+
+def hits_and_misses(connection: sa.Connection) -> tuple[int, int]:
+    hits, misses = connection.execute(sa.select(sa.func.sum(demand.c.hits), sa.func.sum(demand.c.misses))).one()
+    return int(hits or 0), int(misses or 0)
+
+
+def costly_misses(
+    connection: sa.Connection, device: str | None, library: str | None, limit: int, offset: int
+) -> tuple[int, list[Miss]]:
+    """How many there are, and a page: the still missing by requests times FLOPs, then the rest by requests times time."""
+    wanted = ((devices.c.key, device), (demand.c.library, library))
+    query = _MISSES.where(*(column == value for column, value in wanted if value))
+    total = connection.execute(sa.select(sa.func.count()).select_from(query.subquery())).scalar_one()
+    ordered = query.order_by(results.c.time_us.is_not(None), _COST.desc(), *demand.primary_key)
+    return total, [Miss(**row) for row in connection.execute(ordered.limit(limit).offset(offset)).mappings()]

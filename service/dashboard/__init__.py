@@ -1,0 +1,1 @@
+"""The dashboard: static pages that call the documented API, and the account of one problem that they show."""

@@ -1,0 +1,75 @@
+// Calling the service. Paths are relative, so that the dashboard also works under a proxy's prefix.
+
+import { withQuery } from "./address.js";
+
+const TOKEN_KEY = "hipfind.token";
+
+export class ApiError extends Error {
+  /** The status is 0 if no answer came. */
+  constructor(status, detail) {
+    super(detail);
+    this.status = status;
+  }
+}
+
+export const token = {
+  get: () => sessionStorage.getItem(TOKEN_KEY) ?? localStorage.getItem(TOKEN_KEY),
+  set: (value, lasting) => (lasting ? localStorage : sessionStorage).setItem(TOKEN_KEY, value),
+  forget: () => [sessionStorage, localStorage].forEach((storage) => storage.removeItem(TOKEN_KEY)),
+};
+
+export const serviceUrl = () => new URL(".", location.href).href.replace(/\/$/, "");
+
+/** The calls of one visit to a page. They are all aborted when the visit ends. */
+export class Api {
+  constructor(signal) {
+    this.signal = signal;
+  }
+
+  async get(path, params) {
+    return (await this.#send(withQuery(path, params))).json();
+  }
+
+  async post(path, body) {
+    return (await this.#send(path, json(body))).json();
+  }
+
+  /** An upload goes on when its page is left. */
+  async upload(path, params, file) {
+    const request = { method: "POST", body: file, headers: { "Content-Type": "application/octet-stream" }, signal: null };
+    return (await this.#send(withQuery(path, params), request)).json();
+  }
+
+  async blob(path) {
+    return (await this.#send(path)).blob();
+  }
+
+  /** Server-sent events as [name, data]. EventSource could neither send a token nor post. */
+  async *events(path, body) {
+    const response = await this.#send(path, body && json(body));
+    const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+    let unread = "";
+    for (let chunk = await reader.read(); !chunk.done; chunk = await reader.read()) {
+      const blocks = (unread + chunk.value).split("\n\n");
+      unread = blocks.pop();
+      for (const block of blocks) {
+        const [, name, data] = block.match(/^event: (\w+)\ndata: (.*)$/s);
+        yield [name, JSON.parse(data)];
+      }
+    }
+  }
+
+  async #send(path, request = {}) {
+    const headers = { ...request.headers, ...(token.get() && { Authorization: `Bearer ${token.get()}` }) };
+    const response = await fetch(`v1/${path}`, { signal: this.signal, ...request, headers }).catch((error) => {
+      throw error.name === "AbortError" ? error : new ApiError(0, "the service did not answer");
+    });
+    if (response.ok) return response;
+    const details = await response.json().catch(() => ({ detail: `the answer was ${response.status}` }));
+    throw new ApiError(response.status, details.detail);
+  }
+}
+
+function json(body) {
+  return { method: "POST", body: JSON.stringify(body), headers: { "Content-Type": "application/json" } };
+}

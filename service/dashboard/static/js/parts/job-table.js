@@ -1,0 +1,48 @@
+// Jobs in a list.
+
+import { link } from "../address.js";
+import { progressBar } from "../charts/bars.js";
+import { h } from "../dom.js";
+import { count, ratio } from "../format.js";
+import { tag } from "./frame.js";
+import { isCpu, when } from "./labels.js";
+import { table } from "./table.js";
+
+const TONES = { running: "info", done: "good", failed: "bad", cancelled: "warn" };
+const POLL_MS = 2000;
+
+export const isActive = (job) => job.state === "queued" || job.state === "running";
+export const jobName = (job) => job.name || `Job ${job.id}`;
+export const stateTag = (job) => tag(job.state, TONES[job.state]);
+
+export function speedUp(job) {
+  return [job.after_us && isCpu(job.device) && [tag("cpu", "cpu"), " "], ratio(job.before_us / job.after_us)];
+}
+
+export function jobTable(jobs) {
+  const name = (job) => h("a.name", { id: `job-${job.id}`, href: link("job", { id: job.id }) }, jobName(job));
+  const done = (job) => [job.failed > 0 && h("span.bad", `${count(job.failed)} failed · `), `${count(job.done)} / ${count(job.total)}`];
+  return table(
+    [
+      { title: "Job", cell: name },
+      { title: "State", cell: stateTag },
+      { title: "Device", class: "wide muted", cell: (job) => job.device },
+      { title: "Effort", class: "wide muted", cell: (job) => job.effort },
+      { title: "Progress", class: "wide meter", cell: (job) => progressBar(job.progress, TONES[job.state]) },
+      { title: "Problems", class: "number", cell: done },
+      { title: "Speed-up", class: "number wide", cell: speedUp },
+      { title: "Started", class: "number wide", cell: (job) => when(job.created_at) },
+    ],
+    jobs,
+  );
+}
+
+/** Calls `update` every few seconds for as long as it returns true, the visit lasts and the tab is in view. */
+export function poll(api, update) {
+  const step = async () => {
+    if (api.signal.aborted) return;
+    // A service that is restarting will answer again.
+    if (document.hidden || (await update().catch(() => true))) setTimeout(step, POLL_MS);
+  };
+  setTimeout(step, POLL_MS);
+}
