@@ -12,8 +12,6 @@ from hipfind.perfdb import rows, tables
 from hipfind.perfdb.database import Database, insert
 from hipfind.solvers.problem import Problem
 
-_KEYS_PER_QUERY = 500
-
 
 @dataclass(slots=True)
 class _Tally:
@@ -67,7 +65,10 @@ class Demand:
 def _problem_ids(connection: sa.Connection, network_configs: list[str]) -> dict[str, int]:
     table = tables.problems
     ids: dict[str, int] = {}
-    for start in range(0, len(network_configs), _KEYS_PER_QUERY):
-        wanted = table.c.network_config.in_(network_configs[start : start + _KEYS_PER_QUERY])
-        ids |= {row.network_config: row.id for row in connection.execute(table.select().where(wanted))}
+    for some in rows.in_parts(network_configs):
+        wanted = table.c.network_config.in_(some)
+        ids |= {
+            row.network_config: row.id
+            for row in connection.execute(sa.select(table.c.id, table.c.network_config).where(wanted))
+        }
     return ids

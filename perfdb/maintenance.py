@@ -146,6 +146,7 @@ def _remove_code(database: Database, code_ids: set[str]) -> None:
         with database.write() as connection:
             deleting = table.delete().where(table.c.id == sa.bindparam("doomed"))
             connection.execute(deleting, [{"doomed": code_id} for code_id in code_ids])
+            rows.reset_answers(connection)
 
 
 def compact(database: Database) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, fields
 from typing import Any
 
@@ -21,11 +21,17 @@ from hipfind.solvers.trial import Outcome, Trial
 
 FACETS = ("operation", "direction", "dtype", "layout", "flops")
 MAX_MESSAGE_CHARS = 8000
+_KEYS_PER_QUERY = 500
 _TRIAL_FIELDS = [field.name for field in fields(Trial)]
 
 
 def canonical_json(value: Mapping[str, Any]) -> str:
     return json.dumps(dict(value), sort_keys=True, separators=(",", ":"))
+
+
+def in_parts(keys: Sequence[str]) -> Iterator[Sequence[str]]:
+    """Parts that are short enough for one SQL `IN`."""
+    return (keys[start : start + _KEYS_PER_QUERY] for start in range(0, len(keys), _KEYS_PER_QUERY))
 
 
 def about(table: sa.Table, problem_id: int, device_id: int) -> sa.ColumnElement[bool]:
@@ -147,8 +153,10 @@ def summarise(connection: sa.Connection, problem_id: int, device_id: int, comple
         "tick": tick(connection),
     }
     upsert(connection, tables.results, [summary])
+    connection.execute(tables.answers.delete().where(about(tables.answers, problem_id, device_id)))
 
 
 def reset_answers(connection: sa.Connection) -> None:
-    """Tells running services to drop every answer they hold in memory, after a change that `results` does not show."""
+    """Drops every saved answer, and those in running services' memory, after a change that `results` does not show."""
+    connection.execute(tables.answers.delete())
     connection.execute(tables.clock.update().values(reset_tick=tick(connection)))

@@ -28,7 +28,6 @@ class Change(NamedTuple):
     network_config: str
     device_key: str
     tick: int
-    complete: bool
 
 
 class Changes(NamedTuple):
@@ -49,7 +48,7 @@ _TRIALS = _of_subject(tables.trials).order_by(tables.trials.c.id)
 _SEARCHES = _of_subject(tables.searches)
 _CLOCK = sa.select(tables.clock.c.tick, tables.clock.c.reset_tick)
 _RESULTS = (
-    sa.select(tables.problems.c.network_config, tables.devices.c.key, *tables.results.c["tick", "complete"])
+    sa.select(tables.problems.c.network_config, tables.devices.c.key, tables.results.c.tick)
     .select_from(tables.results.join(tables.problems).join(tables.devices))
     .where(tables.results.c.library == tables.OWN_LIBRARY)
 )
@@ -117,11 +116,3 @@ class Store:
                 return Changes(tick, reset_tick, [])
             found = connection.execute(_RESULTS.where(tables.results.c.tick > since_tick))
             return Changes(tick, reset_tick, [Change(*row) for row in found])
-
-    def most_wanted(self, count: int) -> list[Change]:
-        """The results that were asked for, or else measured, most recently."""
-        results, demand = tables.results, tables.demand
-        same = rows.same_subject(demand, results) & (demand.c.library == results.c.library)
-        recency = sa.func.coalesce(sa.select(demand.c.asked_at).where(same).scalar_subquery(), results.c.updated_at)
-        with self.database.read() as connection:
-            return [Change(*row) for row in connection.execute(_RESULTS.order_by(recency.desc()).limit(count))]

@@ -7,17 +7,22 @@ from importlib.metadata import version
 from fastapi import FastAPI
 
 from hipfind.service.context import Context
+from hipfind.service.dashboard import files as dashboard
 from hipfind.service.errors import handle_errors
 from hipfind.service.guard import Guard
 from hipfind.service.metrics import Observed
-from hipfind.service.routes import find, jobs, system
+from hipfind.service.routes import databases, find, jobs, overview, results, system
 from hipfind.service.shortcut import Shortcut
 
 ROUTERS = (
     find.router,
+    databases.router,
     jobs.router,
+    results.router,
+    overview.router,
     system.router,
     system.root_router,
+    dashboard.router,
 )
 
 

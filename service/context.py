@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import logging
 import threading
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import Self
 
 from hipfind.kernels.cache import CodeCache
 from hipfind.perfdb.database import Database
 from hipfind.perfdb.demand import Demand
-from hipfind.perfdb.location import StoreError
 from hipfind.perfdb.store import Store
 from hipfind.service.answers import Answers
 from hipfind.service.code import CodeObjects
@@ -20,11 +19,11 @@ from hipfind.service.jobs.fleet import WorkerFleet
 from hipfind.service.jobs.node import Node
 from hipfind.service.measuring import Measurer
 from hipfind.service.metrics import Metrics
+from hipfind.service.miopen_answers import MiopenAnswers
 from hipfind.service.settings import NO_DEVICE, Settings
+from hipfind.service.stored import NO_LIMITS, StoredAnswers
 from hipfind.service.upkeep import Upkeep
 from hipfind.solvers.find import Finder
-
-_log = logging.getLogger(__name__)
 
 
 class Context:
@@ -44,7 +43,6 @@ class Context:
         self.database = stack.enter_context(Database(settings.db))
         self.store = Store(self.database)
         self.demand = Demand(self.database)
-        stack.callback(self._save_demand)
         cache = CodeCache(settings.cache_dir, settings.cache_bytes)
         self.measurer = None
         if settings.device != NO_DEVICE:
@@ -57,16 +55,14 @@ class Context:
         self.devices.fleet = stack.enter_context(closing(WorkerFleet(self.node, settings.limits.max_queued_finds)))
         self.code = CodeObjects(self.store, cache, self.devices)
         self.answers = Answers(self.devices, self.code)
-        self.finds = Finds(self.store, self.devices, self.answers, self.demand, self.metrics)
-        self.metrics.gauge("held_answer_bytes", "Stored answers held in memory", lambda: self.finds.memory.size_bytes)
-        if settings.background:
-            stack.enter_context(closing(Upkeep(self.store, self.devices, self.finds, self.demand)))
-
-    def _save_demand(self) -> None:
-        try:
-            self.demand.flush()
-        except StoreError as error:
-            _log.warning("the latest hit counts are lost: %s", error)
+        self.stored = StoredAnswers(self.store, self.devices, self.answers)
+        if self.measurer:
+            self.measurer.after_find = partial(self.stored.make, device=self.measurer.device, ranking=NO_LIMITS)
+        self.finds = Finds(self.stored, self.devices, self.answers, self.demand, self.metrics)
+        self.miopen = MiopenAnswers(self.database, self.devices, self.demand, settings.background)
+        self.finds.libraries["miopen"] = stack.enter_context(closing(self.miopen))
+        self.metrics.gauge("held_answer_bytes", "Stored answers held in memory", lambda: self.stored.memory.size_bytes)
+        stack.enter_context(closing(Upkeep(self.devices, self.stored, self.demand)))
 
     def close(self) -> None:
         self.stopping.set()

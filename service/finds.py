@@ -6,7 +6,8 @@ import asyncio
 import json
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
 import anyio
@@ -15,20 +16,19 @@ from hipfind.kernels.device import Device
 from hipfind.kernels.errors import HipfindError
 from hipfind.perfdb.demand import Demand
 from hipfind.perfdb.rows import device_key
-from hipfind.perfdb.store import Store
 from hipfind.perfdb.tables import OWN_LIBRARY
 from hipfind.service.answers import Answers
 from hipfind.service.devices import Devices
 from hipfind.service.errors import ApiError, BusyError, error_details
 from hipfind.service.measuring import Measurement, Priority
-from hipfind.service.memory import MAX_REQUEST_BYTES, Held, Memory
+from hipfind.service.memory import MAX_REQUEST_BYTES
 from hipfind.service.metrics import Metrics
 from hipfind.service.models import Answer, FindTerms
-from hipfind.service.standing import Coverage, Standing
+from hipfind.service.standing import Coverage
+from hipfind.service.stored import Found, StoredAnswers
 from hipfind.solvers.find import RefusedError, refusal
 from hipfind.solvers.parse import Spelling, parse_problem
 from hipfind.solvers.problem import Problem
-from hipfind.solvers.trial import Trial
 
 T = TypeVar("T")
 
@@ -50,6 +50,10 @@ class Ask:
     key: Hashable | None = None
     """What a repeat of the request can be recognised by."""
 
+    @cached_property
+    def problem(self) -> Problem:
+        return parse_problem(self.spelling)
+
 
 @dataclass(frozen=True)
 class Pending:
@@ -65,10 +69,11 @@ class Pending:
 class Finds:
     """Every answer is JSON, ready to send. The coroutines never block the event loop."""
 
-    def __init__(self, store: Store, devices: Devices, answers: Answers, demand: Demand, metrics: Metrics) -> None:
-        self.memory = Memory(store)
+    def __init__(
+        self, stored: StoredAnswers, devices: Devices, answers: Answers, demand: Demand, metrics: Metrics
+    ) -> None:
         self.libraries: dict[str, Library] = {}
-        self._store = store
+        self._stored = stored
         self._devices = devices
         self._answers = answers
         self._demand = demand
@@ -77,7 +82,7 @@ class Finds:
 
     def recall(self, key: Hashable) -> bytes | None:
         """The stored answer to a request that has been seen before, if it still holds."""
-        held = self.memory.recall(key)
+        held = self._stored.memory.recall(key)
         if held is None or (body := held.body) is None:
             return None
         self._demand.count(held.problem, held.subject, hit=True)
@@ -99,33 +104,37 @@ class Finds:
         keys = [(terms_key, each if isinstance(each, str) else json.dumps(each)) for each in spellings]
         recalled = [self.recall(key) for key in keys]
 
-        def begin_the_rest() -> list[bytes | Pending]:
-            begun: list[bytes | Pending] = []
-            for spelling, key, body in zip(spellings, keys, recalled, strict=True):
-                short_key = key if len(key[1]) <= MAX_REQUEST_BYTES else None
-                try:
-                    begun.append(body or self._begin(Ask(spelling, terms, may_measure, Priority.BATCH, short_key)))
-                except HipfindError as error:
-                    begun.append(_failure(error))
-            return begun
-
         if all(recalled):
             return list(filter(None, recalled))
+        asks = [
+            body or Ask(spelling, terms, may_measure, Priority.BATCH, key if len(key[1]) <= MAX_REQUEST_BYTES else None)
+            for spelling, key, body in zip(spellings, keys, recalled, strict=True)
+        ]
         bodies = []
-        for begun in await anyio.to_thread.run_sync(begin_the_rest):
+        for begun in await anyio.to_thread.run_sync(self._begin_all, asks, terms):
             try:
                 bodies.append(await self.finish(begun))
             except HipfindError as error:
                 bodies.append(_failure(error))
         return bodies
 
-    def warm(self, network_config: str, key: str) -> None:
-        """Puts a problem's plain stored answer into memory before anyone asks for it."""
-        with suppress(HipfindError):
-            self._look_up(parse_problem(network_config), self._devices.resolve(key), FindTerms())
-
     async def _in_thread(self, function: Callable[[Any], T], argument: object) -> T:
         return await anyio.to_thread.run_sync(function, argument, limiter=self._limiter)
+
+    def _begin_all(self, asks: list[bytes | Ask], terms: FindTerms) -> list[bytes | Pending]:
+        if terms.library == OWN_LIBRARY:
+            problems = []
+            for ask in asks:
+                with suppress(HipfindError):  # it is raised again below
+                    problems += [ask.problem] if isinstance(ask, Ask) else []
+            self._stored.load(problems, self._devices.resolve(terms.device))
+        begun: list[bytes | Pending] = []
+        for ask in asks:
+            try:
+                begun.append(self._begin(ask) if isinstance(ask, Ask) else ask)
+            except HipfindError as error:
+                begun.append(_failure(error))
+        return begun
 
     def _begin(self, ask: Ask) -> bytes | Pending:
         terms = ask.terms
@@ -133,13 +142,13 @@ class Finds:
             answer = self.libraries[terms.library](ask.spelling, terms)
             self._metrics.answers[answer.source] += 1
             return answer.body()
-        problem = parse_problem(ask.spelling)
+        problem = ask.problem
         if reason := problem.unsupported():
             raise RefusedError(reason)
         device = self._devices.resolve(terms.device)
         found = self._look_up(problem, device, terms)
         if found.held and not _suffices(found.coverage, terms):
-            self.memory.follow()  # another process may just have measured the rest
+            self._stored.memory.follow()  # another process may just have measured the rest
             found = self._look_up(problem, device, terms)
         if found.body and _suffices(found.coverage, terms):
             self._count(problem, device, "stored")
@@ -159,7 +168,7 @@ class Finds:
 
     def _conclude(self, pending: Pending) -> bytes:
         problem, terms = pending.measurement.problem, pending.ask.terms
-        self.memory.follow()
+        self._stored.memory.follow()
         found = self._look_up(problem, pending.device, terms)
         # With no winner, this raises the error that gives each solver's reason.
         body = found.body or self._answers.stored(problem, found.device, terms.ranking(), found.trials).body()
@@ -171,26 +180,12 @@ class Finds:
         self._count(problem, pending.device, "stored")
         return body
 
-    def _look_up(self, problem: Problem, device: Device, terms: FindTerms) -> _Found:
-        network_config, key, ranking = problem.network_config, device_key(device), terms.ranking()
-        if not terms.trials and (held := self.memory.get(network_config, key, ranking)) and (body := held.body):
-            return _Found(problem, device, held.coverage, body, held)
-        record = self._store.record(problem, key)
-        if not self._devices.is_local(device):
-            device = record.as_measured(device)
-        standing = Standing.of(record, device, ranking)
-        found = _Found(problem, device, standing.coverage, trials=standing.trials)
-        if not standing.coverage.has_winner:
-            return found
-        answer = self._answers.stored(problem, device, ranking, standing.trials)
+    def _look_up(self, problem: Problem, device: Device, terms: FindTerms) -> Found:
         if terms.trials:
-            return replace(found, body=answer.model_copy(update={"trials": standing.trials}).body())
-        body = answer.body()
-        held = Held(problem, (network_config, key, OWN_LIBRARY), standing.coverage, record.tick, body)
-        kept = self.memory.put(held, ranking)
-        return replace(found, body=body, held=kept if kept and kept.tick == held.tick else None)
+            return self._stored.make(problem, device, terms.ranking(), with_trials=True)
+        return self._stored.look_up(problem, device, terms.ranking())
 
-    def _guess(self, ask: Ask, found: _Found) -> bytes:
+    def _guess(self, ask: Ask, found: Found) -> bytes:
         problem, device, terms = found.problem, found.device, ask.terms
         answer = self._answers.guessed(problem, device, terms.ranking(), found.trials)
         if terms.queue_miss and not self._obstacle(ask, problem, device):
@@ -212,9 +207,9 @@ class Finds:
             return ApiError(403, "the answer needs measuring, and the token is read-only: use mode fast")
         return None
 
-    def _remember(self, ask: Ask, found: _Found) -> None:
+    def _remember(self, ask: Ask, found: Found) -> None:
         if ask.key is not None and found.held:
-            self.memory.remember(ask.key, found.held)
+            self._stored.memory.remember(ask.key, found.held)
 
     def _count(self, problem: Problem, device: Device, source: str | None) -> None:
         """`source` is None for a find that was refused."""
@@ -223,19 +218,6 @@ class Finds:
         if self._devices.is_known(device):  # a mistyped name must not become a device
             subject = problem.network_config, device_key(device), OWN_LIBRARY
             self._demand.count(problem, subject, hit=source == "stored")
-
-
-@dataclass(frozen=True)
-class _Found:
-    """What is stored on a problem under one caller's limits."""
-
-    problem: Problem
-    device: Device
-    coverage: Coverage
-    body: bytes | None = None
-    held: Held | None = None
-    trials: Sequence[Trial] = ()
-    """Left out where the answer came from memory."""
 
 
 def _suffices(coverage: Coverage, terms: FindTerms) -> bool:

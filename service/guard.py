@@ -20,7 +20,7 @@ MAY_WRITE_KEY = "hipfind.may_write"
 _SAFE_METHODS = ("GET", "HEAD")
 _PROTECTED = ("/v1/", "/metrics")
 """The rest holds no data: the health check, the API's description and the dashboard's files."""
-_READING_POSTS = frozenset({"/v1/parse", "/v1/find", "/v1/find/batch", "/v1/find/watch"})
+_READING_POSTS = frozenset({"/v1/parse", "/v1/find", "/v1/find/batch", "/v1/find/watch", "/v1/coverage"})
 """These take a read-only token. A find itself refuses to measure for one."""
 _CHALLENGE = {"WWW-Authenticate": 'Bearer realm="hipfind"'}
 _LEAST_TOKEN_CHARS = 8

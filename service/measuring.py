@@ -6,7 +6,7 @@ import itertools
 import logging
 import threading
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -73,8 +73,10 @@ class Measurer:
 
     def __init__(self, store: Store, finder: Finder, max_queued: int, outcomes: Counter[str]) -> None:
         """`outcomes` counts the trials that are measured."""
-        self._outcomes = outcomes
         self.device = finder.device
+        self.after_find: Callable[[Problem], object] | None = None
+        """Called on the measuring thread when a find has been stored."""
+        self._outcomes = outcomes
         self._store = store
         self.finder = finder
         self._max_queued = max_queued
@@ -183,6 +185,8 @@ class Measurer:
         code_ids = servable_code_ids(problem, device, list(known.values()))
         code = {code_id: data for code_id in code_ids if (data := self.finder.code(code_id)) is not None}
         self._store.finish(problem, device, searches, code)
+        if self.after_find:
+            self.after_find(problem)
         facts = {"network_config": problem.network_config, "effort": options.effort, "trials": len(measurement.trials)}
         _log.info("measured", extra=facts)
 

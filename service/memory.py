@@ -23,6 +23,7 @@ class Held:
     problem: Problem
     subject: tuple[str, str, str]
     """The network config, the device's key and the library."""
+    ranking: FindOptions
     coverage: Coverage
     tick: int
     """When the perf db was read for it."""
@@ -55,18 +56,22 @@ class Memory:
     def get(self, network_config: str, device_key: str, ranking: FindOptions) -> Held | None:
         return self._answers.get((network_config, device_key), {}).get(ranking)
 
-    def put(self, held: Held, ranking: FindOptions) -> Held | None:
-        """Gives what is now held for the subject, or None if its results have changed since they were read."""
+    def put(self, held: Held) -> bool:
+        """False if its results have changed since they were read, or if an answer as new is held already."""
         key = held.subject[:2]
         with self._lock:
             if held.tick < max(self._floor_tick, self._changed_at.get(key, 0)):
-                return None
+                return False
             while self.size_bytes > _MAX_ANSWER_BYTES:
                 self._drop(next(iter(self._answers)))
-            kept = self._answers.setdefault(key, {}).setdefault(ranking, held)
-            if kept is held:
-                self.size_bytes += len(held.body or b"")
-            return kept
+            answers = self._answers.setdefault(key, {})
+            if older := answers.get(held.ranking):
+                if older.tick >= held.tick:
+                    return False
+                self._release(older)
+            answers[held.ranking] = held
+            self.size_bytes += len(held.body or b"")
+            return True
 
     def clear(self) -> None:
         with self._lock:
@@ -87,11 +92,15 @@ class Memory:
                 for change in changes.results:
                     key = change.network_config, change.device_key
                     self._changed_at[key] = change.tick
-                    if any(held.tick < change.tick for held in self._answers.get(key, {}).values()):
-                        self._drop(key)
+                    answers = self._answers.get(key, {})
+                    for held in [held for held in answers.values() if held.tick < change.tick]:
+                        self._release(answers.pop(held.ranking))
             self.tick = changes.tick
 
     def _drop(self, key: tuple[str, str]) -> None:
         for held in self._answers.pop(key).values():
-            self.size_bytes -= len(held.body or b"")
-            held.body = None
+            self._release(held)
+
+    def _release(self, held: Held) -> None:
+        self.size_bytes -= len(held.body or b"")
+        held.body = None

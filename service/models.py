@@ -93,6 +93,12 @@ class Candidate(AnswerModel):
     deterministic: bool | None = None
     compile_s: float | None = None
     invoker: Invoker | None = None
+    algorithm: str | None = None
+    """This and the rest are for MIOpen's solvers only."""
+    miopen_version: str | None = None
+    origin: str | None = None
+    """The imported file that gave the time."""
+    config_origin: str | None = None
 
 
 class Rejected(AnswerModel):

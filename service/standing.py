@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 from hipfind.kernels.device import Device
 from hipfind.perfdb.records import Record, Search, limits_of
 from hipfind.solvers.find import FindOptions, rank, shortlist, unsettled
+from hipfind.solvers.plan import Plan
 from hipfind.solvers.trial import Trial
+
+_SETS = ("applicable", "dynamic", "unsettled")
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +23,25 @@ class Coverage:
     dynamic: frozenset[str]
     unsettled: frozenset[str]
     searches: tuple[Search, ...]
+    most_workspace_bytes: int
+    """Of the trials and the solvers' shortlists."""
+    all_deterministic: bool
+
+    def facts(self) -> dict[str, Any]:
+        """As plain JSON."""
+        return asdict(self) | {name: sorted(getattr(self, name)) for name in _SETS}
+
+    @classmethod
+    def read(cls, facts: dict[str, Any]) -> Coverage:
+        sets = {name: frozenset(facts[name]) for name in _SETS}
+        return cls(**facts | sets | {"searches": tuple(Search(**search) for search in facts["searches"])})
+
+    def is_unaffected_by(self, options: FindOptions) -> bool:
+        """Whether these options neither rule out nor reorder anything."""
+        objection = options.objection(
+            workspace_bytes=self.most_workspace_bytes, deterministic=self.all_deterministic, dynamic=True
+        )
+        return objection is None and options.expected_calls is None
 
     def open_solvers(self, options: FindOptions) -> frozenset[str]:
         wanted = self.dynamic if options.dynamic_only else self.applicable
@@ -43,12 +66,16 @@ class Standing:
         """A caller who measures dynamic solvers only is still given a static one that is already stored."""
         problem, options = record.problem, replace(options, dynamic_only=False)
         trials = record.current_trials(device)
-        solvers = {each.solver.id: each.solver for each in shortlist(problem, device, options)[0]}
+        listed = shortlist(problem, device, options)[0]
+        solvers = {each.solver.id: each.solver for each in listed}
+        plans: list[Plan | Trial] = [*trials, *(each.plan for each in listed)]
         coverage = Coverage(
             has_winner=bool(rank(trials, options)),
             applicable=frozenset(solvers),
             dynamic=frozenset(name for name, solver in solvers.items() if solver.dynamic),
             unsettled=unsettled(problem, device, options, trials),
             searches=tuple(record.current_searches(device, trials)),
+            most_workspace_bytes=max((plan.workspace_bytes for plan in plans), default=0),
+            all_deterministic=all(plan.deterministic for plan in plans),
         )
         return cls(trials, coverage)

@@ -1,37 +1,36 @@
-"""What a service does between requests: it follows other processes' writes, saves its counts, and warms its memory."""
+"""What a service does between requests: it follows other processes' writes, and saves its answers and counts."""
 
 from __future__ import annotations
 
+import itertools
 import logging
 import threading
-import time
-from collections import deque
+from collections.abc import Callable
 
 from hipfind.kernels.errors import HipfindError
 from hipfind.perfdb.demand import Demand
-from hipfind.perfdb.store import Change, Store
 from hipfind.service.devices import Devices
-from hipfind.service.finds import Finds
+from hipfind.service.stored import StoredAnswers
 
-_FOLLOW_S = 0.1
+_TURN_S = 0.1
 """How long a result that another process has replaced can still be served."""
-_SAVE_S = 10.0
-_WARM_ANSWERS = 5000
+_TURNS_PER_SAVE = 10
+_TURNS_PER_COUNT = 100
+_PAUSE_AFTER_FAILURE_S = 2.0
 
 _log = logging.getLogger(__name__)
 
 
 class Upkeep:
-    def __init__(self, store: Store, devices: Devices, finds: Finds, demand: Demand) -> None:
-        self._store = store
+    """Closing it saves what is still unsaved."""
+
+    def __init__(self, devices: Devices, stored: StoredAnswers, demand: Demand) -> None:
         self._devices = devices
-        self._finds = finds
+        self._stored = stored
         self._demand = demand
         self._stop = threading.Event()
-        self._tick = finds.memory.tick
+        self._tick = stored.memory.tick
         self._device_state = self._read_device_state()
-        self._cold: deque[Change] = deque(store.most_wanted(_WARM_ANSWERS), maxlen=_WARM_ANSWERS)
-        self._save_at = time.monotonic() + _SAVE_S
         self._thread = threading.Thread(target=self._run, name="upkeep", daemon=True)
         self._thread.start()
 
@@ -40,36 +39,33 @@ class Upkeep:
         self._thread.join()
 
     def _run(self) -> None:
-        while not self._stop.wait(_FOLLOW_S / 10 if self._cold else _FOLLOW_S):
-            try:
-                self._follow()
-                self._warm()
-                if time.monotonic() >= self._save_at:
-                    self._save_at = time.monotonic() + _SAVE_S
-                    self._demand.flush()
-            except Exception as error:
-                _log.error("%s", error, exc_info=not isinstance(error, HipfindError))
-                self._stop.wait(1.0)
+        for turn in itertools.count(1):
+            last = self._stop.wait(_TURN_S)
+            if last or turn % _TURNS_PER_SAVE == 0:
+                self._attempt(self._stored.saved.flush)
+            if last or turn % _TURNS_PER_COUNT == 0:
+                self._attempt(self._demand.flush)
+            if last:
+                return
+            self._attempt(self._follow)
+
+    def _attempt(self, chore: Callable[[], None]) -> None:
+        try:
+            chore()
+        except Exception as error:
+            _log.error("%s", error, exc_info=not isinstance(error, HipfindError))
+            self._stop.wait(_PAUSE_AFTER_FAILURE_S)
 
     def _follow(self) -> None:
-        memory = self._finds.memory
+        memory = self._stored.memory
         memory.follow()
         if memory.tick != self._tick:
+            self._tick = memory.tick
             self._devices.refresh()
-            changes = self._store.changes(self._tick)
-            self._tick = changes.tick
-            self._cold.extend(change for change in changes.results if change.complete)
         if (state := self._read_device_state()) != self._device_state:
             self._device_state = state
             memory.clear()
-            self._cold.extend(self._store.most_wanted(_WARM_ANSWERS))
 
     def _read_device_state(self) -> object:
         """What decides which device a request means, and what an answer calls it."""
         return [known.key for known in self._devices.known], [device.id for device in self._devices.attached()]
-
-    def _warm(self) -> None:
-        deadline = time.monotonic() + _FOLLOW_S
-        while self._cold and time.monotonic() < deadline:
-            change = self._cold.popleft()
-            self._finds.warm(change.network_config, change.device_key)
