@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import sys
 import weakref
-from functools import cache
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,16 +18,41 @@ from hipfind.kernels.invoker import WORKSPACE_ALIGNMENT
 def current_stream(tensor: Any) -> int:
     """The current stream of PyTorch or CuPy on the tensor's device. For any other tensor, the default stream."""
     if is_from("torch", "Tensor", tensor):
-        return torch_stream(tensor.get_device()) if tensor.is_cuda else 0
+        return _torch_stream_getter(tensor)()
     if is_from("cupy", "ndarray", tensor):
         return int(sys.modules["cupy"].cuda.get_current_stream(tensor.device.id).ptr)
     return 0
 
 
-def torch_stream(device_number: int) -> int:
+def _torch_stream_getter(tensor: Any) -> Callable[[], int]:
+    if not tensor.is_cuda:
+        return int
     # What PyTorch's own compiler calls. torch.cuda.current_stream() takes several microseconds.
-    stream: int = sys.modules["torch"]._C._cuda_getCurrentRawStream(device_number)
-    return stream
+    return partial(sys.modules["torch"]._C._cuda_getCurrentRawStream, tensor.get_device())
+
+
+class TorchForm(NamedTuple):
+    """Recognises PyTorch tensors that are like some that passed the checks, in all but their addresses."""
+
+    fits: Callable[..., bool]
+    address_of: Callable[[Any], int]
+    stream_now: Callable[[], int]
+
+
+def torch_form(tensors: Sequence[Any]) -> TorchForm | None:
+    """The guard is the one that PyTorch's compiler uses: it compares class, layout, type, device, shape and strides."""
+    if not all(is_from("torch", "Tensor", tensor) for tensor in tensors):
+        return None
+    torch = sys.modules["torch"]
+    try:
+        guard = torch._C._dynamo.guards.TensorGuards(
+            *tensors,
+            dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
+            dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],
+        )
+    except (AttributeError, TypeError):  # a PyTorch without it, where every call gets the full checks
+        return None
+    return TorchForm(guard.check, torch.Tensor.data_ptr, _torch_stream_getter(tensors[0]))
 
 
 def borrow_workspace(size_bytes: int, like: Any, place: Place) -> tuple[int, object] | None:

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import io
+import math
 import os
-import sys
 import threading
 import zipfile
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from hipfind.client.errors import TensorError
-from hipfind.client.frameworks import OwnWorkspaces, borrow_workspace, current_stream, torch_stream
+from hipfind.client.frameworks import OwnWorkspaces, TorchForm, borrow_workspace, current_stream, torch_form
 from hipfind.client.tensors import CPU, Place, check_fit, view
 from hipfind.kernels import invoker as plain
 from hipfind.kernels.backends import open_device
@@ -23,7 +24,7 @@ from hipfind.kernels.errors import DeviceError, HipfindError
 from hipfind.kernels.launch import LoadedInvoker
 
 _PLAN_FILE = "invoker.json"
-_MAX_REMEMBERED_FORMS = 64
+_MAX_REMEMBERED_FORMS = 16
 
 
 class _Loaded(NamedTuple):
@@ -38,10 +39,13 @@ class Invoker:
     def __init__(self, plan: plain.Invoker, fetch_code: Callable[[str], bytes]) -> None:
         self._plan = plan
         self._fetch_code = fetch_code
-        self._alignments = [(name, slot.alignment_bytes) for name, slot in plan.tensors.items()]
+        self._count = len(plan.tensors)
+        self._pick = itemgetter(*plan.tensors) if self._count > 1 else lambda given: [given[min(plan.tensors)]]
+        self._alignment_bytes = math.lcm(*(slot.alignment_bytes for slot in plan.tensors.values()))
+        self._workspace_bytes = plan.workspace_bytes
         self._lock = threading.Lock()
         self._loaded: dict[Place, _Loaded] = {}
-        self._checked_forms: dict[object, _Loaded] = {}
+        self._checked_forms: list[tuple[TorchForm, _Loaded]] = []
 
     @property
     def tensors(self) -> Mapping[str, plain.TensorSlot]:
@@ -59,30 +63,31 @@ class Invoker:
         `stream` is a stream's handle. Without it, this is the current stream of the first tensor's library.
         """
         try:
-            tensors = [arguments[name] for name, _ in self._alignments]
+            tensors = self._pick(arguments)
         except KeyError as missing:
             raise TensorError(f"{missing.args[0]} is missing: this invoker takes {self._signature()}") from None
-        scalars = self._scalars(arguments) if len(arguments) > len(tensors) else None
+        scalars = self._scalars(arguments) if len(arguments) > self._count else None
 
-        form = _torch_form(tensors)
-        if loaded := self._checked_forms.get(form):
-            addresses = [tensor.data_ptr() for tensor in tensors]
-            current = 0 if loaded.place == CPU else torch_stream(loaded.place.number)
+        for (fits, address_of, stream_now), loaded in self._checked_forms:  # noqa: B007
+            if fits(*tensors):
+                addresses, current = list(map(address_of, tensors)), stream_now()
+                break
         else:
             current = current_stream(tensors[0])
             loaded, addresses, _keep_alive = self._inspect(tensors, current if stream is None else stream)
-            if form and len(self._checked_forms) < _MAX_REMEMBERED_FORMS:
-                self._checked_forms[form] = loaded
-        named = self._by_name(addresses)
+            if form := torch_form(tensors):
+                self._checked_forms = [(form, loaded), *self._checked_forms[: _MAX_REMEMBERED_FORMS - 1]]
+        if math.gcd(*addresses) % self._alignment_bytes or len({0, *addresses}) <= self._count:
+            self._check_addresses(addresses)
         if stream is None:
             stream = current
 
         with self._lock:
             workspace = 0
-            if size_bytes := self._plan.workspace_bytes:
+            if size_bytes := self._workspace_bytes:
                 borrowed = borrow_workspace(size_bytes, tensors[0], loaded.place) if stream == current else None
                 workspace = borrowed[0] if borrowed else loaded.workspaces.address(stream)
-            loaded.launch(named, workspace, scalars, stream)
+            loaded.launch.run(addresses, workspace, scalars, stream)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the invoker and its code objects to one file, which runs without a service or a compiler."""
@@ -121,7 +126,7 @@ class Invoker:
                 raise TensorError(f"{name} must be a number, not {arguments[name]!r}") from None
         return scalars
 
-    def _inspect(self, tensors: list[Any], stream: int) -> tuple[_Loaded, list[int], object]:
+    def _inspect(self, tensors: Sequence[Any], stream: int) -> tuple[_Loaded, list[int], object]:
         views = {name: view(name, tensor, stream) for name, tensor in zip(self.tensors, tensors, strict=True)}
         for name, given in views.items():
             check_fit(name, given, self.tensors[name], self._plan.backend)
@@ -131,20 +136,15 @@ class Invoker:
             raise TensorError(f"the tensors must be on one device, but {where}")
         return self._load(places.pop()), [given.address for given in views.values()], views
 
-    def _by_name(self, addresses: list[int]) -> dict[str, int]:
-        """Makes the checks that depend on the addresses, which change from call to call."""
-        named = {}
-        for (name, alignment_bytes), address in zip(self._alignments, addresses, strict=True):
+    def _check_addresses(self, addresses: list[int]) -> None:
+        """Needed only if they are not all distinct, other than 0 and aligned as the strictest must be."""
+        for (name, slot), address in zip(self.tensors.items(), addresses, strict=True):
             if not address:
                 raise TensorError(f"{name} has no memory")
-            if address % alignment_bytes:
-                raise TensorError(f"{name} must be aligned to {alignment_bytes} bytes, but it starts at {address:#x}")
-            named[name] = address
-        if len(set(addresses)) < len(addresses):
-            for name, address in named.items():
-                if self.tensors[name].access != "in" and addresses.count(address) > 1:
-                    raise TensorError(f"{name} is an output, so no other argument may share its memory")
-        return named
+            if address % (needed := slot.alignment_bytes):
+                raise TensorError(f"{name} must be aligned to {needed} bytes, but it starts at {address:#x}")
+            if slot.access != "in" and addresses.count(address) > 1:
+                raise TensorError(f"{name} is an output, so no other argument may share its memory")
 
     def _load(self, place: Place) -> _Loaded:
         with self._lock:
@@ -157,17 +157,6 @@ class Invoker:
                 launch = LoadedInvoker(runtime, self._plan, modules)
                 self._loaded[place] = _Loaded(place, launch, OwnWorkspaces(runtime, self._plan.workspace_bytes))
             return self._loaded[place]
-
-
-def _torch_form(tensors: list[Any]) -> object:
-    """All that the checks read of PyTorch tensors, so that a call like an earlier one skips them. Else None."""
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(tensors[0], torch.Tensor):
-        return None
-    try:
-        return tuple([(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in tensors])
-    except (AttributeError, RuntimeError):  # another library's tensor among them, or a sparse one
-        return None
 
 
 _runtime = cache(open_device)

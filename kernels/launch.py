@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Mapping
+import struct
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hipfind.kernels.backends.base import Runtime
@@ -26,9 +27,13 @@ class LoadedInvoker:
     def __init__(self, runtime: Runtime, invoker: Invoker, modules: Mapping[str, object]) -> None:
         """`modules` holds what `runtime.load` gave for each of the invoker's code ids."""
         self._defaults = invoker.scalars
-        self._tensors: list[tuple[Any, str, int]] = []
-        self._workspace: list[tuple[Any, int]] = []
+        self._names = list(invoker.tensors)
+        # The workspace's address and then each tensor's, which one call writes and every launch reads.
+        self._bases = (ctypes.c_uint64 * (1 + len(self._names)))()
+        self._pack = struct.Struct(f"{len(self._bases)}Q").pack_into
+        self._offsets: list[tuple[Any, int, int]] = []
         self._scalars: list[tuple[Any, str]] = []
+        self._has_defaults = False
         self._keep_alive: list[object] = []
         self._launchers = []
         for launch in invoker.launches:
@@ -46,11 +51,14 @@ class LoadedInvoker:
             cell = _CTYPES[arg.dtype]()
             self._scalars.append((cell, arg.scalar))
             return cell
-        cell = ctypes.c_uint64()
         if isinstance(arg, TensorArg):
-            self._tensors.append((cell, arg.tensor, arg.offset_bytes))
+            base, offset = 1 + self._names.index(arg.tensor), arg.offset_bytes
         else:
-            self._workspace.append((cell, arg.workspace_offset))
+            base, offset = 0, arg.workspace_offset
+        if not offset:
+            return ctypes.c_uint64.from_buffer(self._bases, 8 * base)
+        cell = ctypes.c_uint64()
+        self._offsets.append((cell, base, offset))
         return cell
 
     def __call__(
@@ -60,11 +68,16 @@ class LoadedInvoker:
         scalars: Mapping[str, float] | None = None,
         stream: int = 0,
     ) -> None:
-        for cell, name, offset in self._tensors:
-            cell.value = addresses[name] + offset
-        for cell, offset in self._workspace:
-            cell.value = workspace + offset
-        for cell, name in self._scalars:
-            cell.value = scalars[name] if scalars and name in scalars else self._defaults[name]
+        self.run([addresses[name] for name in self._names], workspace, scalars, stream)
+
+    def run(self, addresses: Sequence[int], workspace: int, scalars: Mapping[str, float] | None, stream: int) -> None:
+        """The same as a call, with the addresses in the order of the invoker's tensors."""
+        self._pack(self._bases, 0, workspace, *addresses)
+        for cell, base, offset in self._offsets:
+            cell.value = self._bases[base] + offset
+        if scalars or not self._has_defaults:
+            self._has_defaults = not scalars
+            for cell, name in self._scalars:
+                cell.value = scalars[name] if scalars and name in scalars else self._defaults[name]
         for launcher in self._launchers:
             launcher(stream)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import logging
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -174,14 +174,14 @@ class CudaRuntime(GpuRuntime):
         reply = self._in_context(self._cu.cuModuleGetFunction, module.handle, launch.kernel.encode())
         function = _checked(reply, f"finding the kernel {launch.kernel}")
         self._allow_lds(function, launch.lds_bytes)
-        launch_kernel, current_context, context = self._cu.cuLaunchKernel, self._cu.cuCtxGetCurrent, int(self._context)
-        fixed = (function, *launch.grid, *launch.block, launch.lds_bytes)
+        current_context, context = self._cu.cuCtxGetCurrent, int(self._context)
+        launch_on = partial(self._cu.cuLaunchKernel, function, *launch.grid, *launch.block, launch.lds_bytes)
 
         def run(stream: int) -> None:
             if int(current_context()[1] or 0) == context:
-                reply = launch_kernel(*fixed, stream, params_address, 0)
+                reply = launch_on(stream, params_address, 0)
             else:
-                reply = self._in_context(launch_kernel, *fixed, stream, params_address, 0)
+                reply = self._in_context(launch_on, stream, params_address, 0)
             if reply[0]:
                 _checked(reply, f"launching {launch.kernel}")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import logging
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -174,11 +174,16 @@ class HipRuntime(GpuRuntime):
             raise DeviceError(fault)
         reply = self._on_device(self._hip.hipModuleGetFunction, module.handle, launch.kernel.encode())
         function = _checked(reply, f"finding the kernel {launch.kernel}")
-        fixed = (self._hip.hipModuleLaunchKernel, function, *launch.grid, *launch.block, launch.lds_bytes)
-        doing = f"launching {launch.kernel}"
+        launch_on = partial(self._hip.hipModuleLaunchKernel, function, *launch.grid, *launch.block, launch.lds_bytes)
+        current_device, ours = self._hip.hipGetDevice, (self._hip.hipError_t.hipSuccess, self._index)
 
         def run(stream: int) -> None:
-            _checked(self._on_device(*fixed, stream or None, params_address, None), doing)
+            if current_device() == ours:
+                reply = launch_on(stream or None, params_address, None)
+            else:
+                reply = self._on_device(launch_on, stream or None, params_address, None)
+            if reply[0]:
+                _checked(reply, f"launching {launch.kernel}")
 
         return run
 
