@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 from math import exp, log
 from statistics import fmean
@@ -13,7 +14,9 @@ from hipfind.kernels.errors import HipfindError
 from hipfind.perfdb import tables
 from hipfind.perfdb.miopen.facets import problem_row
 from hipfind.perfdb.miopen.merging import Shelf, imported_files, merged
+from hipfind.perfdb.miopen.names import MiopenError, device_name
 from hipfind.perfdb.miopen.tables import LIBRARY
+from hipfind.perfdb.rows import in_parts
 from hipfind.solvers.conv.miopen_key import FindKey
 from hipfind.solvers.spelling import shown
 from hipfind.solvers.trial import Outcome
@@ -26,9 +29,17 @@ Show = Literal["changed", "slower", "faster", "winner", "all"]
 class Side(NamedTuple):
     library: str
     device: str
-    """A key, or a short name that only one device with results has."""
     version: str | None = None
     """MIOpen's version, or for hipfind's own results the compiler."""
+
+
+class Wanted(NamedTuple):
+    """One side of a comparison, as a user names it."""
+
+    connection: sa.Connection
+    device: str | None = None
+    """A key, a short name or an architecture. None leaves the choice to what the databases hold."""
+    version: str | None = None
 
 
 class Winner(NamedTuple):
@@ -40,6 +51,7 @@ class Winner(NamedTuple):
 class Winners(NamedTuple):
     total: int
     by_problem: dict[str, Winner]
+    """By network config or MIOpen's key: at least those that the other side has too."""
 
 
 @dataclass
@@ -52,12 +64,18 @@ class Difference:
     ratio: float
     """The new time over the old one."""
     config_changed: bool
+    """For hipfind's own results only."""
+    miopen_key: str | None = None
 
 
 @dataclass
 class Diff:
+    library: str
+    old_device: str
+    new_device: str
     compared: int
     only_old: int
+    """Problems of the old side that have no time on the new one, or on either."""
     only_new: int
     slower: int
     faster: int
@@ -83,21 +101,16 @@ def sides(connection: sa.Connection) -> list[Side]:
 
 
 def compare(
-    old_db: sa.Connection,
-    old: Side,
-    new_db: sa.Connection,
-    new: Side,
+    old: Wanted,
+    new: Wanted,
+    library: str | None = None,
     threshold: float = 0.05,
     show: Show = "changed",
-    page: slice = slice(None),  # noqa: B008
+    page: slice = slice(None),
 ) -> Diff:
     """A problem is slower or faster if its time changed by more than `threshold`, as a fraction."""
-    old_id, new_id = _device_id(old_db, old), _device_id(new_db, new)
-    if old_db is new_db and old.version is new.version is None:
-        # Two devices can have 200,000 problems and share few, so the database does the matching.
-        before, after = _current(old_db, old.library, old_id, new_id), _current(new_db, new.library, new_id, old_id)
-    else:
-        before, after = _winners(old_db, old, old_id), _winners(new_db, new, new_id)
+    library, old_key, new_key = _choose(old, new, library)
+    before, after = _winners(library, old._replace(device=old_key), new._replace(device=new_key))
     pairs = ((problem, a, b) for problem, a in before.by_problem.items() if (b := after.by_problem.get(problem)))
     both = [
         Difference(problem, a.solver, b.solver, a.time_us, b.time_us, b.time_us / a.time_us, a.config != b.config)
@@ -112,70 +125,104 @@ def compare(
         "changed": [it for it in both if it.old_solver != it.new_solver or not 1 / limit <= it.ratio <= limit],
         "all": both,
     }
+    listed = kinds[show][page]
+    if library == LIBRARY:
+        for it in listed:
+            it.miopen_key = it.network_config
+            it.network_config = problem_row(it.miopen_key, FindKey.read(it.miopen_key))["network_config"]
     return Diff(
+        *(library, old_key, new_key),
         *(len(both), before.total - len(both), after.total - len(both)),
         *(len(kinds["slower"]), len(kinds["faster"]), len(kinds["winner"])),
         ratio=exp(fmean(log(it.ratio) for it in both)) if both else None,
         total=len(kinds[show]),
-        problems=kinds[show][page],
+        problems=listed,
     )
 
 
-def _device_id(connection: sa.Connection, side: Side) -> int:
-    devices, results = tables.devices, tables.results
-    has_results = sa.exists().where(results.c.device_id == devices.c.id, results.c.library == side.library)
-    named = (devices.c.key == side.device) | (devices.c.name == side.device)
-    found = dict(connection.execute(sa.select(devices.c.key, devices.c.id).where(named, has_results)).all())
-    if side.device in found or len(found) == 1:
-        return int(found.get(side.device) or found.popitem()[1])
-    known = ", ".join(connection.scalars(sa.select(devices.c.key).where(has_results))) or "none"
-    raise HipfindError(f"{shown(side.device)} is not one device with results of the library {side.library}: {known}")
+def _choose(old: Wanted, new: Wanted, library: str | None) -> tuple[str, str, str]:
+    """The library and the two devices' keys."""
+    for each in [library] if library else [tables.OWN_LIBRARY, LIBRARY]:
+        olds, news = _devices(old, each), _devices(new, each)
+        if olds and news:
+            shared = [key for key in olds if key in news]
+            olds, news = (shared if shared and len(keys) > 1 else keys for keys in (olds, news))
+            if len(olds) > 1 or len(news) > 1:
+                raise HipfindError(f"name one of these devices: {', '.join(sorted({*olds, *news}))}")
+            return each, olds[0], news[0]
+    held = [sorted({f"{it.device} ({it.library})" for it in sides(side.connection)}) for side in (old, new)]
+    names = " and ".join(dict.fromkeys(shown(side.device) for side in (old, new) if side.device))
+    known = " on the old side, and ".join(dict.fromkeys(", ".join(its) or "none" for its in held))
+    raise HipfindError(
+        f"there are no times of {f'the library {library}' if library else 'one library'} to compare"
+        f"{names and ' for ' + names}: the devices with times are {known}"
+    )
 
 
-def _current(connection: sa.Connection, library: str, device_id: int, shared_with: int | None = None) -> Winners:
-    results, problems = tables.results, tables.problems
-
-    def timed(table: sa.FromClause, device: int) -> sa.ColumnElement[bool]:
-        return (table.c.device_id == device) & (table.c.library == library) & table.c.time_us.is_not(None)
-
-    total = connection.scalar(sa.select(sa.func.count()).where(timed(results, device_id))) or 0
-    columns = problems.c.network_config, results.c.solver, results.c.config, results.c.time_us
-    query = sa.select(*columns).join_from(results, problems).where(timed(results, device_id))
-    if shared_with is not None:
-        other = results.alias()
-        query = query.where(results.c.problem_id.in_(sa.select(other.c.problem_id).where(timed(other, shared_with))))
-    return Winners(total, {problem: Winner(*rest) for problem, *rest in connection.execute(query).all()})
-
-
-def _winners(connection: sa.Connection, side: Side, device_id: int) -> Winners:
-    if side.version is None:
-        return _current(connection, side.library, device_id)
-    read = _miopen_winners if side.library == LIBRARY else _own_winners
-    if not (winners := read(connection, side.version, device_id)):
-        known = ", ".join(sorted({it.version for it in sides(connection) if it.library == side.library and it.version}))
-        raise HipfindError(f"{side.device} has no results of the version {shown(side.version)}: there are {known}")
-    return Winners(len(winners), winners)
+def _devices(side: Wanted, library: str) -> list[str]:
+    """The keys of those that it can mean."""
+    if library == LIBRARY:
+        keys = {file.device for file in imported_files(side.connection) if file.kind == "find"}
+    else:
+        measured = sa.exists().where(tables.trials.c.device_id == tables.devices.c.id)
+        keys = set(side.connection.scalars(sa.select(tables.devices.c.key).where(measured)))
+    if not (name := (side.device or "").strip().lower()):
+        return sorted(keys)
+    if name not in keys and (library == LIBRARY or ":" not in name):
+        with suppress(MiopenError):
+            name = device_name(name)
+    return [name] if name in keys else sorted(key for key in keys if key.startswith(f"{name}:"))
 
 
-def _miopen_winners(connection: sa.Connection, version: str, device_id: int) -> dict[str, Winner]:
+def _winners(library: str, old: Wanted, new: Wanted) -> tuple[Winners, Winners]:
+    if library == LIBRARY:
+        return _miopen_winners(_shelf(old), _shelf(new))
+    return _own_winners(old), _own_winners(new)
+
+
+def _no_version(side: Wanted, library: str) -> HipfindError:
+    known = [it.version for it in sides(side.connection) if it[:2] == (library, side.device) and it.version]
+    return HipfindError(f"{side.device} has no times of the version {shown(side.version)}: it has {', '.join(known)}")
+
+
+def _shelf(side: Wanted) -> Shelf:
     """A version stands for all that start with it: 3.5 for 3_5_2_9d056e8e328."""
-    device = connection.scalar(sa.select(tables.devices.c.key).where(tables.devices.c.id == device_id))
-    start = version.replace(".", "_").rstrip("_") + "_"
-    files = imported_files(connection, device)
-    shelf = Shelf(connection, (it for it in files if f"{it.version or SYSTEM}_".replace(".", "_").startswith(start)))
-    best = ((key, merged(timings)[0].item) for key, timings in shelf.timings())
-    return {
-        problem_row(key, FindKey.read(key))["network_config"]: Winner(item.solver, None, time_us)
-        for key, item in best
-        if (time_us := item.time_us)
-    }
+    files = [file for file in imported_files(side.connection, side.device) if file.kind == "find"]
+    if side.version:
+        start = side.version.replace(".", "_").rstrip("_") + "_"
+        files = [file for file in files if f"{file.version or SYSTEM}_".replace(".", "_").startswith(start)]
+    if not files:
+        raise _no_version(side, LIBRARY)
+    return Shelf(side.connection, files)
 
 
-def _own_winners(connection: sa.Connection, version: str, device_id: int) -> dict[str, Winner]:
+def _miopen_winners(old: Shelf, new: Shelf) -> tuple[Winners, Winners]:
+    """A side can have 200,000 records and share few with the other, so only the shared ones are read."""
+    small, large = sorted((old, new), key=lambda shelf: sum(file.records for file in shelf.files.values()))
+    shared = [key for part in in_parts(small.find_keys()) for key in large.find_keys(part)]
+
+    def winners(shelf: Shelf) -> Winners:
+        best = ((key, merged(timings)[0].item) for part in in_parts(shared) for key, timings in shelf.timings(part))
+        timed = {key: Winner(item.solver, None, time_us) for key, item in best if (time_us := item.time_us)}
+        return Winners(shelf.count_find_keys(), timed)
+
+    return winners(old), winners(new)
+
+
+def _own_winners(side: Wanted) -> Winners:
     """A version stands for every compiler whose name holds it."""
-    trials = tables.trials
-    columns = tables.problems.c.network_config, trials.c.solver, trials.c.config, trials.c.time_us
-    wanted = trials.c.device_id == device_id, trials.c.outcome == Outcome.OK.value
-    query = sa.select(*columns).join_from(trials, tables.problems).where(*wanted)
-    query = query.where(trials.c.compiler.contains(version, autoescape=True)).order_by(trials.c.time_us.desc())
-    return {problem: Winner(*rest) for problem, *rest in connection.execute(query)}
+    table = tables.trials if side.version else tables.results
+    columns = tables.problems.c.network_config, table.c.solver, table.c.config, table.c.time_us
+    query = sa.select(*columns).select_from(table.join(tables.problems).join(tables.devices))
+    query = query.where(tables.devices.c.key == side.device, table.c.time_us.is_not(None))
+    if side.version:
+        query = query.where(
+            table.c.outcome == Outcome.OK.value, table.c.compiler.contains(side.version, autoescape=True)
+        )
+    else:
+        query = query.where(table.c.library == tables.OWN_LIBRARY)
+    rows = side.connection.execute(query.order_by(table.c.time_us.desc()))
+    winners = {problem: Winner(*rest) for problem, *rest in rows}
+    if side.version and not winners:
+        raise _no_version(side, tables.OWN_LIBRARY)
+    return Winners(len(winners), winners)

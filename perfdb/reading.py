@@ -54,12 +54,11 @@ class ImportReport:
             raise HipfindError(f"it holds no record that hipfind can read (line {first.line}: {first.reason})")
 
 
-def unpacked(path: Path, limit_bytes: int) -> Path:
-    """The file, or if bzip2 compressed it a plain copy beside it, so that damage shows before anything is stored."""
+def unpacked(path: Path, plain: Path, limit_bytes: int) -> Path:
+    """The file, or if bzip2 compressed it its copy at `plain`, so that damage shows before anything is stored."""
     with path.open("rb") as file:
         if file.read(3) != b"BZh":
             return path
-    plain = path.with_suffix(".plain")
     with bz2.open(path) as packed, plain.open("wb") as out:
         while chunk := _read_packed(packed):
             if out.write(chunk) and out.tell() > limit_bytes:

@@ -9,9 +9,9 @@ from typing import Literal, get_args
 
 from hipfind.kernels.device import Device
 from hipfind.perfdb.miopen.items import is_naive
-from hipfind.perfdb.miopen.lookup import keys_to_try, look_up
-from hipfind.perfdb.miopen.merging import Shelf
-from hipfind.perfdb.rows import device_key
+from hipfind.perfdb.miopen.lookup import keys_to_try
+from hipfind.perfdb.miopen.merging import Shelf, merged
+from hipfind.perfdb.rows import device_key, in_parts
 from hipfind.perfdb.store import Store
 from hipfind.service.models import AnswerModel
 from hipfind.solvers.find import FindOptions, rank
@@ -22,6 +22,7 @@ State = Literal["stored", "naive", "missing", "unsupported"]
 Finding = tuple[State, str | None, float | None]
 """A problem's state, with its winner and that one's time."""
 
+_LAUNCH_US = 5.0
 _LAUNCH_BYTES = 10e6
 _FLOPS_PER_BYTE = 100.0
 """On a data-centre GPU, a launch takes about as long as moving so many bytes, and a byte as long as so many flops."""
@@ -51,6 +52,7 @@ class SkippedLine(AnswerModel):
 class CoverageReport(AnswerModel):
     device: str
     library: str
+    note: str | None
     counts: dict[State, int]
     """Distinct problems in each state."""
     shares: dict[State, float]
@@ -71,11 +73,16 @@ def own_findings(store: Store, device: Device, is_local: bool) -> Callable[[Prob
     return finding
 
 
-def miopen_findings(shelf: Shelf) -> Callable[[Problem], Finding]:
+def miopen_findings(shelf: Shelf, workload: Workload) -> Callable[[Problem], Finding]:
+    keys = {entry.problem.network_config: list(map(str, keys_to_try(entry.problem))) for entry in workload.entries}
+    wanted = [key for its in keys.values() for key in its]
+    records = {key: merged(timings) for part in in_parts(wanted) for key, timings in shelf.timings(part)}
+
     def finding(problem: Problem) -> Finding:
-        if not (keys := keys_to_try(problem)):
+        if not (its_keys := keys[problem.network_config]):
             return "unsupported", None, None
-        return _finding([(item.solver, item.time_us) for (item, _), _ in look_up(shelf, keys) if item.time_us])
+        record = next((records[key] for key in its_keys if key in records), [])
+        return _finding([(item.solver, item.time_us) for item, _ in record if item.time_us])
 
     return finding
 
@@ -86,11 +93,13 @@ def _finding(ranked: list[tuple[str, float | None]]) -> Finding:
     return "naive" if is_naive(ranked[0][0]) else "stored", *ranked[0]
 
 
-def report(workload: Workload, device: str, library: str, find: Callable[[Problem], Finding]) -> CoverageReport:
+def report(
+    workload: Workload, device: str, library: str, find: Callable[[Problem], Finding], note: str | None
+) -> CoverageReport:
     found = [(entry, *find(entry.problem)) for entry in workload.entries]
     # The stored problems give the scale that turns a size into a cost.
     scales = [time_us / _size(entry.problem) for entry, state, _, time_us in found if state == "stored" and time_us]
-    scale = median(scales or [1 / _LAUNCH_BYTES * 5])
+    scale = median(scales or [_LAUNCH_US / _LAUNCH_BYTES])
     costs = [
         0.0 if state == "unsupported" else entry.calls * (time_us or scale * _size(entry.problem))
         for entry, state, _, time_us in found
@@ -115,6 +124,7 @@ def report(workload: Workload, device: str, library: str, find: Callable[[Proble
     return CoverageReport(
         device=device,
         library=library,
+        note=note,
         counts={state: counts[state] for state in get_args(State)},
         shares={state: sum(it.share for it in problems if it.state == state) for state in get_args(State)},
         problems=sorted(problems, key=lambda problem: -problem.share),

@@ -25,6 +25,7 @@ _ITEMS_BY_SOLVER = (2, 20)
 """ROCm 5.6. Until then a find record had one item for each algorithm."""
 _TEXT_PERF_DB = (3, 2)
 """ROCm 6.2."""
+_ROCM_VERSIONS = (5,)
 
 
 @dataclass
@@ -63,12 +64,21 @@ def export_files(
         warnings = [*merge.warnings(), *_problems_sharing_a_key(connection, shelf, device)]
     if len(warnings) > MAX_WARNINGS:
         warnings[MAX_WARNINGS:] = [f"{len(warnings) - MAX_WARNINGS} more keys stand for several problems"]
-    if not version:
-        warnings.append("no MIOpen version is known, so only a developer's build will find these names: give one")
+    warnings += _doubts_about(version, {file.version for file in shelf.files.values()})
     for name in [name for name, records in files.items() if not records]:
         (folder / name).unlink()
         del files[name]
     return ExportReport(device, version, files, warnings)
+
+
+def _doubts_about(version: str | None, imported: set[str]) -> Iterator[str]:
+    """MIOpen reads no user database whose name differs from its own in any character."""
+    if not version:
+        yield "no MIOpen version is known, so only a developer's build will find these names: give one"
+    elif version not in imported and (fuller := sorted(it for it in imported if it.startswith(version))):
+        yield f"the MIOpen that wrote the imported files will not find these names: its version is {fuller[-1]}"
+    elif version not in imported and version_number(version) >= _ROCM_VERSIONS:
+        yield f"{version} looks like a version of ROCm: MIOpen's own stands in the names of its user databases"
 
 
 class _Merge:

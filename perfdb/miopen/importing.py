@@ -42,9 +42,8 @@ def import_file(
     if "batchnorm_" in name:
         raise MiopenError("it is a batchnorm perf-db, and only convolution databases are imported")
     told = FileName.read(name)
+    is_sqlite = sqlite_db.is_sqlite(path)
     with path.open("rb") as file:
-        is_sqlite = file.read(len(sqlite_db.MAGIC)) == sqlite_db.MAGIC
-        file.seek(0)
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     kind = "perf" if is_sqlite else told.kind or kind_of(path)
     origin = f"{origin or f'upload-{digest[:12]}'}/{told.prefix.strip('._- ')}".removesuffix("/")

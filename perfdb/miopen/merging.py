@@ -73,6 +73,25 @@ class Shelf:
         for text, found in groupby(self._rows("find", key, keys, *only), lambda row: row.miopen_key):
             yield text, [Timing(it, self.files[row.file_id]) for row in found for it in read_find_items(row.entries)[0]]
 
+    def find_keys(self, among: Collection[str] | None = None) -> list[str]:
+        query = self._find_keys()
+        query = query if among is None else query.where(tables.find_records.c.miopen_key.in_(among))
+        return list(self._connection.scalars(query))
+
+    def count_find_keys(self) -> int:
+        """The largest file's keys are not read, since its count is known."""
+        finds = sorted((file for file in self.files.values() if file.kind == "find"), key=lambda file: file.records)
+        if not (finds and finds[-1].records):
+            return len(self.find_keys())
+        table, largest = tables.find_records, tables.find_records.alias()
+        held = sa.exists().where(largest.c.file_id == finds[-1].id, largest.c.miopen_key == table.c.miopen_key)
+        others = Shelf(self._connection, finds[:-1])._find_keys().where(~held).subquery()
+        return finds[-1].records + self._connection.execute(sa.select(sa.func.count()).select_from(others)).scalar_one()
+
+    def _find_keys(self) -> sa.Select[Any]:
+        table = tables.find_records
+        return sa.select(table.c.miopen_key).distinct().where(table.c.file_id.in_(self.files))
+
     def tunings(self, perf_keys: Collection[str] | None = None) -> dict[str, dict[str, list[Tuning]]]:
         """Every file's parameters, by perf-db key and solver."""
         return self._tunings(tables.perf_records.c.perf_key, perf_keys)

@@ -65,6 +65,8 @@ class FileName(NamedTuple):
 
 def is_database_name(name: str) -> bool:
     """Whether a file in a folder is one to import, as against a lock, a kernel cache or anything else."""
+    if name.startswith(".") or "batchnorm_" in name:  # macOS puts a ._NAME beside each file that it copies
+        return False
     return FileName.read(name).kind is not None and ("gfx" in name or name.startswith("miopen"))
 
 

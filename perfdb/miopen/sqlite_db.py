@@ -14,7 +14,7 @@ from hipfind.perfdb.miopen.text_db import MAX_LINE_CHARS, PerfRecord
 from hipfind.perfdb.reading import BadLine
 from hipfind.solvers.conv.miopen_key import PERF_KEY
 
-MAGIC = b"SQLite format 3\0"
+_MAGIC = b"SQLite format 3\0"
 SCHEMA_VERSION = "1.1.0"
 _NUMBERS = (
     *("spatial_dim", "in_channels", "in_h", "in_w", "in_d", "fil_h", "fil_w", "fil_d", "out_channels", "batchsize"),
@@ -32,6 +32,13 @@ CREATE UNIQUE INDEX idx_config ON config ({", ".join(_WORDS + _NUMBERS)});
 CREATE TABLE perf_db (id INTEGER PRIMARY KEY ASC, solver TEXT NOT NULL, config INTEGER NOT NULL, params TEXT NOT NULL);
 CREATE UNIQUE INDEX idx_perf_db ON perf_db (solver, config);
 """
+
+
+def is_sqlite(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_MAGIC)) == _MAGIC
 
 
 def read_sqlite_db(path: Path) -> dict[str | None, list[PerfRecord | BadLine]]:

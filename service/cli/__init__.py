@@ -9,7 +9,10 @@ from typing import Any
 import click
 
 from hipfind.kernels.errors import HipfindError
-from hipfind.service.cli import db, find, jobs, listing, parse, selftest, serve, worker
+from hipfind.service.cli import compare, coverage, db, find, jobs, listing, parse, selftest, serve, transfer, worker
+
+for _command in (compare.diff, transfer.export_results, transfer.merge):
+    db.group.add_command(_command)
 
 COMMANDS = (
     serve.serve,
@@ -18,6 +21,9 @@ COMMANDS = (
     jobs.jobs,
     worker.worker,
     parse.parse,
+    transfer.import_files,
+    transfer.export,
+    coverage.coverage,
     listing.devices,
     listing.solvers,
     selftest.selftest,

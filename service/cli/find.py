@@ -9,6 +9,7 @@ import click
 from hipfind.kernels.errors import HipfindError
 from hipfind.service.cli.options import Target, json_option, target_options
 from hipfind.service.cli.output import duration, plain, print_json, print_table, size
+from hipfind.service.cli.workloads import spelled
 
 if TYPE_CHECKING:
     from hipfind.service.cli.api import Api
@@ -45,11 +46,12 @@ def find(words: tuple[str, ...], as_json: bool, target: Target, **terms: Any) ->
 
     text = " ".join(words)
     try:
-        problems = [problem.network_config for problem in parse_problems(text)]
+        problems = [spelled(problem) for problem in parse_problems(text)]
     except HipfindError:
         if terms["library"] != "miopen":  # MIOpen's databases hold some keys that are no valid problem
             raise
         problems = [text]
+    problems = problems if len(problems) > 1 else [text]  # one of MIOpen's keys is looked up as it is written
     terms = given({**terms, "device": target.device, "queue_miss": bool(target.url)})
     with connect(target) as api:
         for index, problem in enumerate(problems):

@@ -19,12 +19,12 @@ from pydantic import Field
 
 from hipfind.kernels.errors import HipfindError
 from hipfind.perfdb import diff, exchange
+from hipfind.perfdb.files import import_path
 from hipfind.perfdb.location import StoreError
 from hipfind.perfdb.miopen.exporting import export_files
-from hipfind.perfdb.miopen.importing import import_file
 from hipfind.perfdb.miopen.merging import ImportedFile, Shelf, imported_files
 from hipfind.perfdb.miopen.names import Backend
-from hipfind.perfdb.reading import ImportReport, TooLargeError, unpacked
+from hipfind.perfdb.reading import ImportReport, TooLargeError
 from hipfind.service import coverage
 from hipfind.service.context import Context
 from hipfind.service.errors import ApiError
@@ -80,10 +80,8 @@ async def import_upload(
     name = name.replace("\\", "/").rpartition("/")[2]
 
     def store(upload: Path) -> ImportReport:
-        path = unpacked(upload, service.settings.limits.max_upload_bytes)
-        if exchange.is_results_file(path):
-            return exchange.import_results(service.database, path, name)
-        return import_file(service.database, path, name, origin, device, miopen_version)
+        limit_bytes = service.settings.limits.max_upload_bytes
+        return import_path(service.database, upload, name, limit_bytes, origin, device, miopen_version)
 
     with _scratch_folder() as folder:
         async with await anyio.open_file(folder / "upload", "wb") as file:
@@ -101,7 +99,7 @@ async def import_upload(
 
 def _notice_import(service: Context) -> None:
     service.devices.refresh()
-    service.finds.memory.follow()
+    service.stored.memory.follow()
 
 
 @router.get("/miopen/files")
@@ -145,15 +143,19 @@ def workload_coverage(service: Service, body: CoverageRequest) -> coverage.Cover
     workload = read_workload(body.workload, service.settings.limits.max_job_problems)
     if not workload.entries:
         raise HipfindError(workload.why_empty())
-    if body.library == "hipfind":
-        device = service.devices.resolve(body.device)
-        findings = coverage.own_findings(service.store, device, service.devices.is_local(device))
-        return coverage.report(workload, service.devices.label(device), body.library, findings)
     with service.database.read() as connection:
         files = imported_files(connection)
-        name = service.miopen.device(body.device, files)
-        shelf = Shelf(connection, (file for file in files if file.device == name))
-        return coverage.report(workload, name, body.library, coverage.miopen_findings(shelf))
+        imported = sorted({file.device for file in files if file.kind == "find"})
+        if body.library == "miopen":
+            name = service.miopen.device(body.device, files)
+            findings = coverage.miopen_findings(Shelf(connection, (it for it in files if it.device == name)), workload)
+            note = f"no MIOpen find-db was imported for {name}, only for: {', '.join(imported) or 'none'}"
+            return coverage.report(workload, name, body.library, findings, None if name in imported else note)
+    device = service.devices.resolve(body.device)
+    findings = coverage.own_findings(service.store, device, service.devices.is_local(device))
+    note = "these are hipfind's own results: the library miopen has the databases that were imported for this device"
+    label = service.devices.label(device)
+    return coverage.report(workload, label, body.library, findings, note if device.name in imported else None)
 
 
 @router.get("/diff/sides")
@@ -170,17 +172,20 @@ def compare(
     new_device: MaybeWord = None,
     old_version: MaybeWord = None,
     new_version: MaybeWord = None,
-    library: Library = "hipfind",
+    library: Library | None = None,
     threshold: Annotated[float, Query(ge=0, le=100)] = 0.05,
     show: diff.Show = "changed",
     limit: Annotated[int, Query(ge=0, le=1_000_000)] = 100,
     offset: Annotated[int, Query(ge=0, le=2**40)] = 0,
 ) -> diff.Diff:
-    """Compares the winners of two devices, or of two versions, on the problems that both have."""
-    old = diff.Side(library, old_device, old_version or None)
-    new = diff.Side(library, new_device or old_device, new_version or None)
+    """Compares the winners of two devices, or of two versions, on the problems that both have.
+
+    Without `library`, it is hipfind if both devices have such results, and otherwise miopen.
+    """
     with service.database.read() as connection:
-        return diff.compare(connection, old, connection, new, threshold, show, slice(offset, offset + limit))
+        old = diff.Wanted(connection, old_device, old_version or None)
+        new = diff.Wanted(connection, new_device or old_device, new_version or None)
+        return diff.compare(old, new, library, threshold, show, slice(offset, offset + limit))
 
 
 @contextmanager

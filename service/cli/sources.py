@@ -1,0 +1,50 @@
+"""The files that a user means by some paths, and where each came from."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from hipfind.kernels.errors import HipfindError
+from hipfind.perfdb.miopen.names import FileName, is_database_name
+
+_RESULTS_MARK = b'"hipfind-results"'
+
+
+class Source(NamedTuple):
+    path: Path
+    origin: str | None
+    """None for a pipe, whose next content may be another machine's."""
+
+
+def sources(paths: Sequence[Path], origin: str | None = None, device: str | None = None) -> list[Source]:
+    """A folder stands for the databases in and below it. Each folder is an origin, as each is one machine's."""
+    found = [source for path in paths for source in _sources(path, origin)]
+    named = sorted({told for source in found if (told := FileName.read(source.path.name).device)})
+    if device and len(named) > 1:
+        raise HipfindError(f"--device would mix the files of {', '.join(named)}: name one device's files")
+    return found
+
+
+def _sources(path: Path, origin: str | None) -> Iterator[Source]:
+    if not path.is_dir():
+        yield Source(path, origin or (_place(path.parent) if path.is_file() and str(path) != "-" else None))
+        return
+    files = sorted(filter(_is_database, path.rglob("*")))
+    if not files:
+        raise HipfindError(f"{path} holds no file that is named like MIOpen's databases, such as gfx942130.HIP.fdb.txt")
+    for file in files:
+        yield Source(file, "/".join((origin, *file.relative_to(path).parts[:-1])) if origin else _place(file.parent))
+
+
+def _place(folder: Path) -> str:
+    return f"{socket.gethostname()}:{folder.resolve()}"
+
+
+def _is_database(path: Path) -> bool:
+    if path.suffix == ".jsonl" and path.is_file():  # it may as well be a workload
+        with path.open("rb") as file:
+            return _RESULTS_MARK in file.read(200)
+    return is_database_name(path.name) and path.is_file()
