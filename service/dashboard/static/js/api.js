@@ -44,9 +44,9 @@ export class Api {
     return (await this.#send(path)).blob();
   }
 
-  /** Server-sent events as [name, data]. EventSource could neither send a token nor post. */
+  /** Posts, and yields the server-sent events as [name, data]. EventSource could neither post nor send a token. */
   async *events(path, body) {
-    const response = await this.#send(path, body && json(body));
+    const response = await this.#send(path, json(body));
     const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
     let unread = "";
     for (let chunk = await reader.read(); !chunk.done; chunk = await reader.read()) {

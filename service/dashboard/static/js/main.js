@@ -22,7 +22,7 @@ const PAGES = new Map([
 ]);
 
 const main = document.querySelector("main");
-let visiting, shownPage, access;
+let visiting, shownSubject, access;
 
 async function show() {
   visiting?.abort();
@@ -36,12 +36,13 @@ async function show() {
   main.ariaBusy = "false";
   document.title = `${main.querySelector("h1").textContent} · hipfind`;
   showTopBar(PAGES.get(page)?.[1]);
-  if (page !== shownPage) {
+  const subject = [page, params.id, page === "problem" && params.problem, Boolean(access)].join();
+  if (subject !== shownSubject) {
     scrollTo(0, 0);
-    if (shownPage !== undefined) main.focus({ preventScroll: true });
+    if (shownSubject !== undefined) main.focus({ preventScroll: true });
     main.querySelector("[autofocus]")?.focus();
   }
-  shownPage = page;
+  shownSubject = subject;
 }
 
 async function contentOf(page, visit) {

@@ -35,3 +35,10 @@ export function shares(parts) {
 }
 
 export const swatch = (colour) => h("span.swatch", { style: { "--series": colour } });
+
+/** A bar from the middle: to the left for a shorter time, to the right for a longer one. Its ends are 10 times either way. */
+export function changeBar(ratio) {
+  const reach = Math.min(Math.abs(Math.log10(ratio)), 1) / 2;
+  const style = { left: width(ratio < 1 ? 0.5 - reach : 0.5), width: width(reach), "--series": `var(--${ratio < 1 ? "good" : "bad"})` };
+  return h("span.track.centred", { "aria-hidden": "true" }, h("span.fill", { style }));
+}

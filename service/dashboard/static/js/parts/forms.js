@@ -12,10 +12,11 @@ export const LIBRARIES = [
   ["hipfind", "hipfind"],
   ["miopen", "MIOpen (imported)"],
 ];
-export const READ_ONLY = "This needs a read-write token.";
+const READ_ONLY = "This needs a read-write token.";
 
 export const field = (label, control) => h("div.field", h("label", { for: control.id }, label), control);
 export const input = (name, attributes) => h("input", { id: name, name, autocomplete: "off", spellcheck: "false", ...attributes });
+export const textArea = (name, text, attributes) => h("textarea", { id: name, name, spellcheck: "false", ...attributes }, text);
 export const checkbox = (name, label, checked) => h("label.check", input(name, { type: "checkbox", checked }), label);
 
 /** Each option is a value or [value, label]. A chosen value that is not among them is added. */
@@ -36,7 +37,6 @@ export function form(onsubmit, ...content) {
 
 /** The fields that are filled in, by name. */
 export const valuesOf = (element) => Object.fromEntries([...new FormData(element)].filter(([, value]) => value !== ""));
-export const numberOf = (text) => (text === undefined ? undefined : Number(text));
 
 /** Runs a button's work, but not twice at once, and puts a failure into `outlet`. The button keeps the focus. */
 export async function attempt(button, outlet, work) {

@@ -1,6 +1,6 @@
 // Jobs in a list.
 
-import { link } from "../address.js";
+import { link, refresh } from "../address.js";
 import { progressBar } from "../charts/bars.js";
 import { h } from "../dom.js";
 import { count, ratio } from "../format.js";
@@ -8,8 +8,7 @@ import { tag } from "./frame.js";
 import { isCpu, when } from "./labels.js";
 import { table } from "./table.js";
 
-const TONES = { running: "info", done: "good", failed: "bad", cancelled: "warn" };
-const POLL_MS = 2000;
+export const TONES = { running: "info", done: "good", failed: "bad", cancelled: "warn" };
 
 export const isActive = (job) => job.state === "queued" || job.state === "running";
 export const jobName = (job) => job.name || `Job ${job.id}`;
@@ -37,12 +36,13 @@ export function jobTable(jobs) {
   );
 }
 
-/** Calls `update` every few seconds for as long as it returns true, the visit lasts and the tab is in view. */
-export function poll(api, update) {
+/** Calls `update` again and again while the tab is in view, for as long as it returns true and the visit lasts. */
+export function poll(api, update, { everyMs = 2000, onError } = {}) {
+  // A service that is restarting will answer again.
+  const failed = (error) => (error.status === 401 ? refresh() : (onError?.(), true));
   const step = async () => {
     if (api.signal.aborted) return;
-    // A service that is restarting will answer again.
-    if (document.hidden || (await update().catch(() => true))) setTimeout(step, POLL_MS);
+    if (document.hidden || (await update().catch(failed))) setTimeout(step, everyMs);
   };
-  setTimeout(step, POLL_MS);
+  setTimeout(step, everyMs);
 }

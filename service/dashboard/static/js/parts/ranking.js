@@ -59,8 +59,8 @@ export function reasonText(text) {
 
 export function rejectedPanel(rejected) {
   const columns = [
-    { title: "Solver", cell: (each) => solverName(each.solver) },
-    { title: "Why", cell: (each) => reasonText(each.reason) },
+    { title: "Solver", class: "fit", cell: (each) => solverName(each.solver) },
+    { title: "Why", class: "reason", cell: (each) => reasonText(each.reason) },
   ];
   return rejected.length > 0 && panel({ title: "Rejected solvers", note: String(rejected.length) }, table(columns, rejected));
 }

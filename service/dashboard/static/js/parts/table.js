@@ -11,8 +11,9 @@ export function table(columns, rows) {
   return h("div.scroll", h("table", h("thead", h("tr", head)), h("tbody", rows.map(line))));
 }
 
-/** Nothing if all rows fit on one page. `name` makes the buttons' ids, by which they keep the focus. */
-export function pager(name, { offset, limit, total }, turnTo) {
+/** Nothing if all rows fit on one page. `name` makes the buttons' ids, by which they keep the focus.
+ * With `open`, there may be more rows than `total`. */
+export function pager(name, { offset, limit, total, open }, turnTo) {
   if (total <= limit && !offset) return null;
   const button = (label, target, possible) => {
     const onclick = () => possible && turnTo(target);
@@ -21,7 +22,7 @@ export function pager(name, { offset, limit, total }, turnTo) {
   const range = offset < total ? `${count(offset + 1)}–${count(Math.min(offset + limit, total))}` : "None";
   return h(
     "div.pager",
-    h("span", `${range} of ${count(total)}`),
+    h("span", open ? range : `${range} of ${count(total)}`),
     button("Previous", Math.max(Math.min(offset, total) - limit, 0), offset > 0),
     button("Next", offset + limit, offset + limit < total),
   );

@@ -1,0 +1,135 @@
+// The perf db at a glance.
+
+import { link, refresh } from "../address.js";
+import { bar, palette, shares, swatch } from "../charts/bars.js";
+import { fill, h, joined } from "../dom.js";
+import { count, counted, percent, sum } from "../format.js";
+import { listDevices } from "../parts/devices.js";
+import { firstSteps } from "../parts/first-steps.js";
+import { empty, figures, heading, panel, tag } from "../parts/frame.js";
+import { jobTable, poll } from "../parts/job-table.js";
+import { isCpu, libraryName, shortDirection } from "../parts/labels.js";
+import { missesPanel } from "../parts/misses.js";
+import { offsetOf, table } from "../parts/table.js";
+
+const MISSES = 8;
+const NAMED_WINNERS = 3;
+const ACTIVE_JOBS = { state: ["running", "queued"], limit: 1000 };
+const SHOWN_JOBS = 8;
+
+export async function render(visit) {
+  const { api, params } = visit;
+  const missQuery = { library: params.misses ?? "hipfind", limit: MISSES, offset: offsetOf(params) };
+  const [overview, devices, { workers }, { jobs }, misses] = await Promise.all([
+    api.get("overview"),
+    listDevices(api),
+    api.get("workers"),
+    api.get("jobs", ACTIVE_JOBS),
+    api.get("misses", missQuery),
+  ]);
+  const { wins } = overview;
+  const running = jobs.length > 0 && jobsPanel(api, jobs);
+  const missed = missesPanel(misses, missQuery, devices, visit);
+  if (!wins.length) {
+    return [
+      heading("No results yet", "The perf db is empty. Here are three ways to get the first result."),
+      firstSteps(),
+      running,
+      overview.misses > 0 && missed,
+      devicesPanel(devices, workers),
+    ];
+  }
+  return [
+    heading("Overview"),
+    headline(overview, devices, workers, jobs),
+    running,
+    h("div.split", h("div.stack", winsPanel(wins)), h("div.stack", devicesPanel(devices, workers), operationsPanel(wins))),
+    missed,
+  ];
+}
+
+function headline({ wins, hits, misses }, devices, workers, jobs) {
+  const own = wins.filter((it) => it.library === "hipfind");
+  const [all, measured, tuned] = [sum(wins, (it) => it.problems), sum(own, (it) => it.problems), sum(own, (it) => it.tuned)];
+  const running = jobs.filter((job) => job.state === "running").length;
+  return figures(
+    ["Measured results", count(measured), `${count(tuned)} tuned`],
+    ["Imported results", count(all - measured), "from MIOpen"],
+    ["Hit rate", percent(hits / (hits + misses)), `of ${counted(hits + misses, "find")}`],
+    ["Devices attached", count(devices.filter((it) => it.attached).length), counted(workers.length, "worker")],
+    ["Jobs running", count(running), `${count(jobs.length - running)} queued`],
+  );
+}
+
+function jobsPanel(api, jobs) {
+  const box = h("div.paged", jobTable(jobs.slice(-SHOWN_JOBS)));
+  poll(api, async () => {
+    const { jobs: now } = await api.get("jobs", ACTIVE_JOBS);
+    const states = (list) => list.map((job) => job.id + job.state).join();
+    if (states(now) !== states(jobs)) return refresh();
+    return fill(box, jobTable(now.slice(-SHOWN_JOBS)));
+  });
+  return panel({ title: "Running jobs", actions: h("a", { href: link("jobs") }, "All jobs") }, box);
+}
+
+function winsPanel(wins) {
+  // MIOpen has other solvers for each direction, and too many for one palette.
+  const family = (it) => [it.library, it.operation, it.library === "miopen" && it.direction].join();
+  const families = Map.groupBy(wins, family);
+  const winners = (it) => {
+    const members = families.get(family(it)).flatMap((each) => Object.entries(each.solvers));
+    const colours = palette(members.sort((a, b) => b[1] - a[1]).map(([solver]) => solver));
+    const entries = Object.entries(it.solvers).sort((a, b) => b[1] - a[1]);
+    const named = ([solver, size]) =>
+      h("a", { href: listOf(it, { solver }), title: solver }, swatch(colours(solver)), h("span.solver", solver), h("span.muted", percent(size / it.problems)));
+    const others = entries.length - NAMED_WINNERS;
+    return [
+      shares(entries.map(([solver, size]) => ({ size, colour: colours(solver), title: `${solver}: ${count(size)}` }))),
+      h("div.legend", entries.slice(0, NAMED_WINNERS).map(named), others > 0 && h("span.muted", `${others} more`), !entries.length && h("span.muted", "No winner")),
+    ];
+  };
+  const kind = (it) => h("a", { href: listOf(it) }, `${it.operation} ${shortDirection(it.direction)}`);
+  const row = (it) => h("div.win", h("div", kind(it), h("span.below", counted(it.problems, "problem"))), h("div", winners(it)));
+  const groups = [...Map.groupBy(wins, (it) => `${it.library} ${it.device}`).values()];
+  groups.sort(([a], [b]) => a.library.localeCompare(b.library) || isCpu(a.device) - isCpu(b.device));
+  const group = (members) => {
+    const { device, library } = members[0];
+    const title = h("h3.band", device, " ", tag(libraryName(library)), isCpu(device) && [" ", tag("cpu timings", "cpu")]);
+    return [title, members.map(row)];
+  };
+  return panel("Which solvers win where", h("div.paged", groups.map(group)));
+}
+
+function listOf({ device, library, operation, direction }, more) {
+  return link("problems", { device, library, operation, direction, ...more });
+}
+
+function devicesPanel(devices, workers) {
+  const hosts = (device) => {
+    const byHost = Map.groupBy(workers.filter((it) => it.device === device.id), (it) => it.host);
+    return [...byHost].map(([host, own]) => `${counted(own.length, "worker")} on ${host}`);
+  };
+  const name = (it) => [
+    h("a", { href: link("problems", { device: it.id }) }, it.name),
+    isCpu(it.id) && [" ", tag("not a GPU", "cpu")],
+    h("span.below", joined([it.model, ...hosts(it)])),
+  ];
+  const state = (it) => (it.attached ? tag("attached", "good") : it.backend ? tag("away", "warn") : tag("imported"));
+  const columns = [
+    { title: "Device", cell: name },
+    { title: "State", class: "number", cell: state },
+  ];
+  const none = empty("No device. Start ", h("code", "hipfind worker"), " with this service's --db.");
+  return panel("Devices and workers", devices.length ? table(columns, devices) : none);
+}
+
+function operationsPanel(wins) {
+  const rows = [...Map.groupBy(wins, (it) => it.operation)].map(([name, own]) => ({ name, size: sum(own, (it) => it.problems) }));
+  rows.sort((a, b) => b.size - a.size);
+  const columns = [
+    { title: "Operation", cell: (it) => h("a", { href: link("problems", { operation: it.name }) }, it.name) },
+    { title: h("span.unseen", "As a bar"), class: "grow", cell: (it) => bar(it.size / rows[0].size, "var(--accent)") },
+    { title: "Problems", class: "number", cell: (it) => count(it.size) },
+  ];
+  return panel({ title: "Problems per operation", note: "on all devices" }, table(columns, rows));
+}

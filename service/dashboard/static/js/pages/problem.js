@@ -1,0 +1,122 @@
+// One problem on one device: who won, why, and how to ask for it.
+
+import { go, link, refresh } from "../address.js";
+import { palette } from "../charts/bars.js";
+import { roofline } from "../charts/roofline.js";
+import { bestSoFar, timeAgainstWorkspace } from "../charts/trials.js";
+import { h, joined } from "../dom.js";
+import { bytes, counted, rate, words } from "../format.js";
+import { provenancePanel, shapePanel } from "../parts/about-problem.js";
+import { deviceNamed, listDevices, whyNoJob, whyNotAttached } from "../parts/devices.js";
+import { action, select } from "../parts/forms.js";
+import { empty, figures, heading, notice, panel } from "../parts/frame.js";
+import { cpuNotice, describe, isCpu, libraryName, timeOn } from "../parts/labels.js";
+import { launchesPanel } from "../parts/launches.js";
+import { rankingTable, rejectedPanel, verdict } from "../parts/ranking.js";
+import { importancePanel, untimedPanel } from "../parts/search-account.js";
+import { requestPanel } from "../parts/snippets.js";
+import { watchFind } from "../parts/watch-find.js";
+
+export async function render(visit) {
+  const { api, params, access } = visit;
+  const query = { problem: params.problem, device: params.device, library: params.library };
+  const [result, devices] = await Promise.all([api.get("result", query), listDevices(api)]);
+  const { candidates, device, library } = result;
+  const [winner] = candidates;
+  const isOwn = library === "hipfind";
+  const colours = palette([...candidates, ...result.trials].map((it) => it.solver));
+  const outlet = h("div.stack");
+  const request = {
+    problem: result.driver_command ?? result.network_config,
+    device: device ?? undefined,
+    library: isOwn ? undefined : library,
+  };
+  return [
+    title(result, devices, elsewhere(result), isOwn && measureButtons(result, devices, outlet, visit)),
+    outlet,
+    stateNotice(result),
+    winner && [
+      cpuNotice(device),
+      headline(result),
+      panel({ title: "Ranked solvers", note: verdict(candidates) }, rankingTable(candidates, device, colours)),
+      charts(result, colours, isOwn && probeButton(result, devices, outlet, visit)),
+    ],
+    winner && isOwn && importancePanel(result, colours),
+    rejectedPanel(result.rejected),
+    untimedPanel(result.trials),
+    winner?.invoker && launchesPanel(winner.invoker),
+    h("div.grid", h("div.stack", shapePanel(result)), h("div.stack", provenancePanel(result), requestPanel(request, winner?.invoker, access))),
+  ];
+}
+
+function title(result, devices, ...actions) {
+  const parts = describe(result.network_config);
+  const where = joined([result.device, deviceNamed(devices, result.device)?.model, libraryName(result.library)]);
+  if (!parts) return heading(result.network_config, ["An MIOpen key that is no valid problem · ", where], actions);
+  const traits = joined([joined([parts.dtype, parts.layout], " ").join(""), parts.options.join(", "), where]);
+  return heading([h("span.muted", `${parts.operation} ${words(parts.direction)}`), " ", parts.shape], traits, actions);
+}
+
+/** A way to the same problem's other results. */
+function elsewhere({ network_config, device, library, results }) {
+  const href = (it) => link("problem", { problem: network_config, device: it.device, library: it.library });
+  const others = results.filter((it) => it.device !== device || it.library !== library);
+  const options = others.map((it) => [href(it), `${it.device} · ${libraryName(it.library)}`]);
+  const onchange = (event) => event.target.value && location.assign(event.target.value);
+  const prompt = ["", counted(others.length, "other result")];
+  return others.length > 0 && select("elsewhere", [prompt, ...options], "", { "aria-label": "Other results of this problem", onchange });
+}
+
+function measureButtons({ network_config, device, state }, devices, outlet, { api, access }) {
+  const measure = (terms) => async () => {
+    await watchFind(api, { problem: network_config, device, ...terms }, device, outlet);
+    refresh();
+  };
+  const shared = { access, outlet, obstacle: whyNotAttached(devices, device) };
+  if (state === "stored") return action("Tune again", { ...shared, id: "measure", class: "primary" }, measure({ mode: "normal", effort: "tune" }));
+  return [action("Tune", shared, measure({ effort: "tune" })), action("Measure", { ...shared, id: "measure", class: "primary" }, measure({}))];
+}
+
+function stateNotice({ state, library, device, network_config, trials }) {
+  if (state === "stale") {
+    return notice("warn", "Stale.", "These trials were measured with other kernel sources or another compiler, so no find is answered from them. Measure it again.");
+  }
+  if (state === "stored") {
+    return library === "miopen" && notice("info", "Imported from MIOpen.", "These are its times for its own solvers. hipfind has neither measured nor verified them.");
+  }
+  if (trials.length) return notice("bad", "No solver has a right result.", "The reasons are below.");
+  const predict = h("a", { href: link("find", { problem: network_config, device, library, mode: "fast" }) }, "ask for a prediction");
+  return notice("info", `Nothing is stored for this problem${device ? ` on ${device}` : ""}.`, library === "miopen" ? "Import a find-db that has it, or " : "Measure it, or ", predict, ".");
+}
+
+function headline({ candidates: [winner], device, flops, traffic_bytes }) {
+  const mark = (text) => h("span", { class: isCpu(device) && "cpu" }, text);
+  return figures(
+    ["Winner", h("span.winner", { title: winner.solver }, winner.solver)],
+    ["Time", timeOn(device, winner.time_us)],
+    flops > 0 && ["Arithmetic", mark(rate(flops, winner.time_us, "FLOP"))],
+    traffic_bytes > 0 && ["Bandwidth", mark(rate(traffic_bytes, winner.time_us, "B"))],
+    ["Workspace", bytes(winner.workspace_bytes)],
+  );
+}
+
+function charts(result, colours, probe) {
+  const { trials, candidates, ceilings } = result;
+  const timed = trials.filter((trial) => trial.time_us);
+  const hasRoof = result.flops > 0 && (ceilings?.flops || ceilings?.bytes);
+  return h(
+    "div.grid",
+    timed.length > 0 && panel("Best so far", bestSoFar(trials, colours)),
+    panel("Time against workspace", timeAgainstWorkspace(timed.length ? timed : candidates, colours)),
+    ceilings && panel({ title: "Roofline", actions: probe }, hasRoof ? roofline(result, colours) : empty("This device's ceilings have not been measured.")),
+  );
+}
+
+/** The probes are sized for a GPU, and would take the cpu device hours. */
+function probeButton({ ceilings, device }, devices, outlet, { api, access }) {
+  if (!ceilings?.probes.length || isCpu(device)) return null;
+  return action("Measure the ceilings", { access, outlet, obstacle: whyNoJob(devices, device), class: "small" }, async () => {
+    const job = await api.post("jobs", { workload: ceilings.probes.join("\n"), device, name: "Roofline probes" });
+    go("job", { id: job.id });
+  });
+}
