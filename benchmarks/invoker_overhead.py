@@ -1,6 +1,6 @@
 """What calling an invoker on PyTorch tensors costs the host, and whether it works in a graph and on other streams.
 
-    python benchmarks/invoker_overhead.py [--device cuda:0] [--url URL]
+python benchmarks/invoker_overhead.py [--device cuda:0] [--url URL]
 """
 
 from __future__ import annotations
@@ -112,7 +112,8 @@ def main() -> None:
                 call_us = host_us(partial(candidate.invoker, **tensors))
                 print(
                     f"  {candidate.solver}: {len(tensors)} tensors, {candidate.workspace_bytes} bytes of workspace,"
-                    f" {launches} launches: {call_us:.1f} us per call, {call_us / launches:.1f} us per launch"
+                    f" {launches} launches: {call_us:.1f} us per call, {call_us / launches:.1f} us per launch",
+                    flush=True,
                 )
                 is_right &= not ways_that_differ(candidate, tensors)
         x, w = torch.rand(1, 64, 14, 14, device="cuda").half(), torch.rand(64, 64, 3, 3, device="cuda").half()

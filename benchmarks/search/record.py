@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import argparse
+import signal
+import sys
 import time
 from pathlib import Path
 
 from recording import TIMINGS, Recording, read, write
 
 from hipfind.kernels.device import Device
-from hipfind.solvers import selftest
 from hipfind.solvers.find import Candidate, Finder, FindOptions
 from hipfind.solvers.find.candidates import candidate
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.registry import solver_for
+from hipfind.solvers.selftest import Check
 
 _NHWC = "--in_layout NHWC --fil_layout NHWC --out_layout NHWC -F 1"
-# Dynamic solvers, whose problems share their compiles.
+# The dynamic solvers come first: their problems share their compiles.
 SPACES = {
     "batchnorm_split_dynamic": (
         "bnormfp16 -n 128 -c 512 -H 28 -W 28 -m 1 --forw 1 -s 1 -r 1 --layout NHWC",
@@ -34,11 +36,16 @@ SPACES = {
         f"convfp16 -n 32 -c 1024 -H 14 -W 14 -k 256 -y 1 -x 1 {_NHWC}",
         f"convfp16 -n 16 -c 256 -H 28 -W 28 -k 256 -y 3 -x 3 -p 1 -q 1 -u 2 -v 2 {_NHWC}",
         f"convfp16 -n 2 -c 640 -H 16 -W 16 -k 1280 -y 3 -x 3 -p 1 -q 1 {_NHWC}",
+        f"convfp16 -n 16 -c 2048 -H 7 -W 7 -k 512 -y 1 -x 1 {_NHWC}",
+        f"convfp16 -n 1 -c 512 -H 64 -W 64 -k 512 -y 3 -x 3 -p 1 -q 1 {_NHWC}",
+        f"convfp16 -n 4 -c 384 -H 35 -W 35 -k 384 -y 3 -x 3 -u 2 -v 2 {_NHWC}",
     ),
+    "pool_tiled": ("poolfp16 --input 32x64x112x112,NHWC -y 3 -x 3 -p 1 -q 1 -v 2 -u 2 -m max -F 1",),
+    "conv_direct": ("convfp16 -n 32 -c 256 -H 28 -W 28 -k 256 -y 3 -x 3 -p 1 -q 1 -g 256 -F 1",),
 }
 
 
-def enumerate_space(solver_id: str, spelling: str, device: Device) -> tuple[Recording, list[selftest.Check]]:
+def enumerate_space(solver_id: str, spelling: str, device: Device) -> tuple[Recording, list[Check]]:
     problem = parse_problem(spelling)
     solver = solver_for(problem, solver_id)
     if solver is None:
@@ -58,7 +65,7 @@ def enumerate_space(solver_id: str, spelling: str, device: Device) -> tuple[Reco
         points=[[config[name] for name in space] for config in configs],
         estimates_us=[round(each.estimate_us, 2) for each in candidates],
     )
-    return recording, [selftest.Check(problem, each) for each in candidates]
+    return recording, [Check(problem, each) for each in candidates]
 
 
 def main() -> None:
@@ -70,20 +77,27 @@ def main() -> None:
     arguments = parser.parse_args()
     deadline = time.monotonic() + arguments.seconds
     saved = {(each.network_config, each.solver): each for each in (read(arguments.to) if arguments.to.exists() else ())}
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     with Finder(arguments.device) as finder:
-        for solver_id, spelling in ((name, line) for name in arguments.solver or SPACES for line in SPACES[name]):
-            started = time.monotonic()
-            recording, checks = enumerate_space(solver_id, spelling, finder.device)
-            old = saved.get(key := (recording.network_config, solver_id))
-            if old and (old.device, old.source_hash, old.points) == (
-                recording.device,
-                recording.source_hash,
-                recording.points,
-            ):
+        spaces = [
+            enumerate_space(solver_id, spelling, finder.device)
+            for solver_id in arguments.solver or SPACES
+            for spelling in SPACES[solver_id]
+        ]
+        for recording, checks in spaces:
+            old = saved.get((recording.network_config, recording.solver))
+            if old and old.is_of_same_code(recording):
                 recording.times_us = old.times_us
-            saved[key] = recording
+            del checks[: len(recording.times_us)]
+            if finder.device.is_gpu:  # on the cpu device, compiling ahead would disturb the timings
+                for check in checks:
+                    finder.compile_ahead(check.candidate.plan)
+        for recording, checks in spaces:
+            started = time.monotonic()
+            saved[recording.network_config, recording.solver] = recording
             try:
-                for _, trial in selftest.run(finder, checks[len(recording.times_us) :]):
+                for check in checks:
+                    trial = finder.check(check.problem, check.candidate.solver, check.candidate.config)
                     recording.times_us.append(trial.time_us and round(trial.time_us, 2))
                     if not trial.ok:
                         print(f"  {trial.config}: {trial.outcome}: {trial.message[:200]}")
@@ -91,8 +105,8 @@ def main() -> None:
                         return
             finally:
                 write(arguments.to, list(saved.values()))
-                progress = f"{len(recording.times_us)} of {len(checks)} configs in {time.monotonic() - started:.1f} s"
-                print(f"{solver_id} {spelling}: {progress}", flush=True)
+                progress = f"{len(recording.times_us)} of {len(recording.points)} in {time.monotonic() - started:.1f} s"
+                print(f"{recording.solver} {recording.network_config}: {progress}", flush=True)
 
 
 if __name__ == "__main__":

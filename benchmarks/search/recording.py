@@ -37,6 +37,9 @@ class Recording:
     def best_us(self) -> float:
         return min(filter(None, self.times_us))
 
+    def is_of_same_code(self, other: Recording) -> bool:
+        return (self.device, self.source_hash, self.points) == (other.device, other.source_hash, other.points)
+
     @cached_property
     def _places(self) -> dict[tuple[int, ...], int]:
         return {tuple(point): place for place, point in enumerate(self.points)}

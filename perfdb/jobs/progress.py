@@ -18,6 +18,8 @@ from hipfind.perfdb.jobs.tables import jobs, tasks
 
 _LEAST_SEARCH_S = 1.0
 """A shorter search would end before its first compiles had."""
+_DEFAULT_BUDGET_S, _DEFAULT_S_PER_PROBLEM = 180.0, 3.5
+"""A tuning job that names no budget may take the larger of the two, so that a whole model takes minutes."""
 
 
 class Turn(NamedTuple):
@@ -53,8 +55,8 @@ class Progress:
                 return None
             job = JobTerms(**row)
             connection.execute(jobs.update().where(jobs.c.id == job.id).values(state="running"))
-            if turn.state == "found" and job.budget_s is not None:
-                _allot(connection, turn, job.budget_s)
+            if turn.state == "found" and (budget_s := _budget_s(connection, job)):
+                _allot(connection, turn, budget_s)
             row = connection.execute(tasks.select().where(_is(turn))).mappings().first()
             return (job, Task(**row)) if row else None
 
@@ -76,6 +78,13 @@ def _in_state(job_id: str, *states: str) -> sa.ColumnElement[bool]:
 
 def _is(turn: Turn) -> sa.ColumnElement[bool]:
     return _in_state(turn.job_id, turn.state) & (tasks.c.position == turn.position)
+
+
+def _budget_s(connection: sa.Connection, job: JobTerms) -> float | None:
+    if job.budget_s is not None or job.effort != "tune":
+        return job.budget_s
+    problems = connection.execute(sa.select(sa.func.count()).where(tasks.c.job_id == job.id)).scalar_one()
+    return max(_DEFAULT_BUDGET_S, _DEFAULT_S_PER_PROBLEM * problems)
 
 
 def _allot(connection: sa.Connection, turn: Turn, budget_s: float) -> None:

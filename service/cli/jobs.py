@@ -22,7 +22,7 @@ detach_option = click.option("--detach", is_flag=True, help="Queue the job for a
 @click.command()
 @click.argument("files", metavar="FILE...", type=click.File("rb"), nargs=-1, required=True)
 @click.option("--effort", type=click.Choice(["find", "tune", "exhaustive"]), help="[default: tune]")
-@click.option("--budget-s", type=float, help="Seconds of measuring for the whole workload.")
+@click.option("--budget-s", type=float, help="Seconds of measuring in all.  [default: 3.5 a problem, 180 at least]")
 @click.option("--priority", type=int, help="Higher goes first.  [default: 0]")
 @click.option("--name", help="What lists call the job.  [default: the files' names]")
 @detach_option

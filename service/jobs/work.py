@@ -22,6 +22,7 @@ from hipfind.service.errors import ApiError, error_details
 from hipfind.service.measuring import Measurement, Measurer, Priority
 from hipfind.service.standing import Standing
 from hipfind.solvers.find import FindOptions, RefusedError, rank, refusal, rejections, shortlist
+from hipfind.solvers.find.course import TUNE_TRIALS
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.problem import Problem
 from hipfind.solvers.trial import trial_key
@@ -62,10 +63,7 @@ class Work:
             return
         try:
             self._advance(turn, *started)
-        except (
-            StoreError,
-            ApiError,
-        ):  # the perf db is failing, or the device is busy or closing: not the problem's fault
+        except (StoreError, ApiError):  # a failing perf db or a busy device is not the problem's fault
             if not self._stopping.is_set():
                 raise
         except Exception as error:
@@ -83,7 +81,8 @@ class Work:
         options = _PLAIN
         if turn.state == "found":
             budget_s = None if task.limit_s is None else max(task.limit_s - task.spent_s, 0.0)
-            options = FindOptions(effort=job.effort, budget_s=budget_s)
+            budget_trials = TUNE_TRIALS if job.effort == "tune" and job.budget_s is None else None
+            options = FindOptions(effort=job.effort, budget_s=budget_s, budget_trials=budget_trials)
         elif (earlier := self._standing(problem)).trials and not earlier.coverage.has_winner:
             options = FindOptions(remeasure=True)  # all failed before, perhaps on a device that has since been mended
         if not self._measure(turn, task, problem, options):

@@ -38,7 +38,10 @@ class JobRequest(RequestModel):
     device: Annotated[str, Field(max_length=200)] | None = None
     effort: Effort = "tune"
     budget_s: Annotated[float, Field(strict=True, gt=0, le=2**53)] | None = None
-    """Seconds of measuring, summed over the workers. Every problem gets a plain find even if that takes longer."""
+    """Seconds of measuring, summed over the workers. Every problem gets a plain find even if that takes longer.
+
+    Without it, effort `tune` has 3.5 s a problem and at least 180 s, and ends each search after 48 trials.
+    """
     priority: Annotated[int, Field(strict=True, ge=-MAX_PRIORITY, le=MAX_PRIORITY)] = 0
     """Higher goes first."""
     carry_on: Annotated[bool, Field(strict=True)] = False
