@@ -40,7 +40,7 @@ async function show() {
   if (subject !== shownSubject) {
     scrollTo(0, 0);
     if (shownSubject !== undefined) main.focus({ preventScroll: true });
-    main.querySelector("[autofocus]")?.focus();
+    main.querySelector("[data-focus]")?.focus();
   }
   shownSubject = subject;
 }

@@ -39,7 +39,7 @@ export async function render({ api, params }) {
   const query = { library, old_device, old_version, new_device, new_version, show: params.show, threshold: params.threshold };
   const paging = { limit: LIMIT, offset: offsetOf(params) };
   const outcome = await api.get("diff", { ...query, ...paging }).then((diff) => comparison(diff, query, paging), errorNotice);
-  return [title, h("div.fields", libraryField, choosers(own, query)), outcome];
+  return [title, h("div.fields.sides", libraryField, choosers(own, query)), outcome];
 }
 
 /** Two devices, or else two versions of the only one. */

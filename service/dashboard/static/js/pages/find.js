@@ -41,7 +41,7 @@ export async function render(visit) {
     event.preventDefault();
     event.target.form.requestSubmit();
   };
-  const attributes = { rows: 2, required: true, autofocus: true, "data-search": true, placeholder: EXAMPLE, onkeydown };
+  const attributes = { rows: 2, required: true, "data-focus": true, "data-search": true, placeholder: EXAMPLE, onkeydown };
   const question = form(
     submit,
     field("Problem", textArea("problem", params.problem, attributes)),

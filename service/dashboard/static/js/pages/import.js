@@ -40,9 +40,9 @@ export async function render({ api, access }) {
     dropZone(picker),
     h(
       "div.fields.roomy",
-      field("Origin", input("origin", { maxlength: 300, placeholder: "the machine they came from" })),
-      field("Device", input("device", { maxlength: 300, placeholder: "from the name, or gfx942:304" })),
-      field("MIOpen version", input("miopen_version", { maxlength: 300, placeholder: "from the name, or 3.5.2" })),
+      field("Origin", input("origin", { maxlength: 300, placeholder: "their machine" })),
+      field("Device", input("device", { maxlength: 300, placeholder: "from the name" })),
+      field("MIOpen version", input("miopen_version", { maxlength: 300, placeholder: "from the name" })),
     ),
     h("div.row.apart", h("span.muted", "A file with the origin and name of an earlier one brings it up to date."), button),
   );

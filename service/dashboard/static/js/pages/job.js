@@ -83,7 +83,7 @@ function reportPanel(job, paging) {
   const winner = (it) => (it.state === "done" ? solverName(it.solver) : [tag(...TASK_TAGS[it.state]), " ", it.solver && solverName(it.solver)]);
   const gain = (it) => h("span", { class: it.before_us > 1.05 * it.after_us && it.after_us && "good" }, ratio(it.before_us / it.after_us));
   const columns = [
-    { title: "Problem", cell: (it) => problemLink({ ...it, device }) },
+    { title: "Problem", cell: (it) => [problemLink({ ...it, device }), h("div.narrow-only", winner(it))] },
     { title: "Calls", class: "number wide", cell: (it) => count(it.calls) },
     { title: "Winner", class: "wide nowrap", cell: winner },
     { title: "Calls × time", class: "wide meter", cell: bars },

@@ -8,11 +8,11 @@ import { listDevices } from "../parts/devices.js";
 import { firstSteps } from "../parts/first-steps.js";
 import { empty, figures, heading, panel, tag } from "../parts/frame.js";
 import { jobTable, poll } from "../parts/job-table.js";
-import { isCpu, libraryName, shortDirection } from "../parts/labels.js";
+import { isCpu, libraryName, shortDirection, solverName } from "../parts/labels.js";
 import { missesPanel } from "../parts/misses.js";
 import { offsetOf, table } from "../parts/table.js";
 
-const MISSES = 8;
+const MISSES = 5;
 const NAMED_WINNERS = 3;
 const ACTIVE_JOBS = { state: ["running", "queued"], limit: 1000 };
 const SHOWN_JOBS = 8;
@@ -43,8 +43,7 @@ export async function render(visit) {
     heading("Overview"),
     headline(overview, devices, workers, jobs),
     running,
-    h("div.split", h("div.stack", winsPanel(wins)), h("div.stack", devicesPanel(devices, workers), operationsPanel(wins))),
-    missed,
+    h("div.split", h("div.stack", missed, winsPanel(wins)), h("div.stack", devicesPanel(devices, workers), operationsPanel(wins))),
   ];
 }
 
@@ -73,20 +72,16 @@ function jobsPanel(api, jobs) {
 }
 
 function winsPanel(wins) {
-  // MIOpen has other solvers for each direction, and too many for one palette.
-  const family = (it) => [it.library, it.operation, it.library === "miopen" && it.direction].join();
-  const families = Map.groupBy(wins, family);
   const winners = (it) => {
-    const members = families.get(family(it)).flatMap((each) => Object.entries(each.solvers));
-    const colours = palette(members.sort((a, b) => b[1] - a[1]).map(([solver]) => solver));
     const entries = Object.entries(it.solvers).sort((a, b) => b[1] - a[1]);
-    const named = ([solver, size]) =>
-      h("a", { href: listOf(it, { solver }), title: solver }, swatch(colours(solver)), h("span.solver", solver), h("span.muted", percent(size / it.problems)));
-    const others = entries.length - NAMED_WINNERS;
-    return [
-      shares(entries.map(([solver, size]) => ({ size, colour: colours(solver), title: `${solver}: ${count(size)}` }))),
-      h("div.legend", entries.slice(0, NAMED_WINNERS).map(named), others > 0 && h("span.muted", `${others} more`), !entries.length && h("span.muted", "No winner")),
-    ];
+    const [leaders, rest] = [entries.slice(0, NAMED_WINNERS), entries.slice(NAMED_WINNERS)];
+    // One of hipfind's solvers has one colour in all rows. MIOpen has too many for that.
+    const kin = wins.filter((each) => (it.library === "miopen" ? each === it : each.library === it.library && each.operation === it.operation));
+    const colours = palette(kin.flatMap((each) => Object.keys(each.solvers)));
+    const parts = leaders.map(([solver, size]) => ({ size, colour: colours(solver), title: solver, href: listOf(it, { solver }) }));
+    if (rest.length) parts.push({ size: sum(rest, ([, size]) => size), colour: colours(null), title: counted(rest.length, "other"), href: listOf(it) });
+    const key = ({ size, colour, title, href }) => h("a", { href }, swatch(colour), solverName(title), h("span.muted", percent(size / it.problems)));
+    return parts.length ? [shares(parts), h("div.legend", parts.map(key))] : h("span.muted", "No solver has a time.");
   };
   const kind = (it) => h("a", { href: listOf(it) }, `${it.operation} ${shortDirection(it.direction)}`);
   const row = (it) => h("div.win", h("div", kind(it), h("span.below", counted(it.problems, "problem"))), h("div", winners(it)));

@@ -31,6 +31,7 @@ export async function render(visit) {
     device: device ?? undefined,
     library: isOwn ? undefined : library,
   };
+  const ranking = () => panel({ title: "Ranked solvers", note: verdict(candidates) }, rankingTable(candidates, device, colours));
   return [
     title(result, devices, elsewhere(result), isOwn && measureButtons(result, devices, outlet, visit)),
     outlet,
@@ -38,10 +39,10 @@ export async function render(visit) {
     winner && [
       cpuNotice(device),
       headline(result),
-      panel({ title: "Ranked solvers", note: verdict(candidates) }, rankingTable(candidates, device, colours)),
-      charts(result, colours, isOwn && probeButton(result, devices, outlet, visit)),
+      isOwn
+        ? [ranking(), charts(result, colours, probeButton(result, devices, outlet, visit)), importancePanel(result, colours)]
+        : h("div.split", ranking(), workspacePanel(candidates, colours)),
     ],
-    winner && isOwn && importancePanel(result, colours),
     rejectedPanel(result.rejected),
     untimedPanel(result.trials),
     winner?.invoker && launchesPanel(winner.invoker),
@@ -54,7 +55,7 @@ function title(result, devices, ...actions) {
   const where = joined([result.device, deviceNamed(devices, result.device)?.model, libraryName(result.library)]);
   if (!parts) return heading(result.network_config, ["An MIOpen key that is no valid problem · ", where], actions);
   const traits = joined([joined([parts.dtype, parts.layout], " ").join(""), parts.options.join(", "), where]);
-  return heading([h("span.muted", `${parts.operation} ${words(parts.direction)}`), " ", parts.shape], traits, actions);
+  return heading([h("span.muted", `${parts.operation} ${words(parts.direction)}`), " ", h("span.whole", parts.shape)], traits, actions);
 }
 
 /** A way to the same problem's other results. */
@@ -100,21 +101,22 @@ function headline({ candidates: [winner], device, flops, traffic_bytes }) {
   );
 }
 
+const workspacePanel = (points, colours) => panel("Time against workspace", timeAgainstWorkspace(points, colours));
+
 function charts(result, colours, probe) {
-  const { trials, candidates, ceilings } = result;
-  const timed = trials.filter((trial) => trial.time_us);
-  const hasRoof = result.flops > 0 && (ceilings?.flops || ceilings?.bytes);
+  const { trials, ceilings } = result;
+  const hasRoof = result.flops > 0 && (ceilings.flops || ceilings.bytes);
   return h(
     "div.grid",
-    timed.length > 0 && panel("Best so far", bestSoFar(trials, colours)),
-    panel("Time against workspace", timeAgainstWorkspace(timed.length ? timed : candidates, colours)),
-    ceilings && panel({ title: "Roofline", actions: probe }, hasRoof ? roofline(result, colours) : empty("This device's ceilings have not been measured.")),
+    panel("Best so far", bestSoFar(trials, colours)),
+    workspacePanel(trials.filter((trial) => trial.time_us), colours),
+    panel({ title: "Roofline", actions: probe }, hasRoof ? roofline(result, colours) : empty("This device's ceilings have not been measured.")),
   );
 }
 
 /** The probes are sized for a GPU, and would take the cpu device hours. */
 function probeButton({ ceilings, device }, devices, outlet, { api, access }) {
-  if (!ceilings?.probes.length || isCpu(device)) return null;
+  if (!ceilings.probes.length || isCpu(device)) return null;
   return action("Measure the ceilings", { access, outlet, obstacle: whyNoJob(devices, device), class: "small" }, async () => {
     const job = await api.post("jobs", { workload: ceilings.probes.join("\n"), device, name: "Roofline probes" });
     go("job", { id: job.id });

@@ -16,7 +16,7 @@ export function render() {
   const secret = input("token", {
     type: "password",
     required: true,
-    autofocus: true,
+    "data-focus": true,
     autocomplete: "current-password",
     pattern: "[ -~]+",
     title: "A token has ASCII characters only",

@@ -61,7 +61,7 @@ export function problemLink({ network_config, device, library }, { brief = false
   return h("a.problem", attributes, joined(content, " "));
 }
 
-export const solverName = (solver) => (solver ? h("span.solver", { title: solver }, solver) : "–");
+export const solverName = (solver) => (solver ? h("span.solver", { title: solver }, h("bdi", solver)) : "–");
 
 export function configText(config) {
   if (typeof config === "string") return h("span.config", config);

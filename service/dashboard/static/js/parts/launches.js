@@ -10,12 +10,12 @@ const CODE_ID_CHARS = 12;
 export function launchesPanel(invoker) {
   const size = (lengths) => lengths.filter((length, axis) => !axis || lengths.slice(axis).some((it) => it > 1)).map(count).join(" × ");
   const columns = [
-    { title: "#", class: "muted wide", cell: (_, index) => index + 1 },
+    { title: "#", class: "muted wide fit", cell: (_, index) => index + 1 },
     { title: "Kernel and arguments", cell: (it) => [h("code", it.kernel), h("div.config", it.args.map(argument).join(", "))] },
     { title: "Grid", class: "number", cell: (it) => size(it.grid) },
     { title: "Block", class: "number", cell: (it) => size(it.block) },
     { title: "Dynamic LDS", class: "number wide", cell: (it) => bytes(it.lds_bytes) },
-    { title: "Code", class: "wide nowrap", cell: (it) => h("code.muted", { title: it.code }, it.code.slice(0, CODE_ID_CHARS)) },
+    { title: "Code", class: "number wide", cell: (it) => h("code.muted", { title: it.code }, it.code.slice(0, CODE_ID_CHARS)) },
   ];
   return panel({ title: "Launches", note: `of the first solver's invoker, for ${invoker.arch}` }, table(columns, invoker.launches));
 }

@@ -25,12 +25,10 @@ export function missesPanel(page, query, devices, { api, access }) {
   const tunable = page.misses.filter((miss) => isOwn && !whyNoJob(devices, miss.device));
   const tuneOne = (miss) => action("Tune", { access, outlet, obstacle: whyNoJob(devices, miss.device), class: "small" }, () => tune([miss]));
   const columns = [
-    { title: "Problem", cell: (miss) => problemLink(miss) },
-    { title: "Device", class: "wide muted nowrap", cell: (miss) => miss.device },
-    { title: "Asked", class: "number", cell: (miss) => count(miss.hits + miss.misses) },
+    { title: "Problem", cell: (miss) => [problemLink(miss), h("span.below", miss.device, " · last asked ", when(miss.asked_at))] },
+    { title: "Asked", class: "number wide", cell: (miss) => count(miss.hits + miss.misses) },
     { title: "Work", class: "number wide", cell: (miss) => amount(miss.flops, "FLOP") },
     { title: "Untuned", class: "number", cell: (miss) => (miss.time_us ? timeOn(miss.device, miss.time_us) : tag("missing", "warn")) },
-    { title: "Last asked", class: "number wide", cell: (miss) => when(miss.asked_at) },
     isOwn && { title: h("span.unseen", "Action"), class: "number", cell: tuneOne },
   ];
   const onchange = (event) => change({ misses: event.target.value });

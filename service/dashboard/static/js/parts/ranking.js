@@ -24,12 +24,12 @@ export function rankingTable(candidates, device, colours) {
   ];
   const time = (each) => [
     timeOn(device, each.time_us),
-    each.spread_us != null && h("span.below", { title: "Interquartile range" }, `± ${duration(each.spread_us / 2)}`),
+    each.spread_us > 0 && h("span.below", { title: "Interquartile range" }, `± ${duration(each.spread_us / 2)}`),
   ];
   const timeBar = (each) => each.time_us && bar(each.time_us / full, colours(each.solver), each.spread_us / full);
   return table(
     [
-      { title: "#", class: "muted wide", cell: (_, index) => index + 1 },
+      { title: "#", class: "muted wide fit", cell: (_, index) => index + 1 },
       { title: "Solver and config", cell: name },
       best && { title: h("span.unseen", "Time as a bar"), class: "grow", cell: timeBar },
       { title: "Time", class: "number", cell: best ? time : () => tag("not measured", "warn") },
@@ -59,8 +59,8 @@ export function reasonText(text) {
 
 export function rejectedPanel(rejected) {
   const columns = [
-    { title: "Solver", class: "fit", cell: (each) => solverName(each.solver) },
-    { title: "Why", class: "reason", cell: (each) => reasonText(each.reason) },
+    { title: "Solver", class: "fit wide", cell: (each) => solverName(each.solver) },
+    { title: "Why", class: "reason", cell: (each) => [h("div.narrow-only", solverName(each.solver)), reasonText(each.reason)] },
   ];
   return rejected.length > 0 && panel({ title: "Rejected solvers", note: String(rejected.length) }, table(columns, rejected));
 }

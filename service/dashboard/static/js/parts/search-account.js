@@ -34,9 +34,9 @@ function parameters(rows, colour) {
     return h("div.chips", values.map(chip));
   };
   const columns = [
-    { title: "Parameter", cell: (it) => h("code.nowrap", it.name) },
+    { title: "Parameter", class: "fit", cell: (it) => h("code.nowrap", it.name) },
     { title: h("span.unseen", "Share as a bar"), class: "wide meter", cell: (it) => bar(it.share, colour) },
-    { title: h("span", { title: "Its share of the variance of log time" }, "Share"), class: "number", cell: (it) => percent(it.share) },
+    { title: h("span", { title: "Its share of the variance of log time" }, "Share"), class: "number fit", cell: (it) => percent(it.share) },
     { title: "Values, and each one's best time over the best", class: "wraps", cell: values },
   ];
   return table(columns, rows);

@@ -5,9 +5,12 @@ import { h } from "../dom.js";
 import { panel } from "./frame.js";
 
 const COPIED_MS = 1500;
+const LONG_CHARS = 5000;
 
 export function snippet(title, text) {
-  const code = h("pre", text);
+  // A browser would break a line between a flag's hyphen and its letter.
+  const pieces = text.length < LONG_CHARS ? text.split(/(?<= )(--?\w+ \w+)/) : [text];
+  const code = h("pre", pieces.map((piece, index) => (index % 2 ? h("span.nowrap", piece) : piece)));
   const copy = async ({ currentTarget: button }) => {
     // A page that another machine serves over plain HTTP has no clipboard, but can still select the text.
     getSelection().selectAllChildren(code);
