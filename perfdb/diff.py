@@ -13,10 +13,9 @@ import sqlalchemy as sa
 from hipfind.kernels.errors import HipfindError
 from hipfind.perfdb import tables
 from hipfind.perfdb.miopen.facets import problem_row
-from hipfind.perfdb.miopen.merging import Shelf, imported_files, merged
+from hipfind.perfdb.miopen.merging import Shelf, imported_files
 from hipfind.perfdb.miopen.names import MiopenError, device_name
 from hipfind.perfdb.miopen.tables import LIBRARY
-from hipfind.perfdb.rows import in_parts
 from hipfind.solvers.conv.miopen_key import FindKey
 from hipfind.solvers.spelling import shown
 from hipfind.solvers.trial import Outcome
@@ -51,7 +50,7 @@ class Winner(NamedTuple):
 class Winners(NamedTuple):
     total: int
     by_problem: dict[str, Winner]
-    """By network config or MIOpen's key: at least those that the other side has too."""
+    """At least those that the other side has too."""
 
 
 @dataclass
@@ -65,7 +64,6 @@ class Difference:
     """The new time over the old one."""
     config_changed: bool
     """For hipfind's own results only."""
-    miopen_key: str | None = None
 
 
 @dataclass
@@ -75,7 +73,6 @@ class Diff:
     new_device: str
     compared: int
     only_old: int
-    """Problems of the old side that have no time on the new one, or on either."""
     only_new: int
     slower: int
     faster: int
@@ -125,18 +122,13 @@ def compare(
         "changed": [it for it in both if it.old_solver != it.new_solver or not 1 / limit <= it.ratio <= limit],
         "all": both,
     }
-    listed = kinds[show][page]
-    if library == LIBRARY:
-        for it in listed:
-            it.miopen_key = it.network_config
-            it.network_config = problem_row(it.miopen_key, FindKey.read(it.miopen_key))["network_config"]
     return Diff(
         *(library, old_key, new_key),
         *(len(both), before.total - len(both), after.total - len(both)),
         *(len(kinds["slower"]), len(kinds["faster"]), len(kinds["winner"])),
         ratio=exp(fmean(log(it.ratio) for it in both)) if both else None,
         total=len(kinds[show]),
-        problems=listed,
+        problems=kinds[show][page],
     )
 
 
@@ -175,9 +167,19 @@ def _devices(side: Wanted, library: str) -> list[str]:
 
 
 def _winners(library: str, old: Wanted, new: Wanted) -> tuple[Winners, Winners]:
-    if library == LIBRARY:
+    if library == LIBRARY and (_is_partial(old) or _is_partial(new)):
         return _miopen_winners(_shelf(old), _shelf(new))
-    return _own_winners(old), _own_winners(new)
+    if library == LIBRARY:
+        old, new = old._replace(version=None), new._replace(version=None)
+    if old.connection is new.connection and not (old.version or new.version):
+        return _matched(old, new, library)
+    before, after = (_of_compiler(it, it.version) if it.version else _current(it, library) for it in (old, new))
+    return before, after
+
+
+def _is_partial(side: Wanted) -> bool:
+    """Whether its version leaves out some of the device's find-dbs."""
+    return _shelf(side).files != _shelf(side._replace(version=None)).files
 
 
 def _no_version(side: Wanted, library: str) -> HipfindError:
@@ -199,30 +201,50 @@ def _shelf(side: Wanted) -> Shelf:
 def _miopen_winners(old: Shelf, new: Shelf) -> tuple[Winners, Winners]:
     """A side can have 200,000 records and share few with the other, so only the shared ones are read."""
     small, large = sorted((old, new), key=lambda shelf: sum(file.records for file in shelf.files.values()))
-    shared = [key for part in in_parts(small.find_keys()) for key in large.find_keys(part)]
+    best = {large: large.winners(small.find_keys())}
+    best[small] = small.winners(list(best[large]))
+    names = {key: problem_row(key, FindKey.read(key))["network_config"] for key in best[small]}
 
     def winners(shelf: Shelf) -> Winners:
-        best = ((key, merged(timings)[0].item) for part in in_parts(shared) for key, timings in shelf.timings(part))
-        timed = {key: Winner(item.solver, None, time_us) for key, item in best if (time_us := item.time_us)}
+        timed = {name: Winner((it := best[shelf][key]).solver, None, it.time_us or 0.0) for key, name in names.items()}
         return Winners(shelf.count_find_keys(), timed)
 
     return winners(old), winners(new)
 
 
-def _own_winners(side: Wanted) -> Winners:
+def _timed(results: sa.FromClause, side: Wanted, library: str) -> sa.ColumnElement[bool]:
+    device = sa.select(tables.devices.c.id).where(tables.devices.c.key == side.device).scalar_subquery()
+    timed = (results.c.device_id == device) & (results.c.library == library) & results.c.solver.is_not(None)
+    return timed & results.c.effort.is_(None) if library == LIBRARY else timed  # that lets the census index serve
+
+
+def _current(side: Wanted, library: str) -> Winners:
+    results = tables.results
+    query = sa.select(tables.problems.c.network_config, *results.c[Winner._fields]).join_from(results, tables.problems)
+    rows = side.connection.execute(query.where(_timed(results, side, library))).all()
+    return Winners(len(rows), {problem: Winner(*rest) for problem, *rest in rows})
+
+
+def _matched(old: Wanted, new: Wanted, library: str) -> tuple[Winners, Winners]:
+    """Two devices of one database. It looks each problem of the smaller up in the larger."""
+    results, others, run = tables.results, tables.results.alias(), old.connection.execute
+    totals = {it: run(sa.select(sa.func.count()).where(_timed(results, it, library))).scalar_one() for it in (old, new)}
+    small, large = sorted((old, new), key=totals.__getitem__)
+    query = sa.select(tables.problems.c.network_config, *results.c[Winner._fields], *others.c[Winner._fields])
+    same = (others.c.problem_id == results.c.problem_id) & _timed(others, large, library)
+    query = query.select_from(results.join(tables.problems).outerjoin(others, same))  # an outer join keeps its order
+    rows = [row for row in run(query.where(_timed(results, small, library))).all() if row[4]]
+    winners = {small: {row[0]: Winner(*row[1:4]) for row in rows}, large: {row[0]: Winner(*row[4:]) for row in rows}}
+    return Winners(totals[old], winners[old]), Winners(totals[new], winners[new])
+
+
+def _of_compiler(side: Wanted, version: str) -> Winners:
     """A version stands for every compiler whose name holds it."""
-    table = tables.trials if side.version else tables.results
-    columns = tables.problems.c.network_config, table.c.solver, table.c.config, table.c.time_us
-    query = sa.select(*columns).select_from(table.join(tables.problems).join(tables.devices))
-    query = query.where(tables.devices.c.key == side.device, table.c.time_us.is_not(None))
-    if side.version:
-        query = query.where(
-            table.c.outcome == Outcome.OK.value, table.c.compiler.contains(side.version, autoescape=True)
-        )
-    else:
-        query = query.where(table.c.library == tables.OWN_LIBRARY)
-    rows = side.connection.execute(query.order_by(table.c.time_us.desc()))
-    winners = {problem: Winner(*rest) for problem, *rest in rows}
-    if side.version and not winners:
+    trials = tables.trials
+    columns = tables.problems.c.network_config, trials.c.solver, trials.c.config, trials.c.time_us
+    query = sa.select(*columns).select_from(trials.join(tables.problems).join(tables.devices))
+    query = query.where(tables.devices.c.key == side.device, trials.c.outcome == Outcome.OK.value)
+    query = query.where(trials.c.compiler.contains(version, autoescape=True)).order_by(trials.c.time_us.desc())
+    if not (winners := {problem: Winner(*rest) for problem, *rest in side.connection.execute(query)}):
         raise _no_version(side, tables.OWN_LIBRARY)
     return Winners(len(winners), winners)

@@ -12,6 +12,7 @@ from hipfind.kernels.errors import HipfindError
 MAX_LISTED = 100
 _BAD_LINES_BEFORE_ANY_RECORD = 10_000
 _CHUNK_BYTES = 2**20
+_OTHER_ARCHIVES = {b"\x1f\x8b": "a gzip", b"PK\3\4": "a zip", b"\xfd7zXZ": "an xz"}
 
 
 class TooLargeError(HipfindError):
@@ -57,8 +58,12 @@ class ImportReport:
 def unpacked(path: Path, plain: Path, limit_bytes: int) -> Path:
     """The file, or if bzip2 compressed it its copy at `plain`, so that damage shows before anything is stored."""
     with path.open("rb") as file:
-        if file.read(3) != b"BZh":
-            return path
+        start = file.read(8)
+    for mark, name in _OTHER_ARCHIVES.items():
+        if start.startswith(mark):
+            raise HipfindError(f"it is {name} file, and only bzip2 is read: unpack it first")
+    if not start.startswith(b"BZh"):
+        return path
     with bz2.open(path) as packed, plain.open("wb") as out:
         while chunk := _read_packed(packed):
             if out.write(chunk) and out.tell() > limit_bytes:

@@ -10,8 +10,8 @@ from typing import Literal, get_args
 from hipfind.kernels.device import Device
 from hipfind.perfdb.miopen.items import is_naive
 from hipfind.perfdb.miopen.lookup import keys_to_try
-from hipfind.perfdb.miopen.merging import Shelf, merged
-from hipfind.perfdb.rows import device_key, in_parts
+from hipfind.perfdb.miopen.merging import Shelf
+from hipfind.perfdb.rows import device_key
 from hipfind.perfdb.store import Store
 from hipfind.service.models import AnswerModel
 from hipfind.solvers.find import FindOptions, rank
@@ -75,14 +75,12 @@ def own_findings(store: Store, device: Device, is_local: bool) -> Callable[[Prob
 
 def miopen_findings(shelf: Shelf, workload: Workload) -> Callable[[Problem], Finding]:
     keys = {entry.problem.network_config: list(map(str, keys_to_try(entry.problem))) for entry in workload.entries}
-    wanted = [key for its in keys.values() for key in its]
-    records = {key: merged(timings) for part in in_parts(wanted) for key, timings in shelf.timings(part)}
+    winners = shelf.winners([key for its in keys.values() for key in its])
 
     def finding(problem: Problem) -> Finding:
         if not (its_keys := keys[problem.network_config]):
             return "unsupported", None, None
-        record = next((records[key] for key in its_keys if key in records), [])
-        return _finding([(item.solver, item.time_us) for item, _ in record if item.time_us])
+        return _finding([(item.solver, item.time_us) for key in its_keys if (item := winners.get(key))])
 
     return finding
 

@@ -15,8 +15,8 @@ from hipfind.perfdb import rows
 from hipfind.perfdb.database import Database, insert, tick
 from hipfind.perfdb.miopen import sqlite_db, tables
 from hipfind.perfdb.miopen.facets import problem_row
-from hipfind.perfdb.miopen.items import FindItem
-from hipfind.perfdb.miopen.merging import Shelf, imported_files, merged
+from hipfind.perfdb.miopen.items import FindItem, fastest
+from hipfind.perfdb.miopen.merging import Shelf, imported_files
 from hipfind.perfdb.miopen.names import FileName, MiopenError, device_name, version_name
 from hipfind.perfdb.miopen.text_db import FindRecord, PerfRecord, kind_of, read_text_db
 from hipfind.perfdb.reading import BadLine, ImportReport
@@ -132,14 +132,9 @@ class _Import:
         """Each record's fastest item, once it is merged with what other files say."""
         files = [file for file in imported_files(connection, self._device) if file.kind == "find"]
         if len(files) == 1:
-            return [_fastest(record.items) for record in batch]
-        found = dict(Shelf(connection, files).timings([record.key for record in batch]))
-        return [_fastest(timing.item for timing in merged(found[record.key])) for record in batch]
-
-
-def _fastest(items: Iterable[FindItem]) -> FindItem | None:
-    timed = [(time_ms, item.solver, item) for item in items if (time_ms := float(item.time_ms)) > 0]
-    return min(timed)[2] if timed else None
+            return [fastest(record.items) for record in batch]
+        winners = Shelf(connection, files).winners([record.key for record in batch])
+        return [winners.get(record.key) for record in batch]
 
 
 def _summarise(

@@ -9,11 +9,13 @@ from typing import NamedTuple
 from hipfind.solvers.spelling import shown
 
 _ALGORITHM = "miopenConvolution(?:Fwd|BwdData|BwdWeights)Algo[A-Za-z]{1,30}"
-_SOLVER = r"[^:;,\x00-\x1f]{1,200}"
-_COST = r"(-?[0-9]{1,20}(?:\.[0-9]{0,30})?(?:[eE][-+]?[0-9]{1,2})?),([0-9]{1,18})"
-_FIND_ITEM = re.compile(rf"({_SOLVER}):{_COST},({_ALGORITHM})")
-_OLD_FIND_ITEM = re.compile(rf"({_ALGORITHM}):({_SOLVER}),{_COST},([^;\x00-\x1f]*)")
-_PERF_ITEM = re.compile(rf"({_SOLVER}):([^;\x00-\x1f]*)")
+_SOLVER = r"[^:;,\x00-\x1f\ufffd]{1,200}"
+_TEXT = r"[^;\x00-\x1f\ufffd]*"
+"""U+FFFD stands for bytes that were not UTF-8, and so could not be written back."""
+_COST = r"\s*(-?[0-9]{1,20}(?:\.[0-9]{0,30})?(?:[eE][-+]?[0-9]{1,2})?)\s*,\s*([0-9]{1,18})\s*"
+_FIND_ITEM = re.compile(rf"({_SOLVER}):{_COST},\s*({_ALGORITHM})")
+_OLD_FIND_ITEM = re.compile(rf"({_ALGORITHM})\s*:({_SOLVER}),{_COST},\s*({_TEXT})")
+_PERF_ITEM = re.compile(rf"({_SOLVER}):\s*({_TEXT})")
 
 
 class FindItem(NamedTuple):
@@ -45,13 +47,20 @@ def read_find_items(text: str) -> tuple[list[FindItem], str | None]:
     for word in _words(text):
         if match := _FIND_ITEM.fullmatch(word):
             solver, time_ms, workspace, algorithm = match.groups()
-            items.setdefault(solver, FindItem(solver, time_ms, int(workspace), algorithm))
+            items.setdefault(solver := solver.strip(), FindItem(solver, time_ms, int(workspace), algorithm))
         elif match := _OLD_FIND_ITEM.fullmatch(word):
             algorithm, solver, time_ms, workspace, cache_fields = match.groups()
-            items.setdefault(solver, FindItem(solver, time_ms, int(workspace), algorithm, cache_fields))
+            item = FindItem(solver.strip(), time_ms, int(workspace), algorithm, cache_fields)
+            items.setdefault(item.solver, item)
         else:
             fault = f"expected solver:time,workspace,algorithm, not {shown(word)}"
     return list(items.values()), fault
+
+
+def fastest(items: Iterable[FindItem]) -> FindItem | None:
+    """None if no item has a time."""
+    timed = [(time_ms, item.solver, item) for item in items if (time_ms := float(item.time_ms)) > 0]
+    return min(timed)[2] if timed else None
 
 
 def write_find_items(items: Iterable[FindItem]) -> str:
@@ -64,8 +73,10 @@ def read_perf_items(text: str) -> tuple[dict[str, str], str | None]:
     params: dict[str, str] = {}
     fault = None
     for word in _words(text):
-        if match := _PERF_ITEM.fullmatch(word):
-            params.setdefault(match[1], match[2])
+        if names_an_algorithm(word):
+            fault = "it has a find-db's items, but the file is named as a perf-db"
+        elif match := _PERF_ITEM.fullmatch(word):
+            params.setdefault(match[1].rstrip(), match[2])
         else:
             fault = f"expected solver:parameters, not {shown(word)}"
     return params, fault
@@ -73,6 +84,11 @@ def read_perf_items(text: str) -> tuple[dict[str, str], str | None]:
 
 def write_perf_items(params: dict[str, str]) -> str:
     return ";".join(f"{solver}:{text}" for solver, text in params.items())
+
+
+def names_an_algorithm(text: str) -> bool:
+    """Every item of a find-db does, and none of a perf-db."""
+    return re.search(_ALGORITHM, text) is not None
 
 
 def is_naive(solver: str) -> bool:

@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from hipfind.perfdb.miopen import tables
-from hipfind.perfdb.miopen.items import FindItem, read_find_items, read_perf_items
+from hipfind.perfdb.miopen.items import FindItem, fastest, read_find_items, read_perf_items
 from hipfind.perfdb.miopen.names import Kind
+from hipfind.perfdb.rows import in_parts
 from hipfind.perfdb.tables import devices
 
 
@@ -73,10 +74,22 @@ class Shelf:
         for text, found in groupby(self._rows("find", key, keys, *only), lambda row: row.miopen_key):
             yield text, [Timing(it, self.files[row.file_id]) for row in found for it in read_find_items(row.entries)[0]]
 
-    def find_keys(self, among: Collection[str] | None = None) -> list[str]:
-        query = self._find_keys()
-        query = query if among is None else query.where(tables.find_records.c.miopen_key.in_(among))
-        return list(self._connection.scalars(query))
+    def winners(self, keys: Sequence[str]) -> dict[str, FindItem]:
+        """The fastest merged item of each of these keys that has a time."""
+        records = defaultdict(list)
+        for part in in_parts(keys):
+            for file_id, key, entries in self._rows("find", tables.find_records.c.miopen_key, part):
+                records[key].append((file_id, entries))
+        return {key: item for key, its in records.items() if (item := self._winner(its))}
+
+    def _winner(self, records: list[tuple[int, str]]) -> FindItem | None:
+        if len(records) == 1:
+            return fastest(read_find_items(records[0][1])[0])
+        timings = [Timing(it, self.files[file_id]) for file_id, text in records for it in read_find_items(text)[0]]
+        return fastest(timing.item for timing in merged(timings))
+
+    def find_keys(self) -> Sequence[str]:
+        return self._connection.scalars(self._find_keys()).all()
 
     def count_find_keys(self) -> int:
         """The largest file's keys are not read, since its count is known."""
@@ -116,7 +129,7 @@ class Shelf:
         query = table.select().where(table.c.file_id.in_(ids), *only).order_by(key, table.c.file_id)
         if keys is None:
             return self._connection.execute(query.execution_options(yield_per=2000))
-        return self._connection.execute(query.where(key.in_(keys)))
+        return self._connection.execute(query.where(key.in_(keys))).all()
 
 
 def merged(timings: Sequence[Timing], version: str | None = None) -> list[Timing]:

@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from hipfind.perfdb.miopen.items import FindItem, read_find_items, read_perf_items, write_find_items, write_perf_items
+from hipfind.perfdb.miopen.items import (
+    FindItem,
+    names_an_algorithm,
+    read_find_items,
+    read_perf_items,
+    write_find_items,
+    write_perf_items,
+)
 from hipfind.perfdb.miopen.names import Kind
 from hipfind.perfdb.reading import BadLine, numbered_lines
 from hipfind.solvers.conv.miopen_key import PERF_KEY, FindKey
@@ -15,6 +23,7 @@ from hipfind.solvers.problem import ProblemError
 
 MAX_LINE_CHARS = 2**16
 _LINES_TO_TELL_THE_KIND = 100
+_CELL_BORDER = re.compile('"[,;]|[,;]"')
 
 
 class FindRecord(NamedTuple):
@@ -45,20 +54,20 @@ def read_text_db(path: Path, kind: Kind) -> Iterator[FindRecord | PerfRecord | B
 
 def kind_of(path: Path) -> Kind:
     """For a file whose name does not tell."""
-    for _, line in islice(numbered_lines(path, MAX_LINE_CHARS), _LINES_TO_TELL_THE_KIND):
-        if _record(line, "find")[0]:
-            return "find"
-    return "perf"
+    lines = islice(numbered_lines(path, MAX_LINE_CHARS), _LINES_TO_TELL_THE_KIND)
+    return "find" if any(names_an_algorithm(line) for _, line in lines) else "perf"
 
 
 def _record(line: str, kind: Kind) -> tuple[FindRecord | PerfRecord | None, str | None]:
     if len(line) >= MAX_LINE_CHARS:
         return None, f"it passes the limit of {MAX_LINE_CHARS} characters"
-    key, equals, entries = line.strip().strip('"').partition("=")
+    key, equals, entries = line.replace("\xa0", " ").strip().strip('"').partition("=")
     if "\0" in key:
         return None, "it holds NUL characters: save the file as UTF-8"
     if not equals or not entries.strip("; "):
         return None, "expected KEY=ITEM;ITEM..."
+    if '"' in entries and _CELL_BORDER.search(entries):
+        return None, "a spreadsheet has split it into quoted cells: use the file that MIOpen wrote"
     key = key.rstrip()
     try:
         if kind == "find":

@@ -96,9 +96,9 @@ def _compare(db: str, old: _Operand, new: _Operand, library: str | None, terms: 
     with ExitStack() as stack:
         devices = {it.database: it.device for it in (old, new)}
         opened = {name: stack.enter_context(_open(stack, name, db, it).read()) for name, it in devices.items()}
-        wanted = (Wanted(opened[it.database], it.device, it.version) for it in (old, new))
+        before, after = (Wanted(opened[it.database], it.device, it.version) for it in (old, new))
         page = slice(terms.pop("limit"))
-        return asdict(compare(*wanted, library=library, page=page, **terms))
+        return asdict(compare(before, after, library=library, page=page, **terms))
 
 
 def _open(stack: ExitStack, name: str | None, own: str, device: str | None) -> Database:

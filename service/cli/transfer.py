@@ -141,7 +141,7 @@ def export_results(file: Path, device: str | None, force: bool, target: Target) 
         raise HipfindError(f"{file} is there already: name a new file, or replace it with --force")
     with _download(target, "/v1/export", device=device) as lines:
         if str(file) == "-":
-            return shutil.copyfileobj(lines, click.get_binary_stream("stdout"))
+            return shutil.copyfileobj(lines, sys.stdout.buffer)
         with _file_errors():
             _save(lines, file)
 
