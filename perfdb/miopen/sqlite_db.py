@@ -54,7 +54,7 @@ def read_sqlite_db(path: Path) -> dict[str | None, list[PerfRecord | BadLine]]:
                 read[device].append(BadLine(number, fault or "its parameters hold a semicolon"))
             else:
                 found[device][key] = params | found[device][key]
-    except sqlite3.Error as error:
+    except (sqlite3.Error, UnicodeDecodeError) as error:  # the second, if SQLite's message quotes the damage
         raise MiopenError(f"it is damaged, or is not an MIOpen convolution perf-db ({error})") from None
     for device, records in found.items():
         read[device] += (PerfRecord(key, write_perf_items(params), key) for key, params in records.items())

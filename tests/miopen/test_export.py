@@ -1,0 +1,71 @@
+"""Exporting user databases for a version of MIOpen."""
+
+import pytest
+
+from support.miopen_files import (
+    ALGORITHM,
+    SYSTEM_FIND,
+    USER_FIND,
+    USER_PERF,
+    find_record,
+    key,
+    line,
+    perf_key,
+    perf_record,
+)
+
+
+@pytest.mark.parametrize(
+    ("version", "find_name", "perf_name", "tuned_key"),
+    [
+        ("3.5.2.abc", USER_FIND, USER_PERF, perf_key()),
+        ("3.3.0", "gfx942130.HIP.3_3_0_.ufdb.txt", "gfx942130.HIP.3_3_0_.udb.txt", perf_key()),
+        ("3_1_0_x", "gfx942130.HIP.3_1_0_x.ufdb.txt", "gfx942130_1.1.0.udb", perf_key()),
+        ("2.0.1", "gfx942130.HIP.2_0_1_.ufdb.txt", "gfx942130.cd.updb.txt", key()),
+    ],
+)
+def test_each_version_gets_its_names_and_formats(home, version, find_name, perf_name, tuned_key):
+    home.upload(USER_FIND, find_record(key(), A=(0.25, 8)))
+    home.upload(USER_PERF, perf_record(perf_key(), A="1, 2"))
+    files = {find_name: {key(): {"A": ("0.25", "8", ALGORITHM)}}, perf_name: {tuned_key: {"A": "1, 2"}}}
+    assert home.export(miopen_version=version) == (files, [])
+
+
+def test_an_old_version_gets_the_fastest_solver_of_each_algorithm_in_the_old_form(home, tmp_path):
+    home.upload(USER_FIND, find_record(key(), Slow=2, Fast=1, Unmeasured=0))
+    (name,) = home.export(miopen_version="2.19.0")[0]
+    assert (tmp_path / "exported" / name).read_text() == f"{key()}={ALGORITHM}:Fast,1,0,{ALGORITHM},<unused>\n"
+
+
+def test_the_records_of_the_version_that_is_asked_for_come_first(home):
+    home.upload(USER_FIND, find_record(key(1), New=1) + find_record(key(2), New=1))
+    home.upload(older := "gfx942130.HIP.3_3_0_.ufdb.txt", find_record(key(1), Old=2))
+    records = home.export(miopen_version="3.3.0")[0][older]
+    assert {name: list(items) for name, items in records.items()} == {key(1): ["Old"], key(2): ["New"]}
+    assert list(home.export()[0]) == [USER_FIND]
+
+
+def test_names_that_miopen_would_not_find_bring_a_warning(home):
+    assert "hipfind import" in home.get("/v1/miopen/export", 422, device="gfx942:304")
+    home.upload(SYSTEM_FIND, find_record(key(), A=1))
+    assert "no MIOpen version is known" in home.export()[1][0]
+    home.upload(USER_FIND, find_record(key(), A=1))
+    assert "its version is 3_5_2_abc" in home.export(miopen_version="3.5.2")[1][0]
+    assert "ROCm" in home.export(miopen_version="6.2.0")[1][0]
+    assert "expected an MIOpen version" in home.get("/v1/miopen/export", 422, device="gfx942", miopen_version="../x")
+
+
+def test_it_warns_where_a_perf_db_key_merges_two_problems(home):
+    keys = [f"896-59-91-3x3-896-118-{width}-4-1x1-2x2-1x1-0-NCHW-BF16-B_g16" for width in (181, 182)]
+    home.upload(USER_FIND, "".join(find_record(it, A=1) for it in keys))
+    home.upload(USER_PERF, perf_record("2x896x59x91x1x3x3x1x896x4x1x1x0x2x2x0x1x1x0x0x16xNCHWxBF16xB", A="1"))
+    files, (warning,) = home.export()
+    assert list(files[USER_FIND]) == keys and " and ".join(keys) in warning
+
+
+def test_it_warns_where_a_find_db_key_merges_two_problems_that_were_asked_for(home):
+    home.upload(USER_FIND, find_record(key(), A=1))
+    asked = [home.find(it)["network_config"] for it in (line(), line().replace("-F 1", "-m trans -F 2"))]
+    home.http.context.demand.flush()
+    (warning,) = home.export()[1]
+    assert len(set(asked)) == 2 and all(name in warning for name in (key(), *asked))
