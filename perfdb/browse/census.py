@@ -24,15 +24,16 @@ class Cell(NamedTuple):
 
 _COLUMNS = [results.c[name] for name in CENSUS_COLUMNS]
 _COUNTS = sa.select(*_COLUMNS, sa.func.count()).group_by(*_COLUMNS)
-_latest: WeakKeyDictionary[sa.Engine, tuple[int, list[Cell]]] = WeakKeyDictionary()
+_STATE = sa.select(sa.select(sa.func.max(results.c.tick)).scalar_subquery(), clock.c.reset_tick)
+_latest: WeakKeyDictionary[sa.Engine, tuple[object, list[Cell]]] = WeakKeyDictionary()
 
 
 def census(connection: sa.Connection) -> list[Cell]:
-    """It is counted again only after a write."""
-    tick = connection.execute(sa.select(clock.c.tick)).scalar_one()
+    """It is counted again only after a result was written or removed."""
+    state = tuple(connection.execute(_STATE).one())
     counted_at, cells = _latest.get(connection.engine, (None, []))
-    if counted_at != tick:
+    if counted_at != state:
         keys = {row.id: row.key for row in connection.execute(devices.select())}
         cells = [Cell(effort, keys[device_id], *rest) for effort, device_id, *rest in connection.execute(_COUNTS)]
-        _latest[connection.engine] = tick, cells
+        _latest[connection.engine] = state, cells
     return cells

@@ -69,7 +69,7 @@ class Selection:
     network_configs: Sequence[str] = ()
     """If there are any, only these problems."""
 
-    def conditions(self) -> list[sa.ColumnElement[bool]]:
+    def conditions(self, connection: sa.Connection) -> list[sa.ColumnElement[bool]]:
         """For a query on `tables()`."""
         found = [results.c[name] == value for name, value in self.facets.items() if name != "device"]
         if "device" in self.facets:
@@ -77,7 +77,10 @@ class Selection:
             found.append(results.c.device_id == device_id.scalar_subquery())
         if self.network_configs:
             found.append(problems.c.network_config.in_(self.network_configs))
-        return found + [problems.c.network_config.ilike(_pattern(word), escape="/") for word in self.words]
+        # SQLite's LIKE ignores case by itself, and is twice as fast without a call of lower().
+        text = problems.c.network_config
+        contains = text.contains if connection.dialect.name == "sqlite" else text.icontains
+        return found + [contains(word, autoescape=True) for word in self.words]
 
     def tables(self) -> sa.FromClause:
         return results.join(problems) if self.words or self.network_configs else results
@@ -89,7 +92,7 @@ class Selection:
 def count(connection: sa.Connection, selection: Selection) -> int:
     if selection.tables() is results:
         return sum(cell.problems for cell in census(connection) if selection.admits(cell))
-    query = sa.select(sa.func.count()).select_from(selection.tables()).where(*selection.conditions())
+    query = sa.select(sa.func.count()).select_from(selection.tables()).where(*selection.conditions(connection))
     return connection.execute(query).scalar_one()
 
 
@@ -107,8 +110,9 @@ def page(
     connection: sa.Connection, selection: Selection, sort: Sort, order: Order, limit: int, offset: int
 ) -> list[Result]:
     # Only keys are sorted, and only the page's rows are joined.
-    keys = sa.select(*_KEY).select_from(selection.tables()).where(*selection.conditions())
-    chosen = keys.order_by(*_ordering(sort, order)).limit(limit).offset(offset).subquery()
+    keys = sa.select(*_KEY).select_from(selection.tables()).where(*selection.conditions(connection))
+    ordering = _ordering(sort, order, scan=bool(selection.words))
+    chosen = keys.order_by(*ordering).limit(limit).offset(offset).subquery()
     same = sa.and_(*(column == chosen.c[column.name] for column in _KEY))
     query = _SHOWN.select_from(chosen.join(results, same).join(problems).join(devices))
     return [Result(**row) for row in connection.execute(query.order_by(*_ordering(sort, order))).mappings()]
@@ -116,15 +120,15 @@ def page(
 
 def everything(connection: sa.Connection, selection: Selection, sort: Sort, order: Order) -> Iterator[Sequence[Any]]:
     """All the selected results in batches of rows, whose attributes are a Result's."""
-    query = _SHOWN.select_from(results.join(problems).join(devices)).where(*selection.conditions())
+    query = _SHOWN.select_from(results.join(problems).join(devices)).where(*selection.conditions(connection))
     return connection.execute(query.order_by(*_ordering(sort, order)).execution_options(yield_per=2000)).partitions()
 
 
-def _ordering(sort: Sort, order: Order) -> list[sa.ColumnElement[Any]]:
-    """The key breaks ties, so that no result is on two pages."""
-    first, *rest = (column.desc() if order == "desc" else column.asc() for column in (_SORTS[sort], *_KEY))
+def _ordering(sort: Sort, order: Order, scan: bool = False) -> list[sa.ColumnElement[Any]]:
+    """The key breaks ties, so that no result is on two pages.
+
+    `scan` hides the index of ticks, through which a search for a rare word would visit every row out of order.
+    """
+    leader = results.c.tick + 0 if scan and sort == "updated" else _SORTS[sort]
+    first, *rest = (column.desc() if order == "desc" else column.asc() for column in (leader, *_KEY))
     return [first if sort in ("updated", "flops") else first.nulls_last(), *rest]
-
-
-def _pattern(word: str) -> str:
-    return "%" + "".join(f"/{letter}" if letter in "/%_" else letter for letter in word) + "%"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections import Counter
 from contextlib import suppress
 from typing import Annotated
@@ -17,6 +18,9 @@ from hipfind.service.routes.results import Library, Name
 from hipfind.service.routing import Service, api_router
 
 router = api_router("results")
+
+_saving = threading.Lock()
+"""The overview page asks both routes at once, and the second must wait for the counts that the first is saving."""
 
 
 class Wins(AnswerModel):
@@ -94,5 +98,5 @@ def list_misses(
 
 def _save_counts(service: Context) -> None:
     """The latest finds are counted in memory only. A perf db that cannot be written can still be looked at."""
-    with suppress(StoreError):
+    with _saving, suppress(StoreError):
         service.demand.flush()

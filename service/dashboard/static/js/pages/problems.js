@@ -1,6 +1,6 @@
 // The list of results: filtered, sorted and paged by the URL.
 
-import { change, go, link, withQuery } from "../address.js";
+import { change, link, withQuery } from "../address.js";
 import { h } from "../dom.js";
 import { bytes, count, counted, rate, sentence, words } from "../format.js";
 import { firstSteps } from "../parts/first-steps.js";
@@ -26,6 +26,11 @@ export async function render({ api, params }) {
   const query = Object.fromEntries(["q", "sort", "order", ...Object.keys(FILTERS)].map((name) => [name, params[name]]));
   const paging = { limit: LIMIT, offset: offsetOf(params) };
   const page = await api.get("results", { ...query, ...paging });
+  if (page.problems.length === 1) {
+    // Replacing the address keeps the Back button from landing here and jumping again.
+    location.replace(link("problem", { problem: page.problems[0], device: params.device, library: params.library }));
+    return new Promise((resolve) => api.signal.addEventListener("abort", resolve));
+  }
   const isNarrowed = Boolean(params.q) || Object.keys(FILTERS).some((name) => params[name]);
   if (!page.total && !isNarrowed) return [heading("Problems", "Nothing is stored yet."), firstSteps()];
 
@@ -37,7 +42,7 @@ export async function render({ api, params }) {
   ];
   return [
     heading("Problems", h("span", { role: "status" }, counted(page.total, "result")), actions),
-    search(api, params, outlet),
+    search(params),
     h("div.fields.filters", Object.keys(FILTERS).map((name) => filter(name, page.choices[name], params[name]))),
     outlet,
     page.problems.length > 0 && named(page.problems, params),
@@ -49,15 +54,7 @@ export async function render({ api, params }) {
   ];
 }
 
-function search(api, params, outlet) {
-  const button = h("button", { id: "search" }, "Search");
-  const submit = ({ q }) =>
-    attempt(button, outlet, async () => {
-      // Every spelling of a problem has a hyphen or a brace. Other text need not be searched for twice.
-      const { problems = [] } = /[-{]/.test(q ?? "") ? await api.get("results", { q, limit: 1 }) : {};
-      if (problems.length === 1) go("problem", { problem: problems[0], device: params.device, library: params.library });
-      else change({ q });
-    });
+function search(params) {
   const box = input("q", {
     type: "search",
     class: "mono",
@@ -67,7 +64,7 @@ function search(api, params, outlet) {
     placeholder: "Paste a driver line or key, or type part of a shape: 64x56x56",
     oninput: (event) => event.inputType === "insertFromPaste" && event.target.form.requestSubmit(),
   });
-  return form(submit, h("div.search", box, button));
+  return form(({ q }) => change({ q }), h("div.search", box, h("button", { id: "search" }, "Search")));
 }
 
 function filter(name, choices, chosen) {

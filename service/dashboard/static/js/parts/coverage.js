@@ -2,8 +2,8 @@
 
 import { shares, swatch } from "../charts/bars.js";
 import { h } from "../dom.js";
-import { count, counted, percent, sum, words } from "../format.js";
-import { panel, tag } from "./frame.js";
+import { count, counted, percent, sentence, sum, words } from "../format.js";
+import { notice, panel, tag } from "./frame.js";
 import { cpuNotice, libraryName, problemLink, solverName, timeOn } from "./labels.js";
 import { snippet } from "./snippets.js";
 import { pagedTable } from "./table.js";
@@ -30,6 +30,7 @@ export function coveragePanels(report) {
     panel(
       { title: "Coverage", note: `${counted(problems.length, "problem")} on ${device} · ${libraryName(library)}` },
       h("div", shares(states.map((state) => ({ size: counts[state], colour: colourOf(state), title: state }))), h("div.legend", states.map(key))),
+      report.note && notice("info", null, sentence(report.note)),
       problems.some((it) => it.time_us) && cpuNotice(device),
       commands.length > 0 && snippet("Commands that make MIOpen tune the gaps, the most costly first", commands.join("\n")),
       pagedTable("coverage", columns, problems, 10),
