@@ -16,7 +16,7 @@ SOURCE_ROOT = Path(__file__).parent / "src"
 _PLATFORM = {"hip": "platform/amd.h", "cuda": "platform/nvidia.h", "cpu": "platform/cpu.h"}
 _INCLUDE = re.compile(r'^#include "([\w./-]+)"[ \t]*$', re.MULTILINE)
 
-BuildValue = bool | int | float | DType | tuple[int, ...]
+BuildValue = bool | int | float | DType | tuple[float, ...]
 
 
 @dataclass(frozen=True, init=False)

@@ -12,12 +12,13 @@ from typing import NamedTuple
 
 from hipfind.kernels.build import SOURCE_ROOT, BuildParams, Program
 from hipfind.kernels.device import Device
-from hipfind.kernels.invoker import Arg, TensorArg, WorkspaceArg
+from hipfind.kernels.invoker import Arg
 from hipfind.kernels.tensor import Tensor
 from hipfind.solvers import roofline
 from hipfind.solvers.plan import Plan, Step, Workspace, ceil_div, index_type, integers, tensor_arg
 from hipfind.solvers.problem import Operand
-from hipfind.solvers.solver import Config, P, Solver, Space
+from hipfind.solvers.solver import Config, P, Solver
+from hipfind.solvers.wrapper import Wrapper, redirected
 
 _FILE = SOURCE_ROOT / "layout" / "transpose.hip"
 _SIDE = 64
@@ -26,15 +27,15 @@ _MOST_AXES = 5
 _MOST_BLOCKS = 2**22
 
 
-class Transposing(Solver[P]):
+class Transposing(Wrapper[P]):
     """`solver` on the problem that `relayout` gives: the same one, with its tensors in the layout that it likes."""
 
     def __init__(self, id: str, solver: Solver[P], relayout: Callable[[P], P], listed: int = 1) -> None:
-        """A plain find measures the first `listed` configs of the solver's short list."""
-        self.id, self.version, self.dynamic = id, solver.version, solver.dynamic
-        self.operation = solver.operation  # type: ignore[misc]
-        self.files = (*solver.files, _FILE)
-        self._solver, self._relayout, self._listed = solver, relayout, listed
+        super().__init__(id, solver, _FILE, listed)
+        self._relayout = relayout
+
+    def _inner(self, problem: P) -> P:
+        return self._relayout(problem)
 
     def _moved(self, problem: P) -> dict[str, tuple[Operand, Tensor]]:
         """Each operand that must be copied, with the tensor that stands in for it."""
@@ -48,16 +49,7 @@ class Transposing(Solver[P]):
             return f"the tensors already lie as {self._solver.id} wants them"
         if any(len(_axes(operand.tensor, copy)) > _MOST_AXES for operand, copy in moved.values()):
             return f"it transposes up to {_MOST_AXES} axes"
-        return self._solver.reject(self._relayout(problem), device)
-
-    def space(self, problem: P, device: Device) -> Space:
-        return self._solver.space(self._relayout(problem), device)
-
-    def prune(self, problem: P, device: Device, config: Config) -> str | None:
-        return self._solver.prune(self._relayout(problem), device, config)
-
-    def shortlist(self, problem: P, device: Device) -> list[Config]:
-        return self._solver.shortlist(self._relayout(problem), device)[: self._listed]
+        return super().reject(problem, device)
 
     def estimate_us(self, problem: P, device: Device, config: Config) -> float:
         copies_us = sum(
@@ -78,13 +70,8 @@ class Transposing(Solver[P]):
             if access != "in":
                 after.append(transpose_step(copy, place, tensor, tensor_arg(name)))
 
-        def redirected(arg: Arg) -> Arg:
-            if isinstance(arg, TensorArg) and arg.tensor in places:
-                return WorkspaceArg(workspace_offset=places[arg.tensor].workspace_offset + arg.offset_bytes)
-            return arg
-
-        steps = [replace(step, args=[redirected(arg) for arg in step.args]) for step in inner.steps]
-        return replace(inner, steps=[*before, *steps, *after], workspace_bytes=workspace.size_bytes, alignment_bytes=16)
+        steps = [*before, *redirected(inner.steps, places), *after]
+        return replace(inner, steps=steps, workspace_bytes=workspace.size_bytes, alignment_bytes=16)
 
 
 class _Axis(NamedTuple):

@@ -10,5 +10,6 @@ EXAMPLES = (
     f"convfp16 -n 3 -c 16 -H 14 -W 9 -k 24 -y 3 -x 2 -p 1 -q 0 {_NHWC} -F 4",
     "convfp16 -n 1 -c 3 -H 21 -W 24 -k 19 -y 5 -x 5 -p 2 -q 2 -u 2 -v 2 --out_layout NHWC -F 1",
     "conv -n 2 -c 10 --in_d 3 -H 4 -W 6 -k 7 --fil_d 2 -y 1 -x 1 --spatial_dim 3 -F 1",
+    "conv -n 1 -c 16 -H 7 -W 10 -k 18 -y 3 -x 3 -p 1 -q 1 -F 2",
     *DIRECT_EXAMPLES,
 )

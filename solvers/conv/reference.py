@@ -56,10 +56,12 @@ class ConvReference(Reference):
 
         In any order of fp32 additions the roundings add up like a random walk, so they grow as the root of the number
         of terms. That refuses TF32, which is off by 3e-4 of the size, and one missing term is far larger still. Matrix
-        cores cut their sums of 16-bit products towards zero, which adds an error that grows linearly.
+        cores cut their sums of 16-bit products towards zero, which adds an error that grows linearly. In fp32 there
+        is twice the room, which Winograd's transforms need.
         """
         dtype = self._geometry.x.dtype
-        roundings = 16 + 6 * sqrt(self._terms) + (0 if dtype == DType.FP32 else self._terms / 2)
+        roundings = 16 + 6 * sqrt(self._terms)
+        roundings += roundings if dtype == DType.FP32 else self._terms / 2
         return size * (roundings * _FP32_ROUNDING) + (_FP16_SUBNORMALS if dtype == DType.FP16 else 0.0)
 
     def _links(self, places: list[Indices]) -> list[Indices]:

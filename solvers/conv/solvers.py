@@ -1,9 +1,24 @@
 """The built-in convolution solvers."""
 
+from dataclasses import replace
+from functools import lru_cache
+
+from hipfind.kernels.tensor import Tensor, channels_last
 from hipfind.solvers.conv.direct import ConvDirect, ConvDirectWeights
 from hipfind.solvers.conv.igemm import ConvIgemm, ConvIgemmDynamic
 from hipfind.solvers.conv.naive import ConvNaive
 from hipfind.solvers.conv.patch import ConvPatch
+from hipfind.solvers.conv.problem import ConvProblem
+from hipfind.solvers.conv.winograd import ConvWinograd
+from hipfind.solvers.transposing import Transposing
+
+
+@lru_cache(maxsize=256)
+def _channels_last(problem: ConvProblem) -> ConvProblem:
+    layout = channels_last(problem.x.rank)
+    x, w, y = (Tensor.packed(tensor.lengths, tensor.dtype, layout) for tensor in (problem.x, problem.w, problem.y))
+    return replace(problem, x=x, w=w, y=y)
+
 
 SOLVERS = (
     ConvIgemm(),
@@ -11,5 +26,7 @@ SOLVERS = (
     ConvPatch(),
     ConvDirect(),
     ConvDirectWeights(),
+    ConvWinograd("conv_winograd", ConvIgemm(), listed=2),
+    Transposing("conv_igemm_transposed", ConvIgemm(), _channels_last, listed=2),
     ConvNaive(),
-)  # fmt: skip
+)

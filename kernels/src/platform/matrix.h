@@ -104,9 +104,12 @@ struct VectorOp {
     static constexpr int depth = 4, run = 2, firsts = results / 4;
     template <Side Which> struct Fragment { float at[Which == First ? firsts : 4][depth]; };
 
-    static HF_DEVICE int first(int r) { return FirstLineMajor ? lane() / 4 * firsts + r / 4 : lane() / 4 + r / 4 * 8; }
+    // In each four lanes, two share their first lines and two their second: NVIDIA's LDS serves such pairs at once.
+    static HF_DEVICE int down() { return lane() / 2 % 8 + lane() / 32 * 8; }
+    static HF_DEVICE int across() { return lane() % 2 + lane() / 16 % 2 * 2; }
+    static HF_DEVICE int first(int r) { return FirstLineMajor ? down() * firsts + r / 4 : down() + r / 4 * 8; }
     static HF_DEVICE int second(int r) {
-        return SecondLineMajor ? lane() % 4 * 4 + r % 4 : lane() % 4 * 2 + r % 2 + r % 4 / 2 * 8;
+        return SecondLineMajor ? across() * 4 + r % 4 : across() * 2 + r % 2 + r % 4 / 2 * 8;
     }
 
     template <Side Which, class At>

@@ -1,0 +1,111 @@
+"""The solvers built on the tile operation: implicit GEMM, the patch kernel, and the wrappers around implicit GEMM."""
+
+from dataclasses import replace
+
+import pytest
+
+from hipfind.kernels.device import Device, amd_target, nvidia_target
+from hipfind.kernels.dtypes import DType
+from hipfind.kernels.tensor import Tensor, channels_last
+from hipfind.solvers.conv.problem import DIRECTIONS, ConvProblem, output_lengths
+from hipfind.solvers.conv.solvers import SOLVERS
+from hipfind.solvers.find import FindOptions, shortlist
+from hipfind.solvers.parse import parse_problem
+from support.conv_shapes import random_conv
+from support.solver_checks import assert_right, assert_right_on_random, finder
+
+BY_ID = {solver.id: solver for solver in SOLVERS}
+NHWC = "--in_layout NHWC --fil_layout NHWC --out_layout NHWC"
+GPUS = [
+    Device(target, 100, "any", 2**37, 2**25, "", "")
+    for target in (amd_target("gfx942"), amd_target("gfx1100"), nvidia_target(90))
+]
+every_gpu = pytest.mark.parametrize("device", GPUS, ids=lambda device: device.target.arch)
+
+
+def any_conv(rng):
+    return random_conv(rng, usual=rng.random() < 0.7)
+
+
+def small_filter_in_fp32(rng):
+    axes = rng.choice((2, 2, 3))
+    groups, c, k = rng.choice((1, 1, 2)), rng.choice((16, 19, 24)), rng.choice((16, 17, 32))
+    taps = rng.choice(((3,) * axes, (3,) * axes, tuple(rng.randint(1, 5) for _ in range(axes))))
+    pads = tuple(rng.randint(0, length // 2) for length in taps)
+    strides, dilations = ((rng.randint(1, 2), 1, 1)[-axes:] for _ in range(2))
+    x = (rng.randint(1, 3), groups * c, *(rng.randint(9, 10), rng.randint(3, 9), rng.randint(3, 16))[-axes:])
+    x, w = (*x[:2], *map(max, x[2:], taps)), (groups * k, c, *taps)
+    y = output_lengths(x, w, pads, strides, dilations, groups, False)
+    tensors = [Tensor.packed(each, DType.FP32, rng.choice((None, channels_last(axes + 2)))) for each in (x, w, y)]
+    return ConvProblem(rng.choice(DIRECTIONS), *tensors, pads, strides, dilations, groups)
+
+
+@pytest.mark.parametrize(
+    ("solver", "make_problem", "cases"),
+    [
+        ("conv_igemm", any_conv, 20),
+        ("conv_igemm_dynamic", any_conv, 8),
+        ("conv_igemm_transposed", any_conv, 4),
+        ("conv_patch", any_conv, 16),
+        ("conv_winograd", small_filter_in_fp32, 6),
+    ],
+)
+def test_any_config_is_right_on_random_problems(solver, make_problem, cases):
+    assert_right_on_random(make_problem, BY_ID[solver], cases)
+
+
+def test_a_weight_gradient_is_right_and_deterministic_whole_or_split():
+    problem = parse_problem(f"convfp16 -n 4 -c 8 -H 20 -W 20 -k 16 -y 2 -x 3 {NHWC} -F 4")
+    solver, device = BY_ID["conv_igemm"], finder().device
+    split = next(config for config in solver.configs(problem, device) if config["fill"])
+    whole, split = (assert_right(problem, solver, config) for config in ({**split, "fill": 0}, split))
+    assert whole.workspace_bytes == 0 < split.workspace_bytes
+    assert whole.deterministic and split.deterministic
+
+
+@every_gpu
+@pytest.mark.parametrize("layout", ["", NHWC], ids=["NCHW", "NHWC"])
+@pytest.mark.parametrize("direction", [1, 2, 4])
+def test_a_new_image_size_needs_no_new_dynamic_kernel(device, layout, direction):
+    def programs(batch, height, width):
+        line = f"convfp16 -n {batch} -c 64 -H {height} -W {width} -k 128 -y 3 -x 3 -p 1 -q 1 {layout} -F {direction}"
+        candidates, _ = shortlist(parse_problem(line), device, FindOptions(dynamic_only=True))
+        return {code_id for each in candidates for code_id in each.plan.programs(device)}
+
+    assert programs(8, 56, 56) == programs(3, 37, 61) == programs(1, 512, 384)
+
+
+@every_gpu
+@pytest.mark.parametrize("solver", ["conv_igemm", "conv_igemm_dynamic", "conv_patch"])
+@pytest.mark.parametrize(("depth", "index"), [(19, "hf::i32"), (230, "hf::i64")])
+def test_indices_are_wide_only_past_2_to_the_31(device, solver, depth, index):
+    problem = parse_problem(
+        f"convfp16 -n 1 -c 256 --in_d {depth} -H 146 -W 258 -k 256 --fil_d 3 -y 3 -x 3 --spatial_dim 3 -F 1"
+    )
+    plan = BY_ID[solver].plan(problem, device, BY_ID[solver].shortlist(problem, device)[0])
+    assert plan.fault(device) is None
+    assert f"#define INDEX {index}\n" in plan.steps[-1].program.params.defines
+
+
+@every_gpu
+@pytest.mark.parametrize(
+    "line",
+    [
+        "convbfp16 -n 1 -c 256 -H 1216 -W 832 -k 256 -y 3 -x 3 -p 1 -q 1 -F 1",
+        "convbfp16 -n 16384 -c 3 -H 14 -W 14 -k 1024 -y 14 -x 14 -u 14 -v 14 -F 1",
+        "conv -n 2 -c 32 --in_d 128 -H 128 -W 128 -k 4 --fil_d 3 -y 3 -x 3 --pad_d 1 -p 1 -q 1 --spatial_dim 3 -F 1",
+    ],
+    ids=["hopeless naive", "huge grid", "huge workspace"],
+)
+def test_a_hard_case_starts_with_a_fast_solver_even_with_no_workspace(device, line):
+    candidates, _ = shortlist(parse_problem(line), device, FindOptions(workspace_limit_bytes=0))
+    assert candidates[0].solver.id != "conv_naive"
+    assert "conv_naive" in {each.solver.id for each in candidates}
+    assert all(each.plan.workspace_bytes == 0 and each.plan.fault(device) is None for each in candidates)
+
+
+def test_winograd_says_why_it_does_not_apply():
+    problem, solver = parse_problem("conv -n 1 -c 32 -H 9 -W 9 -k 32 -y 3 -x 3 -p 1 -q 1 -F 1"), BY_ID["conv_winograd"]
+    assert solver.reject(problem, GPUS[0]) is None
+    assert "dilation" in solver.reject(replace(problem, dilations=(2, 2), pads=(2, 2)), GPUS[0])
+    assert "16-bit" in solver.reject(parse_problem(problem.network_config.replace("fp32", "fp16")), GPUS[0])
