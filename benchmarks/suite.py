@@ -81,8 +81,7 @@ class Suite:
         self._options, self._stack = options, stack
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
         selector = attached()[0] if options.device == "auto" else options.device
-        kind, _, index = selector.partition(":")
-        self._setup = Setup("cpu" if kind == "cpu" else f"cuda:{index or 0}", scratch / "turn", options.repeats)
+        self._setup = Setup(selector, scratch / "turn", options.repeats)
         self._main = self._lane()
         ceilings = self._main.submit("ceilings")
         self._earlier = {row["problem"]: row["peers_us"] for row in options.earlier["problems"]}

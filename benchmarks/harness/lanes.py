@@ -25,10 +25,15 @@ class TaskError(Exception):
 
 @dataclass(frozen=True)
 class Setup:
-    device: str
-    """PyTorch's name for it."""
+    selector: str
     lock_file: Path
     repeats: int
+
+    @property
+    def device(self) -> str:
+        """PyTorch's name for it, which is cuda on ROCm too."""
+        kind, _, index = self.selector.partition(":")
+        return "cpu" if kind == "cpu" else f"cuda:{index or 0}"
 
     @contextmanager
     def turn(self) -> Iterator[None]:

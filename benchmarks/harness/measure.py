@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,7 +14,9 @@ from torch import Tensor
 
 from harness.lanes import Setup
 from hipfind.client import Client
+from hipfind.kernels.backends import open_device
 from hipfind.kernels.dtypes import DType
+from hipfind.solvers.find.runner import exclusive
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.problem import Problem
 from peers import Peer, peer_for
@@ -51,13 +54,20 @@ class Bench:
         self._setup, self._device = setup, torch.device(setup.device)
         self._on_gpu = self._device.type != "cpu"
         self._clients: dict[str, Client] = {}
+        self._identity = open_device(setup.selector).identity
         torch.set_grad_enabled(False)
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
         if self._on_gpu:
             torch.cuda.set_device(self._device)
             torch.cuda.synchronize()
-            with setup.turn():
+            with self._turn():
                 self._time_us(self._flush)
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Sole use of the device, also against any other hipfind process on the machine."""
+        with self._setup.turn(), exclusive(self._identity):
+            yield
 
     def tidy(self) -> bool:
         """Gives memory back after a task, and says whether the device still works."""
@@ -110,10 +120,11 @@ class Bench:
         return [start.elapsed_time(end) * 1000 for start, end in events]
 
     def ceilings(self) -> dict[str, Any]:
-        """What a large copy and a large matrix product of each type reach."""
-        with self._setup.turn():
+        """What a large read or copy, whichever is faster, and a large matrix product of each type reach."""
+        with self._turn():
             source = torch.rand(2**28 if self._on_gpu else 2**22, device=self._device)
-            copy_us = self._time_us(partial(torch.empty_like(source).copy_, source))
+            copy_us = self._time_us(partial(torch.neg, source, out=torch.empty_like(source)))
+            pass_us = min(self._time_us(source.sum), copy_us / 2)
             flops_per_us = {}
             for dtype in TOLERANCES:
                 side = (8192 if dtype.size == 2 else 4096) if self._on_gpu else 128
@@ -122,7 +133,7 @@ class Bench:
         return {
             "card": torch.cuda.get_device_name() if self._on_gpu else "cpu",
             "torch": str(torch.__version__),
-            "bytes_per_us": 2 * source.nbytes / copy_us,
+            "bytes_per_us": source.nbytes / pass_us,
             "flops_per_us": flops_per_us,
         }
 
@@ -145,7 +156,7 @@ class Bench:
         calls = {label: client.invoker(invoker) for label, invoker in invokers.items()}
         outputs = {name: access for name, (_, access) in problem.operands.items() if access != "in"}
         results: dict[str, Any] = {}
-        with self._setup.turn():
+        with self._turn():
             tensors, peer = self._prepare(problem)
             before = {name: tensors[name].clone() for name, access in outputs.items() if access == "inout"}
             returned = peer.run(**peer.inputs)
@@ -166,13 +177,13 @@ class Bench:
     def eager_searched(self, key: str) -> float:
         """PyTorch keeps the plan that it first chose for a shape, so this needs a process that ran nothing else."""
         torch.backends.cudnn.benchmark = True
-        with self._setup.turn():
+        with self._turn():
             _, peer = self._prepare(parse_problem(key))
             return self._time_us(partial(peer.run, **peer.inputs))
 
     def compiled(self, key: str) -> float:
         """Tracing and code generation leave the device to others. Autotuning, on the first call, needs a turn."""
-        with self._setup.turn():
+        with self._turn():
             _, peer = self._prepare(parse_problem(key))
             self.tidy()
         torch.compiler.reset()
@@ -183,7 +194,7 @@ class Bench:
             generated = torch._inductor.compile(graph, examples, options)
 
             def timed(*args: Any) -> Any:
-                with self._setup.turn():
+                with self._turn():
                     times.append(self._time_us(lambda: generated(*args)))
                     result = generated(*args)
                     self.tidy()
