@@ -23,6 +23,8 @@ _LEAST_TERMS_PER_THREAD = 128
 
 
 class ConvNaive(Solver[ConvProblem]):
+    """Takes every valid convolution, with no workspace."""
+
     id = "conv_naive"
     operation = "conv"
     dynamic = True
