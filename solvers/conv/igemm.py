@@ -133,6 +133,8 @@ class ConvIgemm(Solver[ConvProblem]):
 
 
 class ConvIgemmDynamic(ConvIgemm):
+    """Implicit GEMM with the shape as arguments, so that a new shape compiles nothing."""
+
     id = "conv_igemm_dynamic"
     dynamic = True
 
