@@ -76,6 +76,8 @@ def _windows(problem: PoolingProblem) -> _Windows:
 
 
 class Wide(PackedSolver):
+    """Forward pooling over global and very large windows, which many threads share."""
+
     id = "pool_wide"
     files = (KERNELS / "wide.hip",)
 
