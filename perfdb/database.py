@@ -88,10 +88,7 @@ class Database:
             options["connect_args"] = {"timeout": _BUSY_TIMEOUT_S, "isolation_level": None}
         else:
             options |= {"pool_pre_ping": True, "connect_args": {"connect_timeout": 10}}
-        try:
-            engine = sa.create_engine(self.url, **options)
-        except ImportError as error:
-            raise StoreError(f"PostgreSQL needs the driver that hipfind[postgres] installs ({error})") from None
+        engine = sa.create_engine(self.url, **options)
         if self.path:
             sa.event.listen(engine, "connect", _configure_sqlite)
         sa.event.listen(engine, "handle_error", self._explain)

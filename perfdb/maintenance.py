@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import time
 from dataclasses import dataclass, field
 
@@ -51,7 +50,7 @@ def check(database: Database) -> Checked:
             if name not in ("alembic_version", tables.clock.name):
                 count = connection.execute(sa.select(sa.func.count()).select_from(sa.table(name))).scalar_one()
                 checked.counts[name] = count
-        if checked.format:
+        if tables.code_objects.name in checked.counts:
             damaged = _damaged_code(connection)[:_FAULTS_LISTED]
             checked.faults += [f"the code object {each} does not match its digest; prune drops it" for each in damaged]
     return checked
@@ -158,4 +157,4 @@ def compact(database: Database) -> None:
 
 def _damaged_code(connection: sa.Connection) -> list[str]:
     objects = connection.execute(tables.code_objects.select().execution_options(yield_per=100))
-    return [row.id for row in objects if hashlib.sha256(row.code).hexdigest() != row.sha256]
+    return [row.id for row in objects if not rows.is_sound(row)]

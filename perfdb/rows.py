@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import math
 import time
@@ -154,6 +155,10 @@ def summarise(connection: sa.Connection, problem_id: int, device_id: int, comple
     }
     upsert(connection, tables.results, [summary])
     connection.execute(tables.answers.delete().where(about(tables.answers, problem_id, device_id)))
+
+
+def is_sound(code_object: sa.Row[Any]) -> bool:
+    return bool(hashlib.sha256(code_object.code).hexdigest() == code_object.sha256)
 
 
 def reset_answers(connection: sa.Connection) -> None:

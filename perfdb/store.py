@@ -86,7 +86,8 @@ class Store:
         with self.database.write() as connection:
             subject = rows.ensure_problem(connection, problem), rows.ensure_device(connection, device)
             table = tables.code_objects
-            held = set(connection.scalars(sa.select(table.c.id).where(table.c.id.in_(code))))
+            kept = connection.execute(table.select().where(table.c.id.in_(code)))
+            held = {row.id for row in kept if rows.is_sound(row)}
             upsert(connection, table, [row for row in objects if row["id"] not in held])
             rows.write_searches(connection, *subject, searches)
             rows.summarise(connection, *subject)
@@ -106,7 +107,7 @@ class Store:
         table = tables.code_objects
         with self.database.read() as connection:
             row = connection.execute(table.select().where(table.c.id == code_id)).first()
-        return bytes(row.code) if row and hashlib.sha256(row.code).hexdigest() == row.sha256 else None
+        return bytes(row.code) if row and rows.is_sound(row) else None
 
     def changes(self, since_tick: int | None) -> Changes:
         """The results that any process has written after a tick. With None, only the clock is read."""

@@ -58,3 +58,24 @@ def wait_for(condition, timeout_s=120):
         assert time.monotonic() < deadline, f"still waiting after {timeout_s} s"
         time.sleep(0.02)
     return value
+
+
+def find(http, problem, **terms):
+    response = http.post("/v1/find", json={"problem": problem, **terms})
+    assert response.status_code == 200, response.text
+    return response.json()
+
+
+def refusal(response, status):
+    """The detail of an RFC 9457 error with that status."""
+    assert (response.status_code, response.headers["content-type"]) == (status, "application/problem+json"), (
+        response.text
+    )
+    assert response.json()["status"] == status
+    return response.json()["detail"]
+
+
+def metric(http, name):
+    """The sum of the samples whose name and labels start with `hipfind_` and this."""
+    lines = http.get("/metrics").text.splitlines()
+    return sum(float(line.split()[-1]) for line in lines if line.startswith(f"hipfind_{name}"))
