@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Coroutine
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import StreamingResponse
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from hipfind.service.settings import Limits
 
 _ERROR = {"description": "An error", "content": {MEDIA_TYPE: {"schema": ErrorDetails.model_json_schema()}}}
+_EVENT = {"type": "object", "properties": {"event": {"type": "string"}, "data": {"type": "string"}}}
 _JSON_TYPES = ("application/json", "application/x-www-form-urlencoded", "")
 """`curl -d` sends the second unless told otherwise. The guard keeps web pages' forms out by their Origin."""
 _PARSER_DEPTH_FAULT = "recursion limit"
@@ -47,9 +48,10 @@ def event(name: str, json_line: bytes) -> bytes:
 
 
 class EventStream(StreamingResponse):
-    """Server-sent events, each made by `event`."""
+    """Server-sent events, each made by `event`. A route that sends them gives `DESCRIBED` as its `responses`."""
 
     media_type = "text/event-stream"
+    DESCRIBED: ClassVar[dict[int | str, dict[str, Any]]] = {200: {"content": {media_type: {"schema": _EVENT}}}}
 
     def __init__(self, events: AsyncIterator[bytes], status_code: int = 200) -> None:
         super().__init__(events, status_code, {"Cache-Control": "no-store", "X-Accel-Buffering": "no"})

@@ -9,6 +9,7 @@ import click
 from hipfind.kernels.errors import HipfindError
 from hipfind.service.cli.options import Target, json_option, target_options
 from hipfind.service.cli.output import plain, print_json
+from hipfind.service.settings import Limits
 
 
 @click.command()
@@ -24,7 +25,7 @@ def parse(file: IO[bytes], as_json: bool, target: Target) -> None:
     from hipfind.service.parsing import spellings
     from hipfind.solvers.workload import read_workload
 
-    workload = read_workload(file)
+    workload = read_workload(file, Limits.max_job_problems)
     if not workload.entries:
         raise HipfindError(plain(workload.why_empty()))
     faults = [skip for skip in workload.skipped if skip.kind != "noise"]

@@ -81,7 +81,7 @@ async def find_batch(body: BatchRequest, request: Request, service: Service) -> 
     return Response(b'{"results":[%s]}' % b",".join(results), media_type=_JSON)
 
 
-@router.post("/find/watch", response_class=EventStream)
+@router.post("/find/watch", response_class=EventStream, responses=EventStream.DESCRIBED)
 async def find_watch(body: FindRequest, request: Request, service: Service) -> EventStream:
     """A find with progress, as server-sent events: a `trial` for each one measured, then `answer` or `error`."""
     begun = await service.finds.begin(Ask(body.problem, body, may_write(request)))

@@ -120,7 +120,7 @@ def job_report(
     return Report(**dict(jobs.details(_job(service, job_id))), problems=jobs.tasks(job_id, limit, offset))
 
 
-@router.get("/jobs/{job_id}/events", response_class=EventStream)
+@router.get("/jobs/{job_id}/events", response_class=EventStream, responses=EventStream.DESCRIBED)
 def watch_job(job_id: str, service: Service) -> EventStream:
     """Server-sent `job` events: the job as it is now and after each change, until it ends."""
 

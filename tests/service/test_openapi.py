@@ -1,0 +1,27 @@
+"""Requests generated from the OpenAPI document get no 5xx, and answers that fit it.
+
+With TEST_THOROUGH=1 it tries every boundary value too, which takes minutes.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from support.row_sums import ROW_SUMS
+from support.services import served
+
+CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+QUICK = ["--phases", "examples,fuzzing", "--max-examples", "8"]
+THOROUGH = ["--phases", "examples,coverage,fuzzing", "--max-examples", "50"]
+
+
+def test_schemathesis_finds_no_fault(tmp_path):
+    with served(tmp_path / "db", command=ROW_SUMS) as http:
+        command = [Path(sys.executable).with_name("schemathesis"), "run", f"{http.base_url}/openapi.json"]
+        command += ["--checks", CHECKS, "--generation-deterministic", "--suppress-health-check", "all"]
+        command += THOROUGH if os.environ.get("TEST_THOROUGH") else QUICK
+        env = os.environ | {"no_proxy": "127.0.0.1"}
+        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=1800)
+        assert done.returncode == 0, done.stdout + done.stderr
+        assert not [event for event in http.log() if "traceback" in event]
