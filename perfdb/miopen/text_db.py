@@ -23,6 +23,7 @@ from hipfind.solvers.problem import ProblemError
 
 MAX_LINE_CHARS = 2**16
 _LINES_TO_TELL_THE_KIND = 100
+_END_OF_KEY = re.compile(r"[0-9][-x][FBW](?:_\w{1,90})?=")
 _CELL_BORDER = re.compile('"[,;]|[,;]"')
 
 
@@ -68,6 +69,8 @@ def _record(line: str, kind: Kind) -> tuple[FindRecord | PerfRecord | None, str 
         return None, "expected KEY=ITEM;ITEM..."
     if '"' in entries and _CELL_BORDER.search(entries):
         return None, "a spreadsheet has split it into quoted cells: use the file that MIOpen wrote"
+    if "=" in entries and _END_OF_KEY.search(entries):
+        return None, "several records have run together on it, as after `curl -d`: each needs its own line"
     key = key.rstrip()
     try:
         if kind == "find":

@@ -136,7 +136,7 @@ def _print(answer: Any) -> None:
         print_table((">new/old", ">old", ">new", "winner", "problem"), rows)
         unlisted = answer["total"] - len(answer["problems"])
         click.echo(f"and {unlisted} more: raise --limit\n" if unlisted else "")
-    counts = "{compared} problems compared, {only_old} only in the old, {only_new} only in the new"
+    counts = "{compared} compared, {only_old} only in the old, {only_new} only in the new"
     click.echo(plain(("{library}, {old_device} to {new_device}: " + counts).format(**answer)))
     if answer["compared"]:
         changes = "{slower} slower, {faster} faster, {winner_changed} with another winner"

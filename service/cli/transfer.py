@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from hipfind.service.cli.api import Api
 
 _CHUNK_BYTES = 2**18
-_KINDS = {"find": "find-db records", "perf": "perf-db records", "results": "trials and searches"}
+_KINDS = {"find": "find-db record", "perf": "perf-db record", "results": "result"}
 _force_option = click.option("--force", is_flag=True, help="Replace files that are there already.")
 
 
@@ -82,12 +82,16 @@ def _tell(path: str, report: Any, as_json: bool) -> Any:
     for bad in report["bad_lines"]:
         click.echo(plain(f"{path}, line {bad['line']}: {bad['reason']}"), err=True)
     if not as_json:
-        told = f"{path}: {report['records']} {_KINDS[report['kind']]}"
+        told = f"{path}: {_count(report['records'], _KINDS[report['kind']])}"
         told += f" for {', '.join(report['devices'])}" if report["devices"] else ""
         told += f", MIOpen {report['miopen_version']}" if report["miopen_version"] else ""
-        told += f"; {report['skipped']} bad line{'s' * (report['skipped'] > 1)}" if report["skipped"] else ""
+        told += f"; {_count(report['skipped'], 'bad line')}" if report["skipped"] else ""
         click.echo(plain(told + (" (nothing new)" if report["unchanged"] else "")))
     return report
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def _conclude(reports: list[Any], as_json: bool) -> None:
@@ -124,7 +128,7 @@ def export(folder: Path, force: bool, as_json: bool, target: Target, **terms: st
     if as_json:
         return print_json(report)
     for name, path in paths.items():
-        click.echo(plain(f"{path}: {report['files'][name]} records"))
+        click.echo(plain(f"{path}: {_count(report['files'][name], 'record')}"))
 
 
 @click.command("export")

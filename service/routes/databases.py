@@ -77,6 +77,8 @@ async def import_upload(
     `name` is the file's name, which tells MIOpen's device and version unless those are given. Send a machine's
     find-db and perf-db with one `origin`, so that each tuned config stays with its time.
     """
+    if request.headers.get("content-type", "").startswith("multipart/"):
+        raise ApiError(415, "send the file itself as the body, and not a form: curl --data-binary @FILE")
     name = name.replace("\\", "/").rpartition("/")[2]
 
     def store(upload: Path) -> ImportReport:

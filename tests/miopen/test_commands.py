@@ -37,7 +37,7 @@ def test_a_cluster_tunes_once_and_shares_through_a_service(cli, tmp_path):
         assert [it["origin"] for it in reports[::2]] == ["lab/node 1", "lab/node3", "lab/nœud2"]
         cli("export", "--device", DEVICE, "--to", "out/miopen", *url)
         assert "1 stored" in cli("coverage", "-", "--library", "miopen", *url, stdin=line()).stdout
-        assert "1 problems compared" in cli("db", "diff", DEVICE, f"{DEVICE}@3", *url).stdout
+        assert "1 compared" in cli("db", "diff", DEVICE, f"{DEVICE}@3", *url).stdout
     assert sorted(path.name for path in Path("out/miopen").iterdir()) == [USER_PERF, USER_FIND]
     assert records_in(Path("out/miopen", USER_PERF)) == {perf_key(): {"A": "for 1"}}
     assert not Path("hipfind.db").exists()
@@ -55,7 +55,7 @@ def test_a_bad_line_is_a_warning_and_a_bad_file_stops_no_other(cli):
     Path("gfx90a68.HIP.fdb.txt").write_text("<html>\n")
     Path(SYSTEM_FIND).write_text("\x1b[2J=title\n" + find_record(key(), A=1))
     result = cli("import", ".", status=1)
-    assert f"{SYSTEM_FIND}: 1 find-db records for {DEVICE}; 1 bad line" in result.stdout
+    assert f"{SYSTEM_FIND}: 1 find-db record for {DEVICE}; 1 bad line" in result.stdout
     assert "gfx90a68.HIP.fdb.txt: it holds no record" in result.stderr and "\x1b" not in result.stderr
     assert f"{SYSTEM_FIND}, line 1:" in cli("import", SYSTEM_FIND).stderr
     assert "would mix" in cli("import", ".", "--device", DEVICE, status=1).stderr

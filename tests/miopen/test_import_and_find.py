@@ -131,6 +131,7 @@ def test_a_refused_upload_names_its_cause_and_stores_nothing(open_home):
         (f"MIOpenDriver {line()}", 422, "line 1: expected KEY="),
     ]:
         assert cause in home.upload(USER_FIND, content, status)
+    assert home.http.post("/v1/import", params={"name": USER_FIND}, files={"file": RECORD}).status_code == 415
     assert "batchnorm" in home.upload(f"batchnorm_{USER_PERF}", "2x1=A:1", 422)
     assert home.get("/v1/miopen/files")["files"] == []
     assert home.upload(USER_FIND, bz2.compress(large[:100_000]))["records"] == 1

@@ -44,7 +44,7 @@ def test_export_and_import_lose_nothing_even_through_windows(cli):
     text = Path("a.jsonl").read_text()
     Path("a.jsonl").write_bytes(("\ufeff" + text.replace("\n", "\r\n\r\n")).encode())
     Path("workload.jsonl").write_text(json.dumps({"problem": line()}))
-    assert "3 trials and searches" in cli("import", ".", "--db", "b.db").stdout
+    assert "3 results" in cli("import", ".", "--db", "b.db").stdout
     assert stored("b.db", 1) == stored("a.db", 1) and len(stored("b.db", 1)[0]) == 2
     assert cli("db", "export", "--db", "b.db").stdout == text
     assert "nothing new" in cli("import", "a.jsonl", "--db", "b.db").stdout

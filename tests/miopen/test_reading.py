@@ -126,9 +126,10 @@ def test_a_bad_item_costs_only_itself(read):
         (PERF.replace(";", '";"'), None, "spreadsheet"),
         (perf_record(perf_key(), A="é").encode("latin-1"), None, "expected solver:parameters"),
         (FIND.replace(",0,", ",0.0,"), None, "expected solver:time"),
+        (PERF.replace("\n", ""), None, "run together"),
         (FIND, "perf", "a find-db's items"),
     ],
-    ids=["utf-16", "cells", "latin-1", "no perf-db for being damaged", "misnamed"],
+    ids=["utf-16", "cells", "latin-1", "no perf-db for being damaged", "one line", "misnamed"],
 )
 def test_what_could_be_misread_is_refused_with_its_cause(read, content, kind, cause):
     assert cause in read(content, kind)[1][0].reason
