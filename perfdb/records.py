@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, get_args
 
 from hipfind.kernels.device import Device
-from hipfind.solvers.find import Effort, FindOptions, Hint, current, plan_for, rank
+from hipfind.solvers.find import TUNE_TRIALS, Effort, FindOptions, Hint, current, plan_for, rank
 from hipfind.solvers.problem import Problem
 from hipfind.solvers.registry import solver_for
 from hipfind.solvers.trial import Trial
@@ -35,6 +35,17 @@ def limits_of(options: FindOptions) -> dict[str, float]:
     return {name: limit for name, limit in limits.items() if limit is not None}
 
 
+def limits_met(options: FindOptions, trials: Iterable[Trial]) -> list[dict[str, float]]:
+    """The limits that a finished find has been done under. `trials` are all the problem's current ones.
+
+    A search under a budget that has come as far as one without also counts as that.
+    """
+    met = [limits_of(options)]
+    if options.effort == "tune" and sum(trial.bound_us is None for trial in trials) >= TUNE_TRIALS:
+        met.append(limits_of(replace(options, budget_s=None, budget_trials=None)))
+    return met[:1] if met[0] == met[-1] else met
+
+
 @dataclass(frozen=True)
 class Search:
     """That a solver has had its whole turn on a problem."""
@@ -48,6 +59,8 @@ class Search:
 
     def covers(self, effort: Effort, limits: Mapping[str, float]) -> bool:
         """Whether it went at least as far as a search with that effort and those limits would."""
+        if self.effort == effort == "tune" and "budget_s" in limits and "budget_s" not in self.limits:
+            return False  # it stopped at a number of trials, and the time may buy more
         return EFFORTS.index(self.effort) >= EFFORTS.index(effort) and all(
             name in limits and limits[name] <= limit for name, limit in self.limits.items()
         )

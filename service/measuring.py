@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 
 from hipfind.perfdb.neighbours import Neighbours
-from hipfind.perfdb.records import EFFORTS, Search, limits_of, servable_code_ids
+from hipfind.perfdb.records import EFFORTS, Search, limits_met, servable_code_ids
 from hipfind.perfdb.rows import device_key
 from hipfind.perfdb.store import Store
 from hipfind.service.errors import ApiError, BusyError
@@ -178,7 +178,8 @@ class Measurer:
                 measurement.trials.append(trial)
                 yield
         searches = [
-            Search(each.id, each.version, each.source_hash(device), device.compiler, options.effort, limits_of(options))
+            Search(each.id, each.version, each.source_hash(device), device.compiler, options.effort, limits)
+            for limits in limits_met(options, known.values())
             for each in solvers_for(problem)
             if each.id in wanted
         ]

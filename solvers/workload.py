@@ -65,11 +65,6 @@ class Workload:
     skipped: list[Skipped] = field(default_factory=list)
     skipped_counts: Counter[SkipKind] = field(default_factory=Counter)
 
-    def text(self) -> str:
-        """JSON Lines that read back as the same entries, line numbers included: a short stand-in for a large log."""
-        rows = ({"problem": e.problem.network_config, "calls": e.calls, "line": e.line} for e in self.entries)
-        return "".join(json.dumps(row) + "\n" for row in rows)
-
     def why_empty(self) -> str:
         """What to tell the user of a workload without entries."""
         faults = sorted(self.skipped, key=lambda skip: skip.kind == "noise")

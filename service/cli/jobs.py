@@ -11,6 +11,7 @@ import click
 from hipfind.kernels.errors import HipfindError
 from hipfind.service.cli.options import Target, json_option, target_options
 from hipfind.service.cli.output import duration, plain, print_json, print_table
+from hipfind.service.cli.workloads import file_name, read_files
 
 if TYPE_CHECKING:
     from hipfind.service.cli.api import Api
@@ -37,45 +38,14 @@ def tune(
     """
     from hipfind.service.cli.api import connect
 
-    text, places, skipped = _read(files)
-    name = plain(name or " ".join(map(_name, files)))[:200]
+    text, places, skipped, skipped_counts = read_files(files)
+    name = plain(name or " ".join(map(file_name, files)))[:200]
     with connect(target) as api:
         job = api.post("/v1/jobs", workload=text, name=name, device=target.device, carry_on=True, **terms)
         report = _see_through(api, job, detach)
     for problem in (*report.get("problems", ()), *report["failures"]):
         problem["file"], problem["line"] = places[problem["network_config"]]
-    _conclude(report | {"skipped": skipped}, as_json)
-
-
-def _name(file: IO[bytes]) -> str:
-    return plain(getattr(file, "name", "<stdin>"))
-
-
-def _read(files: Sequence[IO[bytes]]) -> tuple[str, dict[str, tuple[str, int]], list[dict[str, Any]]]:
-    """Reads logs here, so that only their distinct problems are sent. Also gives where each was, and what was not."""
-    from hipfind.service.settings import Limits
-    from hipfind.solvers.workload import read_workload
-
-    places: dict[str, tuple[str, int]] = {}
-    text, skipped, complaints = "", [], []
-    for file in files:
-        workload = read_workload(file, Limits.max_job_problems)
-        text += workload.text()
-        places = {entry.problem.network_config: (_name(file), entry.line) for entry in workload.entries} | places
-        skipped += [{"file": _name(file), **skip._asdict()} for skip in workload.skipped]
-        if not workload.entries:
-            complaints.append(f"{_name(file)}: {workload.why_empty()}")
-            continue
-        faults = [skip for skip in workload.skipped if skip.kind != "noise"]
-        complaints += [f"{_name(file)}, line {skip.line}: {skip.reason}" for skip in faults]
-        if others := workload.skipped_counts.total() - len(faults):
-            first = next((f", from line {skip.line}" for skip in workload.skipped if skip.kind == "noise"), "")
-            complaints.append(f"{_name(file)}: skipped {others} other line{'s' * (others > 1)}{first}")
-    if not places:
-        raise HipfindError("\n".join(map(plain, complaints)))
-    for complaint in complaints:
-        click.echo(plain(complaint), err=True)
-    return text, places, skipped
+    _conclude(report | {"skipped": skipped, "skipped_counts": skipped_counts}, as_json)
 
 
 def _see_through(api: Api, job: Any, detach: bool) -> Any:
@@ -123,8 +93,16 @@ def _print(report: Any, as_json: bool) -> None:
         print_json(report)
         return
     if measured := [problem for problem in report.get("problems", ()) if problem["after_us"]]:
+        several_files = len({p.get("file") for p in measured}) > 1
         rows = [
-            (p["line"], p["calls"], duration(p["before_us"]), duration(p["after_us"]), _gain(p), p["solver"])
+            (
+                f"{p['file']}:{p['line']}" if several_files else p["line"],
+                p["calls"],
+                duration(p["before_us"]),
+                duration(p["after_us"]),
+                _gain(p),
+                p["solver"],
+            )
             for p in measured
         ]
         print_table(

@@ -21,8 +21,7 @@ from hipfind.perfdb.store import Store
 from hipfind.service.errors import ApiError, error_details
 from hipfind.service.measuring import Measurement, Measurer, Priority
 from hipfind.service.standing import Standing
-from hipfind.solvers.find import FindOptions, RefusedError, rank, refusal, rejections, shortlist
-from hipfind.solvers.find.course import TUNE_TRIALS
+from hipfind.solvers.find import TUNE_TRIALS, FindOptions, RefusedError, rank, refusal, rejections, shortlist
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.problem import Problem
 from hipfind.solvers.trial import trial_key
@@ -63,9 +62,10 @@ class Work:
             return
         try:
             self._advance(turn, *started)
-        except (StoreError, ApiError):  # a failing perf db or a busy device is not the problem's fault
-            if not self._stopping.is_set():
-                raise
+        except ApiError:  # the device is busy or closing
+            return
+        except StoreError as error:
+            _log.error("a job's task waits for the perf db: %s", error)
         except Exception as error:
             if not isinstance(error, HipfindError):
                 _log.exception("a job's task failed")
@@ -95,7 +95,8 @@ class Work:
         winner, key = ranked[0], trial_key(task.before_solver or "", task.before_config or {})
         # Both times are the latest, so a rival that came close was timed together with the winner.
         before = next((trial for trial in ranked if trial.key == key), winner)
-        is_tuned = turn.state == "found" or standing.coverage.answers(FindOptions(effort=job.effort))
+        wanted = FindOptions(effort=job.effort, budget_s=job.budget_s)
+        is_tuned = turn.state == "found" or standing.coverage.answers(wanted)
         self._progress.note(
             turn,
             state="done" if is_tuned else "found",

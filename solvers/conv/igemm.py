@@ -34,7 +34,10 @@ _LEAST_STAGES_PER_SPLIT = 4
 
 
 class ConvIgemm(Solver[ConvProblem]):
-    """A config's `fill` splits the depth until each compute unit has that many blocks, and 0 never splits it."""
+    """Pipelined implicit GEMM in every direction and layout, on the matrix cores or in true fp32.
+
+    A config's `fill` splits the depth until each compute unit has that many blocks, and 0 never splits it.
+    """
 
     id = "conv_igemm"
     operation = "conv"

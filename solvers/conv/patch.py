@@ -36,7 +36,10 @@ _MOST_POSITIONS = 2**31 - 2**20
 
 
 class ConvPatch(Solver[ConvProblem]):
-    """In a config, `strip` and `merge` are upper bounds: on a strip's width, and on a merged group's channels."""
+    """Forward and backward data on the matrix cores, loading the input once for all of a filter's taps.
+
+    In a config, `strip` and `merge` are upper bounds: on a strip's width, and on a merged group's channels.
+    """
 
     id = "conv_patch"
     operation = "conv"

@@ -11,12 +11,14 @@ from hipfind.solvers.find.candidates import (
     refusal,
     shortlist,
 )
+from hipfind.solvers.find.course import TUNE_TRIALS
 from hipfind.solvers.find.finder import Finder
 from hipfind.solvers.find.options import Effort, FindOptions, Hint
 from hipfind.solvers.find.ranking import rank, rejections, unsettled
 from hipfind.solvers.find.runner import ClosedError
 
 __all__ = [
+    "TUNE_TRIALS",
     "Candidate",
     "ClosedError",
     "Effort",

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from hipfind.client import HipfindError, Invoker, TensorError
+from hipfind.client.frameworks import torch_form
 from hipfind.kernels.dtypes import DType
 
 SUMS = [28, 92, 156, 220]
@@ -93,6 +94,18 @@ def test_pytorch_tensors_are_still_checked_after_a_good_call(row_sums, torch):
     for cause, tensor in wrong.items():
         with pytest.raises(TensorError, match=cause):
             invoker(x=tensor, y=y)
+    with pytest.raises(TensorError, match="share its memory"):
+        invoker(x=x, y=x.detach().as_strided((4, 1), (1, 1)))
+    x.data = x.data[:3]  # the very object that passed before
+    with pytest.raises(TensorError, match="shape"):
+        invoker(x=x, y=y)
+
+
+def test_a_call_like_an_earlier_one_is_recognised_with_this_pytorch(torch):
+    x = torch.zeros(4, 8)
+    form = torch_form([x])
+    assert form.fits(torch.ones(4, 8))
+    assert not any(map(form.fits, [x[:3], x.T.contiguous().T, x.half(), x.to("meta"), x.to_sparse(), x.numpy()]))
 
 
 def test_threads_can_share_an_invoker(row_sums):

@@ -43,6 +43,12 @@ def test_a_search_that_starts_again_keeps_its_limit_and_one_that_has_ended_stays
     assert (job.state, job.done, job.failed, job.after_us) == ("running", 1, 0, 5.0)
 
 
+@pytest.mark.parametrize(("problems", "budget_s"), [(2, 180), (80, 280)])
+def test_without_a_budget_a_job_has_one_by_its_size(found_job, problems, budget_s):
+    _, progress, turns = found_job([1] * problems, budget_s=None)
+    assert progress.start(turns[0])[1].limit_s == pytest.approx(budget_s / problems)
+
+
 def test_a_small_budget_goes_whole_to_the_most_hopeful_and_then_the_job_ends(found_job):
     jobs, progress, turns = found_job([2, 3, 2, 2], budget_s=5)
     assert progress.start(turns[0])[1].limit_s == 2

@@ -64,10 +64,13 @@ def test_a_service_without_a_device_routes_finds_and_jobs_to_the_workers_that_ha
         with worker(db, "--device", "cpu:gfx1100") as other:
             wait_for_workers(http, 2)
             wait_for(lambda: sum(each["attached"] for each in http.get("/v1/devices").json()["devices"]) == 2)
+            long_job = submit(http, range(100, 400), device="cpu-gfx1100:1")
+            job_when(http, long_job, lambda job: job["trials"])
             with Client(str(http.base_url)) as client:
                 found, y = client.find(line(8), device="cpu-gfx1100:1"), np.zeros(4, np.float32)
                 found.invoker(x=np.ones((4, 8), np.float32), y=y)
                 assert (found.source, found.device, y.tolist()) == ("measured", "cpu-gfx1100:1", [8] * 4)
+            assert http.post(f"/v1/jobs/{long_job}/cancel").json()["done"] == 0  # the find did not wait for it
         assert other.returncode == 0
 
         waiting = submit(http, [9], device="cpu-gfx1100:1")

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from hipfind.service.cli.workloads import read_files
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.workload import MAX_LISTED, TooManyProblemsError, read_workload
 from support.miopen_data import miopen_data
@@ -54,8 +55,8 @@ def test_all_spellings_of_a_problem_add_up():
     assert entries("\n".join(lines)) == [(problem, 1116, 1)]
 
 
-def test_the_short_text_reads_back_the_same():
-    assert entries(read_workload(LOG).text()) == entries(LOG)
+def test_what_a_command_sends_in_place_of_a_log_reads_back_the_same():
+    assert entries(read_files([io.BytesIO(LOG.encode())]).text) == entries(LOG)
 
 
 @pytest.mark.parametrize(
