@@ -12,6 +12,9 @@ from hipfind.kernels.errors import HipfindError
 MAX_LISTED = 100
 _BAD_LINES_BEFORE_ANY_RECORD = 10_000
 _CHUNK_BYTES = 2**20
+_MAX_EXPANSION = 1000
+"""MIOpen's databases expand about twenty times. Reaching the limit on size would take a small file many seconds."""
+_ANY_EXPANSION_BYTES = 2**26
 _OTHER_ARCHIVES = {b"\x1f\x8b": "a gzip", b"PK\3\4": "a zip", b"\xfd7zXZ": "an xz"}
 
 
@@ -64,10 +67,13 @@ def unpacked(path: Path, plain: Path, limit_bytes: int) -> Path:
             raise HipfindError(f"it is {name} file, and only bzip2 is read: unpack it first")
     if not start.startswith(b"BZh"):
         return path
+    plausible_bytes = max(path.stat().st_size * _MAX_EXPANSION, _ANY_EXPANSION_BYTES)
     with bz2.open(path) as packed, plain.open("wb") as out:
         while chunk := _read_packed(packed):
             if out.write(chunk) and out.tell() > limit_bytes:
                 raise TooLargeError(f"once decompressed it passes the limit of {limit_bytes} bytes (max_upload_bytes)")
+            if out.tell() > plausible_bytes:
+                raise TooLargeError(f"once decompressed it passes the limit of {_MAX_EXPANSION} times its own size")
     return plain
 
 

@@ -137,6 +137,10 @@ def test_a_refused_upload_names_its_cause_and_stores_nothing(open_home):
     assert home.upload(USER_FIND, bz2.compress(large[:100_000]))["records"] == 1
 
 
+def test_a_tiny_upload_that_expands_without_end_is_refused_long_before_the_limit_on_size(home):
+    assert "1000 times its own size" in home.upload(USER_FIND, bz2.compress(b"\n" * 2**22) * 1000, 413)
+
+
 def test_an_interrupted_import_is_finished_by_repeating_it(home, tmp_path, monkeypatch):
     def breaking(*arguments):
         records = read(*arguments)
