@@ -32,7 +32,7 @@ class Ceiling(BaseModel):
     network_config: str
     """The stored result that reached it."""
     probed: bool
-    """Whether a problem made to reach this ceiling is among the stored results. If not, the real one may be far higher."""
+    """Whether the problem made to reach this ceiling has been measured. If not, the real one may be far higher."""
 
 
 class Ceilings(BaseModel):

@@ -48,7 +48,7 @@ def hits_and_misses(connection: sa.Connection) -> tuple[int, int]:
 def costly_misses(
     connection: sa.Connection, device: str | None, library: str | None, limit: int, offset: int
 ) -> tuple[int, list[Miss]]:
-    """How many there are, and a page: the still missing by requests times FLOPs, then the rest by requests times time."""
+    """How many there are, and a page: the missing by requests times FLOPs, then the rest by requests times time."""
     wanted = ((devices.c.key, device), (demand.c.library, library))
     query = _MISSES.where(*(column == value for column, value in wanted if value))
     total = connection.execute(sa.select(sa.func.count()).select_from(query.subquery())).scalar_one()

@@ -1,10 +1,12 @@
-"""All that the perf db holds on one problem, device and library. Reading it never measures, and counts as no request."""
+"""All that the perf db holds on one problem, device and library. Reading it measures nothing."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import asdict
 from typing import Any, Literal
+
+from pydantic import Field
 
 from hipfind.kernels.device import Device
 from hipfind.perfdb.browse import listing
@@ -72,15 +74,15 @@ class ResultDetails(AnswerModel):
     library: str = OWN_LIBRARY
     state: Literal["stored", "stale", "missing"] = "missing"
     """Stale trials were measured with other kernels or another compiler. They are shown, but never served."""
-    candidates: list[Candidate] = []
-    rejected: list[Rejected] = []
-    trials: list[TrialDetails] = []
+    candidates: list[Candidate] = Field(default_factory=list)
+    rejected: list[Rejected] = Field(default_factory=list)
+    trials: list[TrialDetails] = Field(default_factory=list)
     """In the order in which they were first measured."""
-    importance: dict[str, list[Parameter]] = {}
+    importance: dict[str, list[Parameter]] = Field(default_factory=dict)
     """By solver, for those with enough trials."""
     ceilings: Ceilings | None = None
-    origins: list[Origin] = []
-    results: list[Result] = []
+    origins: list[Origin] = Field(default_factory=list)
+    results: list[Result] = Field(default_factory=list)
     """The problem's results on every device and in every library."""
 
 
