@@ -15,6 +15,7 @@ from hipfind.service.answers import Answers
 from hipfind.service.code import CodeObjects
 from hipfind.service.devices import Devices
 from hipfind.service.finds import Finds
+from hipfind.service.guesses import Guesses
 from hipfind.service.jobs.fleet import WorkerFleet
 from hipfind.service.jobs.node import Node
 from hipfind.service.measuring import Measurer
@@ -58,7 +59,9 @@ class Context:
         self.stored = StoredAnswers(self.store, self.devices, self.answers)
         if self.measurer:
             self.measurer.after_find = partial(self.stored.make, device=self.measurer.device, ranking=NO_LIMITS)
-        self.finds = Finds(self.stored, self.devices, self.answers, self.demand, self.metrics)
+        self.guesses = Guesses(self.store, self.devices, self.answers, self.stored.memory, settings.background)
+        stack.enter_context(closing(self.guesses))
+        self.finds = Finds(self.stored, self.guesses, self.devices, self.answers, self.demand, self.metrics)
         self.miopen = MiopenAnswers(self.database, self.devices, self.demand, settings.background)
         self.finds.libraries["miopen"] = stack.enter_context(closing(self.miopen))
         self.metrics.gauge("held_answer_bytes", "Stored answers held in memory", lambda: self.stored.memory.size_bytes)

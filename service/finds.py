@@ -20,6 +20,7 @@ from hipfind.perfdb.tables import OWN_LIBRARY
 from hipfind.service.answers import Answers
 from hipfind.service.devices import Devices
 from hipfind.service.errors import ApiError, BusyError, error_details
+from hipfind.service.guesses import Guesses
 from hipfind.service.measuring import Measurement, Priority
 from hipfind.service.memory import MAX_REQUEST_BYTES
 from hipfind.service.metrics import Metrics
@@ -70,10 +71,17 @@ class Finds:
     """Every answer is JSON, ready to send. The coroutines never block the event loop."""
 
     def __init__(
-        self, stored: StoredAnswers, devices: Devices, answers: Answers, demand: Demand, metrics: Metrics
+        self,
+        stored: StoredAnswers,
+        guesses: Guesses,
+        devices: Devices,
+        answers: Answers,
+        demand: Demand,
+        metrics: Metrics,
     ) -> None:
         self.libraries: dict[str, Library] = {}
         self._stored = stored
+        self._guesses = guesses
         self._devices = devices
         self._answers = answers
         self._demand = demand
@@ -187,7 +195,7 @@ class Finds:
 
     def _guess(self, ask: Ask, found: Found) -> bytes:
         problem, device, terms = found.problem, found.device, ask.terms
-        answer = self._answers.guessed(problem, device, terms.ranking(), found.trials)
+        answer = self._guesses.answer(problem, device, terms.ranking(), found.trials)
         if terms.queue_miss and not self._obstacle(ask, problem, device):
             with suppress(BusyError):
                 self._devices.submit(device, problem, terms.measuring(), Priority.BACKGROUND)

@@ -15,9 +15,9 @@ Column = NDArray[np.float64]
 
 
 def key_numbers(key: FindKey) -> tuple[int, ...]:
-    """A key's fields in the forward sense, as a row for `features`."""
+    """A key's fields, as a row for `features`. Backward data counts as a convolution from dy to dx."""
     a, b = (key.a_channels, *triple(key.a_size)), (key.b_channels, *triple(key.b_size))
-    x, y = (a, b) if key.letter == "F" else (b, a)
+    x, y = (a, b) if key.letter != "W" else (b, a)
     return (
         *(*x, *y, *triple(key.filter), *triple(key.pads, 0), *triple(key.strides), *triple(key.dilations)),
         *(key.batch, key.groups, len(key.filter), _TYPE_BYTES.get(key.types, 1), key.types == "BF16"),
@@ -49,19 +49,20 @@ def features(numbers: Sequence[Sequence[int]] | Column) -> NDArray[np.float32]:
     x_pixels, y_pixels, tap_count = x[1:].prod(axis=0), y[1:].prod(axis=0), taps.prod(axis=0)
 
     # The convolution as a matrix product of m x depth by depth x n, for each group.
-    which = direction.astype(np.intp)
-    m = np.choose(which, [k, c, k])
-    n = np.choose(which, [batch * y_pixels, batch * x_pixels, c * tap_count])
-    depth = np.choose(which, [c * tap_count, k * tap_count, batch * y_pixels])
-    macs = groups * c * k * tap_count * batch * y_pixels
+    for_weights, windows = direction == 2, np.where(direction == 1, x_pixels, y_pixels)
+    m = k
+    n = np.where(for_weights, c * tap_count, batch * y_pixels)
+    depth = np.where(for_weights, batch * y_pixels, c * tap_count)
+    macs = groups * c * k * tap_count * batch * windows
     x_bytes, y_bytes = size * batch * x[0] * x_pixels, size * batch * y[0] * y_pixels
     w_bytes = size * groups * c * k * tap_count
     moved = x_bytes + y_bytes + w_bytes
     columns = [
         *(*x, *y[1:], *taps, *pads, *strides, *dilations[1:], batch, groups, rank, size, bf16, channels_last),
+        direction,
         *(c, k, c * k, c / k, x_pixels, y_pixels, tap_count, m, n, depth, m * n * groups, depth / (m * n * groups)),
         *(macs, macs / batch, macs * size, x_bytes, y_bytes, w_bytes, moved, moved / batch, macs / moved),
-        *(batch * y_pixels, size * c * tap_count * y_pixels, strides.prod(axis=0), pads.sum(axis=0)),
+        *(batch * y_pixels, size * c * tap_count * windows, strides.prod(axis=0), pads.sum(axis=0)),
         *map(_alignment, (c, k, batch, y_pixels, x[3], n, depth)),
         *(_padded(length, tile) / length for length, tile in ((m, 32), (m, 128), (n, 128), (depth, 32))),
         *(groups * _padded(m, tile) * _padded(n, tile) / tile**2 for tile in (32, 128)),

@@ -1,32 +1,35 @@
 """Ranking MIOpen's solvers for a convolution that has no record.
 
-There is one model for each device and direction. In it each solver has two sets of trees: one for how it stands
-against the fastest solvers of a record, and one for whether a record holds it at all.
+There is one model for each device and direction. In it each solver has trees for how it stands
+against the other solvers of a record, and others for whether a record holds it at all.
 """
 
 from __future__ import annotations
 
-import os
 import re
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import sqlalchemy as sa
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from hipfind.perfdb.database import Database
-from hipfind.perfdb.miopen.items import is_naive
+from hipfind.perfdb.miopen.items import FindItem, is_naive
 from hipfind.perfdb.miopen.merging import ImportedFile, Shelf, imported_files, merged
+from hipfind.perfdb.predict.contest import Standing, fit_contests
 from hipfind.perfdb.predict.miopen_features import features, key_numbers, traits
-from hipfind.perfdb.predict.models import DataState, StoppedError, Subject
+from hipfind.perfdb.predict.models import DataState, Subject, stop_if
 from hipfind.perfdb.predict.trees import Trees, fit_trees
 from hipfind.solvers.conv.miopen_key import DIRECTION_OF, FindKey
 
-_STANDING = {"rounds": 300, "objective": "huber", "alpha": 0.3, "learning_rate": 0.12, "num_leaves": 31}
+_MOST_SOLVERS = 100
+_TWINS = {"F": "B", "B": "F"}
+_FEW_RECORDS = 8000
+"""A direction with fewer learns from its twin's too: forward and backward data run much the same kernels."""
 _PRESENCE = {"rounds": 30, "objective": "binary", "learning_rate": 0.3, "num_leaves": 24, "lambda_l2": 1.0}
 _PRESENCE_ROWS = 8000
 """Of the records that hold a solver, and again of those that do not."""
@@ -52,7 +55,7 @@ class Ranker:
         self._traits: dict[str, int] = stored["traits"]
         self._solvers: dict[str, dict[str, Any]] = stored["solvers"]
         self._trees = {
-            name: (Trees(solver.pop("standing")), Trees(solver.pop("presence")))
+            name: (Standing(solver.pop("standing")), Trees(solver.pop("presence")))
             for name, solver in self._solvers.items()
         }
 
@@ -63,7 +66,8 @@ class Ranker:
             if reason := self._objection(name, key, its_traits, workspace_limit_bytes):
                 rejected[name] = reason
             else:
-                places[name] = (presence.predict(row)[0] < _LIKELY and not is_naive(name), standing.predict(row)[0])
+                unlikely = presence.predict(row)[0] < _LIKELY and not is_naive(name)
+                places[name] = unlikely, standing.score(row)
         unfamiliar = [trait for trait in its_traits if trait not in self._traits]
         return Ranking(sorted(places, key=places.__getitem__), rejected, unfamiliar)
 
@@ -87,7 +91,7 @@ class Ranker:
 class RankingLearner:
     """A subject's topic is the direction's letter in MIOpen's keys."""
 
-    name = "miopen-ranking-1"
+    name = "miopen-ranking-2"
 
     def subjects(self, connection: sa.Connection) -> dict[Subject, DataState]:
         by_device = defaultdict(list)
@@ -97,12 +101,15 @@ class RankingLearner:
         return {Subject(device, it): state for device, state in states.items() if state.size for it in DIRECTION_OF}
 
     def train(self, database: Database, subject: Subject, stopping: threading.Event) -> dict[str, Any]:
-        examples = _Examples()
+        examples = Examples(subject.topic)
         with database.read() as connection:
             shelf = Shelf(connection, imported_files(connection, subject.device_key))
-            for key, timings in shelf.timings(letter=subject.topic):
-                _stop_if(stopping)
-                examples.add(FindKey.read(key), [timing.item for timing in merged(timings) if timing.item.time_us])
+            for letter in filter(None, (subject.topic, _TWINS.get(subject.topic))):
+                if len(examples) >= _FEW_RECORDS:
+                    break
+                for key, timings in shelf.timings(letter=letter):
+                    stop_if(stopping)
+                    examples.add(FindKey.read(key), [each.item for each in merged(timings) if each.item.time_us])
         return examples.fit(stopping)
 
     def load(self, stored: Any) -> Ranker:
@@ -116,59 +123,72 @@ def data_state(files: Iterable[ImportedFile]) -> DataState:
     return DataState(size, f"{size} {max((file.imported_at for file in finds), default=0)}")
 
 
-class _Examples:
-    def __init__(self) -> None:
+class Examples:
+    """The records that one direction's model learns from."""
+
+    def __init__(self, letter: str) -> None:
+        self._letter = letter
         self._numbers: list[tuple[int, ...]] = []
+        self._entries: list[tuple[int, int, float]] = []
+        self._kernels: dict[str, int] = {}
+        self._own_rows: list[int] = []
         self._traits: Counter[str] = Counter()
         self._rows: dict[str, list[int]] = defaultdict(list)
-        self._standings: dict[str, list[float]] = defaultdict(list)
         self._solver_traits: dict[str, set[str]] = defaultdict(set)
         self._workspace_bytes: Counter[str] = Counter()
 
-    def add(self, key: FindKey, items: Sequence[Any]) -> None:
-        """`items` are a record's timed ones, fastest first."""
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def add(self, key: FindKey, items: Sequence[FindItem]) -> None:
+        """`items` are a record's timed ones, fastest first. One of another direction teaches speed only."""
         if not items:
             return
-        its_traits = traits(key)
-        self._traits.update(its_traits)
-        # Against the middle of the best two, a winner's margin is learnt as well as a loser's, while what slows every
-        # solver alike (the problem's size, a busy machine) drops out.
-        times = [float(item.time_ms) for item in items]
-        reference = (times[0] * times[min(1, len(times) - 1)]) ** 0.5
-        for item, time_ms in zip(items, times, strict=True):
-            self._rows[item.solver].append(len(self._numbers))
-            self._standings[item.solver].append(time_ms / reference)
-            self._solver_traits[item.solver].update(its_traits)
-            self._workspace_bytes[item.solver] = max(self._workspace_bytes[item.solver], item.workspace_bytes)
+        row = len(self._numbers)
         self._numbers.append(key_numbers(key))
+        self._entries += [(row, self._kernel(item.solver), float(item.time_ms)) for item in items]
+        if key.letter == self._letter:
+            its_traits = traits(key)
+            self._own_rows.append(row)
+            self._traits.update(its_traits)
+            for item in items:
+                self._rows[item.solver].append(row)
+                self._solver_traits[item.solver].update(its_traits)
+                self._workspace_bytes[item.solver] = max(self._workspace_bytes[item.solver], item.workspace_bytes)
 
     def fit(self, stopping: threading.Event) -> dict[str, Any]:
-        table = features(self._numbers) if self._numbers else np.empty((0, 0), np.float32)
+        if not self._own_rows:
+            return {"records": 0, "traits": {}, "solvers": {}}
+        table = features(self._numbers)
+        rows, kernels, times = map(np.array, zip(*self._entries, strict=True))
+        kept = np.isin(kernels, np.argsort(-np.bincount(kernels), kind="stable")[:_MOST_SOLVERS])
+        standings = fit_contests(table, rows[kept], kernels[kept], times[kept], partial(stop_if, stopping))
+        solvers = {}
+        for name in sorted(self._rows, key=lambda name: -len(self._rows[name]))[:_MOST_SOLVERS]:
+            stop_if(stopping)
+            if standing := standings.get(self._kernel(name)):
+                holding = self._rows[name]
+                solvers[name] = {
+                    "records": len(holding),
+                    "traits": sorted(self._solver_traits[name]),
+                    "workspace_bytes": self._workspace_bytes[name],
+                    "standing": standing,
+                    "presence": _fit_presence(table, holding, np.setdiff1d(self._own_rows, holding)),
+                }
+        return {"records": len(self._own_rows), "traits": self._traits, "solvers": solvers}
 
-        def fit_solver(name: str) -> dict[str, Any]:
-            _stop_if(stopping)
-            rows = np.array(self._rows[name])
-            return {
-                "records": len(rows),
-                "traits": sorted(self._solver_traits[name]),
-                "workspace_bytes": self._workspace_bytes[name],
-                "standing": fit_trees(table[rows], np.log(self._standings[name]), **_STANDING),
-                "presence": _fit_presence(table, rows),
-            }
-
-        names = [name for name, _ in Counter({name: len(rows) for name, rows in self._rows.items()}).most_common(100)]
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
-            solvers = dict(zip(names, pool.map(fit_solver, names), strict=True))
-        return {"records": len(table), "traits": self._traits, "solvers": solvers}
+    def _kernel(self, solver: str) -> int:
+        """A number that a forward solver shares with its backward twin."""
+        return self._kernels.setdefault(_twin_name(solver), len(self._kernels))
 
 
-def _fit_presence(table: NDArray[np.float32], rows: NDArray[np.int64]) -> str:
+@lru_cache(maxsize=1024)
+def _twin_name(solver: str) -> str:
+    return re.sub("Fwd|Bwd", "", solver).replace("1x1_0_", "1x1_stride")
+
+
+def _fit_presence(table: NDArray[np.float32], holding: ArrayLike, lacking: ArrayLike) -> str:
     rng = np.random.default_rng(0)
-    holding, lacking = (rng.permutation(it)[:_PRESENCE_ROWS] for it in (rows, np.delete(np.arange(len(table)), rows)))
-    labels = np.repeat([1.0, 0.0], [len(holding), len(lacking)])
-    return fit_trees(table[np.concatenate([holding, lacking])], labels, **_PRESENCE)
-
-
-def _stop_if(stopping: threading.Event) -> None:
-    if stopping.is_set():
-        raise StoppedError
+    samples = [rng.permutation(rows)[:_PRESENCE_ROWS] for rows in (holding, lacking)]
+    labels = np.repeat([1.0, 0.0], list(map(len, samples)))
+    return fit_trees(table[np.concatenate(samples)], labels, **_PRESENCE)

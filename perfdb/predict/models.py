@@ -46,6 +46,11 @@ class StoppedError(Exception):
     """Training was given up, because the service is closing."""
 
 
+def stop_if(stopping: threading.Event) -> None:
+    if stopping.is_set():
+        raise StoppedError
+
+
 class Learner(Protocol[M_co]):
     name: str
     """Change it when the features or the stored form change: models under another name are never loaded."""
@@ -77,7 +82,7 @@ class Models(Generic[M]):
         self._held: dict[Subject, _Trained[M]] = {}
         self._turns: dict[Subject, threading.Lock] = defaultdict(threading.Lock)
         self._failed: dict[Subject, DataState] = {}
-        self._stopping, self._woken = threading.Event(), threading.Event()
+        self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._retrain, name="retraining", daemon=True) if background else None
         if self._thread:
             self._thread.start()
@@ -89,20 +94,13 @@ class Models(Generic[M]):
             held = self._renewed(subject, state)
         return held.model
 
-    def wake(self) -> None:
-        """Says that the data has just grown."""
-        self._woken.set()
-
     def close(self) -> None:
         self._stopping.set()
-        self._woken.set()
         if self._thread:
             self._thread.join()
 
     def _retrain(self) -> None:
-        while not self._stopping.is_set():
-            self._woken.wait(_POLL_S)
-            self._woken.clear()
+        while not self._stopping.wait(_POLL_S):
             for subject, state in self._due():
                 try:
                     self._renewed(subject, state)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from math import log
 
 _FAMILIES = (r"gfx9(0[8a]|[4-9].)", r"gfx[6-9]..", r"gfx1...", r"sm\d+")
@@ -20,6 +20,12 @@ def siblings(device: str, others: Iterable[str]) -> list[str]:
         return []
     places = {other: place for other in others if other != device and (place := _place(other)) and place[0] == mine[0]}
     return sorted(places, key=lambda it: (abs(places[it][1] - mine[1]), abs(log(places[it][2] / mine[2])), it))
+
+
+def teachers(device: str, sizes: Mapping[str, int], enough: int) -> list[str]:
+    """The devices to learn from, given how much data each has: itself, then its siblings, those with enough first."""
+    known = [name for name in (device, *siblings(device, sizes)) if sizes.get(name)]
+    return sorted(known, key=lambda name: sizes[name] < enough)
 
 
 def _place(device: str) -> tuple[str, int, int] | None:

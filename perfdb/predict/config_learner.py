@@ -1,0 +1,113 @@
+"""Training a `ConfigModel` on the trials that the perf db holds for one device and operation."""
+
+from __future__ import annotations
+
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from math import log
+from typing import Any, NamedTuple
+
+import numpy as np
+import sqlalchemy as sa
+
+from hipfind.kernels.device import Device
+from hipfind.perfdb.database import Database
+from hipfind.perfdb.predict.config_model import ConfigModel, Offer, feature_rows, offer, problem_features
+from hipfind.perfdb.predict.ledger import Ledger
+from hipfind.perfdb.predict.models import DataState, Subject, stop_if
+from hipfind.perfdb.predict.trees import fit_trees
+from hipfind.perfdb.store import Store
+from hipfind.solvers.parse import parse_problem
+from hipfind.solvers.problem import Problem, ProblemError
+from hipfind.solvers.registry import solver_for
+from hipfind.solvers.solver import Config
+
+_MOST_TRIALS, _TRIALS_PER_PROBLEM = 40_000, 80
+"""The latest problems are learnt, and the fastest trials of each. So training takes seconds however large the db is."""
+_LEAST_TRIALS_FOR_TREES = 100
+_PROPOSALS_PER_SOLVER = 3
+_TREES = {"rounds": 250, "objective": "huber", "alpha": 0.2, "learning_rate": 0.1, "num_leaves": 24}
+
+
+class _Lesson(NamedTuple):
+    problem: Problem
+    offers: list[Offer]
+    """Fastest first."""
+    times_us: list[float]
+
+
+class ConfigLearner:
+    """Stale trials teach too: an upgrade seldom changes which configs are good."""
+
+    name = "configs-1"
+
+    def __init__(self) -> None:
+        self.ledger = Ledger()
+
+    def subjects(self, connection: sa.Connection) -> dict[Subject, DataState]:
+        self.ledger.catch_up(connection)
+        return self.ledger.states
+
+    def train(self, database: Database, subject: Subject, stopping: threading.Event) -> dict[str, Any]:
+        store = Store(database)
+        device = next(known.device for known in store.devices() if known.key == subject.device_key)
+        lessons = list(self._lessons(store, subject, device, stopping)) if device else []
+        features = [problem_features(lesson.problem) for lesson in lessons]
+        offers = [each for lesson in lessons for each in lesson.offers]
+        names = {
+            "features": sorted({name for each in features for name in each}),
+            "solvers": sorted({each.solver.id for each in offers}),
+            "parameters": sorted({name for each in offers for name in each.config}),
+        }
+        return {
+            "names": names,
+            "points": [[float(each.get(name, 0.0)) for name in names["features"]] for each in features],
+            "best": [_best_configs(lesson) for lesson in lessons],
+            "trees": _fit(lessons, device, names) if device and len(offers) >= _LEAST_TRIALS_FOR_TREES else None,
+        }
+
+    def load(self, stored: Any) -> ConfigModel:
+        return ConfigModel(stored)
+
+    def _lessons(self, store: Store, subject: Subject, device: Device, stopping: threading.Event) -> Iterator[_Lesson]:
+        room = _MOST_TRIALS
+        for network_config in self.ledger.latest(subject):
+            stop_if(stopping)
+            with suppress(ProblemError):  # stored by a release that reads more
+                lesson = _lesson(store, parse_problem(network_config), subject.device_key, device)
+                if lesson.offers:
+                    yield lesson
+                if (room := room - len(lesson.offers)) <= 0:
+                    return
+
+
+def _lesson(store: Store, problem: Problem, device_key: str, device: Device) -> _Lesson:
+    stored = sorted(store.record(problem, device_key).trials, key=lambda each: each.measured_at)
+    timed = [trial for trial in {each.trial.key: each.trial for each in stored}.values() if trial.ok and trial.time_us]
+    lesson = _Lesson(problem, [], [])
+    for trial in sorted(timed, key=lambda trial: trial.time_us or 0.0)[:_TRIALS_PER_PROBLEM]:
+        solver = solver_for(problem, trial.solver)
+        if solver and trial.time_us and solver.accepts(problem, device, trial.config):
+            lesson.offers.append(offer(problem, device, solver, trial.config))
+            lesson.times_us.append(trial.time_us)
+    return lesson
+
+
+def _best_configs(lesson: _Lesson) -> dict[str, list[Config]]:
+    best = defaultdict(list)
+    for each in lesson.offers:
+        best[each.solver.id].append(dict(each.config))
+    return {solver_id: configs[:_PROPOSALS_PER_SOLVER] for solver_id, configs in best.items()}
+
+
+def _fit(lessons: list[_Lesson], device: Device, names: dict[str, list[str]]) -> str:
+    """Trees for the logarithm of the time over the estimate."""
+    rows = np.vstack([feature_rows(lesson.problem, device, lesson.offers, names) for lesson in lessons])
+    errors = [
+        log(time_us / each.estimate_us)
+        for lesson in lessons
+        for each, time_us in zip(lesson.offers, lesson.times_us, strict=True)
+    ]
+    return fit_trees(rows, np.array(errors), **_TREES)
