@@ -41,7 +41,7 @@ class SavedAnswers:
     def load(self, device_key: str, network_configs: Sequence[str]) -> list[SavedAnswer]:
         with self._database.read() as connection:
             return [
-                SavedAnswer(*row)
+                SavedAnswer._make(row)
                 for some in rows.in_parts(network_configs)
                 for row in connection.execute(_LOAD, {"device_key": device_key, "network_configs": some})
             ]

@@ -33,8 +33,9 @@ class Coverage:
 
     @classmethod
     def read(cls, facts: dict[str, Any]) -> Coverage:
-        sets = {name: frozenset(facts[name]) for name in _SETS}
-        return cls(**facts | sets | {"searches": tuple(Search(**search) for search in facts["searches"])})
+        typed: dict[str, Any] = {name: frozenset(facts[name]) for name in _SETS}
+        typed["searches"] = tuple(Search(**search) for search in facts["searches"])
+        return cls(**facts | sets)
 
     def is_unaffected_by(self, options: FindOptions) -> bool:
         """Whether these options neither rule out nor reorder anything."""

@@ -33,6 +33,7 @@ class Transposing(Wrapper[P]):
     def __init__(self, id: str, solver: Solver[P], relayout: Callable[[P], P], listed: int = 1) -> None:
         super().__init__(id, solver, _FILE, listed)
         self._relayout = relayout
+        self.__doc__ = f"{solver.id} between copies of the tensors in the layout that it likes."
 
     def _inner(self, problem: P) -> P:
         return self._relayout(problem)

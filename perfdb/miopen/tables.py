@@ -1,10 +1,12 @@
 """The tables of imported MIOpen databases. Each file's records are kept apart, and merged only when they are read."""
 
+from typing import Final
+
 from sqlalchemy import BigInteger, Boolean, Column, Double, ForeignKey, Index, Table, Text, UniqueConstraint
 
 from hipfind.perfdb.tables import RowId, metadata
 
-LIBRARY = "miopen"
+LIBRARY: Final = "miopen"
 
 files = Table(
     "miopen_files",

@@ -28,7 +28,7 @@ _MOST_TRIALS, _TRIALS_PER_PROBLEM = 40_000, 80
 """The latest problems are learnt, and the fastest trials of each. So training takes seconds however large the db is."""
 _LEAST_TRIALS_FOR_TREES = 100
 _PROPOSALS_PER_SOLVER = 3
-_TREES = {"rounds": 250, "objective": "huber", "alpha": 0.2, "learning_rate": 0.1, "num_leaves": 24}
+_TREES = {"objective": "huber", "alpha": 0.2, "learning_rate": 0.1, "num_leaves": 24}
 
 
 class _Lesson(NamedTuple):
@@ -96,7 +96,7 @@ def _lesson(store: Store, problem: Problem, device_key: str, device: Device) -> 
 
 
 def _best_configs(lesson: _Lesson) -> dict[str, list[Config]]:
-    best = defaultdict(list)
+    best: dict[str, list[Config]] = defaultdict(list)
     for each in lesson.offers:
         best[each.solver.id].append(dict(each.config))
     return {solver_id: configs[:_PROPOSALS_PER_SOLVER] for solver_id, configs in best.items()}
@@ -110,4 +110,4 @@ def _fit(lessons: list[_Lesson], device: Device, names: dict[str, list[str]]) ->
         for lesson in lessons
         for each, time_us in zip(lesson.offers, lesson.times_us, strict=True)
     ]
-    return fit_trees(rows, np.array(errors), **_TREES)
+    return fit_trees(rows, np.array(errors), 250, _TREES)

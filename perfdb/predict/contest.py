@@ -26,7 +26,7 @@ _LEAST_CURVATURE = 0.02
 _ANCHOR = 0.1
 _MANY_CONTESTS = 15_000
 """With fewer, the trees take small steps, and a plain fit of each rival's margin is added to steady them."""
-_SECOND_OPINION = {"rounds": 200, "objective": "huber", "alpha": 0.75, "learning_rate": 0.1, "num_leaves": 24}
+_SECOND_OPINION = {"objective": "huber", "alpha": 0.75, "learning_rate": 0.1, "num_leaves": 24}
 
 
 class Standing:
@@ -67,7 +67,7 @@ def fit_contests(
         check_stop()
         own, texts = entries[rival], [trees[rival].text()]
         if few:
-            texts.append(fit_trees(features[contests[own]], loss.margins[own], **_SECOND_OPINION))
+            texts.append(fit_trees(features[contests[own]], loss.margins[own], 200, _SECOND_OPINION))
         return {"base": bases[rival], "trees": texts}
 
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 4), initializer=hush) as pool:
@@ -110,4 +110,4 @@ class _Loss:
 
 
 def _sigmoid(values: Values) -> Values:
-    return (1 + np.tanh(values / 2)) / 2
+    return np.asarray((1 + np.tanh(values / 2)) / 2)

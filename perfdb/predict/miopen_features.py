@@ -70,7 +70,7 @@ def features(numbers: Sequence[Sequence[int]] | Column) -> NDArray[np.float32]:
         # Winograd kernels work on filters in pieces of 3 x 3 or 2 x 2.
         *(_padded(taps[1], piece) * _padded(taps[2], piece) / tap_count for piece in (2, 3)),
     ]
-    return np.log2(np.array(columns) + 2.0**-40).astype(np.float32).T
+    return np.asarray(np.log2(np.array(columns) + 2.0**-40), dtype=np.float32).T
 
 
 def _alignment(lengths: Column) -> Column:

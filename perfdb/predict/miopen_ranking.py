@@ -30,7 +30,7 @@ _MOST_SOLVERS = 100
 _TWINS = {"F": "B", "B": "F"}
 _FEW_RECORDS = 8000
 """A direction with fewer learns from its twin's too: forward and backward data run much the same kernels."""
-_PRESENCE = {"rounds": 30, "objective": "binary", "learning_rate": 0.3, "num_leaves": 24, "lambda_l2": 1.0}
+_PRESENCE = {"objective": "binary", "learning_rate": 0.3, "num_leaves": 24, "lambda_l2": 1.0}
 _PRESENCE_ROWS = 8000
 """Of the records that hold a solver, and again of those that do not."""
 _LIKELY = 0.05
@@ -191,4 +191,4 @@ def _fit_presence(table: NDArray[np.float32], holding: ArrayLike, lacking: Array
     rng = np.random.default_rng(0)
     samples = [rng.permutation(rows)[:_PRESENCE_ROWS] for rows in (holding, lacking)]
     labels = np.repeat([1.0, 0.0], list(map(len, samples)))
-    return fit_trees(table[np.concatenate(samples)], labels, **_PRESENCE)
+    return fit_trees(table[np.concatenate(samples)], labels, 30, _PRESENCE)

@@ -135,11 +135,13 @@ class Models(Generic[M]):
     def _stored(self, subject: Subject) -> _Trained[M] | None:
         with self._database.read() as connection:
             row = connection.execute(models.select().filter_by(learner=self._learner.name, **subject._asdict())).first()
+        if row is None:
+            return None
         try:
-            stored = row and json.loads(zlib.decompress(row.body))
+            stored = json.loads(zlib.decompress(row.body))
         except zlib.error:
             return None
-        return row and _Trained(self._learner.load(stored), DataState(row.data_size, row.data_mark), row.trained_at)
+        return _Trained(self._learner.load(stored), DataState(row.data_size, row.data_mark), row.trained_at)
 
     def _train(self, subject: Subject, state: DataState) -> _Trained[M]:
         stored, now = self._learner.train(self._database, subject, self._stopping), time.time()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_SETTINGS = {
+_SETTINGS: dict[str, Any] = {
     "verbose": -1,
     "num_threads": 1,  # OpenMP's threads spin while they wait, which is ruinous beside a busy service
     "deterministic": True,
@@ -18,7 +18,7 @@ _SETTINGS = {
 }
 
 
-def fit_trees(features: NDArray[Any], targets: NDArray[Any], rounds: int, **settings: Any) -> str:
+def fit_trees(features: NDArray[Any], targets: NDArray[Any], rounds: int, settings: dict[str, Any]) -> str:
     """A model as text. `settings` are LightGBM's; the default is a least-squares fit. It releases the GIL."""
     import lightgbm
 

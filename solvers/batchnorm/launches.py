@@ -200,7 +200,7 @@ class Launches:
     def _pipeline(self, partials: Arg, workspace: Workspace) -> list[Step]:
         count = 1 + self.problem.channels
         counters = workspace.take(count * DType.INT32.size)
-        clear = [counters, integers(DType.INT32, count)]
+        clear: list[Arg] = [counters, integers(DType.INT32, count)]
         both = self._args(reads=(partials, self.slices), writes=partials, counters=counters)
         blocks = grid(2 * self.tiles * self.slices)
         return [

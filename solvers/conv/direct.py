@@ -113,7 +113,10 @@ class _Direct(Solver[ConvProblem]):
 
 
 class ConvDirect(_Direct):
-    """Forward and backward data. With `staged`, the result goes out through LDS, in whole chunks."""
+    """Forward and backward data for depthwise filters and small groups, on the vector units.
+
+    With `staged`, the result goes out through LDS, in whole chunks.
+    """
 
     id = "conv_direct"
     files = (SOURCE_ROOT / "conv/direct.hip",)
@@ -136,7 +139,9 @@ class ConvDirect(_Direct):
 
 
 class ConvDirectWeights(_Direct):
-    """The weight gradient. With 2 `stages`, a block copies one box while it computes another.
+    """The weight gradient for depthwise filters and small groups, on the vector units.
+
+    With 2 `stages`, a block copies one box while it computes another.
 
     The batch and the image are split into `quarter_fills` / 4 times as many blocks as the device holds at once. 0 means
     no split, and so no workspace.

@@ -15,7 +15,7 @@ from hipfind.solvers.solver import Config
 FRAGMENT = 16
 ACCESS_BYTES = 16
 
-# Cycles, and bytes per cycle of one compute unit. They were fitted on an H100, and only order candidates.
+# Cycles, and bytes per cycle of one compute unit. They are rough figures for an H100, and only order candidates.
 _LDS_BYTES_PER_CYCLE = 128
 _L2_BYTES_PER_CYCLE = 40
 _STORE_BYTES_PER_CYCLE = 32

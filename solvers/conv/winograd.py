@@ -39,6 +39,8 @@ Part = Literal["image", "filter", "result"]
 
 
 class ConvWinograd(Wrapper[ConvProblem]):
+    """Winograd's transform around an implicit GEMM, which saves multiplies on small fp32 filters."""
+
     def __init__(self, id: str, solver: Solver[ConvProblem], listed: int) -> None:
         super().__init__(id, solver, _FILE, listed)
 

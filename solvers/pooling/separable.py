@@ -32,7 +32,10 @@ def _passes(problem: PoolingProblem) -> tuple[PoolingProblem, PoolingProblem]:
 
 
 class Separable(PackedSolver):
-    """Each pass is `pool_tiled`. A config is the place of each pass's tile in that solver's short list."""
+    """A maximum over large, overlapping windows, in two passes.
+
+    Each pass is `pool_tiled`. A config is the place of each pass's tile in that solver's short list.
+    """
 
     id = "pool_separable"
     files = _TILED.files

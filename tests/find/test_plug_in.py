@@ -16,7 +16,7 @@ PAGE = (Path(__file__).parents[2] / "docs" / "solvers.md").read_text()
 @pytest.fixture
 def run(tmp_path):
     """Runs Python with the page's package installed, beside a plug-in that is broken."""
-    for name, text in re.findall(r"^`([\w./]+)`:\n\n```\w+\n(.*?)```", PAGE, re.MULTILINE | re.DOTALL):
+    for name, text in re.findall(r"^`([\w./]+)`:\n\n(?:<!--[^\n]*\n)?```\w+\n(.*?)```", PAGE, re.MULTILINE | re.DOTALL):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
     [(group, entries)] = tomllib.loads((tmp_path / "pyproject.toml").read_text())["project"]["entry-points"].items()
