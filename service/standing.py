@@ -35,7 +35,7 @@ class Coverage:
     def read(cls, facts: dict[str, Any]) -> Coverage:
         typed: dict[str, Any] = {name: frozenset(facts[name]) for name in _SETS}
         typed["searches"] = tuple(Search(**search) for search in facts["searches"])
-        return cls(**facts | sets)
+        return cls(**facts | typed)
 
     def is_unaffected_by(self, options: FindOptions) -> bool:
         """Whether these options neither rule out nor reorder anything."""
