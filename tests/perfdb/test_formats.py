@@ -1,0 +1,39 @@
+"""Every format that was ever released opens whole. The files in `formats` are never changed or made again.
+
+Each holds a job and a find of ROW_SUMS on the cpu device, a prediction, and one imported MIOpen record.
+"""
+
+import json
+import lzma
+from pathlib import Path
+
+import pytest
+
+from hipfind import migrations
+from hipfind.perfdb import maintenance
+from hipfind.perfdb.database import Database
+from support.miopen_files import DEVICE, line
+from support.services import find, service
+
+ROW_SUMS = "reduce-forward-op:add-x:4x8:fp32-y:4x1:fp32-compute:fp32"
+
+
+@pytest.mark.parametrize("revision", migrations.REVISIONS)
+def test_a_perf_db_of_each_format_opens_whole(revision, tmp_path):
+    path = tmp_path / "perf.db"
+    path.write_bytes(lzma.decompress((Path(__file__).with_name("formats") / f"{revision}.db.xz").read_bytes()))
+    with Database(path) as database:
+        checked = maintenance.check(database)
+    assert (checked.format, checked.faults) == (revision, [])
+    assert {"trials": 15, "searches": 6, "code_objects": 4, "results": 2, "demand": 2}.items() <= checked.counts.items()
+
+    with service(path, device="none", background=False) as http:
+        trials = [row for row in map(json.loads, http.get("/v1/export").iter_lines()) if row["type"] == "trial"]
+        assert [trial["network_config"] for trial in trials] == [ROW_SUMS] * 15
+        [job] = http.get("/v1/jobs").json()["jobs"]
+        [problem] = http.get(f"/v1/jobs/{job['id']}/report").json()["problems"]
+        assert (job["name"], job["state"]) == ("first job", "done")
+        assert problem["after_us"] == min(trial["time_us"] for trial in trials if trial["time_us"])
+        winner = find(http, line(), device=DEVICE, library="miopen")["winner"]
+        assert (winner["time_us"], winner["config"]) == (12, "16,16,32,32,2,2,8,2,1")
+        assert find(http, ROW_SUMS, device="cpu:1", mode="fast")["winner"]["solver"] == problem["solver"]
