@@ -59,4 +59,9 @@ def _average(problem: PoolingProblem, tensors: Mapping[str, Tensor]) -> Peer:
     options = (problem.window, problem.strides, problem.pads, False, problem.mode == "avg_in", None)
     if problem.direction == "forward":
         return Peer(lambda x: {"y": average(x, *options)}, {"x": tensors["x"]})
-    return Peer(lambda dy, dx: {"dx": gradient(dy, dx, *options)}, tensors)
+
+    def from_contiguous(_: Tensor) -> Tensor:
+        """PyTorch's channels-last GPU kernel is wrong with padding (its issue 188344), so it gives the time only."""
+        return gradient(tensors["dy"].contiguous(), tensors["dx"].contiguous(), *options)
+
+    return Peer(lambda dy, dx: {"dx": gradient(dy, dx, *options)}, tensors, {"dx": from_contiguous})
