@@ -23,7 +23,6 @@ SPACES = {
     "batchnorm_split_dynamic": (
         "bnormfp16 -n 128 -c 512 -H 28 -W 28 -m 1 --forw 1 -s 1 -r 1 --layout NHWC",
         "bnormfp16 -n 32 -c 1024 -H 14 -W 14 -m 1 --forw 1 -s 1 -r 1 --layout NHWC",
-        "bnormfp16 -n 64 -c 2048 -H 7 -W 7 -m 1 --forw 1 -s 1 -r 1 --layout NHWC",
     ),
     "reduce_multiblock_dynamic": (
         "reduce -D 100,60,16,240 -R 0,2 -O 0",
@@ -32,14 +31,15 @@ SPACES = {
     ),
     "conv_igemm_dynamic": (
         f"convfp16 -n 32 -c 256 -H 14 -W 14 -k 256 -y 3 -x 3 -p 1 -q 1 {_NHWC}",
-        f"convfp16 -n 8 -c 512 -H 7 -W 7 -k 512 -y 3 -x 3 -p 1 -q 1 {_NHWC}",
         f"convfp16 -n 32 -c 1024 -H 14 -W 14 -k 256 -y 1 -x 1 {_NHWC}",
         f"convfp16 -n 16 -c 256 -H 28 -W 28 -k 256 -y 3 -x 3 -p 1 -q 1 -u 2 -v 2 {_NHWC}",
-        f"convfp16 -n 2 -c 640 -H 16 -W 16 -k 1280 -y 3 -x 3 -p 1 -q 1 {_NHWC}",
-        f"convfp16 -n 16 -c 2048 -H 7 -W 7 -k 512 -y 1 -x 1 {_NHWC}",
         f"convfp16 -n 1 -c 512 -H 64 -W 64 -k 512 -y 3 -x 3 -p 1 -q 1 {_NHWC}",
-        f"convfp16 -n 4 -c 384 -H 35 -W 35 -k 384 -y 3 -x 3 -u 2 -v 2 {_NHWC}",
     ),
+    "conv_igemm": (
+        f"convfp16 -n 64 -c 512 -H 14 -W 14 -k 512 -y 3 -x 3 -p 1 -q 1 -u 2 -v 2 {_NHWC}",
+        f"convfp16 -n 128 -c 512 -H 14 -W 14 -k 1280 -y 1 -x 1 {_NHWC}",
+    ),
+    "conv_patch": ("convfp16 -n 16 -c 128 -H 56 -W 56 -k 128 -y 3 -x 3 -p 1 -q 1 -F 1",),
     "pool_tiled": ("poolfp16 --input 32x64x112x112,NHWC -y 3 -x 3 -p 1 -q 1 -v 2 -u 2 -m max -F 1",),
     "conv_direct": ("convfp16 -n 32 -c 256 -H 28 -W 28 -k 256 -y 3 -x 3 -p 1 -q 1 -g 256 -F 1",),
 }
