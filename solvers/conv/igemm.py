@@ -11,7 +11,6 @@ from hipfind.kernels.build import SOURCE_ROOT, BuildParams, BuildValue, Program
 from hipfind.kernels.device import Device, Matrix
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.invoker import Arg
-from hipfind.solvers import roofline
 from hipfind.solvers.conv.gemm_view import Access, GemmView, gemm_view
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.conv.tiling import (
@@ -19,6 +18,7 @@ from hipfind.solvers.conv.tiling import (
     StageLoad,
     Tiling,
     best_of_each,
+    helper_us,
     line_tiles,
     on_cores,
     overlapped_us,
@@ -31,6 +31,7 @@ _REPACK_FILE = SOURCE_ROOT / "conv" / "repack.hip"
 _HELPER_THREADS = 256
 _MOST_LINES = 2**31 - 2**16
 _LEAST_STAGES_PER_SPLIT = 4
+_DYNAMIC_ADDRESS_CYCLES = 31
 
 
 class ConvIgemm(Solver[ConvProblem]):
@@ -85,14 +86,16 @@ class ConvIgemm(Solver[ConvProblem]):
         busy_us = tiling.time_us(device, blocks, launch.resident, launch.stages / launch.splits, ahead, launch.load)
         total_us = overlapped_us(device, busy_us, problem.moved_bytes)
         if launch.splits > 1:
-            total_us += roofline.LAUNCH_US + roofline.memory_us(device, launch.partial_bytes)
+            total_us += helper_us(device, launch.partial_bytes)
         if config["repack"]:
-            total_us += roofline.LAUNCH_US + roofline.memory_us(device, 4 * launch.view.repacked_elements)
+            total_us += helper_us(device, 4 * launch.view.repacked_elements)
         return total_us
 
     def shortlist(self, problem: ConvProblem, device: Device) -> list[Config]:
         ranked = sorted(self.configs(problem, device), key=lambda config: self.estimate_us(problem, device, config))
-        return best_of_each(ranked, lambda config: (config["tile_m"], config["tile_n"], config["waves"]), 4)
+        tiles = best_of_each(ranked, lambda config: (config["tile_m"], config["tile_n"], config["waves"]), 4)
+        depths = best_of_each(ranked, lambda config: config["stages"] > 2, 2)
+        return tiles + [config for config in depths if config not in tiles]
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
         launch = self._launch(problem, device, config)
@@ -144,13 +147,19 @@ class ConvIgemmDynamic(ConvIgemm):
     def shortlist(self, problem: ConvProblem, device: Device) -> list[Config]:
         """A large tile and a small one. Only `fill`, which needs no compile, depends on the image's size."""
         space, cores = self.space(problem, device), on_cores(device.target, problem.dtype)
-        fixed = {"tile_k": space["tile_k"][0], "stages": space["stages"][:2][-1], "repack": space["repack"][-1]}
+        view = self._view(problem, repacked=bool(space["repack"][-1]))
+        # Deep stages pay where loads bypass the registers, and the product has enough of them.
+        deep = cores and len(space["stages"]) > 1 and not (view.a.gathered or view.b.gathered)
+        deep &= view.weight_gradient or view.counts[view.depth_axis] >= 3 * space["tile_k"][-1]
+        fixed = {"tile_k": space["tile_k"][deep], "stages": space["stages"][:2][-1], "repack": space["repack"][-1]}
         chosen: list[Config] = []
-        for tile_m, widest in ((128, 128), (64, 64)):
+        for tile_m, widest in ((128, 128), (64, 128 if deep else 64)):
+            # The counts of waves to try: in all, and along tile_n.
+            first = (8, 2) if not cores else (8, 1) if deep and tile_m > 64 else (4, 1)
             tiles = (
                 {**fixed, "tile_m": tile_m, "tile_n": tile_n, "waves": waves, "waves_n": waves_n, "fill": 0}
                 for tile_n in sorted(space["tile_n"], key=lambda size: (size > widest, abs(size - widest)))
-                for waves, waves_n in (((4, 1), (8, 2), (8, 1)) if cores else ((8, 2), (8, 1), (4, 1)))
+                for waves, waves_n in (first, (8, 2), (8, 1), (4, 1))
             )
             if tile := next((each for each in tiles if self.prune(problem, device, each) is None), None):
                 fills = [{**tile, "fill": fill} for fill in space["fill"]]
@@ -209,7 +218,7 @@ class _Launch:
         gathered = (
             count * cost for (access, count), cost in zip(self._operands, costs, strict=True) if access.gathered
         )
-        return StageLoad(self.config["tile_k"], copied, sum(gathered))
+        return StageLoad(self.config["tile_k"], copied, sum(gathered), _DYNAMIC_ADDRESS_CYCLES * self.view.dynamic)
 
     @cached_property
     def load_registers(self) -> int:

@@ -9,7 +9,6 @@ from functools import cached_property, lru_cache
 from hipfind.kernels.build import SOURCE_ROOT, BuildParams, Program
 from hipfind.kernels.device import Device, Matrix
 from hipfind.kernels.invoker import Arg
-from hipfind.solvers import roofline
 from hipfind.solvers.conv.gemm_view import dimensions_of, gemm_view
 from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.conv.patch_layout import GRANULE, PatchLayout, merge_factor, strip_width
@@ -19,6 +18,7 @@ from hipfind.solvers.conv.tiling import (
     StageLoad,
     Tiling,
     best_of_each,
+    helper_us,
     line_tiles,
     on_cores,
     overlapped_us,
@@ -98,7 +98,7 @@ class ConvPatch(Solver[ConvProblem]):
         launch = _Launch.of(problem.geometry, device, config)
         stages, ahead = launch.layout.stages, config["stages"] - 1
         busy_us = launch.tiling.time_us(device, launch.blocks, launch.resident, stages, ahead, launch.load)
-        packing_us = roofline.LAUNCH_US + roofline.memory_us(device, 4 * launch.packed_elements)
+        packing_us = helper_us(device, 4 * launch.packed_elements)
         return overlapped_us(device, busy_us, problem.moved_bytes) + packing_us
 
     def shortlist(self, problem: ConvProblem, device: Device) -> list[Config]:

@@ -15,15 +15,15 @@ from hipfind.solvers.solver import Config
 FRAGMENT = 16
 ACCESS_BYTES = 16
 
-# Cycles, and bytes per cycle of one compute unit. They are rough figures for an H100, and only order candidates.
-_LDS_BYTES_PER_CYCLE = 128
-_L2_BYTES_PER_CYCLE = 40
-_STORE_BYTES_PER_CYCLE = 32
-_GATHERS_PER_CYCLE = 12
-_GROUP_SPEED_UP = 1.6
-_MEMORY_LATENCY = 900
-_BARRIER_CYCLES = 200
-_START_CYCLES = 1500
+# Cycles, and bytes per cycle of one compute unit. They were fitted to trials on an H100, and only order candidates.
+_LDS_BYTES_PER_CYCLE = 200
+_LOAD_BYTES_PER_CYCLE = 84
+_STORE_BYTES_PER_CYCLE = 16
+_GATHERS_PER_CYCLE = 16
+_GROUP_SPEED_UP = 1.65
+_MEMORY_LATENCY = 1220
+_BARRIER_CYCLES = 20
+_START_CYCLES = 1430
 
 
 def on_cores(target: Target, dtype: DType) -> bool:
@@ -43,6 +43,8 @@ class StageLoad:
     depth: int
     copied_bytes: int
     gathered_elements: int
+    address_cycles: int = 0
+    """For each wave, where the shape is not compiled in."""
 
 
 @dataclass(frozen=True)
@@ -125,22 +127,18 @@ class Tiling:
             rate = roofline.matrix_macs_per_cu_cycle(device) * (_GROUP_SPEED_UP if self.grouped else 1)
             second_readers = self.waves_m / 4 if self.grouped else self.waves_m
         else:
-            rate, second_readers = 0.85 * roofline.VECTOR_MACS_PER_CU_CYCLE, 2 * self.waves_m
+            rate, second_readers = 0.86 * roofline.VECTOR_MACS_PER_CU_CYCLE, 2 * self.waves_m
         loaded = load.copied_bytes + load.gathered_elements * size
         read = (self.tile_m * self.waves_n + self.tile_n * second_readers) * load.depth * size
-        costs = (
-            self.tile_m * self.tile_n * load.depth / rate,
-            (read + loaded) / _LDS_BYTES_PER_CYCLE + load.gathered_elements / _GATHERS_PER_CYCLE,
-            loaded / _L2_BYTES_PER_CYCLE,
-        )
-        busy = 0.8 * max(costs) + 0.2 * sum(costs)
+        busy = self.tile_m * self.tile_n * load.depth / rate + (read + loaded) / _LDS_BYTES_PER_CYCLE
+        busy += load.gathered_elements / _GATHERS_PER_CYCLE + self.waves * load.address_cycles
         writing = self.layers * self.tile_m * self.tile_n * size / _STORE_BYTES_PER_CYCLE
-        latency = _MEMORY_LATENCY / (1 if load.gathered_elements else ahead)
-        alone = _START_CYCLES + stages * max(busy + _BARRIER_CYCLES, latency) + 2 * writing
+        latency = (_MEMORY_LATENCY + loaded / _LOAD_BYTES_PER_CYCLE) / (1 if load.gathered_elements else ahead)
+        alone = _START_CYCLES + stages * max(busy + _BARRIER_CYCLES, latency) + 0.5 * writing
 
         def together(count: int) -> float:
             shared = count * (stages * busy + writing)
-            return max(alone, shared) + min(alone, shared) / (4 * count) if count else 0
+            return max(alone, shared) + min(alone, shared) / (6 * count) if count else 0
 
         rounds, rest = divmod(ceil_div(blocks, device.compute_units), resident)
         return (rounds * together(resident) + together(rest)) / roofline.CYCLES_PER_US
@@ -149,7 +147,12 @@ class Tiling:
 def overlapped_us(device: Device, busy_us: float, moved_bytes: float) -> float:
     """One launch, whose work and memory traffic mostly hide each other."""
     memory_us = roofline.memory_us(device, moved_bytes)
-    return roofline.LAUNCH_US + max(busy_us, memory_us) + 0.15 * min(busy_us, memory_us)
+    return roofline.LAUNCH_US + max(busy_us, memory_us) + 0.35 * min(busy_us, memory_us)
+
+
+def helper_us(device: Device, moved_bytes: float) -> float:
+    """A small launch before or after the main one. It is too short to fill the device."""
+    return 2.2 * roofline.LAUNCH_US + 3.3 * roofline.memory_us(device, moved_bytes)
 
 
 def best_of_each(ranked: Iterable[Config], kind: Callable[[Config], Hashable], count: int) -> list[Config]:

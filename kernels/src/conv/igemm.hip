@@ -13,9 +13,12 @@ constexpr AxisName first_axis = WEIGHT_GRADIENT ? Window : Pixel, depth_axis = W
 constexpr Role b_role = WEIGHT_GRADIENT ? Result : Filter, out_role = WEIGHT_GRADIENT ? Filter : Result;
 constexpr int threads = WAVES_M * WAVES_N * HF_WAVE, wave_m = TILE_M / WAVES_M, wave_n = TILE_N / WAVES_N;
 
-using TileA = LdsTile<T, TILE_M, TILE_K, A_LINE_MAJOR, A_LINE_MAJOR ? wave_m : TILE_K>;
 using TileB = LdsTile<T, TILE_N, TILE_K, B_LINE_MAJOR, B_LINE_MAJOR ? wave_n : TILE_K>;
 using Sums = Product<T, 1, wave_m / 16, wave_n / 16, A_LINE_MAJOR, TileB, WAVES_M>;
+// Queuing a whole stage delays the next loads, which only a third buffer makes up for.
+constexpr bool queued = Sums::grouped && STAGES > 2;
+constexpr int woven = queued ? Sums::rows : 1;
+using TileA = LdsTile<T, TILE_M, TILE_K, A_LINE_MAJOR, !A_LINE_MAJOR ? TILE_K : queued ? 64 : wave_m>;
 
 #if DYNAMIC
 #define SHAPE_ARGUMENTS , Sizes sizes, Strides strides
@@ -55,7 +58,8 @@ HF_KERNEL_FITTING(igemm, threads, RESIDENT, const T* __restrict__ a, const T* __
                   SHAPE_ARGUMENTS) {
     Shape shape = GIVEN_SHAPE;
     const Block block(shape, blockIdx.x);
-    Loader<Image, first_axis, depth_axis, TileA, threads, A_WIDTH, A_GATHERED> load_a(shape, a, block.group, block.first);
+    Loader<Image, first_axis, depth_axis, TileA, threads, A_WIDTH, A_GATHERED, woven> load_a(
+        shape, a, block.group, block.first);
     Loader<b_role, Channel, depth_axis, TileB, threads, B_WIDTH, B_GATHERED> load_b(shape, b, block.group, block.second);
 
     const unsigned stages = hf::ceil_div(shape.count<depth_axis>(), TILE_K);
@@ -67,7 +71,7 @@ HF_KERNEL_FITTING(igemm, threads, RESIDENT, const T* __restrict__ a, const T* __
     const auto tile_b = [](int buffer) { return hf::lds<T>() + buffer * (TileA::elements + TileB::elements); };
     const auto tile_a = [&](int buffer) { return tile_b(buffer) + TileB::elements; };
     Sums product;
-    run_pipeline<STAGES, TILE_K / Sums::Op::depth>(
+    run_pipeline<STAGES, TILE_K / Sums::Op::depth, queued>(
         product, own_stages,
         [&](int stage, int buffer) {
             load_a.start(shape, tile_a(buffer), (first_stage + stage) * TILE_K);
@@ -79,18 +83,26 @@ HF_KERNEL_FITTING(igemm, threads, RESIDENT, const T* __restrict__ a, const T* __
         },
         [&](int buffer, int step) {
             const int depth = step * Sums::Op::depth;
-            const T* own = tile_a(buffer) + TileA::index(0, 0, own_m, 0);
-            const auto at = [&](int row, int i, int k) { return own + TileA::index(i, k, row * 16, depth); };
-            product.step(0, at, tile_b(buffer), own_n, depth);
+            if constexpr (queued) {
+                const int group_m = own_m / (4 * wave_m) * (4 * wave_m);
+                product.queue_step<TileA>(tile_a(buffer), group_m, tile_b(buffer), own_n, depth);
+            } else {
+                const T* own = tile_a(buffer) + TileA::index(0, 0, own_m, 0);
+                const auto at = [&](int row, int i, int k) { return own + TileA::index(i, k, row * 16, depth); };
+                product.step(0, at, tile_b(buffer), own_n, depth);
+            }
         });
 
     if (SPLIT && (!DYNAMIC || splits > 1)) {
         float* partials = static_cast<float*>(out) + (hf::i64(blockIdx.x) * splits + split) * (TILE_M * TILE_N);
+        constexpr int run = OUT_ALONG_FIRST ? 1 : Sums::Op::run;
         HF_UNROLL for (int row = 0; row < Sums::rows; ++row)
-            HF_UNROLL for (int r = 0; r < Sums::columns * Sums::results; ++r) {
+            HF_UNROLL for (int r = 0; r < Sums::columns * Sums::results; r += run) {
                 const int first = own_m + row * 16 + Sums::Op::first(r % Sums::results);
                 const int second = own_n + r / Sums::results * 16 + Sums::Op::second(r % Sums::results);
-                partials[partial_index(first, second)] = product.sums[0][row][r];
+                hf::Vec<float, run> values;
+                HF_UNROLL for (int i = 0; i < run; ++i) values[i] = product.sums[0][row][r + i];
+                hf::store(partials + partial_index(first, second), values);
             }
     } else {
         write_sums<OUT_ALONG_FIRST, OUT_WIDTH, 1>(

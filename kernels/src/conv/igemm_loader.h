@@ -5,7 +5,7 @@
 #include "platform/async_copy.h"
 #include "igemm_shape.h"
 
-template <Role Of, AxisName LineAxis, AxisName DepthAxis, class Tile, int Threads, int Width, bool Gathered>
+template <Role Of, AxisName LineAxis, AxisName DepthAxis, class Tile, int Threads, int Width, bool Gathered, int Woven = 1>
 struct Loader {
     static constexpr bool along_lines = Tile::line_major;
     static constexpr int runs = Tile::columns / Width, rows = Tile::rows;
@@ -34,7 +34,14 @@ struct Loader {
         // Lines past the end repeat the last one: their sums are never written.
         const int last = (shape.count<LineAxis>() - 1) / (along_lines ? Width : 1) * (along_lines ? Width : 1);
         HF_UNROLL for (int i = 0; i < line_slots; ++i)
-            lines[i] = shape.place<Of, LineAxis>(hf::min(first_line + own_line + i * line_step, last));
+            lines[i] = shape.place<Of, LineAxis>(hf::min(first_line + source_line(own_line + i * line_step), last));
+    }
+
+    // Four waves that each own 16 x Woven neighbouring lines find them in LDS 16 at a time, taking turns.
+    static HF_DEVICE int source_line(unsigned line) {
+        if (Woven == 1) return line;
+        const unsigned turn = line / 64;
+        return (turn / Woven * 4 + line / 16 % 4) * (16 * Woven) + turn % Woven * 16 + line % 16;
     }
 
     HF_DEVICE void start(const Shape& shape, T* tile, int first_depth) {

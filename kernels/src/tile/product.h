@@ -42,6 +42,15 @@ struct Product {
         }
     }
 
+    // A grouped step that takes the first operand from LDS too, and does not wait. Row r of the group's four waves is
+    // the 64 lines from `first_line + 64 r` on.
+    template <class FirstTile>
+    HF_DEVICE void queue_step(const Elem* first_tile, int first_line, const Elem* tile, int line, int depth) {
+        HF_UNROLL for (int row = 0; row < Rows; ++row)
+            hf::matrix::group_multiply<Elem, SecondTile, Columns * 16>(
+                sums[0][row], hf::matrix::GroupLines<FirstTile>{first_tile, first_line + 64 * row}, tile, line, depth);
+    }
+
     // Once this returns, the steps so far have finished reading LDS and their sums may be read.
     HF_DEVICE void settle() {
         if constexpr (grouped) hf::matrix::wait_group_batches<0>();
@@ -60,7 +69,8 @@ struct Product {
 //
 // start(stage, buffer) and finish(buffer) move a stage's operands (see platform/async_copy.h), and
 // step(buffer, i) multiplies part i < Steps of a buffer. Afterwards LDS is free for other uses.
-template <int Stages, int Steps, class Sums, class Start, class Finish, class Step>
+// With `Queued`, the steps are `queue_step`s, and those of one stage still run while the next stage's are queued.
+template <int Stages, int Steps, bool Queued = false, class Sums, class Start, class Finish, class Step>
 HF_DEVICE void run_pipeline(Sums& product, int count, Start start, Finish finish, Step step) {
     HF_NO_UNROLL for (int stage = 0; stage < Stages - 1; ++stage) {
         if (stage < count) start(stage, stage), finish(stage);
@@ -71,16 +81,28 @@ HF_DEVICE void run_pipeline(Sums& product, int count, Start start, Finish finish
         const bool more = stage + Stages - 1 < count;
         hf::wait_copies<Stages - 2>();
         __syncthreads();
-        // The first step goes ahead of the loads, so that the matrix cores work while addresses are computed.
-        step(reading, 0);
-        if (more) start(stage + Stages - 1, writing);
-        hf::commit_copies();
-        HF_UNROLL for (int i = 1; i < Steps; ++i) step(reading, i);
-        if constexpr (!Sums::grouped) product.settle();
-        if (more) finish(writing);
-        if constexpr (Sums::grouped) product.settle();
+        if constexpr (Queued) {
+            hf::matrix::open_group_batch();
+            HF_UNROLL for (int i = 0; i < Steps; ++i) step(reading, i);
+            hf::matrix::close_group_batch();
+            hf::matrix::wait_group_batches<1>();
+            __syncthreads();
+            if (more) start(stage + Stages - 1, writing);
+            hf::commit_copies();
+            if (more) finish(writing);
+        } else {
+            // The first step goes ahead of the loads, so that the matrix cores work while addresses are computed.
+            step(reading, 0);
+            if (more) start(stage + Stages - 1, writing);
+            hf::commit_copies();
+            HF_UNROLL for (int i = 1; i < Steps; ++i) step(reading, i);
+            if constexpr (!Sums::grouped) product.settle();
+            if (more) finish(writing);
+            if constexpr (Sums::grouped) product.settle();
+        }
         writing = reading;
         reading = reading + 1 == Stages ? 0 : reading + 1;
     }
+    if constexpr (Queued) product.settle();
     __syncthreads();
 }
