@@ -7,7 +7,7 @@ from typing import Any
 
 from hipfind.kernels.device import Device
 from hipfind.perfdb.records import Record, Search, limits_of
-from hipfind.solvers.find import FindOptions, rank, shortlist, unsettled
+from hipfind.solvers.find import FindOptions, applicable, rank, unsettled
 from hipfind.solvers.plan import Plan
 from hipfind.solvers.trial import Trial
 
@@ -24,7 +24,7 @@ class Coverage:
     unsettled: frozenset[str]
     searches: tuple[Search, ...]
     most_workspace_bytes: int
-    """Of the trials and the solvers' shortlists."""
+    """Of the trials and what the solvers offer."""
     all_deterministic: bool
 
     def facts(self) -> dict[str, Any]:
@@ -56,6 +56,10 @@ class Coverage:
         return self.has_winner and not options.remeasure and not self.open_solvers(options)
 
 
+NOTHING = Coverage(False, frozenset(), frozenset(), frozenset(), (), 0, True)
+"""For a problem with no trial. It says that there is no answer, and not which solvers apply."""
+
+
 @dataclass(frozen=True)
 class Standing:
     trials: list[Trial]
@@ -67,7 +71,7 @@ class Standing:
         """A caller who measures dynamic solvers only is still given a static one that is already stored."""
         problem, options = record.problem, replace(options, dynamic_only=False)
         trials = record.current_trials(device)
-        listed = shortlist(problem, device, options)[0]
+        listed = applicable(problem, device, options, trials)[0]
         solvers = {each.solver.id: each.solver for each in listed}
         plans: list[Plan | Trial] = [*trials, *(each.plan for each in listed)]
         coverage = Coverage(

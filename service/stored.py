@@ -24,7 +24,7 @@ from hipfind.perfdb.tables import OWN_LIBRARY
 from hipfind.service.answers import Answers
 from hipfind.service.devices import Devices
 from hipfind.service.memory import Held, Memory
-from hipfind.service.standing import Coverage, Standing
+from hipfind.service.standing import NOTHING, Coverage, Standing
 from hipfind.solvers.find import FindOptions
 from hipfind.solvers.problem import Problem
 from hipfind.solvers.registry import solvers_for
@@ -82,6 +82,8 @@ class StoredAnswers:
         """Reads the trials."""
         key, fingerprint = device_key(device), _fingerprint(problem, device, self._devices.label(device))
         record = self._store.record(problem, key)
+        if not record.trials:
+            return Found(problem, device, NOTHING)
         if not self._devices.is_local(device):
             device = record.as_measured(device)
         standing = Standing.of(record, device, ranking)

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
+from math import prod
 from typing import Any, NamedTuple
 
 from hipfind.kernels.device import Device
@@ -21,6 +22,7 @@ from hipfind.solvers.trial import Outcome, Trial, TrialKey, trial_key
 # The cpu device runs a GPU's threads one after another. At these limits one run takes it some tens of seconds.
 CPU_FLOPS_LIMIT = 8 * 10**9
 CPU_BYTES_LIMIT = 512 * 2**20
+_SMALL_SPACE = 16
 _FAILED = "the solver failed with"
 
 _log = logging.getLogger(__name__)
@@ -108,13 +110,29 @@ def _failure(problem: Problem, solver: Solver[Any], error: Exception) -> str:
 
 def shortlist(problem: Problem, device: Device, options: FindOptions) -> tuple[list[Candidate], list[Rejection]]:
     """What a plain find measures, lowest estimate first, and each solver that offers nothing, with its reason."""
+    return _offers(problem, device, options, rank_static=True)
+
+
+def applicable(
+    problem: Problem, device: Device, options: FindOptions, trials: Iterable[Trial]
+) -> tuple[list[Candidate], list[Rejection]]:
+    """As `shortlist`, but until a static solver has a trial, one with a large space offers its first usable config.
+
+    Ranking those spaces would take longer than all the rest of a dynamic find.
+    """
+    return _offers(problem, device, options, rank_static=any(not trial.dynamic for trial in trials))
+
+
+def _offers(
+    problem: Problem, device: Device, options: FindOptions, rank_static: bool
+) -> tuple[list[Candidate], list[Rejection]]:
     candidates: list[Candidate] = []
     rejected = []
     for solver in solvers_for(problem):
         if options.solvers is not None and solver.id not in options.solvers:
             continue
         try:
-            offer = _offer(problem, device, solver, _limits(options, solver))
+            offer = _offer(problem, device, solver, _limits(options, solver), rank_static or solver.dynamic)
         except Exception as error:
             offer = _failure(problem, solver, error)
         if isinstance(offer, str):
@@ -134,13 +152,19 @@ def _limits(options: FindOptions, solver: Solver[Any]) -> FindOptions:
 
 
 @lru_cache(maxsize=512)  # ranking a space takes milliseconds, and one answer asks several times
-def _offer(problem: Problem, device: Device, solver: Solver[Any], options: FindOptions) -> list[Candidate] | str:
+def _offer(
+    problem: Problem, device: Device, solver: Solver[Any], options: FindOptions, ranked: bool
+) -> list[Candidate] | str:
     if reason := (
         problem.unsupported()
         or solver.reject(problem, device)
         or options.objection(workspace_bytes=0, deterministic=True, dynamic=solver.dynamic)
     ):
         return reason
+    if not ranked and prod(map(len, solver.space(problem, device).values())) > _SMALL_SPACE:
+        for config in solver.configs(problem, device):
+            if isinstance(offer := candidate(problem, device, solver, config, options), Candidate):
+                return [offer]
     offers = [candidate(problem, device, solver, config, options) for config in solver.shortlist(problem, device)]
     if usable := [offer for offer in offers if isinstance(offer, Candidate)]:
         return usable

@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Iterable
 
 from hipfind.kernels.device import Device
-from hipfind.solvers.find.candidates import Rejection, shortlist
+from hipfind.solvers.find.candidates import Rejection, applicable
 from hipfind.solvers.find.options import FindOptions
 from hipfind.solvers.problem import Problem
 from hipfind.solvers.trial import Trial
@@ -55,14 +55,14 @@ def unsettled(problem: Problem, device: Device, options: FindOptions, trials: Co
     """
     best_us = best_cost_us(trials, options)
     settled = {trial.solver for trial in allowed(trials, options) if trial.ok or cost_us(trial, options) >= best_us}
-    return frozenset(each.solver.id for each in shortlist(problem, device, options)[0]) - settled
+    return frozenset(each.solver.id for each in applicable(problem, device, options, trials)[0]) - settled
 
 
 def rejections(
     problem: Problem, device: Device, options: FindOptions, trials: Collection[Trial] = ()
 ) -> list[Rejection]:
     """The solvers that do not apply, and those whose trials gave no candidate, each with its reason."""
-    reasons = dict(shortlist(problem, device, options)[1])
+    reasons = dict(applicable(problem, device, options, trials)[1])
     for trial in allowed(trials, options):
         if not trial.ok:
             reasons.setdefault(trial.solver, f"{trial.outcome.replace('_', ' ')}: {trial.message}")
