@@ -30,7 +30,7 @@ def http(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dashboard")
     with Database(folder / "perf.db") as database:
         store_gpu_results(Store(database))
-    with served(folder / "perf.db", command=ROW_SUMS, cwd=folder) as http:
+    with served(folder / "perf.db", command=[*ROW_SUMS, "--all-convolutions"], cwd=folder) as http:
         http.folder = folder
         import_two_devices(http)
         yield http

@@ -151,7 +151,7 @@ def test_a_problem_shows_why_its_solver_won(page):
     expect(page.panel("Time against workspace").locator("circle")).to_have_count(41)
     expect(page.panel("Roofline").locator("circle")).to_have_count(2)
     expect(page.panel("Roofline").locator(".provisional")).to_have_count(2)
-    expect(rows(page.panel("Which parameters mattered")).first).to_contain_text("stages")
+    expect(rows(page.panel("Which parameters mattered")).first).to_contain_text("tile_k")
     expect(page.panel("Rejected solvers")).to_contain_text("compile error")
     page.panel("Failed and abandoned trials").locator("summary").press("Enter")
     expect(page.panel("Failed and abandoned trials").locator("pre")).to_contain_text(MARKUP, use_inner_text=True)

@@ -55,12 +55,12 @@ def store_find(store, problem, trials, effort="find"):
 
 
 def store_gpu_results(store):
-    """On TUNED, conv_igemm's time depends on `stages` alone, and conv_patch does not compile."""
+    """On TUNED, conv_igemm's time depends on `tile_k` alone, and conv_patch does not compile."""
     problem = parse_problem(TUNED)
     configs = random.Random(0).sample(list(solver_for(problem, "conv_igemm").configs(problem, GPU)), 40)
-    fewest = min(config["stages"] for config in configs)
+    least = min(config["tile_k"] for config in configs)
     trials = [made_up_trial(problem, "conv_naive", {}, 3000.0)]
-    trials += [made_up_trial(problem, "conv_igemm", config, 100.0 * config["stages"] / fewest) for config in configs]
+    trials += [made_up_trial(problem, "conv_igemm", config, 100.0 * config["tile_k"] / least) for config in configs]
     broken = next(solver_for(problem, "conv_patch").configs(problem, GPU))
     trials.append(
         made_up_trial(problem, "conv_patch", broken, None, outcome=Outcome.COMPILE_ERROR, message=COMPILE_LOG)

@@ -1,6 +1,7 @@
 """Three reduction solvers that share one small kernel, and differ in what a caller's limits look at.
 
 Run this file as the command of a hipfind that has no other reduction solvers, and only the naive convolution.
+With --all-convolutions as the first argument, it keeps the others.
 """
 
 import sys
@@ -92,6 +93,9 @@ def store_times(store, device, spelling, **times_us):
 
 
 if __name__ == "__main__":
-    hipfind.solvers.conv.solvers.SOLVERS = (ConvNaive(),)
+    if sys.argv[1] == "--all-convolutions":
+        del sys.argv[1]
+    else:
+        hipfind.solvers.conv.solvers.SOLVERS = (ConvNaive(),)
     with row_sums():
         main()

@@ -25,7 +25,8 @@ export const rate = (work, us, unit) => scaled(work && us ? (work / us) * 1e6 : 
 export const ratio = (value) => (Number.isFinite(value) && value > 0 ? `${THREE_DIGITS.format(value)}×` : NONE);
 export const error = (value) => (value == null ? NONE : value === 0 ? "0" : value.toExponential(1));
 export const words = (name) => name.replaceAll("_", " ");
-export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1) + (/[.!?]$/.test(text) ? "" : ".");
+/** A leading name, such as a file's or a solver's, keeps its case. */
+export const sentence = (text) => text.replace(/^[a-z](?=[a-z]* )/, (first) => first.toUpperCase()) + (/[.!?]$/.test(text) ? "" : ".");
 
 /** It never rounds to all or nothing what is not. */
 export function percent(share) {
