@@ -10,8 +10,11 @@ from hipfind.kernels.errors import HipfindError
 from hipfind.service.code import CodeObjects
 from hipfind.service.devices import Devices
 from hipfind.service.models import Answer, Candidate, Rejected, Source
-from hipfind.solvers.find import FindOptions, Hint, Rejection, plan_for, rank, rejections
+from hipfind.solvers.find import Candidate as Choice
+from hipfind.solvers.find import FindOptions, Rejection, plan_for, rank, rejections
+from hipfind.solvers.plan import Plan
 from hipfind.solvers.problem import Problem
+from hipfind.solvers.solver import Config
 from hipfind.solvers.trial import Trial
 
 _REASON_CHARS = 300
@@ -23,25 +26,26 @@ class Answers:
         self._code = code
 
     def stored(self, problem: Problem, device: Device, options: FindOptions, trials: Sequence[Trial]) -> Answer:
-        facts = ("time_us", "spread_us", "max_error", "compile_s")
-        candidates = [
-            self._candidate(problem, device, trial, **{name: getattr(trial, name) for name in facts})
-            for trial in _first_of_each_solver(rank(trials, options))
-        ]
+        candidates = []
+        for trial in _first_of_each_solver(rank(trials, options)):
+            facts = {name: getattr(trial, name) for name in ("time_us", "spread_us", "max_error", "compile_s")}
+            plan = plan_for(problem, device, trial.solver, trial.config)
+            candidates.append(self._candidate(problem, device, trial.solver, trial.config, plan, **facts))
         return self._answer("stored", problem, device, candidates, rejections(problem, device, options, trials))
 
     def unmeasured(
-        self, source: Source, problem: Problem, device: Device, chosen: Iterable[Hint], rejected: Iterable[Rejection]
+        self, source: Source, problem: Problem, device: Device, chosen: Iterable[Choice], rejected: Iterable[Rejection]
     ) -> Answer:
-        candidates = [self._candidate(problem, device, hint) for hint in chosen]
+        candidates = [self._candidate(problem, device, each.solver.id, each.config, each.plan) for each in chosen]
         return self._answer(source, problem, device, candidates, rejected)
 
-    def _candidate(self, problem: Problem, device: Device, choice: Trial | Hint, **facts: Any) -> Candidate:
-        plan = plan_for(problem, device, choice.solver, choice.config)
+    def _candidate(
+        self, problem: Problem, device: Device, solver: str, config: Config, plan: Plan, **facts: Any
+    ) -> Candidate:
         self._code.offer(plan, device)
         return Candidate(
-            solver=choice.solver,
-            config=dict(sorted(choice.config.items())),
+            solver=solver,
+            config=dict(sorted(config.items())),
             workspace_bytes=plan.workspace_bytes,
             deterministic=plan.deterministic,
             invoker=plan.invoker(problem, device),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import time
 from contextlib import suppress
 from functools import lru_cache
 from typing import Protocol
@@ -17,6 +18,7 @@ from hipfind.solvers.find import FindOptions
 from hipfind.solvers.problem import Problem
 from hipfind.solvers.spelling import shown
 
+_REFRESH_S = 0.1
 _GPU_NAME = re.compile(r"(gfx[0-9a-f]{3,4}|sm[0-9]{2,3}):([1-9][0-9]{0,3})")
 _UNKNOWN_MEMORY_BYTES = 2**60
 
@@ -39,10 +41,10 @@ class Devices:
         self._selector = selector
         if local:
             store.add_device(local.device)
-        self.known = store.devices()
+        self.refresh()
 
     def refresh(self) -> None:
-        self.known = self._store.devices()
+        self.known, self._refreshed = self._store.devices(), time.monotonic()
 
     def attached(self) -> list[Device]:
         """Those that can measure now. The first is the default: a GPU before a cpu, and the service's own first."""
@@ -74,8 +76,9 @@ class Devices:
             return self.local.device
         if found := [device for device in self.attached() if _is_named(device, text)]:
             return found[0]
-        self.refresh()
-        found = [known.device for known in self.known if known.device and _is_named(known.device, text)]
+        if not (found := self._known_as(text)) or time.monotonic() > self._refreshed + _REFRESH_S:
+            self.refresh()
+            found = self._known_as(text)
         if len(found) == 1:
             return found[0]
         if found:
@@ -92,6 +95,9 @@ class Devices:
             return self.local.submit(problem, options, priority)
         assert self.fleet
         return self.fleet.submit(device, problem, options, priority)
+
+    def _known_as(self, text: str) -> list[Device]:
+        return [known.device for known in self.known if known.device and _is_named(known.device, text)]
 
     def _local_selectors(self, device: Device) -> set[str]:
         first = f"{device.target.backend}:0" if self._selector in ("auto", device.target.backend) else self._selector

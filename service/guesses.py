@@ -89,8 +89,7 @@ class Guesses:
     def _answer(
         self, source: Source, problem: Problem, device: Device, chosen: list[Candidate], reasons: dict[str, str]
     ) -> Answer:
-        hints = [Hint(each.solver.id, each.config) for each in chosen]
-        return self._answers.unmeasured(source, problem, device, hints, map(Rejection._make, reasons.items()))
+        return self._answers.unmeasured(source, problem, device, chosen, map(Rejection._make, reasons.items()))
 
     def _still_holds(self, wrong: WrongResult, solver: Solver[Problem]) -> bool:
         """A solver that has been changed since then may well have been mended."""

@@ -21,6 +21,10 @@ Space = Mapping[str, Sequence[int]]
 P = TypeVar("P", bound=Problem)
 
 
+def points(space: Space) -> Iterator[Config]:
+    return (dict(zip(space, values, strict=True)) for values in itertools.product(*space.values()))
+
+
 class Solver(ABC, Generic[P]):
     """A stateless family of kernels. Every method but `reject` may assume that the solver applies."""
 
@@ -60,11 +64,16 @@ class Solver(ABC, Generic[P]):
         ranked = sorted(self.configs(problem, device), key=lambda config: self.estimate_us(problem, device, config))
         return ranked[:4]
 
+    def favourites(self, problem: P, device: Device) -> list[Config]:
+        """A few good configs for a prediction to weigh. Override it if the shortlist takes over a millisecond."""
+        return self.shortlist(problem, device)[:2]
+
     def configs(self, problem: P, device: Device) -> Iterator[Config]:
         """Every point of the space that is not pruned."""
-        space = self.space(problem, device)
-        points = (dict(zip(space, values, strict=True)) for values in itertools.product(*space.values()))
-        return (config for config in points if self.prune(problem, device, config) is None)
+        return self._configs_in(problem, device, self.space(problem, device))
+
+    def _configs_in(self, problem: P, device: Device, space: Space) -> Iterator[Config]:
+        return (config for config in points(space) if self.prune(problem, device, config) is None)
 
     def accepts(self, problem: P, device: Device, config: Config) -> bool:
         """Whether a config from elsewhere (the perf db, another problem) is one of this problem's."""

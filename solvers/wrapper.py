@@ -38,6 +38,9 @@ class Wrapper(Solver[P]):
     def shortlist(self, problem: P, device: Device) -> list[Config]:
         return self._solver.shortlist(self._inner(problem), device)[: self._listed]
 
+    def favourites(self, problem: P, device: Device) -> list[Config]:
+        return self._solver.favourites(self._inner(problem), device)[: self._listed]
+
 
 def redirected(steps: Sequence[Step], places: Mapping[str, WorkspaceArg]) -> list[Step]:
     """The steps with those tensors replaced by their places in the workspace."""

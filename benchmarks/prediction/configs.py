@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import lzma
 import tempfile
 import time
 from collections import defaultdict
@@ -33,7 +34,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     steps = parser.add_subparsers(dest="step", required=True)
     predicting, measuring, scoring = map(steps.add_parser, ("predict", "measure", "score"))
-    predicting.add_argument("results", type=Path, help="a perf db, or what `hipfind db export` wrote")
+    predicting.add_argument("results", type=Path, help="a perf db, or what `hipfind db export` wrote, plain or .xz")
     predicting.add_argument("--device", help="by default, the one with the most trials")
     measuring.add_argument("--device", default="auto")
     measuring.add_argument("--seconds", type=float, default=3600, help="stops after this long; a second run goes on")
@@ -51,7 +52,7 @@ def read_results(path: Path) -> list[Line]:
     from hipfind.perfdb.database import Database
     from hipfind.perfdb.exchange import export_results
 
-    if path.suffix == ".jsonl":
+    if ".jsonl" in path.suffixes:
         return load(path)
     with Database(str(path)) as database:
         return list(map(json.loads, export_results(database)))
@@ -149,7 +150,8 @@ def score(lines: list[Line]) -> None:
 
 
 def load(path: Path) -> list[Line]:
-    return [json.loads(line) for line in path.read_text().splitlines() if line.strip()]
+    with (lzma.open if path.suffix == ".xz" else open)(path, "rt") as file:
+        return [json.loads(line) for line in file if line.strip()]
 
 
 def save(path: Path, lines: Iterable[Line]) -> None:

@@ -27,7 +27,7 @@ def main() -> None:
     parser.add_argument("--problems", type=Path, default=Path(__file__).parents[1] / "suite.txt")
     arguments = parser.parse_args()
     lines = [line for line in arguments.problems.read_text().splitlines() if _BATCH.search(line)]
-    lines = [line for line in lines if arguments.library == "hipfind" or line.startswith("conv")]
+    lines = [line for line in lines if arguments.library == "hipfind" or " conv" in f" {line}"]
     terms = {"device": arguments.device, "library": arguments.library, "mode": "fast"}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

@@ -6,11 +6,11 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from math import log
 from typing import Any, NamedTuple
 
 import numpy as np
 import sqlalchemy as sa
+from numpy.typing import NDArray
 
 from hipfind.kernels.device import Device
 from hipfind.perfdb.database import Database
@@ -28,7 +28,7 @@ _MOST_TRIALS, _TRIALS_PER_PROBLEM = 40_000, 80
 """The latest problems are learnt, and the fastest trials of each. So training takes seconds however large the db is."""
 _LEAST_TRIALS_FOR_TREES = 100
 _PROPOSALS_PER_SOLVER = 3
-_TREES = {"objective": "huber", "alpha": 0.2, "learning_rate": 0.1, "num_leaves": 24}
+_TREES = {"objective": "huber", "alpha": 0.2, "learning_rate": 0.15, "num_leaves": 20, "min_data_in_leaf": 10}
 
 
 class _Lesson(NamedTuple):
@@ -41,7 +41,7 @@ class _Lesson(NamedTuple):
 class ConfigLearner:
     """Stale trials teach too: an upgrade seldom changes which configs are good."""
 
-    name = "configs-1"
+    name = "configs-2"
 
     def __init__(self) -> None:
         self.ledger = Ledger()
@@ -53,20 +53,7 @@ class ConfigLearner:
     def train(self, database: Database, subject: Subject, stopping: threading.Event) -> dict[str, Any]:
         store = Store(database)
         device = next(known.device for known in store.devices() if known.key == subject.device_key)
-        lessons = list(self._lessons(store, subject, device, stopping)) if device else []
-        features = [problem_features(lesson.problem) for lesson in lessons]
-        offers = [each for lesson in lessons for each in lesson.offers]
-        names = {
-            "features": sorted({name for each in features for name in each}),
-            "solvers": sorted({each.solver.id for each in offers}),
-            "parameters": sorted({name for each in offers for name in each.config}),
-        }
-        return {
-            "names": names,
-            "points": [[float(each.get(name, 0.0)) for name in names["features"]] for each in features],
-            "best": [_best_configs(lesson) for lesson in lessons],
-            "trees": _fit(lessons, device, names) if device and len(offers) >= _LEAST_TRIALS_FOR_TREES else None,
-        }
+        return learn(list(self._lessons(store, subject, device, stopping)) if device else [], device)
 
     def load(self, stored: Any) -> ConfigModel:
         return ConfigModel(stored)
@@ -81,6 +68,22 @@ class ConfigLearner:
                     yield lesson
                 if (room := room - len(lesson.offers)) <= 0:
                     return
+
+
+def learn(lessons: list[_Lesson], device: Device | None) -> dict[str, Any]:
+    features = [problem_features(lesson.problem) for lesson in lessons]
+    offers = [each for lesson in lessons for each in lesson.offers]
+    names = {
+        "features": sorted({name for each in features for name in each}),
+        "solvers": sorted({each.solver.id for each in offers}),
+        "parameters": sorted({name for each in offers for name in each.config}),
+    }
+    return {
+        "names": names,
+        "points": [[float(each.get(name, 0.0)) for name in names["features"]] for each in features],
+        "best": [_best_configs(lesson) for lesson in lessons],
+        "trees": _fit(lessons, device, names) if device and len(offers) >= _LEAST_TRIALS_FOR_TREES else None,
+    }
 
 
 def _lesson(store: Store, problem: Problem, device_key: str, device: Device) -> _Lesson:
@@ -105,9 +108,11 @@ def _best_configs(lesson: _Lesson) -> dict[str, list[Config]]:
 def _fit(lessons: list[_Lesson], device: Device, names: dict[str, list[str]]) -> str:
     """Trees for the logarithm of the time over the estimate."""
     rows = np.vstack([feature_rows(lesson.problem, device, lesson.offers, names) for lesson in lessons])
-    errors = [
-        log(time_us / each.estimate_us)
-        for lesson in lessons
-        for each, time_us in zip(lesson.offers, lesson.times_us, strict=True)
-    ]
-    return fit_trees(rows, np.array(errors), 250, _TREES)
+    return fit_trees(rows, np.concatenate([_errors(lesson) for lesson in lessons]), 120, _TREES)
+
+
+def _errors(lesson: _Lesson) -> NDArray[np.float64]:
+    """Less the error of the fastest trials: what slows a problem's configs alike decides nothing."""
+    times_us = np.array(lesson.times_us)
+    errors: NDArray[np.float64] = np.log(times_us / [each.estimate_us for each in lesson.offers])
+    return errors - float(np.average(errors, weights=(times_us[0] / times_us) ** 6))

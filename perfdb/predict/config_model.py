@@ -1,7 +1,7 @@
 """Predicting which of hipfind's own solvers wins a problem, and with which config.
 
-The nearest measured problems propose their best configs. Each is scored by its solver's own estimate on the exact
-problem, corrected by trees that have learnt where that estimate errs on this device.
+Each solver proposes its favourites, and the nearest measured problems their best configs. Each is scored by its
+solver's estimate on the exact problem, corrected by trees that have learnt where that estimate errs on this device.
 """
 
 from __future__ import annotations
@@ -29,8 +29,10 @@ Trust = Callable[[Solver[Any], Config], bool]
 """Whether a config may be offered."""
 
 # Checking and estimating configs takes most of an answer's time, so only the leading solvers get many.
-_FIRST_CONFIGS, _CONTENDERS, _MORE_CONFIGS = 2, 2, 10
-_MOST_PROPOSALS = 40
+_FIRST_CONFIGS, _CONTENDERS, _MORE_CONFIGS = 2, 2, 4
+_MOST_PROPOSALS = 20
+_FAVOURITE_EDGE = 0.96
+"""A favourite was made for this very problem, so another's config must promise to be clearly faster."""
 _NEAR = 5
 
 _log = logging.getLogger(__name__)
@@ -40,6 +42,7 @@ class Offer(NamedTuple):
     solver: Solver[Any]
     config: Config
     estimate_us: float
+    is_favourite: bool = False
 
 
 def problem_features(problem: Problem) -> dict[str, float]:
@@ -60,7 +63,7 @@ def feature_rows(
             *(config.get(name, -1) for name in names["parameters"]),
             *(solver.dynamic, log(estimate_us), log(estimate_us / floor_us)),
         ]
-        for solver, config, estimate_us in offers
+        for solver, config, estimate_us, _ in offers
     ]
     return np.array(rows, dtype=np.float64)
 
@@ -91,9 +94,9 @@ class ConfigModel:
         point = np.array([features.get(name, 0.0) for name in self._names["features"]])
         nearest = np.argsort(np.abs((self._points - point) * self._scales).sum(axis=1), kind="stable").tolist()
         reasons: dict[str, str] = {}
-        offers = [self._offers(problem, device, each, nearest, is_trusted, reasons) for each in solvers_for(problem)]
-        more = dict(zip(solvers_for(problem), offers, strict=True))
-        scored = self._scored(problem, device, options, [it for each in offers for it in islice(each, _FIRST_CONFIGS)])
+        more = {it: self._offers(problem, device, it, nearest, is_trusted, reasons) for it in solvers_for(problem)}
+        firsts = [each for offers in more.values() for each in islice(offers, _FIRST_CONFIGS)]
+        scored = self._scored(problem, device, options, firsts)
         contenders = list(dict.fromkeys(each.solver for _, each in scored))[:_CONTENDERS]
         rest = [each for solver in contenders for each in islice(more[solver], _MORE_CONFIGS)]
         scored = sorted(scored + self._scored(problem, device, options, rest), key=lambda pair: pair[0])
@@ -106,6 +109,7 @@ class ConfigModel:
         costs_us = np.array([each.estimate_us for each in offers])
         if self._trees and offers:
             costs_us *= np.exp(self._trees.predict(feature_rows(problem, device, offers, self._names)))
+            costs_us *= [_FAVOURITE_EDGE if each.is_favourite else 1.0 for each in offers]
         costs_us += [compile_share_us(each.solver.dynamic, 0.0, options) for each in offers]
         return sorted(zip(costs_us.tolist(), offers, strict=True), key=lambda pair: pair[0])
 
@@ -118,15 +122,18 @@ class ConfigModel:
         is_trusted: Trust,
         reasons: dict[str, str],
     ) -> Iterator[Offer]:
-        """What near problems propose, or failing that the solver's shortlist. `reasons` gains why there is none."""
+        """Its favourites, then what near problems propose. `reasons` gains why a solver does not apply."""
         try:
             if reason := solver.reject(problem, device):
                 reasons[solver.id] = reason
                 return
-            space, proposed = solver.space(problem, device), False
+            favourites = [config for config in solver.favourites(problem, device) if is_trusted(solver, config)]
+            yield from (offer(problem, device, solver, config)._replace(is_favourite=True) for config in favourites)
+            space, proposed = solver.space(problem, device), bool(favourites)
             proposals = islice(self._proposals(solver.id, nearest), _MOST_PROPOSALS)
             for config in _distinct(_snapped(config, space) for config in proposals):
-                if solver.prune(problem, device, config) is None and is_trusted(solver, config):
+                is_new = config not in favourites and is_trusted(solver, config)
+                if is_new and solver.prune(problem, device, config) is None:
                     proposed = True
                     yield offer(problem, device, solver, config)
             for config in () if proposed else solver.shortlist(problem, device):

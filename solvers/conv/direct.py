@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from functools import lru_cache
+from itertools import islice
 from math import prod
 
 from hipfind.kernels.build import SOURCE_ROOT, BuildParams, BuildValue, Program
@@ -14,10 +15,11 @@ from hipfind.solvers.conv.direct_box import memory_order
 from hipfind.solvers.conv.direct_stencil import Axis, C, D, H, Stencil, Tile, W, stencil_of
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.plan import Plan, Step, Workspace, ceil_div, index_type, tensor_arg
-from hipfind.solvers.solver import Config, Solver, Space
+from hipfind.solvers.solver import Config, Solver, Space, points
 
 MOST_CHANNEL_PAIRS = 256
 MOST_FILTER_WIDTH = 128
+_TILE_PARAMETERS = ("rows", "columns", "channels", "walk")
 _MOST_STRIDE = 8
 _MOST_WINDOW = 272  # the compilers unroll a window's rows and columns, used or not
 _MOST_PRODUCTS = 3200  # keeps a kernel within the instruction cache, and its compile near a second
@@ -83,18 +85,32 @@ class _Direct(Solver[ConvProblem]):
 
     def shortlist(self, problem: ConvProblem, device: Device) -> list[Config]:
         """The best few tiles, each in its best block. Shaping a block is slow, so only promising tiles get one."""
-        by_tile: dict[Tile, list[Config]] = {}
-        for config in self.configs(problem, device):
-            by_tile.setdefault(self._tile(problem, config), []).append(config)
 
         def estimate_us(config: Config) -> float:
             return self.estimate_us(problem, device, config)
 
-        promising = sorted(by_tile, key=lambda tile: _tile_cost(tile, device))[:8]
-        favoured = (
-            [each for each in by_tile[tile] if self._is_usual(tile, each)] or by_tile[tile] for tile in promising
-        )
-        return sorted((min(configs, key=estimate_us) for configs in favoured), key=estimate_us)[:4]
+        bests = (min(configs, key=estimate_us) for configs in self._promising(problem, device, 8))
+        return sorted(bests, key=estimate_us)[:4]
+
+    def favourites(self, problem: ConvProblem, device: Device) -> list[Config]:
+        def oddness(config: Config) -> int:
+            return abs(config["threads"] - 128) + abs(config.get("run_bytes", 128) - 128)
+
+        return [min(configs, key=oddness) for configs in self._promising(problem, device, 2)]
+
+    def _promising(self, problem: ConvProblem, device: Device, count: int) -> list[list[Config]]:
+        """The usual configs of so many tiles."""
+        space = self.space(problem, device)
+        by_tile: dict[Tile, list[Space]] = {}
+        for shape in points({name: space[name] for name in space if name in _TILE_PARAMETERS}):
+            by_tile.setdefault(self._tile(problem, shape), []).append({**space, **{it: (shape[it],) for it in shape}})
+        ranked = sorted((tile for tile in by_tile if not tile.fault()), key=lambda tile: _tile_cost(tile, device))
+
+        def usual(tile: Tile) -> list[Config]:
+            configs = [config for part in by_tile[tile] for config in self._configs_in(problem, device, part)]
+            return [each for each in configs if self._is_usual(tile, each)] or configs
+
+        return list(islice(filter(None, map(usual, ranked)), count))
 
     @abstractmethod
     def _is_usual(self, tile: Tile, config: Config) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import chain
 from math import prod
 
@@ -12,6 +12,7 @@ from hipfind.kernels.device import Device, Matrix
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.invoker import Arg
 from hipfind.solvers.conv.gemm_view import Access, GemmView, gemm_view
+from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.conv.tiling import (
     ACCESS_BYTES,
@@ -22,6 +23,7 @@ from hipfind.solvers.conv.tiling import (
     line_tiles,
     on_cores,
     overlapped_us,
+    usual_tilings,
 )
 from hipfind.solvers.plan import Plan, Step, Workspace, ceil_div, integers, tensor_arg
 from hipfind.solvers.solver import Config, Solver, Space
@@ -97,6 +99,19 @@ class ConvIgemm(Solver[ConvProblem]):
         depths = best_of_each(ranked, lambda config: config["stages"] > 2, 2)
         return tiles + [config for config in depths if config not in tiles]
 
+    def favourites(self, problem: ConvProblem, device: Device) -> list[Config]:
+        view, space = self._view(problem, repacked=False), self.space(problem, device)
+        stages = ceil_div(view.counts[view.depth_axis], space["tile_k"][-1] * view.phases)
+        usual = {
+            "tile_k": (space["tile_k"][stages >= 3],),
+            "stages": (space["stages"][:2][-1] if stages >= 2 else 2,),
+            "fill": space["fill"][:4],
+            "repack": space["repack"][-1:],
+        }
+        parts = usual_tilings({**space, **usual}, view.counts["channel"], (128, 64))
+        lists = filter(None, (list(self._configs_in(problem, device, part)) for part in parts))
+        return [min(configs, key=lambda config: self.estimate_us(problem, device, config)) for configs in lists]
+
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
         launch = self._launch(problem, device, config)
         view, workspace, steps = launch.view, Workspace(), []
@@ -127,7 +142,7 @@ class ConvIgemm(Solver[ConvProblem]):
         return gemm_view(problem.geometry, self.dynamic, repacked)
 
     def _launch(self, problem: ConvProblem, device: Device, config: Config) -> _Launch:
-        return _Launch(self._view(problem, bool(config["repack"])), device, config)
+        return _launch(problem.geometry, self.dynamic, device, tuple(config.items()))
 
     def _repacking_helps(self, problem: ConvProblem, device: Device) -> bool:
         view = self._view(problem, repacked=False)
@@ -143,6 +158,9 @@ class ConvIgemmDynamic(ConvIgemm):
 
     id = "conv_igemm_dynamic"
     dynamic = True
+
+    def favourites(self, problem: ConvProblem, device: Device) -> list[Config]:
+        return self.shortlist(problem, device)
 
     def shortlist(self, problem: ConvProblem, device: Device) -> list[Config]:
         """A large tile and a small one. Only `fill`, which needs no compile, depends on the image's size."""
@@ -267,6 +285,12 @@ class _Launch:
             params[f"{name}_WIDTH"] = access.width
             params[f"{name}_GATHERED"] = access.gathered
         return params
+
+
+@lru_cache(maxsize=64)  # pruning, estimating and planning ask in turn
+def _launch(geometry: Geometry, dynamic: bool, device: Device, settings: tuple[tuple[str, int], ...]) -> _Launch:
+    config = dict(settings)
+    return _Launch(gemm_view(geometry, dynamic, bool(config["repack"])), device, config)
 
 
 def _repack(view: GemmView, packed: Arg) -> Step:

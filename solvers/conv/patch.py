@@ -22,6 +22,7 @@ from hipfind.solvers.conv.tiling import (
     line_tiles,
     on_cores,
     overlapped_us,
+    usual_tilings,
 )
 from hipfind.solvers.plan import Plan, Step, Workspace, ceil_div, index_type, round_up, tensor_arg
 from hipfind.solvers.solver import Config, Solver, Space
@@ -104,6 +105,18 @@ class ConvPatch(Solver[ConvProblem]):
     def shortlist(self, problem: ConvProblem, device: Device) -> list[Config]:
         ranked = sorted(self.configs(problem, device), key=lambda config: self.estimate_us(problem, device, config))
         return best_of_each(ranked, lambda config: (config["tile_m"], config["tile_n"], config["waves"]), 4)
+
+    def favourites(self, problem: ConvProblem, device: Device) -> list[Config]:
+        space = self.space(problem, device)
+        usual = {
+            "granules": [count for count in space["granules"] if count <= 2][-1:],
+            "strip": space["strip"][:1] if problem.x.is_channels_last else space["strip"][-3:],
+            "merge": space["merge"][:1],
+            "stages": (2,),
+        }
+        parts = usual_tilings({**space, **usual}, _layout(problem.geometry, 16, 16, 1, 64).written, (128, 256))
+        lists = filter(None, (list(self._configs_in(problem, device, part)) for part in parts))
+        return [min(configs, key=lambda config: self.estimate_us(problem, device, config)) for configs in lists]
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
         g, workspace = problem.geometry, Workspace()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,7 +10,7 @@ from hipfind.kernels.device import Device, Matrix, Target
 from hipfind.kernels.dtypes import DType
 from hipfind.solvers import roofline
 from hipfind.solvers.plan import ceil_div, round_up
-from hipfind.solvers.solver import Config
+from hipfind.solvers.solver import Config, Space
 
 FRAGMENT = 16
 ACCESS_BYTES = 16
@@ -34,6 +34,14 @@ def line_tiles(lines: int, sizes: Iterable[int]) -> tuple[int, ...]:
     """Those of the tile sizes that cover so many lines without much more waste than the best of them."""
     padded = {size: round_up(lines, size) for size in sizes}
     return tuple(size for size, total in padded.items() if total <= 1.34 * min(padded.values()))
+
+
+def usual_tilings(space: Space, lines: int, pixels: tuple[int, ...]) -> Iterator[Space]:
+    """Parts of a space with the tilings that mostly win: wide tiles that waste few of so many lines."""
+    tile_n = min(space["tile_n"], key=lambda size: round_up(lines, size) * (1 + 32 / min(size, 128)) + size / 1024)
+    for tile_m in [size for size in pixels if size in space["tile_m"]] or space["tile_m"][:1]:
+        waves = 8 if tile_m >= 128 and tile_m * tile_n >= 128 * 128 else 4
+        yield {**space, "tile_m": (tile_m,), "tile_n": (tile_n,), "waves": (waves,), "waves_n": (1,)}
 
 
 @dataclass(frozen=True)
