@@ -37,7 +37,7 @@ class GrowingTrees:
     def __init__(self, features: NDArray[Any], **settings: Any) -> None:
         import lightgbm
 
-        settings = _SETTINGS | {"objective": "none", "lambda_l2": 1.0, "feature_pre_filter": False} | settings
+        settings = {**_SETTINGS, "objective": "none", "lambda_l2": 1.0, "feature_pre_filter": False, **settings}
         self._values: NDArray[Any] = np.zeros(len(features))
         self._booster = lightgbm.Booster(settings, lightgbm.Dataset(features, self._values, params=settings))
         self._can_split = len(features) >= 2 * settings["min_data_in_leaf"] and bool(np.ptp(features, axis=0).any())
