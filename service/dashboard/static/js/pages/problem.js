@@ -52,7 +52,8 @@ export async function render(visit) {
 
 function title(result, devices, ...actions) {
   const parts = describe(result.network_config);
-  const where = joined([result.device, deviceNamed(devices, result.device)?.model, libraryName(result.library)]);
+  const device = deviceNamed(devices, result.device);
+  const where = joined([device?.model ? device.name : result.device, device?.model, libraryName(result.library)]);
   if (!parts) return heading(result.network_config, ["An MIOpen key that is no valid problem · ", where], actions);
   const traits = joined([joined([parts.dtype, parts.layout], " ").join(""), parts.options.join(", "), where]);
   return heading([h("span.muted", `${parts.operation} ${words(parts.direction)}`), " ", h("span.whole", parts.shape)], traits, actions);
