@@ -32,7 +32,8 @@ _FLAGS = re.compile(rf"(?<!\S){_FLAG}")
 _ENDS_IN_FLAG = re.compile(rf"\s{_FLAG}$")
 _TYPED_LINE = re.compile(rf"""["'`]?(?:(?:{"|".join(BASE_COMMAND_STARTS)})\w*\s+-|{_FLAG}\s+\S)""")
 _KEY = re.compile(rf"(?:{'|'.join(OPERATIONS)})-\S+$|\d+-\d+-\d+-\S+x\S+-[FBW]\S*$")
-_JSON = re.compile(r'\{.*"(?:operation|problem)"')
+_JSON = re.compile(r'(?:\[\s*)?\{.*"(?:operation|problem)"')
+_WHOLE = re.compile(r"([0-9]{1,15})(?:\.0)?")
 _UNIQ_COUNT = re.compile(r"(?= [ \d]{5}\d \S) +(\d+) ")
 """What `uniq -c` puts before a line. A thread id in that place is never indented."""
 
@@ -145,11 +146,17 @@ def _read_json(text: str) -> _Reading:
         row = json.loads(text.removesuffix(","))
     except (ValueError, RecursionError) as error:
         raise ProblemError(f"the line is not valid JSON: {error}") from None
-    calls, line = row.pop("calls", 1), row.pop("line", None)
-    for name, value in (("calls", calls), ("line", 1 if line is None else line)):
-        if type(value) is not int or not 1 <= value <= MAX_ELEMENTS:
-            raise ProblemError(f"{name} must be a whole number from 1 to 2^48, not {shown(value)}")
-    return _Reading(parse_problems(row.get("problem", row)), calls, line)
+    if isinstance(row, list):
+        raise ProblemError("the line is a JSON array: put each problem on a line of its own")
+    calls, line = _count("calls", row.pop("calls", 1)), row.pop("line", None)
+    return _Reading(parse_problems(row.get("problem", row)), calls, None if line is None else _count("line", line))
+
+
+def _count(name: str, value: object) -> int:
+    """Data frames write whole numbers as 12.0, and shell scripts as "12"."""
+    if not (match := _WHOLE.fullmatch(str(value))) or not 1 <= int(match[1]) <= MAX_ELEMENTS:
+        raise ProblemError(f"{name} must be a whole number from 1 to 2^48, not {shown(value)}")
+    return int(match[1])
 
 
 def _lines(stream: IO[str]) -> Iterator[_Line]:

@@ -55,6 +55,14 @@ def test_all_spellings_of_a_problem_add_up():
     assert entries("\n".join(lines)) == [(problem, 1116, 1)]
 
 
+def test_a_count_may_be_written_as_a_float_or_as_text_and_an_array_is_explained():
+    lines = [json.dumps({"problem": A, "calls": calls}) for calls in (12.0, "30", 1.5, True)]
+    workload = read_workload("\n".join([*lines, json.dumps([{"problem": B}])]))
+    assert [entry.calls for entry in workload.entries] == [42]
+    assert [(each.line, "whole number" in each.reason) for each in workload.skipped[:2]] == [(3, True), (4, True)]
+    assert "JSON array" in workload.skipped[2].reason
+
+
 def test_what_a_command_sends_in_place_of_a_log_reads_back_the_same():
     assert entries(read_files([io.BytesIO(LOG.encode())]).text) == entries(LOG)
 
