@@ -59,11 +59,13 @@ def score_fold(name: str, lines: list[tuple[FindKey, str]], fold: int) -> Iterat
             letter: learner.train(database, Subject(device, letter), threading.Event()) for letter in DIRECTION_OF
         }
         print(f"(trained in {time.process_time() - started:.0f} s of CPU time)")
-    rankers = {letter: learner.load(model) for letter, model in models.items()}
-    for key, line in lines:
-        items = read_find_items(line.partition("=")[2])[0] if fold_of_key(key) == fold else []
-        if times_us := {item.solver: item.time_us for item in items if item.time_us}:
-            ranked = rankers[key.letter].rank(key).solvers
+    for letter, model in models.items():
+        held_out = [(key, line) for key, line in lines if key.letter == letter and fold_of_key(key) == fold]
+        rankings = learner.load(model).rank_all([key for key, _ in held_out]) if held_out else []
+        for (key, line), (ranked, _, _) in zip(held_out, rankings, strict=True):
+            items = read_find_items(line.partition("=")[2])[0]
+            if not (times_us := {item.solver: item.time_us for item in items if item.time_us}):
+                continue
             chosen_us = next((times_us[solver] for solver in ranked if solver in times_us), max(times_us.values()))
             slowdown = chosen_us / min(times_us.values()) - 1
             yield Score(slowdown, bool(ranked) and ranked[0] in times_us, len(key.filter) == 2)

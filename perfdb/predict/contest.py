@@ -25,8 +25,10 @@ _MOST_PLACES_APART = 5
 _LEAST_CURVATURE = 0.02
 _ANCHOR = 0.1
 _MANY_CONTESTS = 15_000
-"""With fewer, the trees take small steps, and a plain fit of each rival's margin is added to steady them."""
-_SECOND_OPINION = {"objective": "huber", "alpha": 0.75, "learning_rate": 0.1, "num_leaves": 24}
+"""With fewer, the trees take small steps, and a plain fit of each rival's margin is added to steady them. With more, a
+fit of its time is added: a pair's cost is capped, so pairs alone can miss that a rival is 100 times slower."""
+_MARGIN_TREES = {"objective": "huber", "alpha": 0.75, "learning_rate": 0.1, "num_leaves": 24}
+_TIME_TREES = {"learning_rate": 0.15, "num_leaves": 48}
 
 
 class Standing:
@@ -36,8 +38,8 @@ class Standing:
         self._base: float = stored["base"]
         self._trees = [Trees(text) for text in stored["trees"]]
 
-    def score(self, row: NDArray[np.float32]) -> float:
-        return self._base + sum(float(trees.predict(row)[0]) for trees in self._trees)
+    def scores(self, features: NDArray[np.float32]) -> Values:
+        return np.asarray(self._base + sum(trees.predict(features) for trees in self._trees))
 
 
 def fit_contests(
@@ -65,10 +67,10 @@ def fit_contests(
 
     def finish(rival: int) -> dict[str, Any]:
         check_stop()
-        own, texts = entries[rival], [trees[rival].text()]
-        if few:
-            texts.append(fit_trees(features[contests[own]], loss.margins[own], 200, _SECOND_OPINION))
-        return {"base": bases[rival], "trees": texts}
+        own = entries[rival]
+        targets, settings = (loss.margins[own], _MARGIN_TREES) if few else (np.log(times[own]), _TIME_TREES)
+        second_opinion = fit_trees(features[contests[own]], targets, 200, settings)
+        return {"base": bases[rival], "trees": [trees[rival].text(), second_opinion]}
 
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 4), initializer=hush) as pool:
         for _ in range(rounds):

@@ -62,7 +62,7 @@ def features(numbers: Sequence[Sequence[int]] | Column) -> NDArray[np.float32]:
         direction,
         *(c, k, c * k, c / k, x_pixels, y_pixels, tap_count, m, n, depth, m * n * groups, depth / (m * n * groups)),
         *(macs, macs / batch, macs * size, x_bytes, y_bytes, w_bytes, moved, moved / batch, macs / moved),
-        *(batch * y_pixels, size * c * tap_count * windows, strides.prod(axis=0), pads.sum(axis=0)),
+        *(batch * groups, batch * y_pixels, size * c * tap_count * windows, strides.prod(axis=0), pads.sum(axis=0)),
         *map(_alignment, (c, k, batch, y_pixels, x[3], n, depth)),
         *(_padded(length, tile) / length for length, tile in ((m, 32), (m, 128), (n, 128), (depth, 32))),
         *(groups * _padded(m, tile) * _padded(n, tile) / tile**2 for tile in (32, 128)),

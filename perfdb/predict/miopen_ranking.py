@@ -60,16 +60,27 @@ class Ranker:
         }
 
     def rank(self, key: FindKey, workspace_limit_bytes: int | None = None) -> Ranking:
-        its_traits, row = traits(key), features([key_numbers(key)])
-        places, rejected = {}, {}
+        return self.rank_all([key], workspace_limit_bytes)[0]
+
+    def rank_all(self, keys: Sequence[FindKey], workspace_limit_bytes: int | None = None) -> list[Ranking]:
+        table, all_traits = features([key_numbers(key) for key in keys]), list(map(traits, keys))
+        places: list[dict[str, tuple[bool, float]]] = [{} for _ in keys]
+        rejected: list[dict[str, str]] = [{} for _ in keys]
         for name, (standing, presence) in self._trees.items():
-            if reason := self._objection(name, key, its_traits, workspace_limit_bytes):
-                rejected[name] = reason
-            else:
-                unlikely = presence.predict(row)[0] < _LIKELY and not is_naive(name)
-                places[name] = unlikely, standing.score(row)
-        unfamiliar = [trait for trait in its_traits if trait not in self._traits]
-        return Ranking(sorted(places, key=places.__getitem__), rejected, unfamiliar)
+            rows = []
+            for row, (key, its_traits) in enumerate(zip(keys, all_traits, strict=True)):
+                if reason := self._objection(name, key, its_traits, workspace_limit_bytes):
+                    rejected[row][name] = reason
+                else:
+                    rows.append(row)
+            if rows:
+                own = table[rows]
+                for row, chance, score in zip(rows, presence.predict(own), standing.scores(own), strict=True):
+                    places[row][name] = bool(chance < _LIKELY) and not is_naive(name), score
+        return [
+            Ranking(sorted(place, key=place.__getitem__), reasons, [it for it in its_traits if it not in self._traits])
+            for place, reasons, its_traits in zip(places, rejected, all_traits, strict=True)
+        ]
 
     def _objection(self, name: str, key: FindKey, its_traits: list[str], limit_bytes: int | None) -> str | None:
         solver = self._solvers[name]
@@ -91,7 +102,7 @@ class Ranker:
 class RankingLearner:
     """A subject's topic is the direction's letter in MIOpen's keys."""
 
-    name = "miopen-ranking-2"
+    name = "miopen-ranking-3"
 
     def subjects(self, connection: sa.Connection) -> dict[Subject, DataState]:
         by_device = defaultdict(list)
