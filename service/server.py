@@ -92,6 +92,7 @@ def private_service(context: Context) -> Iterator[httpx.Client]:
         listener.listen()
         server = _Server(context)
         thread = threading.Thread(target=server.run, args=([listener],), name="private service", daemon=True)
+        gc.freeze()
         thread.start()
         try:
             transport = httpx.HTTPTransport(uds=path, verify=False)  # there is no TLS, so skip loading certificates

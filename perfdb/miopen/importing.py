@@ -15,7 +15,7 @@ from hipfind.perfdb import rows
 from hipfind.perfdb.database import Database, insert, tick
 from hipfind.perfdb.miopen import sqlite_db, tables
 from hipfind.perfdb.miopen.facets import problem_row
-from hipfind.perfdb.miopen.items import FindItem, fastest
+from hipfind.perfdb.miopen.items import FindItem
 from hipfind.perfdb.miopen.merging import Shelf, imported_files
 from hipfind.perfdb.miopen.names import FileName, MiopenError, device_name, version_name
 from hipfind.perfdb.miopen.text_db import FindRecord, PerfRecord, kind_of, read_text_db
@@ -132,7 +132,7 @@ class _Import:
         """Each record's fastest item, once it is merged with what other files say."""
         files = [file for file in imported_files(connection, self._device) if file.kind == "find"]
         if len(files) == 1:
-            return [fastest(record.items) for record in batch]
+            return [record.winner for record in batch]
         winners = Shelf(connection, files).winners([record.key for record in batch])
         return [winners.get(record.key) for record in batch]
 

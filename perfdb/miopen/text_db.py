@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from hipfind.perfdb.miopen.items import (
     FindItem,
+    fastest,
     names_an_algorithm,
     read_find_items,
     read_perf_items,
@@ -31,7 +32,7 @@ class FindRecord(NamedTuple):
     key: str
     entries: str
     fields: FindKey
-    items: list[FindItem]
+    winner: FindItem | None
 
 
 class PerfRecord(NamedTuple):
@@ -75,9 +76,8 @@ def _record(line: str, kind: Kind) -> tuple[FindRecord | PerfRecord | None, str 
     try:
         if kind == "find":
             fields, (items, fault) = FindKey.read(key), read_find_items(entries)
-            return FindRecord(
-                key, write_find_items(items) if fault else entries, fields, items
-            ) if items else None, fault
+            kept = write_find_items(items) if fault else entries
+            return FindRecord(key, kept, fields, fastest(items)) if items else None, fault
         perf_key = key if PERF_KEY.fullmatch(key) else FindKey.read(key).perf_key
     except ProblemError as error:
         return None, str(error)
