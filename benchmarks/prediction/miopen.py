@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import bz2
 import tempfile
-import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -55,9 +54,7 @@ def score_fold(name: str, lines: list[tuple[FindKey, str]], fold: int) -> Iterat
         learnt.write_text("".join(line for key, line in lines if fold_of_key(key) != fold))
         (device,) = import_file(database, learnt, name).devices
         started = time.process_time()
-        models = {
-            letter: learner.train(database, Subject(device, letter), threading.Event()) for letter in DIRECTION_OF
-        }
+        models = {letter: learner.train(database, Subject(device, letter), lambda: None) for letter in DIRECTION_OF}
         print(f"(trained in {time.process_time() - started:.0f} s of CPU time)")
     for letter, model in models.items():
         held_out = [(key, line) for key, line in lines if key.letter == letter and fold_of_key(key) == fold]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,7 +15,8 @@ from hipfind.kernels.device import Device
 from hipfind.perfdb.database import Database
 from hipfind.perfdb.predict.config_model import ConfigModel, Offer, feature_rows, offer, problem_features
 from hipfind.perfdb.predict.ledger import Ledger
-from hipfind.perfdb.predict.models import DataState, Subject, stop_if
+from hipfind.perfdb.predict.models import DataState, Subject
+from hipfind.perfdb.predict.pace import Checkpoint
 from hipfind.perfdb.predict.trees import fit_trees
 from hipfind.perfdb.store import Store
 from hipfind.solvers.parse import parse_problem
@@ -50,18 +50,18 @@ class ConfigLearner:
         self.ledger.catch_up(connection)
         return self.ledger.states
 
-    def train(self, database: Database, subject: Subject, stopping: threading.Event) -> dict[str, Any]:
+    def train(self, database: Database, subject: Subject, checkpoint: Checkpoint) -> dict[str, Any]:
         store = Store(database)
         device = next(known.device for known in store.devices() if known.key == subject.device_key)
-        return learn(list(self._lessons(store, subject, device, stopping)) if device else [], device)
+        return learn(list(self._lessons(store, subject, device, checkpoint)) if device else [], device)
 
     def load(self, stored: Any) -> ConfigModel:
         return ConfigModel(stored)
 
-    def _lessons(self, store: Store, subject: Subject, device: Device, stopping: threading.Event) -> Iterator[_Lesson]:
+    def _lessons(self, store: Store, subject: Subject, device: Device, checkpoint: Checkpoint) -> Iterator[_Lesson]:
         room = _MOST_TRIALS
         for network_config in self.ledger.latest(subject):
-            stop_if(stopping)
+            checkpoint()
             with suppress(ProblemError):  # stored by a release that reads more
                 lesson = _lesson(store, parse_problem(network_config), subject.device_key, device)
                 if lesson.offers:

@@ -7,13 +7,14 @@ counts for as much as choosing the slower of the two would cost, so the trees sp
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from hipfind.perfdb.predict.pace import Checkpoint
 from hipfind.perfdb.predict.trees import GrowingTrees, Trees, fit_trees, hush
 
 Values = NDArray[np.float64]
@@ -47,7 +48,7 @@ def fit_contests(
     contests: NDArray[np.intp],
     rivals: NDArray[np.intp],
     times: Values,
-    check_stop: Callable[[], None],
+    checkpoint: Checkpoint,
 ) -> dict[int, dict[str, Any]]:
     """Each rival's `Standing`, as plain JSON values.
 
@@ -66,7 +67,7 @@ def fit_contests(
         scores[own] = bases[rival] + trees[rival].grow(slopes[own], curvatures[own])
 
     def finish(rival: int) -> dict[str, Any]:
-        check_stop()
+        checkpoint()
         own = entries[rival]
         targets, settings = (loss.margins[own], _MARGIN_TREES) if few else (np.log(times[own]), _TIME_TREES)
         second_opinion = fit_trees(features[contests[own]], targets, 200, settings)
@@ -74,7 +75,7 @@ def fit_contests(
 
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 4), initializer=hush) as pool:
         for _ in range(rounds):
-            check_stop()
+            checkpoint()
             slopes, curvatures = loss.derivatives(scores)
             list(pool.map(grow, trees))
         return dict(zip(trees, pool.map(finish, trees), strict=True))

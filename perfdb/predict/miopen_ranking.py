@@ -7,10 +7,9 @@ against the other solvers of a record, and others for whether a record holds it 
 from __future__ import annotations
 
 import re
-import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +21,8 @@ from hipfind.perfdb.miopen.items import FindItem, is_naive
 from hipfind.perfdb.miopen.merging import ImportedFile, Shelf, imported_files, merged
 from hipfind.perfdb.predict.contest import Standing, fit_contests
 from hipfind.perfdb.predict.miopen_features import features, key_numbers, traits
-from hipfind.perfdb.predict.models import DataState, Subject, stop_if
+from hipfind.perfdb.predict.models import DataState, Subject
+from hipfind.perfdb.predict.pace import Checkpoint
 from hipfind.perfdb.predict.trees import Trees, fit_trees
 from hipfind.solvers.conv.miopen_key import DIRECTION_OF, FindKey
 
@@ -111,7 +111,7 @@ class RankingLearner:
         states = {device: data_state(files) for device, files in by_device.items()}
         return {Subject(device, it): state for device, state in states.items() if state.size for it in DIRECTION_OF}
 
-    def train(self, database: Database, subject: Subject, stopping: threading.Event) -> dict[str, Any]:
+    def train(self, database: Database, subject: Subject, checkpoint: Checkpoint) -> dict[str, Any]:
         examples = Examples(subject.topic)
         with database.read() as connection:
             shelf = Shelf(connection, imported_files(connection, subject.device_key))
@@ -119,9 +119,9 @@ class RankingLearner:
                 if len(examples) >= _FEW_RECORDS:
                     break
                 for key, timings in shelf.timings(letter=letter):
-                    stop_if(stopping)
+                    checkpoint()
                     examples.add(FindKey.read(key), [each.item for each in merged(timings) if each.item.time_us])
-        return examples.fit(stopping)
+        return examples.fit(checkpoint)
 
     def load(self, stored: Any) -> Ranker:
         return Ranker(stored)
@@ -167,16 +167,16 @@ class Examples:
                 self._solver_traits[item.solver].update(its_traits)
                 self._workspace_bytes[item.solver] = max(self._workspace_bytes[item.solver], item.workspace_bytes)
 
-    def fit(self, stopping: threading.Event) -> dict[str, Any]:
+    def fit(self, checkpoint: Checkpoint) -> dict[str, Any]:
         if not self._own_rows:
             return {"records": 0, "traits": {}, "solvers": {}}
         table = features(self._numbers)
         rows, kernels, times = map(np.array, zip(*self._entries, strict=True))
         kept = np.isin(kernels, np.argsort(-np.bincount(kernels), kind="stable")[:_MOST_SOLVERS])
-        standings = fit_contests(table, rows[kept], kernels[kept], times[kept], partial(stop_if, stopping))
+        standings = fit_contests(table, rows[kept], kernels[kept], times[kept], checkpoint)
         solvers = {}
         for name in sorted(self._rows, key=lambda name: -len(self._rows[name]))[:_MOST_SOLVERS]:
-            stop_if(stopping)
+            checkpoint()
             if standing := standings.get(self._kernel(name)):
                 holding = self._rows[name]
                 solvers[name] = {

@@ -9,12 +9,14 @@ import time
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import sqlalchemy as sa
 
 from hipfind.perfdb.database import Database, upsert
 from hipfind.perfdb.location import StoreError
+from hipfind.perfdb.predict.pace import Checkpoint, Pace, StoppedError
 from hipfind.perfdb.predict.tables import models
 
 M = TypeVar("M")
@@ -42,15 +44,6 @@ class DataState(NamedTuple):
     """It changes whenever the data does."""
 
 
-class StoppedError(Exception):
-    """Training was given up, because the service is closing."""
-
-
-def stop_if(stopping: threading.Event) -> None:
-    if stopping.is_set():
-        raise StoppedError
-
-
 class Learner(Protocol[M_co]):
     name: str
     """Change it when the features or the stored form change: models under another name are never loaded."""
@@ -58,8 +51,8 @@ class Learner(Protocol[M_co]):
     def subjects(self, connection: sa.Connection) -> Mapping[Subject, DataState]:
         """All that there is data on. It is called every few seconds, so it must be quick."""
 
-    def train(self, database: Database, subject: Subject, stopping: threading.Event) -> Any:
-        """A model as plain JSON values. It raises StoppedError soon after `stopping` is set."""
+    def train(self, database: Database, subject: Subject, checkpoint: Checkpoint) -> Any:
+        """A model as plain JSON values."""
 
     def load(self, stored: Any) -> M_co: ...
 
@@ -82,25 +75,38 @@ class Models(Generic[M]):
         self._held: dict[Subject, _Trained[M]] = {}
         self._turns: dict[Subject, threading.Lock] = defaultdict(threading.Lock)
         self._failed: dict[Subject, DataState] = {}
-        self._stopping = threading.Event()
+        self._pace = Pace()
+        self._awaited: list[Subject] = []
         self._thread = threading.Thread(target=self._retrain, name="retraining", daemon=True) if background else None
         if self._thread:
             self._thread.start()
 
     def get(self, subject: Subject, state: DataState) -> M:
         """The model for data that is now in that state. The first caller may have to wait while it is trained."""
-        held = self._held.get(subject) or self._renewed(subject, state, keep_stale=self._thread is not None)
+        held = self._held.get(subject) or self._awaiting(subject, state, keep_stale=self._thread is not None)
         if held.is_due(state) and (not self._thread or state.size >= held.state.size * _GROWTH_TO_WAIT):
-            held = self._renewed(subject, state)
+            held = self._awaiting(subject, state)
         return held.model
 
     def close(self) -> None:
-        self._stopping.set()
+        self._pace.stopping.set()
         if self._thread:
             self._thread.join()
 
+    def _awaiting(self, subject: Subject, state: DataState, keep_stale: bool = False) -> _Trained[M]:
+        self._awaited.append(subject)
+        try:
+            return self._renewed(subject, state, keep_stale)
+        finally:
+            self._awaited.remove(subject)
+
+    def _checkpoint(self, subject: Subject) -> None:
+        if subject not in self._awaited:
+            self._pace.give_way()
+        self._pace.check()
+
     def _retrain(self) -> None:
-        while not self._stopping.wait(_POLL_S):
+        while not self._pace.stopping.wait(_POLL_S):
             for subject, state in self._due():
                 try:
                     self._renewed(subject, state)
@@ -118,7 +124,11 @@ class Models(Generic[M]):
             return  # whoever else uses the perf db reports it
         for subject, state in subjects.items():
             held = self._held.get(subject)
-            if not self._stopping.is_set() and self._failed.get(subject) != state and (not held or held.is_due(state)):
+            if (
+                not self._pace.stopping.is_set()
+                and self._failed.get(subject) != state
+                and (not held or held.is_due(state))
+            ):
                 yield subject, state
 
     def _renewed(self, subject: Subject, state: DataState, keep_stale: bool = False) -> _Trained[M]:
@@ -144,7 +154,7 @@ class Models(Generic[M]):
         return _Trained(self._learner.load(stored), DataState(row.data_size, row.data_mark), row.trained_at)
 
     def _train(self, subject: Subject, state: DataState) -> _Trained[M]:
-        stored, now = self._learner.train(self._database, subject, self._stopping), time.time()
+        stored, now = self._learner.train(self._database, subject, partial(self._checkpoint, subject)), time.time()
         row = {"learner": self._learner.name, **subject._asdict(), "data_size": state.size, "data_mark": state.mark}
         body = zlib.compress(json.dumps(stored).encode(), 3)
         try:

@@ -13,7 +13,7 @@ from hipfind.perfdb.miopen.facets import problem_row
 from hipfind.perfdb.miopen.items import FindItem, read_find_items, read_perf_items, write_find_items, write_perf_items
 from hipfind.perfdb.miopen.names import FileName, base_name, device_name, is_database_name
 from hipfind.perfdb.miopen.sqlite_db import read_sqlite_db, write_sqlite_db
-from hipfind.perfdb.miopen.text_db import MAX_LINE_CHARS, kind_of, read_text_db
+from hipfind.perfdb.miopen.text_db import MAX_LINE_CHARS, FindRecord, kind_of, read_text_db
 from hipfind.perfdb.reading import BadLine
 from hipfind.solvers.conv.miopen_key import FindKey
 from hipfind.solvers.problem import ProblemError
@@ -30,7 +30,11 @@ def read(tmp_path_factory):
     def reading(content, kind=None):
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         found = list(read_text_db(path, kind or kind_of(path)))
-        records = {it.key: getattr(it, "items", it.entries) for it in found if not isinstance(it, BadLine)}
+        records = {
+            it.key: read_find_items(it.entries)[0] if isinstance(it, FindRecord) else it.entries
+            for it in found
+            if not isinstance(it, BadLine)
+        }
         return records, [it for it in found if isinstance(it, BadLine)]
 
     path = tmp_path_factory.mktemp("reading") / "file"
