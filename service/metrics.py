@@ -14,6 +14,7 @@ from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from hipfind.perfdb.predict.pace import Pace
 from hipfind.service.models import Source
 from hipfind.solvers.trial import Outcome
 
@@ -64,6 +65,7 @@ class Observed:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
+        Pace.note_request()
         status, start = 500, time.perf_counter()
 
         async def noting_send(message: Message) -> None:

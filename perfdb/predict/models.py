@@ -9,7 +9,6 @@ import time
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from functools import partial
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import sqlalchemy as sa
@@ -100,8 +99,8 @@ class Models(Generic[M]):
         finally:
             self._awaited.remove(subject)
 
-    def _checkpoint(self, subject: Subject) -> None:
-        if subject not in self._awaited:
+    def _checkpoint(self) -> None:
+        if not self._awaited:
             self._pace.give_way()
         self._pace.check()
 
@@ -154,7 +153,7 @@ class Models(Generic[M]):
         return _Trained(self._learner.load(stored), DataState(row.data_size, row.data_mark), row.trained_at)
 
     def _train(self, subject: Subject, state: DataState) -> _Trained[M]:
-        stored, now = self._learner.train(self._database, subject, partial(self._checkpoint, subject)), time.time()
+        stored, now = self._learner.train(self._database, subject, self._checkpoint), time.time()
         row = {"learner": self._learner.name, **subject._asdict(), "data_size": state.size, "data_mark": state.mark}
         body = zlib.compress(json.dumps(stored).encode(), 3)
         try:

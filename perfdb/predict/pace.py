@@ -9,8 +9,8 @@ from collections.abc import Callable
 Checkpoint = Callable[[], None]
 """Training calls it often. It may pause, or raise StoppedError."""
 
-_SLICE_S, _REST_PER_WORK, _LONGEST_REST_S = 0.02, 9, 2.0
-_BUSY_SHARE = 0.03
+_SLICE_S, _REST_PER_WORK, _LONGEST_REST_S = 0.02, 19, 2.0
+_QUIET_S = 0.5
 
 
 class StoppedError(Exception):
@@ -18,23 +18,26 @@ class StoppedError(Exception):
 
 
 class Pace:
-    """Training is largely Python, and would keep the GIL from the event loop. So it rests while that is busy."""
+    """Training takes the GIL and the cores from requests, so it mostly rests until they have stopped coming."""
+
+    last_request = -_QUIET_S
+    """By the monotonic clock. Like the GIL, it is one for the whole process."""
 
     def __init__(self) -> None:
         self.stopping = threading.Event()
-        self._loop_clock = time.pthread_getcpuclockid(threading.main_thread().ident or 0)
-        self._resumed = self._clocks()
+        self._resumed = time.monotonic()
+
+    @classmethod
+    def note_request(cls) -> None:
+        cls.last_request = time.monotonic()
 
     def check(self) -> None:
         if self.stopping.is_set():
             raise StoppedError
 
     def give_way(self) -> None:
-        worked_s, loop_s = (now - then for now, then in zip(self._clocks(), self._resumed, strict=True))
-        if worked_s >= _SLICE_S:
-            if loop_s > _BUSY_SHARE * worked_s:
+        now = time.monotonic()
+        if (worked_s := now - self._resumed) >= _SLICE_S:
+            if now < self.last_request + _QUIET_S:
                 self.stopping.wait(min(_REST_PER_WORK * worked_s, _LONGEST_REST_S))
-            self._resumed = self._clocks()
-
-    def _clocks(self) -> tuple[float, float]:
-        return time.monotonic(), time.clock_gettime(self._loop_clock)
+            self._resumed = time.monotonic()
