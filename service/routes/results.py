@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from typing import Annotated, Literal
 
@@ -78,13 +79,21 @@ class ResultPage(AnswerModel):
 def list_results(query: Annotated[PageQuery, Query()], service: Service) -> ResultPage:
     """The winner for each problem, device and library."""
     selection, parse_error = query.selection()
-    with service.database.read() as connection:
-        found = listing.page(connection, selection, query.sort, query.order, query.limit, query.offset)
-        is_last_page = len(found) < query.limit and (found or not query.offset)
+
+    def count() -> int:
+        with service.database.read() as connection:
+            return listing.count(connection, selection)
+
+    # A search for words scans the whole table for the count and again for the page, so the two run side by side.
+    with ThreadPoolExecutor(1) as pool:
+        total = pool.submit(count)
+        with service.database.read() as connection:
+            found = listing.page(connection, selection, query.sort, query.order, query.limit, query.offset)
+            choices = listing.choices(connection, selection)
         return ResultPage(
-            total=query.offset + len(found) if is_last_page else listing.count(connection, selection),
+            total=total.result(),
             results=found,
-            choices=listing.choices(connection, selection),
+            choices=choices,
             problems=list(selection.network_configs),
             parse_error=parse_error,
         )
