@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import re
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,10 +10,9 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
+from harness.cases import batched_lines, with_larger_batch
 from harness.service import private_service
 from hipfind.client import Client
-
-_BATCH = re.compile(r"( -n | --input |(?:reduce\w*) -D )(\d+)")
 
 
 def main() -> None:
@@ -24,7 +22,7 @@ def main() -> None:
     parser.add_argument("--every", type=int, default=1, help="take only every so many of the suite's lines")
     parser.add_argument("--cache", type=Path, help="a compile cache to start from")
     arguments = parser.parse_args()
-    lines = [line for line in arguments.suite.read_text().splitlines() if _BATCH.search(line)][:: arguments.every]
+    lines = batched_lines(arguments.suite)[:: arguments.every]
     walls_s = []
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -38,7 +36,7 @@ def main() -> None:
                 list(pool.map(find, lines))
             print("find_s  source    compiled  problem", flush=True)
             for line in lines:
-                new_shape = _BATCH.sub(lambda match: f"{match[1]}{int(match[2]) + 1}", line, count=1)
+                new_shape = with_larger_batch(line, 1)
                 cached, started = len(list(cache.rglob("*"))), time.perf_counter()
                 found = find(new_shape)
                 walls_s.append(time.perf_counter() - started)

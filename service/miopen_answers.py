@@ -18,7 +18,7 @@ from hipfind.perfdb.miopen.names import MiopenError, device_name
 from hipfind.perfdb.miopen.tables import LIBRARY
 from hipfind.perfdb.predict.miopen_ranking import RankingLearner, data_state
 from hipfind.perfdb.predict.models import Models, Subject
-from hipfind.perfdb.predict.siblings import siblings
+from hipfind.perfdb.predict.siblings import siblings, teachers
 from hipfind.service.devices import Devices
 from hipfind.service.models import Answer, Candidate, FindTerms, Rejected
 from hipfind.solvers.conv.miopen_key import FIND_KEY, FindKey
@@ -84,9 +84,7 @@ class MiopenAnswers:
         self, files: list[ImportedFile], device: str, others: list[str], key: FindKey, terms: FindTerms
     ) -> Parts | None:
         states = {name: data_state(file for file in files if file.device == name) for name in (device, *others)}
-        for teacher in sorted(states, key=lambda name: states[name].size < _ENOUGH_RECORDS):
-            if not states[teacher].size:
-                continue
+        for teacher in teachers(device, {name: state.size for name, state in states.items()}, _ENOUGH_RECORDS):
             ranker = self.models.get(Subject(teacher, key.letter), states[teacher])
             solvers, rejected, unfamiliar = ranker.rank(key, terms.workspace_limit_bytes)
             if solvers:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar, Generic, TypeVar
 
@@ -74,6 +74,11 @@ class Solver(ABC, Generic[P]):
 
     def _configs_in(self, problem: P, device: Device, space: Space) -> Iterator[Config]:
         return (config for config in points(space) if self.prune(problem, device, config) is None)
+
+    def _best_in_each(self, problem: P, device: Device, parts: Iterable[Space]) -> list[Config]:
+        """The lowest estimate in each of those parts of the space that has a config."""
+        lists = filter(None, (list(self._configs_in(problem, device, part)) for part in parts))
+        return [min(configs, key=lambda config: self.estimate_us(problem, device, config)) for configs in lists]
 
     def accepts(self, problem: P, device: Device, config: Config) -> bool:
         """Whether a config from elsewhere (the perf db, another problem) is one of this problem's."""

@@ -11,6 +11,7 @@ from hipfind.solvers.problem import Problem
 from hipfind.solvers.workload import read_workload
 
 _FAMILY = re.compile(r"^\s*#\s*family:\s*(\S+).*$", re.MULTILINE)
+_BATCH = re.compile(r"( -n | --input |reduce\w* -D )(\d+)")
 _OUTPUT_LAYOUT = re.compile(r"\s(?:--out_layout|-O)\s+(ND?HWC)\b")
 _OTHER_LAYOUT = re.compile(r"\s(?:--in_layout|--fil_layout|-I|-f)\s")
 
@@ -34,6 +35,15 @@ def read_cases(file: Path, all_nhwc: bool) -> list[Case]:
             if skipped.kind == "unreadable":
                 print(f"{file}: skipped {skipped.text!r}: {skipped.reason}", file=sys.stderr)
     return cases
+
+
+def batched_lines(file: Path) -> list[str]:
+    """The driver lines that `with_larger_batch` can change."""
+    return [line for line in file.read_text().splitlines() if _BATCH.search(line)]
+
+
+def with_larger_batch(line: str, more: int) -> str:
+    return _BATCH.sub(lambda match: f"{match[1]}{int(match[2]) + more}", line, count=1)
 
 
 def _all_nhwc(line: str) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import re
 import shutil
 import sys
 import tempfile
@@ -14,9 +13,8 @@ from statistics import median, quantiles
 import httpx
 
 sys.path.append(str(Path(__file__).parents[1]))
+from harness.cases import batched_lines, with_larger_batch
 from harness.service import private_service
-
-_BATCH = re.compile(r"( -n | --input |reduce\w* -D )(\d+)")
 
 
 def main() -> None:
@@ -26,7 +24,7 @@ def main() -> None:
     parser.add_argument("--library", default="hipfind")
     parser.add_argument("--problems", type=Path, default=Path(__file__).parents[1] / "suite.txt")
     arguments = parser.parse_args()
-    lines = [line for line in arguments.problems.read_text().splitlines() if _BATCH.search(line)]
+    lines = batched_lines(arguments.problems)
     lines = [line for line in lines if arguments.library == "hipfind" or " conv" in f" {line}"]
     terms = {"device": arguments.device, "library": arguments.library, "mode": "fast"}
     with tempfile.TemporaryDirectory() as name:
@@ -40,7 +38,7 @@ def main() -> None:
             def times_ms(more: int) -> list[float]:
                 times = []
                 for line in lines:
-                    problem = _BATCH.sub(lambda match: f"{match[1]}{int(match[2]) + more}", line, count=1)
+                    problem = with_larger_batch(line, more)
                     started = time.perf_counter()
                     answer = http.post("/v1/find", json={"problem": problem, **terms})
                     if answer.raise_for_status().json()["source"] == "predicted":

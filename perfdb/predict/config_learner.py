@@ -53,7 +53,7 @@ class ConfigLearner:
     def train(self, database: Database, subject: Subject, checkpoint: Checkpoint) -> dict[str, Any]:
         store = Store(database)
         device = next(known.device for known in store.devices() if known.key == subject.device_key)
-        return learn(list(self._lessons(store, subject, device, checkpoint)) if device else [], device)
+        return _learn(list(self._lessons(store, subject, device, checkpoint)) if device else [], device)
 
     def load(self, stored: Any) -> ConfigModel:
         return ConfigModel(stored)
@@ -70,7 +70,7 @@ class ConfigLearner:
                     return
 
 
-def learn(lessons: list[_Lesson], device: Device | None) -> dict[str, Any]:
+def _learn(lessons: list[_Lesson], device: Device | None) -> dict[str, Any]:
     features = [problem_features(lesson.problem) for lesson in lessons]
     offers = [each for lesson in lessons for each in lesson.offers]
     names = {

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import chain
 from math import prod
 
@@ -12,7 +12,6 @@ from hipfind.kernels.device import Device, Matrix
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.invoker import Arg
 from hipfind.solvers.conv.gemm_view import Access, GemmView, gemm_view
-from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.conv.tiling import (
     ACCESS_BYTES,
@@ -109,8 +108,7 @@ class ConvIgemm(Solver[ConvProblem]):
             "repack": space["repack"][-1:],
         }
         parts = usual_tilings({**space, **usual}, view.counts["channel"], (128, 64))
-        lists = filter(None, (list(self._configs_in(problem, device, part)) for part in parts))
-        return [min(configs, key=lambda config: self.estimate_us(problem, device, config)) for configs in lists]
+        return self._best_in_each(problem, device, parts)
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
         launch = self._launch(problem, device, config)
@@ -142,7 +140,7 @@ class ConvIgemm(Solver[ConvProblem]):
         return gemm_view(problem.geometry, self.dynamic, repacked)
 
     def _launch(self, problem: ConvProblem, device: Device, config: Config) -> _Launch:
-        return _launch(problem.geometry, self.dynamic, device, tuple(config.items()))
+        return _Launch(self._view(problem, bool(config["repack"])), device, config)
 
     def _repacking_helps(self, problem: ConvProblem, device: Device) -> bool:
         view = self._view(problem, repacked=False)
@@ -285,12 +283,6 @@ class _Launch:
             params[f"{name}_WIDTH"] = access.width
             params[f"{name}_GATHERED"] = access.gathered
         return params
-
-
-@lru_cache(maxsize=64)  # pruning, estimating and planning ask in turn
-def _launch(geometry: Geometry, dynamic: bool, device: Device, settings: tuple[tuple[str, int], ...]) -> _Launch:
-    config = dict(settings)
-    return _Launch(gemm_view(geometry, dynamic, bool(config["repack"])), device, config)
 
 
 def _repack(view: GemmView, packed: Arg) -> Step:

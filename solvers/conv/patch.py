@@ -115,8 +115,7 @@ class ConvPatch(Solver[ConvProblem]):
             "stages": (2,),
         }
         parts = usual_tilings({**space, **usual}, _layout(problem.geometry, 16, 16, 1, 64).written, (128, 256))
-        lists = filter(None, (list(self._configs_in(problem, device, part)) for part in parts))
-        return [min(configs, key=lambda config: self.estimate_us(problem, device, config)) for configs in lists]
+        return self._best_in_each(problem, device, parts)
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
         g, workspace = problem.geometry, Workspace()

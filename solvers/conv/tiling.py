@@ -36,10 +36,10 @@ def line_tiles(lines: int, sizes: Iterable[int]) -> tuple[int, ...]:
     return tuple(size for size, total in padded.items() if total <= 1.34 * min(padded.values()))
 
 
-def usual_tilings(space: Space, lines: int, pixels: tuple[int, ...]) -> Iterator[Space]:
+def usual_tilings(space: Space, lines: int, tiles_m: tuple[int, ...]) -> Iterator[Space]:
     """Parts of a space with the tilings that mostly win: wide tiles that waste few of so many lines."""
     tile_n = min(space["tile_n"], key=lambda size: round_up(lines, size) * (1 + 32 / min(size, 128)) + size / 1024)
-    for tile_m in [size for size in pixels if size in space["tile_m"]] or space["tile_m"][:1]:
+    for tile_m in [size for size in tiles_m if size in space["tile_m"]] or space["tile_m"][:1]:
         waves = 8 if tile_m >= 128 and tile_m * tile_n >= 128 * 128 else 4
         yield {**space, "tile_m": (tile_m,), "tile_n": (tile_n,), "waves": (waves,), "waves_n": (1,)}
 
