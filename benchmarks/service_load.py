@@ -45,7 +45,7 @@ LOOP_CORE, WORK_CORE, WRK_CORE = CORES[0], CORES[-1], CORES[1] if len(CORES) > 2
 BARE = """
 import sys, uvicorn
 from fastapi import FastAPI
-from hipfind.service.models import FindRequest
+from hipfind.engine.models import FindRequest
 
 app = FastAPI()
 

@@ -29,6 +29,7 @@ from harness.cases import Case, read_cases
 from harness.lanes import Lane, Setup, TaskError
 from harness.service import private_service
 from hipfind.kernels.backends import attached
+from hipfind.solvers.operations import driver_command
 
 LIBRARY_OPERATIONS = ("conv", "batchnorm")
 """Those that PyTorch hands to cuDNN or MIOpen, where cudnn.benchmark could matter."""
@@ -119,7 +120,7 @@ class Suite:
         row: dict[str, Any] = {
             "family": case.family,
             "problem": key,
-            "driver_command": problem.driver_command(),
+            "driver_command": driver_command(problem),
             "calls": case.calls,
             "floor_us": max(problem.moved_bytes / self.ceilings["bytes_per_us"], problem.flops / flops_per_us),
             "peers_us": dict(self._earlier.get(key, {})),

@@ -47,6 +47,11 @@ class ScalarArg(_Value):
 Arg = TensorArg | WorkspaceArg | ConstantArg | ScalarArg
 
 
+class WorkspacePart(_Value):
+    workspace_offset: NonNegativeInt
+    size_bytes: PositiveInt
+
+
 class Launch(_Value):
     code: str
     kernel: str
@@ -55,6 +60,9 @@ class Launch(_Value):
     lds_bytes: NonNegativeInt
     """Dynamic LDS."""
     args: tuple[Arg, ...]
+    prepares: WorkspacePart | None = None
+    """Set on a launch that depends on the weights alone: the part of the workspace that it fills, and that no other
+    launch writes. A caller whose weights do not change may run it once (see `constant_weights`)."""
 
 
 class TensorSlot(_Value):

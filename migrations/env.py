@@ -2,7 +2,7 @@
 
 from alembic import context
 
-from hipfind.perfdb.schema import metadata
+from hipfind.perfdb.db.schema import metadata
 
 context.configure(
     connection=context.config.attributes["connection"],

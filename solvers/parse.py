@@ -11,10 +11,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from hipfind.solvers.conv.miopen_key import FIND_KEY, FindKey
-from hipfind.solvers.driver_line import DriverLine
-from hipfind.solvers.operations import problem_class, problem_class_for_base
+from hipfind.solvers.operations import problem_class, read_driver_line
 from hipfind.solvers.problem import Problem, ProblemError
-from hipfind.solvers.spelling import MAX_ELEMENTS, shown
+from hipfind.solvers.spelling.driver_line import DriverLine
+from hipfind.solvers.spelling.values import MAX_ELEMENTS, shown
 
 Spelling = str | Mapping[str, Any]
 
@@ -65,8 +65,7 @@ def _from_text(text: str) -> list[Problem]:
         return [problem_class(match[1]).from_network_config(text)]
     if FIND_KEY.fullmatch(text):
         return [FindKey.read(text).problem()]
-    line = DriverLine.read(text)
-    return problem_class_for_base(line.base).from_driver_line(line)
+    return read_driver_line(DriverLine.read(text))
 
 
 def _from_json(value: object) -> Problem:

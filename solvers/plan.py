@@ -17,8 +17,12 @@ from hipfind.kernels.invoker import (
     TensorArg,
     TensorSlot,
     WorkspaceArg,
+    WorkspacePart,
 )
 from hipfind.solvers.problem import Problem
+
+ACCESS_BYTES = 16
+"""The widest load or store of one thread, on every GPU."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,8 @@ class Step:
     threads: int
     args: Sequence[Arg]
     lds_bytes: int = 0
+    prepares: WorkspacePart | None = None
+    """For a launch that reads only the weights: the part of the workspace that it fills for the other launches."""
 
     @property
     def grid_xyz(self) -> tuple[int, int, int]:
@@ -42,7 +48,7 @@ class Step:
 class Plan:
     steps: Sequence[Step]
     workspace_bytes: int = 0
-    alignment_bytes: int = 16
+    alignment_bytes: int = ACCESS_BYTES
     """The widest access that the kernels make to the caller's tensors."""
     deterministic: bool = True
     """Whether the same inputs always give the same bits."""
@@ -80,6 +86,7 @@ class Plan:
                     block=(step.threads, 1, 1),
                     lds_bytes=step.lds_bytes,
                     args=tuple(step.args),
+                    prepares=step.prepares,
                 )
                 for step in self.steps
             ),

@@ -4,16 +4,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.errors import HipfindError
 from hipfind.kernels.invoker import Access
 from hipfind.kernels.tensor import Tensor
-
-if TYPE_CHECKING:
-    from hipfind.solvers.driver_line import DriverLine
-    from hipfind.solvers.reference import Reference
 
 
 class ProblemError(HipfindError, ValueError):
@@ -29,14 +25,9 @@ class Problem(ABC):
     """One operation in one direction. Subclasses are frozen dataclasses that raise ProblemError when invalid."""
 
     operation: ClassVar[str]
-    """conv, batchnorm, pooling or reduce: the JSON spelling's `operation`, and how each network config starts."""
+    """The JSON spelling's `operation`, and how each network config starts."""
 
     direction: str
-
-    @classmethod
-    @abstractmethod
-    def from_driver_line(cls, line: DriverLine) -> list[Self]:
-        """One problem for each direction that the line names."""
 
     @classmethod
     @abstractmethod
@@ -53,14 +44,6 @@ class Problem(ABC):
 
     @abstractmethod
     def to_json(self) -> dict[str, Any]: ...
-
-    @abstractmethod
-    def driver_command(self) -> str | None:
-        """The MIOpenDriver line, or None where no line can express the problem."""
-
-    @abstractmethod
-    def miopen_key(self) -> str | None:
-        """MIOpen's key for the problem. It loses information, so it is an alias only."""
 
     @property
     @abstractmethod
@@ -84,8 +67,15 @@ class Problem(ABC):
         Problems that are near by these tend to share their best configs.
         """
 
-    @abstractmethod
-    def reference(self) -> Reference: ...
+    @property
+    def is_fused(self) -> bool:
+        """Whether it adds element-wise steps, such as an activation. A solver must opt in to such problems."""
+        return False
+
+    @property
+    def bare(self) -> Problem:
+        """The problem without its element-wise steps. A fused problem starts from this one's best configs."""
+        return self
 
     def unsupported(self) -> str | None:
         """Why no solver can take this valid problem (its type, say), or None."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,7 +33,7 @@ def all_solvers() -> list[Solver[Any]]:
 
 def examples(operation: str) -> tuple[str, ...]:
     """Small, awkward problem spellings which between them reach every built-in solver of an operation."""
-    return tuple(importlib.import_module(f"hipfind.solvers.{operation}.examples").EXAMPLES)
+    return tuple(OPERATIONS[operation].examples)
 
 
 @contextmanager
@@ -52,7 +51,7 @@ def registered(*solvers: Solver[Any]) -> Iterator[None]:
 @cache
 def _solvers(operation: str) -> dict[str, Solver[Any]]:
     solvers: dict[str, Solver[Any]] = {}
-    built_in = importlib.import_module(f"hipfind.solvers.{operation}.solvers").SOLVERS
+    built_in = OPERATIONS[operation].solvers
     for solver in (*built_in, *(plug_in for plug_in in _plug_ins() if plug_in.operation == operation)):
         if solvers.setdefault(solver.id, solver) is not solver:
             _log.warning("%s is left out: another solver has the id %s", type(solver).__qualname__, solver.id)

@@ -37,6 +37,16 @@ class Solver(ABC, Generic[P]):
     """Whether shapes are run-time arguments, so that a new shape compiles nothing."""
     files: Sequence[Path]
     """The kernel files that its plans use."""
+    takes_fused: bool = False
+    """Whether it computes the element-wise steps of a fused problem. Without this it is never handed one."""
+    examples: Sequence[str] = ()
+    """Small problems that it applies to, in any spelling, for `hipfind selftest`."""
+
+    def why_inapplicable(self, problem: P, device: Device) -> str | None:
+        """What callers ask: `reject`, after the check that a fused problem goes only to a solver that takes one."""
+        if problem.is_fused and not self.takes_fused:
+            return "it does not take fused problems"
+        return self.reject(problem, device)
 
     def reject(self, problem: P, device: Device) -> str | None:
         """Why the solver does not apply, or None."""
@@ -82,7 +92,7 @@ class Solver(ABC, Generic[P]):
 
     def accepts(self, problem: P, device: Device, config: Config) -> bool:
         """Whether a config from elsewhere (the perf db, another problem) is one of this problem's."""
-        if self.reject(problem, device) is not None:
+        if self.why_inapplicable(problem, device) is not None:
             return False
         space = self.space(problem, device)
         inside = config.keys() == space.keys() and all(config[name] in values for name, values in space.items())

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hipfind.solvers.problem import Problem
-from hipfind.solvers.workload import read_workload
+from hipfind.solvers.spelling.workload import read_workload
 
 _FAMILY = re.compile(r"^\s*#\s*family:\s*(\S+).*$", re.MULTILINE)
 _BATCH = re.compile(r"( -n | --input |reduce\w* -D )(\d+)")

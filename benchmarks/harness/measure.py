@@ -16,10 +16,11 @@ from harness.lanes import Setup
 from hipfind.client import Client
 from hipfind.kernels.backends import open_device
 from hipfind.kernels.dtypes import DType
+from hipfind.solvers.common.baseline import Peer
 from hipfind.solvers.find.runner import exclusive
+from hipfind.solvers.operations import operation_of
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.problem import Problem
-from peers import Peer, peer_for
 
 FLUSH_BYTES = 512 * 2**20
 """Twice the largest last-level cache of a supported GPU."""
@@ -147,7 +148,7 @@ class Bench:
             else:
                 memory.view(torch.uint8).zero_()
             tensors[name] = memory.as_strided(tensor.lengths, tensor.strides)
-        return tensors, peer_for(problem, tensors)
+        return tensors, operation_of(problem).baseline(problem, tensors)
 
     def winners(self, key: str, url: str, invokers: Mapping[str, Any], time_eager: bool) -> dict[str, Any]:
         """Checks each invoker against eager PyTorch and times it, and eager PyTorch too if asked."""

@@ -25,7 +25,7 @@ from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.registry import solver_for
 
 if TYPE_CHECKING:
-    from hipfind.service.context import Context
+    from hipfind.engine.context import Context
 
 Line = dict[str, Any]
 
@@ -49,8 +49,8 @@ def main() -> None:
 
 
 def read_results(path: Path) -> list[Line]:
-    from hipfind.perfdb.database import Database
-    from hipfind.perfdb.exchange import export_results
+    from hipfind.perfdb.db.database import Database
+    from hipfind.perfdb.transfer.exchange import export_results
 
     if ".jsonl" in path.suffixes:
         return load(path)
@@ -60,9 +60,9 @@ def read_results(path: Path) -> list[Line]:
 
 def predict(results: list[Line], device: str | None) -> Iterator[Line]:
     """Only tuned problems are scored: a plain find's winner is no measure of the tuned speed."""
-    from hipfind.perfdb.exchange import import_results
-    from hipfind.service.context import Context
-    from hipfind.service.settings import NO_DEVICE, Settings
+    from hipfind.engine.context import Context
+    from hipfind.engine.settings import NO_DEVICE, Settings
+    from hipfind.perfdb.transfer.exchange import import_results
 
     devices = [
         line["device"] for line in results if line["type"] == "trial" and line["device"].startswith(device or "")

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from folds import FOLDS, fold_of_key
 
-from hipfind.perfdb.database import Database
+from hipfind.perfdb.db.database import Database
 from hipfind.perfdb.miopen.importing import import_file
 from hipfind.perfdb.miopen.items import read_find_items
 from hipfind.perfdb.predict.miopen_ranking import RankingLearner

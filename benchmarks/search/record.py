@@ -13,9 +13,9 @@ from recording import TIMINGS, Recording, read, write
 from hipfind.kernels.device import Device
 from hipfind.solvers.find import Candidate, Finder, FindOptions
 from hipfind.solvers.find.candidates import candidate
+from hipfind.solvers.find.selftest import Check
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.registry import solver_for
-from hipfind.solvers.selftest import Check
 
 _NHWC = "--in_layout NHWC --fil_layout NHWC --out_layout NHWC -F 1"
 # The dynamic solvers come first: their problems share their compiles.

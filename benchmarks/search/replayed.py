@@ -11,12 +11,12 @@ from hipfind.kernels.device import Device, nvidia_target
 from hipfind.solvers.find import Candidate, FindOptions, Hint
 from hipfind.solvers.find.course import Course
 from hipfind.solvers.find.measure import Compiles, Meter
+from hipfind.solvers.find.trial import Outcome, Trial
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.plan import Plan
 from hipfind.solvers.problem import Problem
 from hipfind.solvers.registry import registered
 from hipfind.solvers.solver import Config, Solver, Space
-from hipfind.solvers.trial import Outcome, Trial
 
 
 class _RecordedSolver(Solver[Problem]):

@@ -8,8 +8,8 @@ from functools import lru_cache
 import sqlalchemy as sa
 from pydantic import BaseModel, ConfigDict
 
-from hipfind.perfdb.records import EFFORTS
-from hipfind.perfdb.tables import OWN_LIBRARY, devices, problems, results
+from hipfind.perfdb.db.tables import OWN_LIBRARY, devices, problems, results
+from hipfind.perfdb.results.records import EFFORTS
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.problem import Problem, ProblemError
 

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 import sqlalchemy as sa
 
-from hipfind.perfdb.tables import CENSUS_COLUMNS, clock, devices, results
+from hipfind.perfdb.db.tables import CENSUS_COLUMNS, clock, devices, results
 
 
 class Cell(NamedTuple):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
-from hipfind.solvers.trial import Trial
+from hipfind.solvers.find.trial import Trial
 
 LEAST_TRIALS = 8
 _RIDGE = 0.3

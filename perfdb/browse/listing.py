@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from pydantic import BaseModel, ConfigDict
 
 from hipfind.perfdb.browse.census import Cell, census
-from hipfind.perfdb.tables import devices, problems, results
+from hipfind.perfdb.db.tables import devices, problems, results
 
 FACETS = ("operation", "direction", "device", "dtype", "layout", "solver", "library", "effort")
 Sort = Literal["updated", "time", "rate", "flops", "workspace", "solver"]

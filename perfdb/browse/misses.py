@@ -5,7 +5,7 @@ from __future__ import annotations
 import sqlalchemy as sa
 from pydantic import BaseModel, ConfigDict
 
-from hipfind.perfdb.tables import OWN_LIBRARY, demand, devices, problems, results
+from hipfind.perfdb.db.tables import OWN_LIBRARY, demand, devices, problems, results
 
 
 class Miss(BaseModel):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from hipfind.perfdb.database import Database
+from hipfind.perfdb.db.database import Database
 from hipfind.perfdb.jobs.records import ACTIVE, JobTerms, Task
 from hipfind.perfdb.jobs.store import TERMS
 from hipfind.perfdb.jobs.tables import jobs, tasks

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from hipfind.kernels.device import Device
-from hipfind.perfdb.database import Database, upsert
+from hipfind.perfdb.db.database import Database, upsert
 from hipfind.perfdb.jobs.tables import workers
-from hipfind.perfdb.rows import read_device
+from hipfind.perfdb.results.rows import read_device
 
 DEAD_AFTER_S = 10.0
 

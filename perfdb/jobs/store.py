@@ -11,11 +11,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from hipfind.perfdb.database import Database
+from hipfind.perfdb.db.database import Database
 from hipfind.perfdb.jobs.records import ACTIVE, Job, JobDetails, JobState, JobTerms, Task
 from hipfind.perfdb.jobs.tables import jobs, tasks
 from hipfind.solvers.find import Effort
-from hipfind.solvers.workload import Workload
+from hipfind.solvers.spelling.workload import Workload
 
 TERMS = sa.select(*jobs.c[tuple(JobTerms.model_fields)])
 _LISTED_FAILURES = 1000

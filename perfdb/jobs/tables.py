@@ -2,7 +2,7 @@
 
 from sqlalchemy import JSON, BigInteger, Column, Double, ForeignKey, Index, Integer, Table, Text
 
-from hipfind.perfdb.tables import metadata
+from hipfind.perfdb.db.tables import metadata
 
 jobs = Table(
     "jobs",

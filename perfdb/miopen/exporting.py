@@ -9,14 +9,15 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from hipfind.perfdb import tables
-from hipfind.perfdb.database import Database
+from hipfind.perfdb.db import tables
+from hipfind.perfdb.db.database import Database
 from hipfind.perfdb.miopen.items import write_perf_items
 from hipfind.perfdb.miopen.lookup import shelf_of
 from hipfind.perfdb.miopen.merging import Shelf, Timing, merged, preferred, tuning_for
 from hipfind.perfdb.miopen.names import Backend, base_name, device_name, version_name, version_number
 from hipfind.perfdb.miopen.sqlite_db import SCHEMA_VERSION, write_sqlite_db
 from hipfind.solvers.conv.miopen_key import FIND_KEY, FindKey
+from hipfind.solvers.operations import miopen_key
 from hipfind.solvers.parse import parse_problem
 
 MAX_WARNINGS = 100
@@ -135,7 +136,7 @@ def _problems_sharing_a_key(connection: sa.Connection, shelf: Shelf, device: str
     query = sa.select(problems.c.network_config).where(problems.c.id.in_(used), problems.c.operation == "conv")
     by_key = defaultdict(list)
     for network_config in connection.scalars(query.order_by(problems.c.network_config)).all():
-        by_key[parse_problem(network_config).miopen_key()].append(network_config)
+        by_key[miopen_key(parse_problem(network_config))].append(network_config)
     for key, configs in by_key.items():
         if key and len(configs) > 1 and list(shelf.timings([key])):
             yield f"the find-db key {key} merges {' and '.join(configs)}: they share one record"

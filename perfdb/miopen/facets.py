@@ -7,11 +7,11 @@ from functools import lru_cache
 from math import prod
 from typing import Any
 
-from hipfind.perfdb import rows
+from hipfind.perfdb.results import rows
 from hipfind.solvers.conv.geometry import output_length
 from hipfind.solvers.conv.miopen_key import DIRECTION_OF, FindKey
 from hipfind.solvers.problem import ProblemError
-from hipfind.solvers.spelling import MAX_ELEMENTS, joined
+from hipfind.solvers.spelling.values import MAX_ELEMENTS, joined
 
 _Sizes = tuple[int, ...]
 _USUAL_LAYOUTS = {

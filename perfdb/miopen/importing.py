@@ -11,16 +11,16 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from hipfind.perfdb import rows
-from hipfind.perfdb.database import Database, insert, tick
+from hipfind.perfdb.db.database import Database, insert, tick
+from hipfind.perfdb.db.tables import problems, results
 from hipfind.perfdb.miopen import sqlite_db, tables
 from hipfind.perfdb.miopen.facets import problem_row
 from hipfind.perfdb.miopen.items import FindItem
 from hipfind.perfdb.miopen.merging import Shelf, imported_files
 from hipfind.perfdb.miopen.names import FileName, MiopenError, device_name, version_name
 from hipfind.perfdb.miopen.text_db import FindRecord, PerfRecord, kind_of, read_text_db
-from hipfind.perfdb.reading import BadLine, ImportReport
-from hipfind.perfdb.tables import problems, results
+from hipfind.perfdb.results import rows
+from hipfind.perfdb.transfer.reading import BadLine, ImportReport
 
 _BATCH = 4000
 """Records per transaction, so that a find never waits long for its turn to write."""

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from hipfind.solvers.spelling import shown
+from hipfind.solvers.spelling.values import shown
 
 _ALGORITHM = "miopenConvolution(?:Fwd|BwdData|BwdWeights)Algo[A-Za-z]{1,30}"
 _SOLVER = r"[^:;,\x00-\x1f\ufffd]{1,200}"

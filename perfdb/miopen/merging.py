@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from hipfind.perfdb.db.tables import devices
 from hipfind.perfdb.miopen import tables
 from hipfind.perfdb.miopen.items import FindItem, fastest, read_find_items, read_perf_items
 from hipfind.perfdb.miopen.names import Kind
-from hipfind.perfdb.rows import in_parts
-from hipfind.perfdb.tables import devices
+from hipfind.perfdb.results.rows import in_parts
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import re
 from typing import Literal, NamedTuple
 
 from hipfind.kernels.errors import HipfindError
-from hipfind.solvers.spelling import shown
+from hipfind.solvers.spelling.values import shown
 
 Kind = Literal["find", "perf"]
 Backend = Literal["HIP", "OpenCL"]

@@ -11,7 +11,7 @@ from pathlib import Path
 from hipfind.perfdb.miopen.items import read_perf_items, write_perf_items
 from hipfind.perfdb.miopen.names import MiopenError, device_name
 from hipfind.perfdb.miopen.text_db import MAX_LINE_CHARS, PerfRecord
-from hipfind.perfdb.reading import BadLine
+from hipfind.perfdb.transfer.reading import BadLine
 from hipfind.solvers.conv.miopen_key import PERF_KEY
 
 _MAGIC = b"SQLite format 3\0"

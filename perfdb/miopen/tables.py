@@ -4,7 +4,7 @@ from typing import Final
 
 from sqlalchemy import BigInteger, Boolean, Column, Double, ForeignKey, Index, Table, Text, UniqueConstraint
 
-from hipfind.perfdb.tables import RowId, metadata
+from hipfind.perfdb.db.tables import RowId, metadata
 
 LIBRARY: Final = "miopen"
 

@@ -18,7 +18,7 @@ from hipfind.perfdb.miopen.items import (
     write_perf_items,
 )
 from hipfind.perfdb.miopen.names import Kind
-from hipfind.perfdb.reading import BadLine, numbered_lines
+from hipfind.perfdb.transfer.reading import BadLine, numbered_lines
 from hipfind.solvers.conv.miopen_key import PERF_KEY, FindKey
 from hipfind.solvers.problem import ProblemError
 

@@ -12,13 +12,13 @@ import sqlalchemy as sa
 from numpy.typing import NDArray
 
 from hipfind.kernels.device import Device
-from hipfind.perfdb.database import Database
+from hipfind.perfdb.db.database import Database
 from hipfind.perfdb.predict.config_model import ConfigModel, Offer, feature_rows, offer, problem_features
 from hipfind.perfdb.predict.ledger import Ledger
 from hipfind.perfdb.predict.models import DataState, Subject
 from hipfind.perfdb.predict.pace import Checkpoint
 from hipfind.perfdb.predict.trees import fit_trees
-from hipfind.perfdb.store import Store
+from hipfind.perfdb.results.store import Store
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.problem import Problem, ProblemError
 from hipfind.solvers.registry import solver_for

@@ -124,7 +124,7 @@ class ConfigModel:
     ) -> Iterator[Offer]:
         """Its favourites, then what near problems propose. `reasons` gains why a solver does not apply."""
         try:
-            if reason := solver.reject(problem, device):
+            if reason := solver.why_inapplicable(problem, device):
                 reasons[solver.id] = reason
                 return
             favourites = [config for config in solver.favourites(problem, device) if is_trusted(solver, config)]

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from hipfind.perfdb import tables
+from hipfind.perfdb.db import tables
 from hipfind.perfdb.predict.models import DataState, Subject
-from hipfind.perfdb.rows import same_subject
-from hipfind.solvers.trial import Outcome, TrialKey, trial_key
+from hipfind.perfdb.results.rows import same_subject
+from hipfind.solvers.find.trial import Outcome, TrialKey, trial_key
 
 _results, _trials = tables.results, tables.trials
 _WRITTEN = (

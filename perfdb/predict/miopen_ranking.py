@@ -16,7 +16,7 @@ import numpy as np
 import sqlalchemy as sa
 from numpy.typing import ArrayLike, NDArray
 
-from hipfind.perfdb.database import Database
+from hipfind.perfdb.db.database import Database
 from hipfind.perfdb.miopen.items import FindItem, is_naive
 from hipfind.perfdb.miopen.merging import ImportedFile, Shelf, imported_files, merged
 from hipfind.perfdb.predict.contest import Standing, fit_contests

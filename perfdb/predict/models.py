@@ -13,8 +13,8 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import sqlalchemy as sa
 
-from hipfind.perfdb.database import Database, upsert
-from hipfind.perfdb.location import StoreError
+from hipfind.perfdb.db.database import Database, upsert
+from hipfind.perfdb.db.location import StoreError
 from hipfind.perfdb.predict.pace import Checkpoint, Pace, StoppedError
 from hipfind.perfdb.predict.tables import models
 

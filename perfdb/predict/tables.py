@@ -2,7 +2,7 @@
 
 from sqlalchemy import BigInteger, Column, Double, LargeBinary, Table, Text
 
-from hipfind.perfdb.tables import metadata
+from hipfind.perfdb.db.tables import metadata
 
 models = Table(
     "models",

@@ -11,10 +11,10 @@ from typing import Any
 
 import httpx
 
+from hipfind.engine.settings import NO_DEVICE
 from hipfind.kernels.errors import HipfindError
 from hipfind.service.cli.options import Target
 from hipfind.service.logs import start_logging
-from hipfind.service.settings import NO_DEVICE
 
 _DEVICE_NAME = re.compile(r"gfx|sm[0-9]|cpu:[0-9]")
 
@@ -78,8 +78,8 @@ def connect(target: Target) -> Iterator[Api]:
                 raise HipfindError(f"--url or --token cannot be used: {error}") from None
             yield Api(stack.enter_context(client))
         else:
-            from hipfind.service.context import Context
-            from hipfind.service.server import private_service
+            from hipfind.engine.context import Context
+            from hipfind.service.http.server import private_service
 
             settings = target.settings
             if settings.device != NO_DEVICE and _DEVICE_NAME.match(settings.device):  # a name, and not a selector

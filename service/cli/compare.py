@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
+from hipfind.engine.settings import Limits
 from hipfind.kernels.errors import HipfindError
 from hipfind.service.cli.options import Target, json_option, target_options
 from hipfind.service.cli.output import duration, plain, print_json, print_table
-from hipfind.service.settings import Limits
 
 if TYPE_CHECKING:
-    from hipfind.perfdb.database import Database
+    from hipfind.perfdb.db.database import Database
 
 _DEVICE = re.compile(r"((?:gfx[0-9]|sm[0-9]|cpu)[\w-]*(?::[^@]*)?)(?:@(.+))?", re.IGNORECASE)
 _ALL = 1_000_000
@@ -91,7 +91,7 @@ def _ask(target: Target, old: _Operand, new: _Operand, library: str | None, term
 
 
 def _compare(db: str, old: _Operand, new: _Operand, library: str | None, terms: dict[str, Any]) -> Any:
-    from hipfind.perfdb.diff import Wanted, compare
+    from hipfind.perfdb.transfer.diff import Wanted, compare
 
     with ExitStack() as stack:
         devices = {it.database: it.device for it in (old, new)}
@@ -103,10 +103,10 @@ def _compare(db: str, old: _Operand, new: _Operand, library: str | None, terms: 
 
 def _open(stack: ExitStack, name: str | None, own: str, device: str | None) -> Database:
     """Files that are not a perf db are imported into one that lasts as long as the command."""
-    from hipfind.perfdb.database import Database
-    from hipfind.perfdb.files import import_path
+    from hipfind.perfdb.db.database import Database
     from hipfind.perfdb.miopen.names import FileName
     from hipfind.perfdb.miopen.sqlite_db import is_sqlite
+    from hipfind.perfdb.transfer.files import import_path
     from hipfind.service.cli.sources import sources
 
     if name is None or "://" in name or is_sqlite(Path(name)):

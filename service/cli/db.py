@@ -25,8 +25,8 @@ def backup(file: Path, db: str) -> None:
 
     That of a SQLite perf db is itself one. That of a PostgreSQL perf db is an archive for pg_restore.
     """
-    from hipfind.perfdb.backup import back_up
-    from hipfind.perfdb.database import Database
+    from hipfind.perfdb.db.backup import back_up
+    from hipfind.perfdb.db.database import Database
 
     with Database(db, create=False, upgrade=False) as database:
         back_up(database.url, file)
@@ -38,8 +38,8 @@ def backup(file: Path, db: str) -> None:
 @json_option
 def check(db: str, as_json: bool) -> None:
     """Read the whole perf db and report any damage. It changes nothing."""
-    from hipfind.perfdb import maintenance
-    from hipfind.perfdb.database import Database
+    from hipfind.perfdb.db import maintenance
+    from hipfind.perfdb.db.database import Database
 
     with Database(db, create=False, upgrade=False) as database:
         checked = maintenance.check(database)
@@ -63,8 +63,8 @@ def check(db: str, as_json: bool) -> None:
 @json_option
 def prune(older_than_days: float | None, dry_run: bool, db: str, as_json: bool) -> None:
     """Remove stale trials and unused code objects."""
-    from hipfind.perfdb import maintenance
-    from hipfind.perfdb.database import Database
+    from hipfind.perfdb.db import maintenance
+    from hipfind.perfdb.db.database import Database
 
     with Database(db, create=False) as database:
         pruned = maintenance.prune(database, older_than_days, dry_run)
@@ -82,7 +82,7 @@ def prune(older_than_days: float | None, dry_run: bool, db: str, as_json: bool) 
 def upgrade(db: str) -> None:
     """Bring the perf db to this release's format, after backing it up. Other commands do so unasked."""
     from hipfind.migrations import REVISIONS
-    from hipfind.perfdb.database import Database
+    from hipfind.perfdb.db.database import Database
     from hipfind.service.logs import start_logging
 
     start_logging("warning", "text")

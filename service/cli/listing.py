@@ -48,7 +48,7 @@ def solvers(as_json: bool, target: Target) -> None:
         with connect(target) as api:
             answer = api.get("/v1/solvers")
     else:  # no perf db is needed, so none is made
-        from hipfind.service.routes import system
+        from hipfind.service.http.routes import system
 
         answer = system.solvers().model_dump()
     if as_json:

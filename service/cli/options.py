@@ -11,7 +11,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from hipfind.service.settings import NO_DEVICE, Settings
+from hipfind.engine.settings import NO_DEVICE, Settings
 
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]

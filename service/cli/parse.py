@@ -6,10 +6,10 @@ from typing import IO
 
 import click
 
+from hipfind.engine.settings import Limits
 from hipfind.kernels.errors import HipfindError
 from hipfind.service.cli.options import Target, json_option, target_options
 from hipfind.service.cli.output import plain, print_json
-from hipfind.service.settings import Limits
 
 
 @click.command()
@@ -22,8 +22,8 @@ def parse(file: IO[bytes], as_json: bool, target: Target) -> None:
     FILE is a log or a list of problems in any spelling, or - for standard input. Lines that cannot be read are
     reported by number, and do not stop the rest. It needs no perf db and no service.
     """
-    from hipfind.service.parsing import spellings
-    from hipfind.solvers.workload import read_workload
+    from hipfind.engine.parsing import spellings
+    from hipfind.solvers.spelling.workload import read_workload
 
     workload = read_workload(file, Limits.max_job_problems)
     if not workload.entries:

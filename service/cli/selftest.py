@@ -38,8 +38,8 @@ def selftest(
     from rich.progress import track
 
     from hipfind.kernels.cache import CodeCache
-    from hipfind.solvers import selftest as engine
     from hipfind.solvers.find import Finder
+    from hipfind.solvers.find import selftest as engine
 
     wanted = engine.chosen_solvers(operations, solvers)
     with Finder(device, CodeCache(cache_dir, cache_bytes), compile_jobs) as finder:

@@ -9,8 +9,8 @@ from typing import Any
 
 import click
 
+from hipfind.engine.settings import DEFAULT_PORT, Limits, Settings
 from hipfind.service.cli.options import Decorator, db_option, device_options, log_options, options, setting
-from hipfind.service.settings import DEFAULT_PORT, Limits, Settings
 
 
 class _List(click.types.StringParamType):
@@ -47,7 +47,7 @@ _limit_options = options(
 @_limit_options
 def serve(log_level: str, log_format: str, **arguments: Any) -> None:
     """Run the service. With --device none it measures only through workers."""
-    from hipfind.service import server
+    from hipfind.service.http import server
     from hipfind.service.logs import start_logging
 
     start_logging(log_level, log_format)

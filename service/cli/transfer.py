@@ -156,7 +156,7 @@ def export_results(file: Path, device: str | None, force: bool, target: Target) 
 @target_options()
 def merge(others: Sequence[str], as_json: bool, target: Target) -> None:
     """Add hipfind's own results from other perf dbs. Of two measurements of one config, the later is kept."""
-    from hipfind.perfdb.location import database_url, shown_url
+    from hipfind.perfdb.db.location import database_url, shown_url
     from hipfind.service.cli.api import connect
 
     reports = []
@@ -171,7 +171,7 @@ def merge(others: Sequence[str], as_json: bool, target: Target) -> None:
 @contextmanager
 def _download(target: Target, route: str, **params: str | None) -> Iterator[IO[bytes]]:
     """The whole answer, so that a broken connection leaves no half-written file."""
-    from hipfind.perfdb.database import Database
+    from hipfind.perfdb.db.database import Database
     from hipfind.service.cli.api import connect, given
 
     if not target.url:

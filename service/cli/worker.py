@@ -9,8 +9,8 @@ from typing import Any
 
 import click
 
+from hipfind.engine.settings import NO_DEVICE, Settings
 from hipfind.service.cli.options import db_option, device_options, log_options
-from hipfind.service.settings import NO_DEVICE, Settings
 
 
 @click.command()
@@ -22,7 +22,7 @@ def worker(log_level: str, log_format: str, **arguments: Any) -> None:
 
     Run one for each GPU. Stopping or losing one loses no work.
     """
-    from hipfind.service.context import Context
+    from hipfind.engine.context import Context
     from hipfind.service.logs import start_logging
 
     if arguments["device"] == NO_DEVICE:

@@ -9,9 +9,10 @@ from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import click
 
+from hipfind.engine.settings import Limits
 from hipfind.kernels.errors import HipfindError
 from hipfind.service.cli.output import plain
-from hipfind.service.settings import Limits
+from hipfind.solvers.operations import driver_command
 
 if TYPE_CHECKING:
     from hipfind.solvers.problem import Problem
@@ -32,12 +33,12 @@ def file_name(file: IO[bytes]) -> str:
 
 def spelled(problem: Problem) -> str:
     """Where several layouts fit a convolution, MIOpen's key holds the stated one, and a network config does not."""
-    return (getattr(problem, "stated_layout", None) and problem.driver_command()) or problem.network_config
+    return (getattr(problem, "stated_layout", None) and driver_command(problem)) or problem.network_config
 
 
 def read_files(files: Sequence[IO[bytes]]) -> Workloads:
     """Tells on standard error what was skipped. Raises if no file holds a problem."""
-    from hipfind.solvers.workload import read_workload
+    from hipfind.solvers.spelling.workload import read_workload
 
     places: dict[str, tuple[str, int]] = {}
     counts: Counter[str] = Counter()

@@ -8,23 +8,23 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from hipfind.engine.context import Context
+from hipfind.engine.models import AnswerModel, Candidate, Rejected
+from hipfind.engine.parsing import spellings
 from hipfind.kernels.device import Device
 from hipfind.perfdb.browse import listing
 from hipfind.perfdb.browse.ceilings import Ceilings, ceilings, traffic_bytes
 from hipfind.perfdb.browse.importance import Parameter, importance
 from hipfind.perfdb.browse.listing import Result, Selection
+from hipfind.perfdb.db.tables import OWN_LIBRARY
 from hipfind.perfdb.miopen.lookup import keys_to_try, look_up, shelf_of
-from hipfind.perfdb.records import StoredTrial, best_of_each_solver
-from hipfind.perfdb.rows import device_key
-from hipfind.perfdb.tables import OWN_LIBRARY
-from hipfind.service.context import Context
-from hipfind.service.models import AnswerModel, Candidate, Rejected
-from hipfind.service.parsing import spellings
+from hipfind.perfdb.results.records import StoredTrial, best_of_each_solver
+from hipfind.perfdb.results.rows import device_key
 from hipfind.solvers.conv.miopen_key import FIND_KEY, FindKey
 from hipfind.solvers.find import FindOptions, rank, rejections
+from hipfind.solvers.find.trial import Outcome, Trial
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.problem import Problem, ProblemError
-from hipfind.solvers.trial import Outcome, Trial
 
 _MOST_DEVICES = 200
 _NO_LIMITS = FindOptions()

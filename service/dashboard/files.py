@@ -7,7 +7,7 @@ from pathlib import Path
 from fastapi import APIRouter, Request, Response
 from starlette.staticfiles import StaticFiles
 
-from hipfind.service.metrics import ROUTE_KEY
+from hipfind.service.http.metrics import ROUTE_KEY
 
 _POLICY = (
     "default-src 'none'",

@@ -12,14 +12,23 @@ from hipfind.kernels.dtypes import DType
 from hipfind.kernels.invoker import Arg, ScalarArg
 from hipfind.solvers.batchnorm.layout import Kind, Layout, has_sums
 from hipfind.solvers.batchnorm.problem import BatchnormProblem
-from hipfind.solvers.plan import Plan, Step, Workspace, ceil_div, index_type, integers, round_up, tensor_arg
-from hipfind.solvers.reduce.shape import (
+from hipfind.solvers.common.shape import (
     DYNAMIC_THREADS,
     DYNAMIC_UNROLL,
-    VECTOR_BYTES,
     grid,
     length_fields,
     power_of_two,
+)
+from hipfind.solvers.plan import (
+    ACCESS_BYTES,
+    Plan,
+    Step,
+    Workspace,
+    ceil_div,
+    index_type,
+    integers,
+    round_up,
+    tensor_arg,
 )
 from hipfind.solvers.solver import Config
 
@@ -157,7 +166,7 @@ class Launches:
             SPLIT=self.method != Method.DIRECT or (self.dynamic and has_sums(problem)),
             PIPELINED=self.method == Method.PIPELINED or self.dynamic,
             THREADS=self.threads if static else DYNAMIC_THREADS,
-            VECTOR=layout.vector if static else VECTOR_BYTES // problem.x.dtype.size,
+            VECTOR=layout.vector if static else ACCESS_BYTES // problem.x.dtype.size,
             UNROLL=self.unroll,
             STREAM=self.config.get("stream", DEFAULT_STREAM),
         )

@@ -9,9 +9,7 @@ from math import gcd
 
 from hipfind.kernels.dtypes import DType
 from hipfind.solvers.batchnorm.problem import BatchnormProblem
-from hipfind.solvers.plan import ceil_div
-from hipfind.solvers.reduce.shape import (
-    VECTOR_BYTES,
+from hipfind.solvers.common.shape import (
     Axis,
     axes_fields,
     length_fields,
@@ -19,6 +17,7 @@ from hipfind.solvers.reduce.shape import (
     positions,
     vectors_per_row,
 )
+from hipfind.solvers.plan import ACCESS_BYTES, ceil_div
 
 _MOST_AXES = 4
 
@@ -114,7 +113,7 @@ def layout_of(problem: BatchnormProblem, dynamic: bool, may_fold: bool) -> Layou
     in_parameters = (1,) if problem.spatial else problem.parameter(x.dtype).strides[1:]
     ordered = (Axis(axis.length, (*axis.strides, at)) for axis, at in zip(axes[1:], in_parameters, strict=False))
     kept = [Axis(axis.length, axis.strides[:3]) for axis in merged(ordered, order_by=3)]
-    full = VECTOR_BYTES // x.dtype.size
+    full = ACCESS_BYTES // x.dtype.size
     strided = Layout(Kind.STRIDED, 1, kept, reduced)
     if len(kept) > 1 or any(tensor.strides != x.strides for tensor in tensors):
         return strided

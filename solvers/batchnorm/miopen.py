@@ -7,9 +7,9 @@ from typing import Any
 
 from hipfind.kernels.dtypes import DType
 from hipfind.solvers.batchnorm.problem import BatchnormProblem, accumulator_for
-from hipfind.solvers.driver_line import DriverLine, Flag, FlagTable
 from hipfind.solvers.problem import ProblemError
-from hipfind.solvers.spelling import make_tensor, one_of, packed_layout, read_number, read_switch
+from hipfind.solvers.spelling.driver_line import DriverLine, Flag, FlagTable
+from hipfind.solvers.spelling.values import make_tensor, one_of, packed_layout, read_number, read_switch
 
 _BASES = {
     "bnorm": DType.FP32,
@@ -40,8 +40,11 @@ _FLAGS = FlagTable(
 )
 
 
-def read_fields(line: DriverLine) -> dict[str, Any]:
-    """The fields of the line's BatchnormProblem."""
+def read_line(line: DriverLine) -> list[BatchnormProblem]:
+    return [BatchnormProblem(**_read_fields(line))]
+
+
+def _read_fields(line: DriverLine) -> dict[str, Any]:
     dtype = line.variant(_BASES)
     flags = _FLAGS.read(line)
     if (flags["alpha"], flags["beta"]) != (1, 0):
@@ -97,7 +100,7 @@ def write_line(problem: BatchnormProblem) -> str | None:
         layout=layout,
         inverse_variance=int(inverse) if inverse or narrow else None,
     )
-    return line if BatchnormProblem(**read_fields(DriverLine.read(line))) == problem else None
+    return line if read_line(DriverLine.read(line)) == [problem] else None
 
 
 def write_key(problem: BatchnormProblem) -> str | None:

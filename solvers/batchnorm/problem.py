@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from math import log2, prod
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, get_args
+from typing import Any, ClassVar, Literal, Self, get_args
 
 from pydantic import StrictBool
 
@@ -14,7 +14,7 @@ from hipfind.kernels.dtypes import DType
 from hipfind.kernels.invoker import Access
 from hipfind.kernels.tensor import Tensor
 from hipfind.solvers.problem import Operand, Problem, ProblemError
-from hipfind.solvers.spelling import (
+from hipfind.solvers.spelling.values import (
     JsonModel,
     JsonTensor,
     joined,
@@ -27,10 +27,6 @@ from hipfind.solvers.spelling import (
     tensor_json,
     write_network_config,
 )
-
-if TYPE_CHECKING:
-    from hipfind.solvers.driver_line import DriverLine
-    from hipfind.solvers.reference import Reference
 
 Direction = Literal["inference", "training", "backward"]
 Mode = Literal["spatial", "per_activation"]
@@ -167,11 +163,6 @@ class BatchnormProblem(Problem):
         flags = {"channels_inner": channels_inner, "statistics_given": self.statistics_given, "backward": bool(self.dx)}
         return {name: log2(size) for name, size in sizes.items()} | {name: float(on) for name, on in flags.items()}
 
-    def reference(self) -> Reference:
-        from hipfind.solvers.batchnorm.reference import BatchnormReference
-
-        return BatchnormReference(self)
-
     @cached_property
     def network_config(self) -> str:
         return write_network_config(
@@ -223,22 +214,6 @@ class BatchnormProblem(Problem):
         usually_running = given.direction == "training" or not (backward or saved)
         running = usually_running if given.running is None else given.running
         return cls(given.direction, x, y, given.mode, given.scale_type or accumulator_for(x.dtype), saved, running, dx)
-
-    @classmethod
-    def from_driver_line(cls, line: DriverLine) -> list[Self]:
-        from hipfind.solvers.batchnorm.miopen import read_fields
-
-        return [cls(**read_fields(line))]
-
-    def driver_command(self) -> str | None:
-        from hipfind.solvers.batchnorm.miopen import write_line
-
-        return write_line(self)
-
-    def miopen_key(self) -> str | None:
-        from hipfind.solvers.batchnorm.miopen import write_key
-
-        return write_key(self)
 
 
 class _JsonBatchnorm(JsonModel):

@@ -8,8 +8,8 @@ from math import prod
 import numpy as np
 
 from hipfind.solvers.batchnorm.problem import BatchnormProblem
-from hipfind.solvers.reduce.reference import ROUNDING, slabs, summing_error
-from hipfind.solvers.reference import Expected, Inputs, Reference, Selection, Uniform, Values
+from hipfind.solvers.common.reference import Expected, Inputs, Reference, Selection, Uniform, Values
+from hipfind.solvers.common.summing import ROUNDING, slabs, summing_error
 
 # x and dy are off centre, so that a kernel that drops a term in either mean is seen to be wrong.
 _DISTRIBUTIONS = {
@@ -143,3 +143,6 @@ class _Channels:
         inner_error = self._step * np.abs(dy) + (dbias.tolerance + product_error) / count
         error = np.abs(scale) * (inverse.values * inner_error + inverse.tolerance * np.abs(inner))
         return Expected(scale * inverse.values * inner, error)
+
+
+REFERENCE = BatchnormReference

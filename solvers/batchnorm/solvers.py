@@ -9,8 +9,8 @@ from hipfind.solvers import roofline
 from hipfind.solvers.batchnorm.launches import DEFAULT_STREAM, FILE, Launches, Method
 from hipfind.solvers.batchnorm.layout import Kind, Layout, has_sums, layout_of
 from hipfind.solvers.batchnorm.problem import BatchnormProblem
+from hipfind.solvers.common.shape import DYNAMIC_THREADS, distinct, latency_us, power_of_two, powers_of_two
 from hipfind.solvers.plan import Plan, ceil_div
-from hipfind.solvers.reduce.shape import DYNAMIC_THREADS, distinct, latency_us, power_of_two, powers_of_two
 from hipfind.solvers.solver import Config, Solver, Space
 
 _LEAST_COUNT_TO_SPLIT = 32

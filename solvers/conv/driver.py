@@ -7,9 +7,9 @@ from typing import Any
 from hipfind.kernels.dtypes import DType
 from hipfind.solvers.conv.geometry import Direction
 from hipfind.solvers.conv.problem import DIRECTIONS, ConvProblem, output_lengths
-from hipfind.solvers.driver_line import DriverLine, Flag, FlagTable
 from hipfind.solvers.problem import ProblemError
-from hipfind.solvers.spelling import joined, make_tensor, one_of, read_switch
+from hipfind.solvers.spelling.driver_line import DriverLine, Flag, FlagTable
+from hipfind.solvers.spelling.values import joined, make_tensor, one_of, read_switch
 
 _BASES = {
     "conv": (DType.FP32, DType.FP32),
@@ -62,7 +62,12 @@ _FLAGS = FlagTable(
 )
 
 
-def read_fields(line: DriverLine) -> tuple[list[Direction], dict[str, Any]]:
+def read_line(line: DriverLine) -> list[ConvProblem]:
+    directions, fields = _read_fields(line)
+    return [ConvProblem(direction, **fields) for direction in directions]
+
+
+def _read_fields(line: DriverLine) -> tuple[list[Direction], dict[str, Any]]:
     """The directions that a line names, and the other fields of their problems."""
     dtype, y_dtype = line.variant(_BASES)
     flags = _FLAGS.read(line)

@@ -1,6 +1,6 @@
 """Small, awkward convolutions that between them reach every solver and every way of loading and storing a tile."""
 
-from hipfind.solvers.conv.direct import DIRECT_EXAMPLES
+from hipfind.solvers.conv.direct.solver import DIRECT_EXAMPLES
 
 _NHWC = "--in_layout NHWC --fil_layout NHWC --out_layout NHWC"
 

@@ -12,8 +12,7 @@ from typing import Literal, NamedTuple
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.tensor import Tensor
 from hipfind.solvers.conv.geometry import Geometry
-from hipfind.solvers.conv.tiling import ACCESS_BYTES
-from hipfind.solvers.plan import ceil_div, divisor, index_type, round_up
+from hipfind.solvers.plan import ACCESS_BYTES, ceil_div, divisor, index_type, round_up
 
 Role = Literal["image", "filter", "result"]
 Axis = Literal["pixel", "window", "channel"]

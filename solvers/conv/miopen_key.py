@@ -14,7 +14,7 @@ from hipfind.kernels.dtypes import DType
 from hipfind.solvers.conv.geometry import Direction
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.problem import ProblemError
-from hipfind.solvers.spelling import joined, make_tensor, shown
+from hipfind.solvers.spelling.values import joined, make_tensor, shown
 
 LETTERS: dict[Direction, str] = {"forward": "F", "backward_data": "B", "backward_weights": "W"}
 DIRECTION_OF = {letter: direction for direction, letter in LETTERS.items()}
@@ -158,6 +158,10 @@ def keys_of(problem: ConvProblem) -> list[FindKey]:
         )
         for layout in layouts
     ]
+
+
+def write_key(problem: ConvProblem) -> str | None:
+    return next((str(key) for key in keys_of(problem)), None)
 
 
 @lru_cache(maxsize=4096)

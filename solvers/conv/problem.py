@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import log2, prod
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, get_args
+from typing import Any, ClassVar, Literal, Self, get_args
 
 from pydantic import StrictBool
 
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.tensor import Tensor, axis_order, channels_last
+from hipfind.solvers.common.activation import ACTIVATIONS, Activation, activation_scalars
 from hipfind.solvers.conv.geometry import (
     Direction,
     Geometry,
@@ -21,12 +22,13 @@ from hipfind.solvers.conv.geometry import (
     with_spatial_axes,
 )
 from hipfind.solvers.problem import Operand, Problem, ProblemError
-from hipfind.solvers.spelling import (
+from hipfind.solvers.spelling.values import (
     Integer,
     JsonModel,
     JsonTensor,
     joined,
     make_tensor,
+    one_of,
     read_dtype,
     read_integer,
     read_integers,
@@ -38,14 +40,12 @@ from hipfind.solvers.spelling import (
     write_network_config,
 )
 
-if TYPE_CHECKING:
-    from hipfind.solvers.driver_line import DriverLine
-    from hipfind.solvers.reference import Reference
-
+Math = Literal["exact", "tf32"]
 DIRECTIONS: tuple[Direction, ...] = get_args(Direction)
 SUPPORTED_TYPES = (DType.FP32, DType.FP16, DType.BF16)
 _NAMES = {"forward": ("x", "w", "y"), "backward_data": ("dx", "w", "dy"), "backward_weights": ("x", "dw", "dy")}
 _OUTPUT = {"forward": "y", "backward_data": "dx", "backward_weights": "dw"}
+_EPILOGUE = ("scale", "bias", "residual", "activation")
 _MIRRORED: dict[Direction, Direction] = {"forward": "backward_data", "backward_data": "forward"}
 
 
@@ -70,6 +70,13 @@ class ConvProblem(Problem):
     x_cast: DType | None = None
     w_cast: DType | None = None
     y_cast: DType | None = None
+    scale: bool = False
+    bias: bool = False
+    residual: bool = False
+    activation: Activation = "none"
+    """With the three above, the epilogue: y = activation(scale * conv + bias + residual), in fp32, rounded once."""
+    math: Math = "exact"
+    """With `tf32`, the operands of each product may be rounded to TF32."""
     stated_layout: str | None = field(default=None, compare=False)
     """The layout as the user named it. Where axes of length 1 let several fit, MIOpen's keys still tell them apart."""
 
@@ -87,6 +94,10 @@ class ConvProblem(Problem):
             raise ProblemError(f"y must have the lengths {joined(least)}{extra}, not {joined(self.y.lengths)}")
         if self.vector_length < 1:
             raise ProblemError(f"the vector length must be at least 1, not {self.vector_length}")
+        if self.is_fused and self.direction != "forward":
+            raise ProblemError(f"scale, bias, residual and activation belong to forward, not to {self.direction}")
+        if self.math == "tf32" and self.x.dtype != DType.FP32:
+            raise ProblemError(f"math tf32 is for fp32 tensors, not {self.x.dtype}")
         output = _OUTPUT[self.direction]
         if self.operands[output].tensor.overlaps:
             raise ProblemError(f"{output} is written, so its strides must not let two elements share an address")
@@ -94,7 +105,23 @@ class ConvProblem(Problem):
     @cached_property
     def operands(self) -> Mapping[str, Operand]:
         tensors = zip(_NAMES[self.direction], (self.x, self.w, self.y), strict=True)
-        return {name: Operand(tensor, "out" if name == _OUTPUT[self.direction] else "in") for name, tensor in tensors}
+        per_channel = Tensor.packed(self.y.lengths[1:2], DType.FP32)
+        epilogue = {"scale": per_channel, "bias": per_channel, "residual": self.y}
+        given = dict(tensors) | {name: tensor for name, tensor in epilogue.items() if getattr(self, name)}
+        output = _OUTPUT[self.direction]
+        return {name: Operand(tensor, "out" if name == output else "in") for name, tensor in given.items()}
+
+    @property
+    def scalars(self) -> Mapping[str, float]:
+        return activation_scalars(self.activation)
+
+    @property
+    def is_fused(self) -> bool:
+        return self.scale or self.bias or self.residual or self.activation != "none"
+
+    @cached_property
+    def bare(self) -> ConvProblem:
+        return replace(self, scale=False, bias=False, residual=False, activation="none") if self.is_fused else self
 
     @cached_property
     def geometry(self) -> Geometry:
@@ -173,11 +200,6 @@ class ConvProblem(Problem):
         }
         return {name: log2(size) for name, size in sizes.items()} | {name: float(on) for name, on in flags.items()}
 
-    def reference(self) -> Reference:
-        from hipfind.solvers.conv.reference import ConvReference
-
-        return ConvReference(self)
-
     @cached_property
     def network_config(self) -> str:
         return write_network_config(
@@ -199,12 +221,14 @@ class ConvProblem(Problem):
         direction: Any
         direction, fields = read_network_config(
             text,
-            optional=("transposed", "vector_length", "x_cast", "w_cast", "y_cast"),
+            optional=("transposed", "vector_length", "x_cast", "w_cast", "y_cast", *_EPILOGUE, "math"),
             **dict.fromkeys(("x", "w", "y"), read_tensor),
             **dict.fromkeys(("pads", "strides", "dilations"), read_integers),
             **dict.fromkeys(("groups", "vector_length"), read_integer),
             **dict.fromkeys(("x_cast", "w_cast", "y_cast"), read_dtype),
-            transposed=read_switch,
+            **dict.fromkeys(("transposed", "scale", "bias", "residual"), read_switch),
+            activation=one_of({name: name for name in ACTIVATIONS}),
+            math=one_of({name: name for name in get_args(Math)}),
         )
         return cls(direction, **fields)
 
@@ -240,29 +264,15 @@ class ConvProblem(Problem):
             lengths = output_lengths(x.lengths, w.lengths, pads, strides, dilations, given.groups, given.transposed)
             y = make_tensor("y", lengths, x.dtype, stated if stated and len(stated) == x.rank else x.layout)
         options = (given.groups, given.transposed, given.vector_length, given.x_cast, given.w_cast, given.y_cast)
-        return cls(given.direction, x, w, y, pads, strides, dilations, *options, stated_layout=stated)
+        named = {name: getattr(given, name) for name in (*_EPILOGUE, "math")}
+        return cls(given.direction, x, w, y, pads, strides, dilations, *options, **named, stated_layout=stated)
 
     def _rare_fields(self) -> dict[str, Any]:
         casts = {"x_cast": self.x_cast, "w_cast": self.w_cast, "y_cast": self.y_cast}
         vector = {"vector_length": self.vector_length} if self.vector_length > 1 else {}
-        return vector | {name: dtype.value for name, dtype in casts.items() if dtype}
-
-    @classmethod
-    def from_driver_line(cls, line: DriverLine) -> list[Self]:
-        from hipfind.solvers.conv.driver import read_fields
-
-        directions, fields = read_fields(line)
-        return [cls(direction, **fields) for direction in directions]
-
-    def driver_command(self) -> str | None:
-        from hipfind.solvers.conv.driver import write_line
-
-        return write_line(self)
-
-    def miopen_key(self) -> str | None:
-        from hipfind.solvers.conv.miopen_key import keys_of
-
-        return next((str(key) for key in keys_of(self)), None)
+        named = {name: getattr(self, name) for name in (*_EPILOGUE, "math")}
+        given = {name: value for name, value in named.items() if value not in (False, "none", "exact")}
+        return vector | {name: dtype.value for name, dtype in casts.items() if dtype} | given
 
 
 class _JsonConv(JsonModel):
@@ -280,6 +290,11 @@ class _JsonConv(JsonModel):
     x_cast: DType | None = None
     w_cast: DType | None = None
     y_cast: DType | None = None
+    scale: StrictBool = False
+    bias: StrictBool = False
+    residual: StrictBool = False
+    activation: Activation = "none"
+    math: Math = "exact"
 
 
 def output_lengths(

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hipfind.kernels.dtypes import DType
+from hipfind.solvers.common.reference import Expected, Inputs, Reference, Selection, Values
 from hipfind.solvers.conv.problem import ConvProblem
-from hipfind.solvers.reference import Expected, Inputs, Reference, Selection, Values
 
 Indices = NDArray[np.int64]
 
@@ -134,3 +134,6 @@ def _sums(data: Values, links: list[Indices], columns: Values) -> Values:
     weights = np.moveaxis(columns, 1, -1).reshape(len(columns), -1).T
     sums = np.stack([rows @ weights, np.square(rows) @ np.square(weights)])
     return sums.reshape(2, len(data), -1, len(columns)).swapaxes(2, 3)
+
+
+REFERENCE = ConvReference

@@ -4,13 +4,13 @@ from dataclasses import replace
 from functools import lru_cache
 
 from hipfind.kernels.tensor import Tensor, channels_last
-from hipfind.solvers.conv.direct import ConvDirect, ConvDirectWeights
-from hipfind.solvers.conv.igemm import ConvIgemm, ConvIgemmDynamic
+from hipfind.solvers.common.transposing import Transposing
+from hipfind.solvers.conv.direct.solver import ConvDirect, ConvDirectWeights
+from hipfind.solvers.conv.igemm.solver import ConvIgemm, ConvIgemmDynamic
 from hipfind.solvers.conv.naive import ConvNaive
-from hipfind.solvers.conv.patch import ConvPatch
+from hipfind.solvers.conv.patch.solver import ConvPatch
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.conv.winograd import ConvWinograd
-from hipfind.solvers.transposing import Transposing
 
 
 @lru_cache(maxsize=256)

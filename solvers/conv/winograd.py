@@ -21,11 +21,11 @@ from hipfind.kernels.dtypes import DType
 from hipfind.kernels.invoker import Arg
 from hipfind.kernels.tensor import Tensor
 from hipfind.solvers import roofline
+from hipfind.solvers.common.wrapper import Wrapper, redirected
 from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.plan import Plan, Step, Workspace, ceil_div, divisor, index_type, integers, tensor_arg
 from hipfind.solvers.solver import Config, Solver
-from hipfind.solvers.wrapper import Wrapper, redirected
 
 _FILE = SOURCE_ROOT / "conv" / "winograd.hip"
 _THREADS = 128

@@ -13,11 +13,11 @@ from hipfind.kernels.device import Device
 from hipfind.kernels.errors import HipfindError
 from hipfind.kernels.invoker import Invoker
 from hipfind.solvers.find.options import FindOptions
+from hipfind.solvers.find.trial import Outcome, Trial, TrialKey, trial_key
 from hipfind.solvers.plan import Plan
 from hipfind.solvers.problem import Problem
 from hipfind.solvers.registry import solver_for, solvers_for
 from hipfind.solvers.solver import Config, Solver
-from hipfind.solvers.trial import Outcome, Trial, TrialKey, trial_key
 
 # The cpu device runs a GPU's threads one after another. At these limits one run takes it some tens of seconds.
 CPU_FLOPS_LIMIT = 8 * 10**9
@@ -157,7 +157,7 @@ def _offer(
 ) -> list[Candidate] | str:
     if reason := (
         problem.unsupported()
-        or solver.reject(problem, device)
+        or solver.why_inapplicable(problem, device)
         or options.objection(workspace_bytes=0, deterministic=True, dynamic=solver.dynamic)
     ):
         return reason

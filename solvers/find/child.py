@@ -20,6 +20,7 @@ from hipfind.kernels.launch import LoadedInvoker
 from hipfind.solvers.find.messages import Built, Verdict
 from hipfind.solvers.find.rig import Rig
 from hipfind.solvers.find.verification import Verifier
+from hipfind.solvers.operations import reference_for
 from hipfind.solvers.problem import Problem
 
 _MOST_RIGS = 2  # a job's problem, and that of the find which overtakes it
@@ -93,7 +94,7 @@ class Operator:
         return self._verifier.judge()
 
     def _set_up(self, problem: Problem, seed: int) -> tuple[Rig, Verifier]:
-        rig, reference = Rig(self._runtime, self._kernels, problem), problem.reference()
+        rig, reference = Rig(self._runtime, self._kernels, problem), reference_for(problem)
         try:
             rig.open(reference, seed)
             return rig, Verifier(rig, reference, seed)

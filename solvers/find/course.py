@@ -14,9 +14,9 @@ from hipfind.solvers.find.measure import HOPELESS, Compiles, Meter
 from hipfind.solvers.find.options import FindOptions, Hint
 from hipfind.solvers.find.ranking import allowed, best_cost_us, compile_share_us, cost_us, rank
 from hipfind.solvers.find.search import Search
+from hipfind.solvers.find.trial import Outcome, Trial, TrialKey
 from hipfind.solvers.registry import solver_for
 from hipfind.solvers.solver import Config, Solver
-from hipfind.solvers.trial import Outcome, Trial, TrialKey
 
 TUNE_TRIALS = 48
 SEARCH_WIDTH = 6

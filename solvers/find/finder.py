@@ -13,10 +13,10 @@ from hipfind.solvers.find.measure import Meter
 from hipfind.solvers.find.messages import VERIFY_PROGRAM
 from hipfind.solvers.find.options import FindOptions, Hint
 from hipfind.solvers.find.runner import Runner
+from hipfind.solvers.find.trial import Trial
 from hipfind.solvers.plan import Plan
 from hipfind.solvers.problem import Problem
 from hipfind.solvers.solver import Config, Solver
-from hipfind.solvers.trial import Trial
 
 _PLAIN = FindOptions()
 
@@ -54,7 +54,7 @@ class Finder:
         Raises RefusedError if the solver does not take the problem or the config.
         """
         meter = self._meter(problem, seed)
-        if reason := solver.reject(problem, self.device):
+        if reason := solver.why_inapplicable(problem, self.device):
             raise RefusedError(f"{solver.id} does not apply: {reason}")
         if config is None and (config := next(iter(solver.shortlist(problem, self.device)), None)) is None:
             raise RefusedError(f"{solver.id} has no config for the problem")

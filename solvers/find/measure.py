@@ -14,8 +14,8 @@ from hipfind.kernels.errors import CompileError, DeviceError, OutOfMemoryError
 from hipfind.solvers.find.candidates import Candidate, RefusedError, tensor_bytes
 from hipfind.solvers.find.messages import VERIFY_PROGRAM, Built, Verdict
 from hipfind.solvers.find.runner import ClosedError, DeadlineError, Runner, StoppedError
+from hipfind.solvers.find.trial import Outcome, Trial
 from hipfind.solvers.problem import Problem
-from hipfind.solvers.trial import Outcome, Trial
 
 HOPELESS = 4.0
 """A candidate is not started if its estimate is this many times the best, and is stopped once it has run that long."""

@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterable
 from hipfind.kernels.device import Device
 from hipfind.solvers.find.candidates import Rejection, applicable
 from hipfind.solvers.find.options import FindOptions
+from hipfind.solvers.find.trial import Trial
 from hipfind.solvers.problem import Problem
-from hipfind.solvers.trial import Trial
 
 LEAST_COMPILE_S = 0.05
 """No compiler is quicker than this. It stands in where a static kernel has not been compiled."""

@@ -17,10 +17,10 @@ from hipfind.kernels.dtypes import DType
 from hipfind.kernels.invoker import ConstantArg, Invoker, Launch
 from hipfind.kernels.launch import LoadedInvoker
 from hipfind.kernels.tensor import Tensor
+from hipfind.solvers.common.reference import Reference, Selection, Values
 from hipfind.solvers.find.messages import VERIFY_THREADS
 from hipfind.solvers.plan import ceil_div, integers, round_up
 from hipfind.solvers.problem import Problem
-from hipfind.solvers.reference import Reference, Selection, Values
 
 GUARD_BYTES = 16 * 1024
 WORKSPACE = "the workspace"

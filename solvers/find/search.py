@@ -12,9 +12,9 @@ import numpy as np
 from hipfind.kernels.device import Device
 from hipfind.solvers.find.candidates import Candidate
 from hipfind.solvers.find.surrogate import Surrogate
+from hipfind.solvers.find.trial import TrialKey, trial_key
 from hipfind.solvers.problem import Problem
 from hipfind.solvers.solver import Config, Solver
-from hipfind.solvers.trial import TrialKey, trial_key
 
 _MOST_POINTS = 20_000
 """A larger space is sampled, and its best configs' neighbours are added to the sample."""

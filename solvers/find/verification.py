@@ -16,9 +16,9 @@ import numpy as np
 
 from hipfind.kernels.errors import OutOfMemoryError
 from hipfind.kernels.tensor import Tensor
+from hipfind.solvers.common.reference import Reference, Selection, Values
 from hipfind.solvers.find.messages import Verdict
 from hipfind.solvers.find.rig import Audit, Rig, rounding
-from hipfind.solvers.reference import Reference, Selection, Values
 
 REFERENCE_BUDGET = 2 * 10**7
 """Element operations for one output's reference: some tens of milliseconds."""

@@ -13,13 +13,12 @@ from hipfind.kernels.device import Device
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.invoker import Arg
 from hipfind.solvers import roofline
-from hipfind.solvers.plan import ceil_div, index_type, integers, tensor_arg
+from hipfind.solvers.plan import ACCESS_BYTES, ceil_div, index_type, integers, tensor_arg
 from hipfind.solvers.pooling.problem import PoolingProblem
 from hipfind.solvers.solver import Solver
 
 KERNELS = SOURCE_ROOT / "pooling"
 NULL = integers(DType.UINT64, 0)
-ACCESS_BYTES = 16
 FILLING_THREADS_PER_CU = 768
 """Roughly how many threads, each with several loads in flight, keep the memory busy."""
 

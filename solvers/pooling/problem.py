@@ -6,15 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import log2, prod
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.tensor import Tensor
 from hipfind.solvers.problem import Operand, Problem, ProblemError
-
-if TYPE_CHECKING:
-    from hipfind.solvers.driver_line import DriverLine
-    from hipfind.solvers.reference import Reference
 
 Direction = Literal["forward", "backward"]
 Mode = Literal["max", "avg", "avg_in"]
@@ -156,17 +152,6 @@ class PoolingProblem(Problem):
             "channels_last": self.x.is_channels_last,
         }
 
-    def reference(self) -> Reference:
-        from hipfind.solvers.pooling.reference import PoolingReference
-
-        return PoolingReference(self)
-
-    @classmethod
-    def from_driver_line(cls, line: DriverLine) -> list[Self]:
-        from hipfind.solvers.pooling.driver import read_line
-
-        return read_line(cls, line)
-
     @classmethod
     def from_network_config(cls, text: str) -> Self:
         from hipfind.solvers.pooling.spellings import read_config
@@ -189,13 +174,3 @@ class PoolingProblem(Problem):
         from hipfind.solvers.pooling.spellings import write_json
 
         return write_json(self)
-
-    def driver_command(self) -> str | None:
-        from hipfind.solvers.pooling.driver import write_line
-
-        return write_line(self)
-
-    def miopen_key(self) -> str | None:
-        from hipfind.solvers.pooling.driver import write_key
-
-        return write_key(self)

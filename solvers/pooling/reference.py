@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hipfind.solvers.reference import Expected, Inputs, Reference, Selection, Uniform, Values
+from hipfind.solvers.common.reference import Expected, Inputs, Reference, Selection, Uniform, Values
 
 if TYPE_CHECKING:
     from hipfind.solvers.pooling.problem import PoolingProblem
@@ -154,3 +154,6 @@ def _sum_spans(values: Values, spans: list[list[slice]]) -> Values:
     for axis, axis_spans in enumerate(spans, values.ndim - len(spans)):
         values = np.stack([values[(slice(None),) * axis + (span,)].sum(axis) for span in axis_spans], axis)
     return values
+
+
+REFERENCE = PoolingReference

@@ -3,12 +3,12 @@
 from functools import lru_cache
 
 from hipfind.kernels.tensor import channels_last
+from hipfind.solvers.common.transposing import Transposing
 from hipfind.solvers.pooling.direct import Direct, DirectStatic
 from hipfind.solvers.pooling.problem import PoolingProblem
 from hipfind.solvers.pooling.separable import Separable
 from hipfind.solvers.pooling.tiled import Staged, Tiled
 from hipfind.solvers.pooling.wide import Wide
-from hipfind.solvers.transposing import Transposing
 
 
 @lru_cache(maxsize=256)

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 from hipfind.kernels.dtypes import DType
 from hipfind.solvers.pooling.problem import Direction, IndexMode, Mode, PadMode, PoolingProblem, output_sizes
 from hipfind.solvers.problem import ProblemError
-from hipfind.solvers.spelling import (
+from hipfind.solvers.spelling.values import (
     Integer,
     JsonModel,
     JsonTensor,

@@ -10,9 +10,8 @@ from math import prod
 from hipfind.kernels.build import BuildValue
 from hipfind.kernels.device import Device
 from hipfind.solvers import roofline
-from hipfind.solvers.plan import Plan, Step, ceil_div
+from hipfind.solvers.plan import ACCESS_BYTES, Plan, Step, ceil_div
 from hipfind.solvers.pooling.kernel import (
-    ACCESS_BYTES,
     KERNELS,
     Axis,
     Images,

@@ -8,9 +8,8 @@ from math import sqrt
 
 from hipfind.kernels.device import Device
 from hipfind.solvers import roofline
-from hipfind.solvers.plan import Plan, Step, Workspace, ceil_div
+from hipfind.solvers.plan import ACCESS_BYTES, Plan, Step, Workspace, ceil_div
 from hipfind.solvers.pooling.kernel import (
-    ACCESS_BYTES,
     KERNELS,
     NULL,
     Axis,

@@ -8,10 +8,7 @@ from functools import lru_cache
 from math import gcd, prod
 
 from hipfind.kernels.dtypes import DType
-from hipfind.solvers.plan import ceil_div
-from hipfind.solvers.reduce.problem import ReduceProblem
-from hipfind.solvers.reduce.shape import (
-    VECTOR_BYTES,
+from hipfind.solvers.common.shape import (
     Axis,
     axes_fields,
     length_fields,
@@ -20,7 +17,9 @@ from hipfind.solvers.reduce.shape import (
     power_of_two,
     vectors_per_row,
 )
-from hipfind.solvers.spelling import MAX_RANK
+from hipfind.solvers.plan import ACCESS_BYTES, ceil_div
+from hipfind.solvers.reduce.problem import ReduceProblem
+from hipfind.solvers.spelling.values import MAX_RANK
 
 _MOST_VECTOR_AXES = 3
 """The vectorised kernels take this many kept axes and as many reduced ones, which covers any packed tensor."""
@@ -109,7 +108,7 @@ def layout_of(problem: ReduceProblem, dynamic: bool, split: bool) -> Layout:
     index_strides = {axis: prod(x.lengths[later] for later in axes if later > axis) * problem.indices for axis in axes}
     kept = merged(Axis(y.lengths[axis], (x.strides[axis], y.strides[axis])) for axis in range(x.rank))
     reduced = merged(Axis(x.lengths[axis], (x.strides[axis], index_strides[axis])) for axis in axes)
-    full = VECTOR_BYTES // x.dtype.size
+    full = ACCESS_BYTES // x.dtype.size
     strided = Layout(Kind.STRIDED, 1, kept, reduced)
     if max(len(kept), len(reduced)) > _MOST_VECTOR_AXES:
         return strided

@@ -6,23 +6,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import log2
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, get_args
+from typing import Any, ClassVar, Literal, Self, get_args
 
 from pydantic import StrictBool, StrictFloat
 
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.tensor import Tensor
-from hipfind.solvers.driver_line import DriverLine, Flag, FlagTable
 from hipfind.solvers.problem import Operand, Problem, ProblemError
-from hipfind.solvers.spelling import (
+from hipfind.solvers.spelling.values import (
     Integer,
     JsonModel,
     JsonTensor,
     joined,
-    make_tensor,
     one_of,
     read_dtype,
-    read_integers,
     read_network_config,
     read_number,
     read_switch,
@@ -33,49 +30,11 @@ from hipfind.solvers.spelling import (
     write_tensor,
 )
 
-if TYPE_CHECKING:
-    from hipfind.solvers.reference import Reference
-
 Op = Literal["add", "mul", "min", "max", "amax", "mean", "norm1", "norm2"]
 OPS: tuple[Op, ...] = get_args(Op)
 """In the order of MIOpen's numbers, which the kernels use too."""
 SELECTING_OPS = ("min", "max", "amax")
 FLOAT_TYPES = (DType.FP16, DType.BF16, DType.FP32, DType.FP64)
-
-_TYPE_NUMBERS = {
-    DType.FP16: 0,
-    DType.FP32: 1,
-    DType.INT32: 2,
-    DType.INT8: 3,
-    DType.BF16: 5,
-    DType.FP64: 6,
-    DType.FP8: 7,
-    DType.BF8: 8,
-    DType.INT64: 9,
-}
-# The logger writes all of these, though the driver takes only reduce, reducefp16 and reducefp64.
-_BASES = {
-    "reduce": DType.FP32,
-    "reducefp": DType.FP32,
-    "reducefp16": DType.FP16,
-    "reducebfp16": DType.BF16,
-    "reducefp64": DType.FP64,
-    "reduceint": DType.INT32,
-    "reduceint8": DType.INT8,
-    "reducefp8": DType.FP8,
-    "reducebfp8": DType.BF8,
-}
-_FLAGS = FlagTable(
-    ignored="-F --forw -o --dump_output -d --in_data",
-    DimLengths=Flag("D", (100, 60, 16, 240), lambda text: read_integers(text, ",")),
-    DimsToReduce=Flag("R", (0, 2), lambda text: read_integers(text, ",")),
-    ReduceOp=Flag("O", "add", one_of({str(number): op for number, op in enumerate(OPS)})),
-    CompType=Flag("C", DType.FP32, one_of({str(number): dtype for dtype, number in _TYPE_NUMBERS.items()})),
-    NanPropagation=Flag("N", False, read_switch),
-    IndicesUsed=Flag("I", False, read_switch),
-    alpha=Flag("A", 1.0, read_number),
-    beta=Flag("B", 0.0, read_number),
-)
 
 
 @dataclass(frozen=True)
@@ -167,11 +126,6 @@ class ReduceProblem(Problem):
         flags = {"inner_reduced": inner in self.axes, "indices": self.indices, "selects": self.op in SELECTING_OPS}
         return {name: log2(size) for name, size in sizes.items()} | {name: float(on) for name, on in flags.items()}
 
-    def reference(self) -> Reference:
-        from hipfind.solvers.reduce.reference import ReduceReference
-
-        return ReduceReference(self)
-
     @cached_property
     def network_config(self) -> str:
         return write_network_config(
@@ -221,7 +175,7 @@ class ReduceProblem(Problem):
         x = given.x.tensor("x")
         y = given.y.tensor("y") if given.y else None
         if given.axes is not None:
-            packed = _packed_output(x, given.axes)
+            packed = packed_output(x, given.axes)
             if y and y.lengths != packed.lengths:
                 raise ProblemError(f"those axes give y the lengths {joined(packed.lengths)}, not {joined(y.lengths)}")
             y = y or packed
@@ -229,45 +183,6 @@ class ReduceProblem(Problem):
             raise ProblemError("a reduction needs axes, or y with length 1 on each reduced axis")
         compute = given.compute or (DType.FP64 if x.dtype == DType.FP64 else DType.FP32)
         return cls(x, y, given.op, compute, given.indices, given.propagate_nan, given.alpha, given.beta)
-
-    @classmethod
-    def from_driver_line(cls, line: DriverLine) -> list[Self]:
-        dtype = line.variant(_BASES)
-        flags = _FLAGS.read(line)
-        x = make_tensor("x", flags["DimLengths"], dtype)
-        op = flags["ReduceOp"]
-        compute = DType.FP64 if dtype == DType.FP64 else flags["CompType"]
-        # As the driver does: -I means nothing to the other operations, and with indices nothing is scaled.
-        indices = flags["IndicesUsed"] and op in SELECTING_OPS
-        alpha, beta = (1.0, 0.0) if indices else (flags["alpha"], flags["beta"])
-        y = _packed_output(x, flags["DimsToReduce"])
-        return [cls(x, y, op, compute, indices, flags["NanPropagation"], alpha, beta)]
-
-    def driver_command(self) -> str | None:
-        base = next((base for base, dtype in _BASES.items() if dtype == self.x.dtype), None)
-        if base is None or self.compute not in _TYPE_NUMBERS:
-            return None
-        line = _FLAGS.write(
-            base,
-            DimLengths=joined(self.x.lengths, ","),
-            DimsToReduce=joined(self.axes, ","),
-            ReduceOp=OPS.index(self.op),
-            CompType=_TYPE_NUMBERS[self.compute],
-            NanPropagation=int(self.propagate_nan),
-            IndicesUsed=int(self.indices),
-            alpha=None if self.alpha == 1 else self.alpha,
-            beta=self.beta or None,
-        )
-        return line if self.from_driver_line(DriverLine.read(line)) == [self] else None
-
-    def miopen_key(self) -> str | None:
-        types = (self.x.dtype, self.compute, self.y.dtype)
-        if not all(dtype in _TYPE_NUMBERS for dtype in types):
-            return None
-        return (
-            f"{joined((_TYPE_NUMBERS[dtype] for dtype in types), '')}_TUN_256_8_2_2_{OPS.index(self.op)}"
-            f"_O_{self.propagate_nan:d}{self.indices:d}I{self.x.rank}_RED{len(self.axes)}_BSIZE_256"
-        )
 
 
 class _JsonReduce(JsonModel):
@@ -284,7 +199,7 @@ class _JsonReduce(JsonModel):
     beta: StrictFloat = 0.0
 
 
-def _packed_output(x: Tensor, axes: Sequence[int]) -> Tensor:
+def packed_output(x: Tensor, axes: Sequence[int]) -> Tensor:
     if not axes or len(set(axes)) < len(axes) or not all(0 <= axis < x.rank for axis in axes):
         raise ProblemError(
             f"the reduced axes must be one or more different numbers from 0 to {x.rank - 1}, not {shown(list(axes))}"

@@ -9,22 +9,31 @@ from hipfind.kernels.device import Device
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.invoker import Arg, ScalarArg
 from hipfind.solvers import roofline
-from hipfind.solvers.plan import Plan, Step, Workspace, ceil_div, index_type, integers, round_up, tensor_arg
-from hipfind.solvers.reduce.layout import Kind, Layout, layout_of
-from hipfind.solvers.reduce.problem import OPS, ReduceProblem
-from hipfind.solvers.reduce.shape import (
+from hipfind.solvers.common.shape import (
     DYNAMIC_THREADS,
     DYNAMIC_UNROLL,
     THREADS_PER_CU,
-    VECTOR_BYTES,
     distinct,
     grid,
     latency_us,
     power_of_two,
     powers_of_two,
 )
+from hipfind.solvers.plan import (
+    ACCESS_BYTES,
+    Plan,
+    Step,
+    Workspace,
+    ceil_div,
+    index_type,
+    integers,
+    round_up,
+    tensor_arg,
+)
+from hipfind.solvers.reduce.layout import Kind, Layout, layout_of
+from hipfind.solvers.reduce.problem import OPS, ReduceProblem
 from hipfind.solvers.solver import Config, Solver, Space
-from hipfind.solvers.spelling import MAX_RANK
+from hipfind.solvers.spelling.values import MAX_RANK
 
 _FILE = SOURCE_ROOT / "reduce" / "reduce.hip"
 _LEAST_COUNT_TO_SPLIT = 32
@@ -167,7 +176,7 @@ class Reduce(Solver[ReduceProblem]):
             LANES=static and config["lanes"],
             SPLIT=self._split or self.dynamic,
             THREADS=config["threads"] if static else DYNAMIC_THREADS,
-            VECTOR=layout.vector if static else VECTOR_BYTES // problem.x.dtype.size,
+            VECTOR=layout.vector if static else ACCESS_BYTES // problem.x.dtype.size,
             UNROLL=config.get("unroll", DYNAMIC_UNROLL),
             OUTPUTS=config.get("outputs", 1),
             STREAM=config.get("stream", 1),

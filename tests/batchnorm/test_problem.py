@@ -5,6 +5,7 @@ import random
 import pytest
 
 from hipfind.kernels.dtypes import DType
+from hipfind.solvers.operations import driver_command, miopen_key
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.problem import ProblemError
 from support.miopen_data import miopen_data
@@ -19,7 +20,7 @@ def test_every_spelling_reads_back_as_the_same_problem():
     for _ in range(600):
         problem = random_batchnorm(rng)
         assert parse_problem(problem.network_config) == parse_problem(problem.to_json()) == problem
-        if line := problem.driver_command():
+        if line := driver_command(problem):
             assert parse_problem(line) == problem
             lines += 1
     assert lines > 50
@@ -29,7 +30,7 @@ def test_problems_that_miopen_files_under_one_key_have_different_network_configs
     changes = ["", "-H 14 -W 56", "-n 9", "-m 0", "-F 1", "-r 0", "-I 1", "-L NHWC", "-D 1", "-F 0 -b 1"]
     problems = [parse_problem(f"bnorm -n 8 -c 4 -H 28 -W 28 -m 1 -F 2 -r 1 {change}") for change in changes]
     assert len({problem.network_config for problem in problems}) == len(changes)
-    assert problems[0].miopen_key() == problems[1].miopen_key() == problems[2].miopen_key()
+    assert miopen_key(problems[0]) == miopen_key(problems[1]) == miopen_key(problems[2])
 
 
 @pytest.mark.parametrize(
@@ -65,7 +66,7 @@ def test_newer_logs_can_have_16_bit_scales():
     ],
 )
 def test_the_miopen_key(flags, key):
-    assert parse_problem(f"bnorm -n 32 -c 64 -H 56 -W 56 -m 1 -s 1 -r 1 {flags}").miopen_key() == key
+    assert miopen_key(parse_problem(f"bnorm -n 32 -c 64 -H 56 -W 56 -m 1 -s 1 -r 1 {flags}")) == key
 
 
 @pytest.mark.parametrize(

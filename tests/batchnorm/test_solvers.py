@@ -123,7 +123,7 @@ def test_a_tensor_past_32_bits_gets_64_bit_indices_and_a_solver_without_workspac
 
 def test_the_kernels_for_huge_tensors_are_right_on_small_ones(monkeypatch):
     monkeypatch.setattr(launches, "index_type", lambda *counts: DType.INT64)
-    monkeypatch.setattr("hipfind.solvers.reduce.shape._MOST_BLOCKS_ALONG_X", 3)
+    monkeypatch.setattr("hipfind.solvers.common.shape._MOST_BLOCKS_ALONG_X", 3)
     for solver in DYNAMIC:
         assert_right_on_random(
             partial(random_batchnorm, dtype=DType.FP32, direction="training"), solver, 8, CPU_FORMS[:1]

@@ -4,7 +4,7 @@ import pytest
 
 from hipfind.kernels.device import Device, amd_target, nvidia_target
 from hipfind.kernels.tensor import Tensor, channels_last
-from hipfind.solvers.conv.direct import ConvDirect, ConvDirectWeights
+from hipfind.solvers.conv.direct.solver import ConvDirect, ConvDirectWeights
 from hipfind.solvers.conv.problem import DIRECTIONS, SUPPORTED_TYPES, ConvProblem, output_lengths
 from hipfind.solvers.parse import parse_problem
 from support.solver_checks import assert_right, assert_right_on_random, finder

@@ -6,6 +6,7 @@ import random
 import pytest
 
 from hipfind.solvers.conv.miopen_key import FindKey, keys_of
+from hipfind.solvers.operations import driver_command, miopen_key
 from hipfind.solvers.parse import parse_problem, parse_problems
 from hipfind.solvers.problem import ProblemError
 from support.conv_shapes import random_conv
@@ -27,11 +28,11 @@ def test_every_spelling_reads_back_as_the_same_problem():
         for spelling in (problem.network_config, problem.to_json(), json.dumps(problem.to_json())):
             assert parse_problem(spelling) == problem
             assert parse_problem(spelling).network_config == problem.network_config
-        if line := problem.driver_command():
+        if line := driver_command(problem):
             with_lines += 1
             assert parse_problem(line) == problem
-            assert parse_problem(problem.miopen_key()).geometry.x == problem.geometry.x
-        assert str(FindKey.read(problem.miopen_key())) == problem.miopen_key()
+            assert parse_problem(miopen_key(problem)).geometry.x == problem.geometry.x
+        assert str(FindKey.read(miopen_key(problem))) == miopen_key(problem)
     assert with_lines > 150
 
 
@@ -61,7 +62,7 @@ def test_every_spelling_reads_back_as_the_same_problem():
     ],
 )
 def test_miopen_keys(line, key):
-    assert parse_problem(line).miopen_key() == key
+    assert miopen_key(parse_problem(line)) == key
 
 
 def test_the_perf_db_key_puts_depth_last():
@@ -144,7 +145,7 @@ def test_where_both_layouts_fit_the_stated_one_leads_the_miopen_keys():
 def test_what_no_solver_takes_still_parses(line, cause):
     problem = parse_problem(line)
     assert cause in problem.unsupported()
-    for spelling in (problem.network_config, problem.to_json(), problem.driver_command()):
+    for spelling in (problem.network_config, problem.to_json(), driver_command(problem)):
         assert cause in parse_problem(spelling).unsupported()
 
 
@@ -180,9 +181,9 @@ def test_every_sample_convolution_line_parses():
     lines = [line for line in lines if " conv" in line or line.startswith("-")]
     assert len(lines) > 1000
     for problem in (problem for line in lines for problem in parse_problems(line)):
-        assert parse_problem(problem.driver_command()) == problem
+        assert parse_problem(driver_command(problem)) == problem
 
 
 def test_the_published_pairs_of_command_and_key():
     rows = [line.split("\t") for line in miopen_data("command_key_pairs.tsv").read_text().splitlines()[1:]]
-    assert [parse_problem(row[0]).miopen_key() for row in rows] == [row[1] for row in rows] != []
+    assert [miopen_key(parse_problem(row[0])) for row in rows] == [row[1] for row in rows] != []

@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 
+from hipfind.solvers.operations import reference_for
 from hipfind.solvers.parse import parse_problem
 from support.conv_shapes import random_conv
 
@@ -30,7 +31,7 @@ def output_of(problem):
 
 def whole(problem, inputs):
     name, tensor = output_of(problem)
-    return problem.reference().expected(name, tuple(map(np.arange, tensor.lengths)), inputs)
+    return reference_for(problem).expected(name, tuple(map(np.arange, tensor.lengths)), inputs)
 
 
 def test_it_agrees_with_pytorch():
@@ -63,7 +64,7 @@ def test_a_selection_gives_that_part_of_the_whole_output():
         problem = random_conv(rng)
         inputs, (name, tensor) = Arrays(problem, seed), output_of(problem)
         selection = tuple(np.array(sorted(rng.sample(range(n), rng.randint(1, min(n, 3))))) for n in tensor.lengths)
-        part = problem.reference().expected(name, selection, inputs)
+        part = reference_for(problem).expected(name, selection, inputs)
         np.testing.assert_allclose(part.values, whole(problem, inputs).values[np.ix_(*selection)], atol=1e-11)
 
 

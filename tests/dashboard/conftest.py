@@ -6,8 +6,8 @@ from urllib.parse import urlencode
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from hipfind.perfdb.database import Database
-from hipfind.perfdb.store import Store
+from hipfind.perfdb.db.database import Database
+from hipfind.perfdb.results.store import Store
 from support.dashboard import import_two_devices, store_gpu_results
 from support.row_sums import ROW_SUMS
 from support.services import served

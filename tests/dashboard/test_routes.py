@@ -10,8 +10,8 @@ import pytest
 
 from hipfind.perfdb.browse.importance import importance
 from hipfind.service.dashboard import files
+from hipfind.solvers.find.trial import Outcome, Trial
 from hipfind.solvers.parse import parse_problem
-from hipfind.solvers.trial import Outcome, Trial
 from support.dashboard import (
     COMPILE_LOG,
     GPU,

@@ -6,8 +6,7 @@ import pytest
 
 from hipfind.kernels.device import AMD_ARCHS, CPU_FORMS, Device, amd_target, nvidia_target
 from hipfind.kernels.invoker import Invoker, TensorArg, WorkspaceArg
-from hipfind.solvers import selftest
-from hipfind.solvers.find import FindOptions, shortlist
+from hipfind.solvers.find import FindOptions, selftest, shortlist
 from hipfind.solvers.operations import OPERATIONS
 from hipfind.solvers.parse import parse_problems
 from hipfind.solvers.registry import all_solvers, examples
@@ -53,7 +52,7 @@ def test_it_is_right_in_each_familys_form(solver):
 def test_its_shortlist_gives_sound_plans_on_every_gpu(solver):
     for device in GPUS:
         for problem in problems(solver.operation):
-            if solver.reject(problem, device):
+            if solver.why_inapplicable(problem, device):
                 continue
             for config in solver.shortlist(problem, device):
                 assert solver.accepts(problem, device, config)

@@ -8,11 +8,11 @@ import pytest
 from hipfind.kernels.device import Device, amd_target
 from hipfind.solvers.find import FindOptions, Hint, current, rank, rejections, unsettled
 from hipfind.solvers.find.course import Course
+from hipfind.solvers.find.trial import Outcome
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.plan import Plan
 from hipfind.solvers.registry import registered
 from hipfind.solvers.solver import Solver
-from hipfind.solvers.trial import Outcome
 
 PROBLEM = parse_problem("conv -n 2 -c 3 -H 5 -W 7 -k 4 -y 1 -x 1 -F 1")
 DEVICE = Device(amd_target("gfx942"), 304, "simulated", 2**36, 0, "", "")

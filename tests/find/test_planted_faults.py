@@ -6,9 +6,9 @@ import pytest
 
 from hipfind.kernels.tensor import Tensor
 from hipfind.solvers.find import Finder, FindOptions, rank, rejections
+from hipfind.solvers.find.trial import Outcome
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.registry import registered
-from hipfind.solvers.trial import Outcome
 from support.planted import SAMPLED, SMALL, Fault, Planted
 from support.solver_checks import assert_right, finder
 

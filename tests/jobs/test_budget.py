@@ -2,10 +2,10 @@
 
 import pytest
 
-from hipfind.perfdb.database import Database
+from hipfind.perfdb.db.database import Database
 from hipfind.perfdb.jobs.progress import Progress
 from hipfind.perfdb.jobs.store import JobStore
-from hipfind.solvers.workload import read_workload
+from hipfind.solvers.spelling.workload import read_workload
 from support.paced import line
 
 

@@ -7,7 +7,7 @@ import subprocess
 import numpy as np
 
 from hipfind.client import Client
-from hipfind.perfdb.database import Database
+from hipfind.perfdb.db.database import Database
 from support.jobs import (
     assert_each_trial_stored_once,
     job_when,

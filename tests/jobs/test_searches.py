@@ -4,14 +4,14 @@ from concurrent.futures import Future
 
 import pytest
 
-from hipfind.perfdb.neighbours import Neighbours
-from hipfind.perfdb.records import Search, limits_met, limits_of
-from hipfind.perfdb.rows import device_key
-from hipfind.service.measuring import Priority
+from hipfind.engine.measuring import Priority
+from hipfind.perfdb.results.neighbours import Neighbours
+from hipfind.perfdb.results.records import Search, limits_met, limits_of
+from hipfind.perfdb.results.rows import device_key
 from hipfind.solvers.find import TUNE_TRIALS, FindOptions
+from hipfind.solvers.find.trial import Outcome, Trial
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.registry import registered
-from hipfind.solvers.trial import Outcome, Trial
 from support.paced import Paced, line
 from support.services import service, wait_for
 

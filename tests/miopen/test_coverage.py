@@ -4,8 +4,9 @@ import json
 
 import pytest
 
+from hipfind.solvers.operations import miopen_key
 from hipfind.solvers.parse import parse_problem
-from hipfind.solvers.workload import read_workload
+from hipfind.solvers.spelling.workload import read_workload
 from support.miopen_files import DEVICE, USER_FIND, find_record, key, line
 
 RECORDS = (
@@ -29,7 +30,7 @@ def test_problems_are_ordered_by_calls_times_cost_and_gaps_come_with_their_lines
     ]
     assert [it["share"] for it in problems] == pytest.approx([30 / 37, 5 / 37, 2 / 37, 0], rel=0.01)
     tuning = "\n".join(it["tune_command"] for it in problems if it["tune_command"])
-    assert [entry.problem.miopen_key() for entry in read_workload(tuning).entries] == [key(2), key(3)]
+    assert [miopen_key(entry.problem) for entry in read_workload(tuning).entries] == [key(2), key(3)]
     assert [skip["line"] for skip in report["skipped"]] == [10] and report["note"] is None
 
 
@@ -63,9 +64,9 @@ def test_files_as_users_save_them_are_covered_and_parsed_like_a_clean_one(cli, t
 def test_a_stated_layout_counts_even_where_both_layouts_are_one_problem(cli):
     nchw = "conv -n 1 -c 8 -H 1 -W 1 -k 8 -y 1 -x 1 -F 1"
     nhwc = f"{nchw} -I NHWC -f NHWC -O NHWC"
-    cli("import", "-", "--device", DEVICE, stdin=find_record(parse_problem(nchw).miopen_key(), A=1))
+    cli("import", "-", "--device", DEVICE, stdin=find_record(miopen_key(parse_problem(nchw)), A=1))
     assert cli("coverage", "-", "--device", DEVICE, "--commands", stdin=nchw).stdout == ""
     assert "-I NHWC" in cli("coverage", "-", "--device", DEVICE, "--commands", stdin=nhwc).stdout
-    cli("import", "-", "--device", DEVICE, stdin=find_record(parse_problem(nhwc).miopen_key(), B=2))
+    cli("import", "-", "--device", DEVICE, stdin=find_record(miopen_key(parse_problem(nhwc)), B=2))
     found = cli("find", nhwc, "--device", DEVICE, "--library", "miopen", "--json")
     assert json.loads(found.stdout)["winner"]["solver"] == "B"

@@ -5,9 +5,9 @@ import gzip
 
 import pytest
 
-from hipfind.perfdb.database import Database
+from hipfind.engine.settings import Limits
+from hipfind.perfdb.db.database import Database
 from hipfind.perfdb.miopen import importing
-from hipfind.service.settings import Limits
 from support.miopen_files import (
     ALGORITHM,
     DEVICE,

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from hipfind.kernels.device import Device, amd_target
-from hipfind.perfdb.database import Database
-from hipfind.perfdb.records import Search
-from hipfind.perfdb.store import Store
+from hipfind.perfdb.db.database import Database
+from hipfind.perfdb.results.records import Search
+from hipfind.perfdb.results.store import Store
+from hipfind.solvers.find.trial import Outcome, Trial
 from hipfind.solvers.parse import parse_problem
-from hipfind.solvers.trial import Outcome, Trial
 from support.miopen_files import DEVICE, USER_FIND, find_record, key, line
 from support.services import service
 

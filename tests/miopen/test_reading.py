@@ -8,13 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hipfind.kernels.errors import HipfindError
-from hipfind.perfdb import rows
 from hipfind.perfdb.miopen.facets import problem_row
 from hipfind.perfdb.miopen.items import FindItem, read_find_items, read_perf_items, write_find_items, write_perf_items
 from hipfind.perfdb.miopen.names import FileName, base_name, device_name, is_database_name
 from hipfind.perfdb.miopen.sqlite_db import read_sqlite_db, write_sqlite_db
 from hipfind.perfdb.miopen.text_db import MAX_LINE_CHARS, FindRecord, kind_of, read_text_db
-from hipfind.perfdb.reading import BadLine
+from hipfind.perfdb.results import rows
+from hipfind.perfdb.transfer.reading import BadLine
 from hipfind.solvers.conv.miopen_key import FindKey
 from hipfind.solvers.problem import ProblemError
 from support.miopen_files import ALGORITHM, find_record, key, perf_key, perf_record

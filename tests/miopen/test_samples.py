@@ -2,10 +2,11 @@
 
 import pytest
 
-from hipfind.perfdb.database import Database
-from hipfind.perfdb.files import import_path
+from hipfind.perfdb.db.database import Database
 from hipfind.perfdb.miopen.exporting import export_files
+from hipfind.perfdb.transfer.files import import_path
 from hipfind.solvers.conv.miopen_key import FindKey
+from hipfind.solvers.operations import miopen_key
 from hipfind.solvers.parse import parse_problems
 from support.miopen_data import miopen_data
 from support.miopen_files import records_in
@@ -60,7 +61,7 @@ def test_the_diffusion_models_are_in_their_publishers_user_db(home):
     times, tuned = (records_in(miopen_data(f"{USER_DB}.{it}.txt")) for it in ("ufdb", "udb"))
     assert len(times) == 421 and all(FindKey.read(key).perf_key in tuned for key in times)
     for text in sorted(set(lines) - set(missing))[::8]:
-        key = parse_problems(text)[0].miopen_key()
+        key = miopen_key(parse_problems(text)[0])
         time_ms, solver = min((float(cost[0]), solver) for solver, cost in times[key].items())
         params = tuned[FindKey.read(key).perf_key].get(solver)
         assert home.ranking(text)[0] == (solver, pytest.approx(time_ms * 1000), params)

@@ -1,8 +1,8 @@
 import pytest
 
 from hipfind.kernels.device import Device, amd_target
-from hipfind.perfdb.database import Database
-from hipfind.perfdb.store import Store
+from hipfind.perfdb.db.database import Database
+from hipfind.perfdb.results.store import Store
 from support.row_sums import row_sums
 
 

@@ -13,12 +13,12 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
 from hipfind import migrations
-from hipfind.perfdb import maintenance
-from hipfind.perfdb.backup import back_up
-from hipfind.perfdb.database import Database
-from hipfind.perfdb.location import StoreError, database_url, shown_url
-from hipfind.perfdb.schema import metadata
-from hipfind.perfdb.store import Store
+from hipfind.perfdb.db import maintenance
+from hipfind.perfdb.db.backup import back_up
+from hipfind.perfdb.db.database import Database
+from hipfind.perfdb.db.location import StoreError, database_url, shown_url
+from hipfind.perfdb.db.schema import metadata
+from hipfind.perfdb.results.store import Store
 from support import killed_writer
 from support.row_sums import line, store_times
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from hipfind import migrations
-from hipfind.perfdb import maintenance
-from hipfind.perfdb.database import Database
+from hipfind.perfdb.db import maintenance
+from hipfind.perfdb.db.database import Database
 from support.miopen_files import DEVICE, line
 from support.services import find, service
 

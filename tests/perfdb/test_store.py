@@ -7,14 +7,14 @@ from dataclasses import replace
 
 import sqlalchemy as sa
 
-from hipfind.perfdb import maintenance, tables
-from hipfind.perfdb.database import Database
-from hipfind.perfdb.demand import Demand
-from hipfind.perfdb.records import servable_code_ids
-from hipfind.perfdb.saved_answers import SavedAnswer, SavedAnswers
-from hipfind.perfdb.store import Store
+from hipfind.perfdb.db import maintenance, tables
+from hipfind.perfdb.db.database import Database
+from hipfind.perfdb.results.demand import Demand
+from hipfind.perfdb.results.records import servable_code_ids
+from hipfind.perfdb.results.saved_answers import SavedAnswer, SavedAnswers
+from hipfind.perfdb.results.store import Store
+from hipfind.solvers.find.trial import Outcome
 from hipfind.solvers.parse import parse_problem
-from hipfind.solvers.trial import Outcome
 from support.row_sums import line, store_times, trial_of
 
 PROBLEM = parse_problem(line(2))

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from hipfind.kernels.dtypes import DType
+from hipfind.solvers.operations import driver_command, miopen_key
 from hipfind.solvers.parse import parse_problem, parse_problems
 from hipfind.solvers.problem import ProblemError
 from support.pooling_shapes import random_pooling
@@ -18,7 +19,7 @@ def test_every_spelling_reads_back_as_the_same_problem():
         problem = random_pooling(rng, packed=rng.random() < 0.5, large=rng.random() < 0.3)
         assert parse_problem(problem.network_config) == problem
         assert parse_problem(problem.to_json()) == problem
-        if line := problem.driver_command():
+        if line := driver_command(problem):
             assert problem in parse_problems(line)
         else:
             assert (problem.x.rank, problem.index_mode) == (5, "mask")
@@ -56,7 +57,7 @@ def test_padding_modes_set_the_output_size(pad_mode, size):
 
 def test_the_miopen_key_is_as_miopen_writes_it():
     problem = parse_problem("pool --input 8x64x112x112,NCHW -y 3 -x 3 -p 1 -q 1 -u 2 -v 2 -F 1")
-    assert problem.miopen_key() == (
+    assert miopen_key(problem) == (
         "m1_dt1_ker3x3_str2x2_pad1x1_it0_im0_is0_xd8x64x112x112_xs802816x12544x112x1_yd8x64x56x56_ys200704x3136x56x1"
     )
 

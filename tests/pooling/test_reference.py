@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from hipfind.solvers.operations import reference_for
 from support.pooling_shapes import random_pooling
 
 
@@ -39,7 +40,7 @@ def test_any_selection_matches_the_definition():
     rng, values = random.Random(1), np.random.default_rng(1)
     problems = (random_pooling(rng, large=rng.random() < 0.2) for _ in itertools.count())
     for problem in itertools.islice((each for each in problems if each.flops < 3000), 80):
-        reference = problem.reference()
+        reference = reference_for(problem)
         given = {name: values.integers(-3, 3, tensor.lengths) * 1.0 for name, (tensor, _) in problem.operands.items()}
         if "indices" in given:
             chosen = reference.contents("indices")

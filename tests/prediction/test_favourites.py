@@ -6,7 +6,7 @@ import pytest
 
 from hipfind.kernels.device import Device, amd_target, nvidia_target
 from hipfind.solvers.registry import solvers_for
-from hipfind.solvers.workload import read_workload
+from hipfind.solvers.spelling.workload import read_workload
 
 SUITE = Path(__file__).parents[2] / "benchmarks" / "suite.txt"
 
@@ -18,7 +18,7 @@ def test_every_solver_accepts_its_favourites(target):
     device = Device(target, 104, "Made Up", 2**36, 2**22, "driver", "compiler")
     for entry in read_workload(SUITE.read_text()).entries:
         problem = entry.problem
-        solvers = [solver for solver in solvers_for(problem) if solver.reject(problem, device) is None]
+        solvers = [solver for solver in solvers_for(problem) if solver.why_inapplicable(problem, device) is None]
         favourites = [(solver, config) for solver in solvers for config in solver.favourites(problem, device)]
         assert len(favourites) > 2, problem.network_config
         assert [

@@ -8,9 +8,9 @@ import pytest
 from hipfind.kernels.device import Device, amd_target
 from hipfind.perfdb.predict import models
 from hipfind.perfdb.predict.tables import models as models_table
-from hipfind.perfdb.records import Search
+from hipfind.perfdb.results.records import Search
+from hipfind.solvers.find.trial import Outcome
 from hipfind.solvers.parse import parse_problem
-from hipfind.solvers.trial import Outcome
 from support.row_sums import line, row_sums, trial_of
 from support.services import find, metric, service, wait_for
 

@@ -6,9 +6,10 @@ import re
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hipfind.solvers.operations import driver_command, miopen_key
 from hipfind.solvers.parse import parse_problems
 from hipfind.solvers.problem import ProblemError
-from hipfind.solvers.workload import read_workload
+from hipfind.solvers.spelling.workload import read_workload
 
 LINES = """convfp16 -n 2 -c 8 -H 9 -W 7 -k 4 -p 1 -u 2 -g 2 -I NHWC -f NHWC -O NHWC
 conv -_ 3 -n 1 -c 4 -! 5 -H 6 -W 7 -k 6 -m trans -u 2 -Y 1 -l 2
@@ -18,7 +19,7 @@ bnorm -n 4 -c 6 -D 2 -H 5 -W 3 -F 0 -b 1
 pool --input 2x5x7x9,NHWC -y 3 -x 3 -p 1 -q 1 -m max
 reduce -D 6,3,28,8 -R 0,2 -O 3 -I 1"""
 PROBLEMS = [problem for line in LINES.splitlines() for problem in parse_problems(line)]
-TEXTS = [text for p in PROBLEMS for text in (p.network_config, p.driver_command(), p.miopen_key()) if text]
+TEXTS = [text for p in PROBLEMS for text in (p.network_config, driver_command(p), miopen_key(p)) if text]
 WORDS = sorted({word for text in TEXTS for word in re.split(r"[ x:,]", text)})
 NUMBERS = st.sampled_from([-1, 0, 1, 2, 3, 7, 2**31, 2**48, 2**64, 10**400])
 VALUES = st.recursive(
@@ -57,8 +58,8 @@ def check(spelling):
     for problem in problems:
         for again in (problem.network_config, json.dumps(problem.to_json())):
             assert parse_problems(again) == [problem]
-        assert problem.driver_command() is None or problem in parse_problems(problem.driver_command())
-        assert problem.miopen_key() != "" and problem.flops >= 0 and problem.features()
+        assert driver_command(problem) is None or problem in parse_problems(driver_command(problem))
+        assert miopen_key(problem) != "" and problem.flops >= 0 and problem.features()
 
 
 @seeded

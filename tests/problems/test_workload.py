@@ -6,8 +6,9 @@ import json
 import pytest
 
 from hipfind.service.cli.workloads import read_files
+from hipfind.solvers.operations import driver_command, miopen_key
 from hipfind.solvers.parse import parse_problem
-from hipfind.solvers.workload import MAX_LISTED, TooManyProblemsError, read_workload
+from hipfind.solvers.spelling.workload import MAX_LISTED, TooManyProblemsError, read_workload
 from support.miopen_data import miopen_data
 
 A = "conv -n 2 -c 8 -H 9 -W 9 -k 4 -y 3 -x 3 -F 1"
@@ -45,10 +46,10 @@ def test_all_spellings_of_a_problem_add_up():
         f'"MIOpenDriver {A}"',
         A.removeprefix("conv "),
         problem.network_config,
-        problem.miopen_key(),
+        miopen_key(problem),
         json.dumps(problem.to_json()),
         json.dumps(problem.to_json() | {"calls": 10}),
-        json.dumps({"problem": problem.driver_command(), "calls": 100}),
+        json.dumps({"problem": driver_command(problem), "calls": 100}),
         f"   1000 ./bin/MIOpenDriver {A}",
         f"# MIOpenDriver {A}",
     ]

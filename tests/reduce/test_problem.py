@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from hipfind.solvers.operations import driver_command, miopen_key
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.problem import ProblemError
 from support.norm_cases import random_reduce
@@ -16,7 +17,7 @@ def test_every_spelling_reads_back_as_the_same_problem():
     for _ in range(600):
         problem = random_reduce(rng)
         assert parse_problem(problem.network_config) == parse_problem(problem.to_json()) == problem
-        if line := problem.driver_command():
+        if line := driver_command(problem):
             assert parse_problem(line) == problem
             lines += 1
     assert lines > 10
@@ -26,7 +27,7 @@ def test_problems_that_miopen_files_under_one_key_have_different_network_configs
     changes = ["", "-R 1", "-R 0,1", "-O 2", "-I 1", "-N 1", "-C 6", "-C 0", "-A 2", "-B 0.5", "-D 8,8,9"]
     problems = [parse_problem(f"reducefp16 -D 8,8,8 -R 0 -O 3 {change}") for change in changes]
     assert len({problem.network_config for problem in problems}) == len(changes)
-    assert problems[0].miopen_key() == problems[1].miopen_key()
+    assert miopen_key(problems[0]) == miopen_key(problems[1])
 
 
 @pytest.mark.parametrize(
@@ -45,7 +46,7 @@ def test_two_spellings_of_one_problem_give_one_network_config(typed, same):
 
 
 def test_the_miopen_key():
-    assert parse_problem("reduce -D 64,3,280,81 -R 0").miopen_key() == "111_TUN_256_8_2_2_0_O_00I4_RED1_BSIZE_256"
+    assert miopen_key(parse_problem("reduce -D 64,3,280,81 -R 0")) == "111_TUN_256_8_2_2_0_O_00I4_RED1_BSIZE_256"
 
 
 @pytest.mark.parametrize(

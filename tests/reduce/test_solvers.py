@@ -9,6 +9,7 @@ import pytest
 from hipfind.kernels.device import CPU_FORMS
 from hipfind.kernels.dtypes import DType
 from hipfind.solvers.find import FindOptions, shortlist
+from hipfind.solvers.operations import reference_for
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.reduce import reference, solvers
 from hipfind.solvers.reduce.solvers import SOLVERS
@@ -103,7 +104,7 @@ def test_the_reference_agrees_with_itself_in_pieces(line, monkeypatch):
 
     def expected():
         selection = tuple(map(np.arange, problem.y.lengths))
-        return problem.reference().expected([*problem.operands][-1], selection, Inputs()).values
+        return reference_for(problem).expected([*problem.operands][-1], selection, Inputs()).values
 
     whole = expected()
     monkeypatch.setattr(reference, "SLAB_ELEMENTS", 20)
@@ -128,7 +129,7 @@ def test_more_results_than_one_dimension_of_a_grid_holds_can_be_launched():
 
 def test_the_kernels_for_huge_tensors_are_right_on_small_ones(monkeypatch):
     monkeypatch.setattr(solvers, "index_type", lambda *counts: DType.INT64)
-    monkeypatch.setattr("hipfind.solvers.reduce.shape._MOST_BLOCKS_ALONG_X", 3)
+    monkeypatch.setattr("hipfind.solvers.common.shape._MOST_BLOCKS_ALONG_X", 3)
     for solver in DYNAMIC:
         assert_right_on_random(
             partial(random_reduce, dtype=DType.FP32, op="min", indices=True), solver, 8, CPU_FORMS[:1]

@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import pytest
 
-from hipfind.perfdb.database import Database
-from hipfind.perfdb.store import Store
-from hipfind.service.models import Answer
+from hipfind.engine.models import Answer
+from hipfind.perfdb.db.database import Database
+from hipfind.perfdb.results.store import Store
+from hipfind.solvers.find.trial import Outcome
 from hipfind.solvers.parse import parse_problem
-from hipfind.solvers.trial import Outcome
 from support.row_sums import line, store_times, trial_of
 from support.services import find, metric, refusal, service, wait_for
 

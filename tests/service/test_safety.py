@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from hipfind.engine.settings import Limits, Settings
 from hipfind.kernels.errors import HipfindError
-from hipfind.service.guard import check_exposure
-from hipfind.service.settings import Limits, Settings
+from hipfind.service.http.guard import check_exposure
 from support.row_sums import line
 from support.services import find, metric, refusal, service, wait_for
 

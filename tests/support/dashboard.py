@@ -4,10 +4,10 @@ import random
 from dataclasses import replace
 
 from hipfind.kernels.device import Device, amd_target
-from hipfind.perfdb.records import Search
+from hipfind.perfdb.results.records import Search
+from hipfind.solvers.find.trial import Outcome, Trial
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.registry import solver_for
-from hipfind.solvers.trial import Outcome, Trial
 
 GPU = Device(amd_target("gfx942"), 304, "Made Up", 2**36, 2**22, "driver 1", "compiler 1")
 TUNED = "convfp16 -n 8 -c 64 -H 56 -W 56 -k 64 -y 3 -x 3 -p 1 -q 1 -F 1"

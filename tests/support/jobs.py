@@ -3,8 +3,8 @@
 import subprocess
 from contextlib import contextmanager
 
-from hipfind.perfdb.database import Database
-from hipfind.perfdb.tables import problems, trials
+from hipfind.perfdb.db.database import Database
+from hipfind.perfdb.db.tables import problems, trials
 from support.paced import CONFIGS, PACED, line
 from support.services import wait_for
 

@@ -12,10 +12,10 @@ import sys
 import time
 
 from hipfind.kernels.device import Device, amd_target
-from hipfind.perfdb.database import Database
-from hipfind.perfdb.store import Store
+from hipfind.perfdb.db.database import Database
+from hipfind.perfdb.results.store import Store
+from hipfind.solvers.find.trial import Outcome, Trial
 from hipfind.solvers.parse import parse_problem
-from hipfind.solvers.trial import Outcome, Trial
 
 TRIALS_PER_WRITE = 3
 _DEVICE = Device(amd_target("gfx942"), 304, "Test card", 2**36, 2**22, "", "")

@@ -83,4 +83,4 @@ def run(problem, solver, config=None, **given):
 
 
 def applicable(solvers, problem):
-    return [solver for solver in solvers if solver.reject(problem, finder().device) is None]
+    return [solver for solver in solvers if solver.why_inapplicable(problem, finder().device) is None]

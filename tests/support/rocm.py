@@ -56,7 +56,7 @@ def default_candidate(solver, device):
     """The first layer or example that the solver takes, with its default config."""
     for spelling in (*LAYERS, *examples(solver.operation)):
         for problem in parse_problems(spelling):
-            if problem.operation == solver.operation and solver.reject(problem, device) is None:
+            if problem.operation == solver.operation and solver.why_inapplicable(problem, device) is None:
                 for config in solver.shortlist(problem, device)[:1]:
                     if isinstance(chosen := candidate(problem, device, solver, config, FindOptions()), Candidate):
                         return problem, chosen

@@ -15,14 +15,14 @@ import hipfind.solvers.conv.solvers
 import hipfind.solvers.reduce.solvers
 from hipfind.kernels.build import BuildParams, Program
 from hipfind.kernels.dtypes import DType
-from hipfind.perfdb.records import Search
+from hipfind.perfdb.results.records import Search
 from hipfind.service.cli import main
 from hipfind.solvers import registry
 from hipfind.solvers.conv.naive import ConvNaive
+from hipfind.solvers.find.trial import Outcome, Trial
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.plan import Plan, Step, integers, tensor_arg
 from hipfind.solvers.solver import Solver
-from hipfind.solvers.trial import Outcome, Trial
 
 ROW_SUMS = [sys.executable, "-P", __file__]
 HOLD_FILE = "hold"

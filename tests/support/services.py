@@ -9,9 +9,9 @@ from contextlib import contextmanager
 
 import httpx
 
-from hipfind.service.context import Context
-from hipfind.service.server import private_service
-from hipfind.service.settings import Settings
+from hipfind.engine.context import Context
+from hipfind.engine.settings import Settings
+from hipfind.service.http.server import private_service
 
 HIPFIND = [sys.executable, "-m", "hipfind.service.cli"]
 

@@ -40,7 +40,7 @@ def assert_right_on_random(make_problem, solver, cases, forms=CPU_FORMS, seed=0,
         device = finder(form).device
         for _ in range(1000):
             problem = make_problem(rng)
-            if solver.reject(problem, device) is None:
+            if solver.why_inapplicable(problem, device) is None:
                 configs = list(solver.configs(problem, device)) if any_config else solver.shortlist(problem, device)[:1]
                 config = rng.choice(configs) if configs else None
                 if config is not None and isinstance(

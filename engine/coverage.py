@@ -1,0 +1,142 @@
+"""How much of a workload the perf db has winners for, and which gaps matter most."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from statistics import median
+from typing import Literal, get_args
+
+from hipfind.engine.models import AnswerModel
+from hipfind.kernels.device import Device
+from hipfind.perfdb.miopen.items import is_naive
+from hipfind.perfdb.miopen.lookup import keys_to_try
+from hipfind.perfdb.miopen.merging import Shelf
+from hipfind.perfdb.results.rows import device_key
+from hipfind.perfdb.results.store import Store
+from hipfind.solvers.find import FindOptions, rank
+from hipfind.solvers.operations import driver_command
+from hipfind.solvers.problem import Problem
+from hipfind.solvers.spelling.workload import SkipKind, Workload
+
+State = Literal["stored", "naive", "missing", "unsupported"]
+Finding = tuple[State, str | None, float | None]
+"""A problem's state, with its winner and that one's time."""
+
+_LAUNCH_US = 5.0
+_LAUNCH_BYTES = 10e6
+_FLOPS_PER_BYTE = 100.0
+"""On a data-centre GPU, a launch takes about as long as moving so many bytes, and a byte as long as so many flops."""
+
+
+class Covered(AnswerModel):
+    line: int
+    network_config: str
+    calls: int
+    state: State
+    """`naive` is stored, with a last-resort solver as the winner."""
+    solver: str | None
+    time_us: float | None
+    share: float
+    """Of the workload's calls times cost. A missing problem's cost is estimated from its size."""
+    tune_command: str | None
+    """For a gap in MIOpen's databases, the line that would tune it."""
+
+
+class SkippedLine(AnswerModel):
+    line: int
+    kind: SkipKind
+    reason: str
+    text: str
+
+
+class CoverageReport(AnswerModel):
+    device: str
+    library: str
+    note: str | None
+    counts: dict[State, int]
+    """Distinct problems in each state."""
+    shares: dict[State, float]
+    problems: list[Covered]
+    """The largest share first."""
+    skipped_counts: dict[SkipKind, int]
+    skipped: list[SkippedLine]
+
+
+def own_findings(store: Store, device: Device, is_local: bool) -> Callable[[Problem], Finding]:
+    def finding(problem: Problem) -> Finding:
+        if problem.unsupported():
+            return "unsupported", None, None
+        record = store.record(problem, device_key(device))
+        trials = record.current_trials(device if is_local else record.as_measured(device))
+        return _finding([(trial.solver, trial.time_us) for trial in rank(trials, FindOptions())])
+
+    return finding
+
+
+def miopen_findings(shelf: Shelf, workload: Workload) -> Callable[[Problem], Finding]:
+    keys = {entry.problem.network_config: list(map(str, keys_to_try(entry.problem))) for entry in workload.entries}
+    winners = shelf.winners([key for its in keys.values() for key in its])
+
+    def finding(problem: Problem) -> Finding:
+        if not (its_keys := keys[problem.network_config]):
+            return "unsupported", None, None
+        return _finding([(item.solver, item.time_us) for key in its_keys if (item := winners.get(key))])
+
+    return finding
+
+
+def _finding(ranked: list[tuple[str, float | None]]) -> Finding:
+    if not ranked:
+        return "missing", None, None
+    return "naive" if is_naive(ranked[0][0]) else "stored", *ranked[0]
+
+
+def report(
+    workload: Workload, device: str, library: str, find: Callable[[Problem], Finding], note: str | None
+) -> CoverageReport:
+    found = [(entry, *find(entry.problem)) for entry in workload.entries]
+    # The stored problems give the scale that turns a size into a cost.
+    scales = [time_us / _size(entry.problem) for entry, state, _, time_us in found if state == "stored" and time_us]
+    scale = median(scales or [_LAUNCH_US / _LAUNCH_BYTES])
+    costs = [
+        0.0 if state == "unsupported" else entry.calls * (time_us or scale * _size(entry.problem))
+        for entry, state, _, time_us in found
+    ]
+    total = sum(costs) or 1.0
+    problems = [
+        Covered(
+            line=entry.line,
+            network_config=entry.problem.network_config,
+            calls=entry.calls,
+            state=state,
+            solver=solver,
+            time_us=time_us,
+            share=cost / total,
+            tune_command=_tune_command(entry.problem)
+            if library == "miopen" and state in ("naive", "missing")
+            else None,
+        )
+        for (entry, state, solver, time_us), cost in zip(found, costs, strict=True)
+    ]
+    counts = Counter(problem.state for problem in problems)
+    return CoverageReport(
+        device=device,
+        library=library,
+        note=note,
+        counts={state: counts[state] for state in get_args(State)},
+        shares={state: sum(it.share for it in problems if it.state == state) for state in get_args(State)},
+        problems=sorted(problems, key=lambda problem: -problem.share),
+        skipped_counts=workload.skipped_counts,
+        skipped=[SkippedLine(**skip._asdict()) for skip in workload.skipped],
+    )
+
+
+def _size(problem: Problem) -> float:
+    return _LAUNCH_BYTES + max(problem.moved_bytes, problem.flops / _FLOPS_PER_BYTE)
+
+
+def _tune_command(problem: Problem) -> str | None:
+    """Without the variable, MIOpen would take a record that it has, and never look for a better solver."""
+    line = driver_command(problem)
+    return line and f"MIOPEN_FIND_ENFORCE=SEARCH {line} -V 0"

@@ -1,0 +1,129 @@
+"""What a find takes and gives over HTTP."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from hipfind.kernels.invoker import Invoker
+from hipfind.service.http.errors import ErrorDetails
+from hipfind.solvers.find import Effort, FindOptions
+from hipfind.solvers.find.trial import Trial
+
+Mode = Literal["fast", "hybrid", "dynamic_hybrid", "normal"]
+Source = Literal["measured", "stored", "predicted", "default"]
+ProblemSpelling = Annotated[
+    str | dict[str, Any],
+    Field(
+        description="An MIOpenDriver line, a network config or a JSON object.",
+        examples=["conv -n 1 -c 8 -H 9 -W 9 -k 8 -y 3 -x 3 -p 1 -q 1 -F 1"],
+    ),
+]
+_MAX_INTEGER = 2**53
+
+
+class RequestModel(BaseModel):
+    """The base of request bodies. A misspelt field is refused: ignoring `workspace_limit` would break a promise."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
+
+
+class AnswerModel(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+class FindTerms(RequestModel):
+    """All that a find takes besides the problem."""
+
+    device: Annotated[str, Field(max_length=200)] | None = None
+    """A name such as gfx942:304, or an id from /v1/devices. By default, the service's own."""
+    mode: Mode = "hybrid"
+    effort: Effort = "find"
+    workspace_limit_bytes: Annotated[int, Field(strict=True, ge=0, le=2**64)] | None = None
+    deterministic: Annotated[bool, Field(strict=True)] = False
+    expected_calls: Annotated[int, Field(strict=True, ge=1, le=_MAX_INTEGER)] | None = None
+    """Ranks by compile time plus this many runs, instead of by run time."""
+    library: Literal["hipfind", "miopen"] = "hipfind"
+    budget_s: Annotated[float, Field(strict=True, gt=0, le=_MAX_INTEGER)] | None = None
+    """Starts no new trial after this long, once there is a winner."""
+    queue_miss: Annotated[bool, Field(strict=True)] = True
+    """Whether a miss in fast mode is measured in the background, so that a later answer is stored."""
+    trials: Annotated[bool, Field(strict=True)] = False
+    """Adds every current trial to the answer, failed ones included."""
+
+    def ranking(self) -> FindOptions:
+        """The options that decide which trials may answer, and in which order."""
+        return FindOptions(
+            workspace_limit_bytes=self.workspace_limit_bytes,
+            deterministic=self.deterministic,
+            expected_calls=self.expected_calls,
+        )
+
+    def measuring(self) -> FindOptions:
+        return FindOptions(
+            effort=self.effort,
+            workspace_limit_bytes=self.workspace_limit_bytes,
+            deterministic=self.deterministic,
+            expected_calls=self.expected_calls,
+            dynamic_only=self.mode == "dynamic_hybrid",
+            remeasure=self.mode == "normal",
+            budget_s=self.budget_s,
+        )
+
+
+class FindRequest(FindTerms):
+    problem: ProblemSpelling
+
+
+class BatchRequest(FindTerms):
+    problems: list[ProblemSpelling]
+
+
+class Candidate(AnswerModel):
+    """A solver with its best config. A field that does not apply is left out."""
+
+    solver: str
+    config: dict[str, int] | str | None = None
+    """For one of MIOpen's solvers, its tuned parameters as text."""
+    time_us: float | None = None
+    spread_us: float | None = None
+    workspace_bytes: int | None = None
+    max_error: float | None = None
+    deterministic: bool | None = None
+    compile_s: float | None = None
+    invoker: Invoker | None = None
+    algorithm: str | None = None
+    """This and the rest are for MIOpen's solvers only."""
+    miopen_version: str | None = None
+    origin: str | None = None
+    """The imported file that gave the time."""
+    config_origin: str | None = None
+
+
+class Rejected(AnswerModel):
+    solver: str
+    reason: str
+
+
+class Answer(AnswerModel):
+    source: Source
+    """Only `measured` and `stored` answers were verified on this very problem, and only they carry times."""
+    network_config: str
+    device: str
+    library: Literal["hipfind", "miopen"] = "hipfind"
+    note: str | None = None
+    """What else the caller should know, such as that a prediction was borrowed from another device."""
+    winner: Candidate
+    candidates: list[Candidate]
+    """One for each solver, winner first."""
+    rejected: list[Rejected]
+    trials: list[Trial] | None = None
+
+    def body(self) -> bytes:
+        return self.model_dump_json(exclude_none=True).encode()
+
+
+class BatchAnswer(AnswerModel):
+    results: list[Answer | ErrorDetails]
+    """In the order of the problems. One that fails does not stop the others."""

@@ -1,0 +1,1 @@
+"""Opening, backing up, checking and pruning a perf db."""

@@ -1,0 +1,47 @@
+"""Copying a perf db while it is in use."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sqlite3
+import subprocess
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from hipfind.perfdb.db.location import StoreError, shown_url, sqlite_path
+
+
+def back_up(url: sa.URL, target: Path) -> None:
+    """Writes a consistent copy: a SQLite file, or an archive for pg_restore. It appears whole or not at all."""
+    if target.exists():
+        raise StoreError(f"{target} already exists: a backup never replaces a file")
+    try:
+        with tempfile.TemporaryDirectory(prefix=".hipfind-", dir=target.parent) as folder:
+            part = Path(folder) / "backup"
+            if path := sqlite_path(url):
+                with closing(sqlite3.connect(path)) as source, closing(sqlite3.connect(part)) as copy:
+                    source.backup(copy)
+            else:
+                _dump(url, part)
+            part.rename(target)
+    except (OSError, sqlite3.Error) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise StoreError(f"cannot back up {shown_url(url)} to {target}: {cause}") from None
+
+
+def _dump(url: sa.URL, target: Path) -> None:
+    if not shutil.which("pg_dump"):
+        raise StoreError("backing up a PostgreSQL perf db needs pg_dump: install PostgreSQL's client programs")
+    # Other users can read a command line, but not an environment.
+    password = url.password or url.query.get("password")
+    environment = os.environ | ({"PGPASSWORD": str(password)} if password else {})
+    plain = sa.URL.create("postgresql", url.username, None, url.host, url.port, url.database, url.query)
+    source = plain.difference_update_query(["password"]).render_as_string()
+    command = ["pg_dump", "--format=custom", "--no-password", f"--file={target}", f"--dbname={source}"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise StoreError(f"pg_dump failed: {done.stderr.strip()}")

@@ -1,0 +1,1 @@
+"""What finds measured: storing it and reading it back."""

@@ -1,0 +1,1 @@
+"""Moving results between perf dbs and files, and comparing them."""

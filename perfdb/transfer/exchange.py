@@ -1,0 +1,242 @@
+"""hipfind's own results as JSON Lines: one line for each device, trial and finished search.
+
+Code objects stay behind. Each is built again from its solver and config, so a file can never bring code in.
+"""
+
+from __future__ import annotations
+
+import json
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import sqlalchemy as sa
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+
+from hipfind.kernels.device import CPU_FORMS, Device, Target, amd_target, cpu_target, nvidia_target
+from hipfind.kernels.errors import HipfindError
+from hipfind.perfdb.db import tables
+from hipfind.perfdb.db.database import Database, upsert
+from hipfind.perfdb.results import rows
+from hipfind.perfdb.results.records import StoredTrial
+from hipfind.perfdb.transfer.reading import ImportReport, numbered_lines
+from hipfind.solvers.find import Effort
+from hipfind.solvers.find.trial import Outcome, Trial
+from hipfind.solvers.parse import parse_problem
+from hipfind.solvers.problem import Problem
+from hipfind.solvers.spelling.values import shown
+
+FORMAT = 1
+_BATCH = 1000
+_MAX_LINE_CHARS = 2**17
+_CLOCK_SKEW_S = 86_400
+_JSON_COLUMNS = ("config", "limits")
+
+_Text = Annotated[str, Field(max_length=500, pattern=r"^[^\x00]*$")]
+_Count = Annotated[int, Field(ge=0, lt=2**63)]
+_Small = Annotated[int, Field(ge=0, lt=2**31)]
+_Amount = Annotated[float, Field(ge=0)]
+
+
+class _Line(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False, strict=True, defer_build=True)
+
+
+class _Header(_Line):
+    type: Literal["hipfind-results"]
+    format: int
+
+
+class _DeviceLine(_Line):
+    type: Literal["device"]
+    arch: Annotated[str, Field(pattern=r"^(cpu(-\w{1,10})?|gfx[0-9a-f]{3,4}|sm[0-9]{2,3})$")]
+    lds_bytes: _Small
+    compute_units: Annotated[int, Field(ge=1, lt=10_000)]
+    model: _Text
+    memory_bytes: _Count
+    l2_bytes: _Count
+    driver: _Text
+    compiler: _Text
+
+    def device(self) -> Device:
+        return Device(self._target(), **self.model_dump(exclude={"type", "arch", "lds_bytes"}))
+
+    def _target(self) -> Target:
+        """Only its name is taken from the file, since a target ends up in a compiler's flags."""
+        if self.arch.startswith("gfx"):
+            return amd_target(self.arch)
+        if self.arch.startswith("sm"):
+            return nvidia_target(int(self.arch[2:]), self.lds_bytes)
+        if (form := self.arch[4:] or CPU_FORMS[0]) not in CPU_FORMS:
+            raise HipfindError(f"there is no device {self.arch}")
+        return cpu_target(form)
+
+
+class _ResultLine(_Line):
+    device: _Text
+    network_config: _Text
+    solver: _Text
+    solver_version: _Small
+    source_hash: _Text
+    compiler: _Text
+
+
+class _TrialLine(_ResultLine):
+    type: Literal["trial"]
+    config: Annotated[dict[_Text, Annotated[int, Field(gt=-(2**63), lt=2**63)]], Field(max_length=40)]
+    outcome: Outcome
+    message: str
+    time_us: _Amount | None
+    spread_us: _Amount | None
+    samples: _Small
+    bound_us: _Amount | None
+    max_error: _Amount | None
+    workspace_bytes: _Count
+    deterministic: bool
+    dynamic: bool
+    compile_s: _Amount
+    driver: _Text
+    measured_at: _Amount
+
+    def stored(self) -> StoredTrial:
+        trial = Trial(**{name: getattr(self, name) for name in Trial.__dataclass_fields__})
+        return StoredTrial(trial, self.driver, self.compiler, self.measured_at)
+
+
+class _SearchLine(_ResultLine):
+    type: Literal["search"]
+    effort: Effort
+    limits: Annotated[dict[_Text, int | float], Field(max_length=10)]
+    finished_at: _Amount
+
+
+_AnyLine = Annotated[_Header | _DeviceLine | _TrialLine | _SearchLine, Field(discriminator="type")]
+
+
+def export_results(database: Database, device: str | None = None) -> Iterator[str]:
+    """The lines, from one snapshot. `device` is a short name or a key."""
+    devices = tables.devices
+    wanted = devices.c.description.is_not(None) & (sa.true() if device is None else _is_named(device))
+    with database.read() as connection:
+        found = connection.scalars(sa.select(devices.c.description).where(wanted).order_by(devices.c.key)).all()
+        if device is not None and not found:
+            raise HipfindError(f"the perf db has no results of hipfind's own for the device {shown(device)}")
+        yield _line(type="hipfind-results", format=FORMAT)
+        for description in found:
+            target = description.pop("target")
+            yield _line(type="device", arch=target["arch"], lds_bytes=target["lds_bytes"], **description)
+        for kind, table in (("trial", tables.trials), ("search", tables.searches)):
+            subject = devices.c.key.label("device"), tables.problems.c.network_config
+            facts = [column for column in table.c if column.name not in ("id", "problem_id", "device_id")]
+            query = sa.select(*subject, *facts).select_from(table.join(tables.problems).join(devices)).where(wanted)
+            ordered = query.order_by(*subject, *table.primary_key).execution_options(yield_per=_BATCH)
+            for row in connection.execute(ordered).mappings():
+                yield _line(type=kind, **{k: json.loads(v) if k in _JSON_COLUMNS else v for k, v in row.items()})
+
+
+def _is_named(device: str) -> sa.ColumnElement[bool]:
+    return (tables.devices.c.key == device) | (tables.devices.c.name == device)
+
+
+def _line(**values: Any) -> str:
+    return json.dumps(values, separators=(",", ":")) + "\n"
+
+
+def is_results_file(path: Path) -> bool:
+    return any(line.lstrip().startswith('{"') for _, line in islice(numbered_lines(path, _MAX_LINE_CHARS), 10))
+
+
+def import_results(database: Database, path: Path, name: str) -> ImportReport:
+    """Of two measurements of one config, the later one is kept, so the order of merging does not matter."""
+    report = ImportReport(name, "results")
+    reader: TypeAdapter[_AnyLine] = TypeAdapter(_AnyLine)
+    devices: dict[str, Device] = {}
+    batch: dict[tuple[str, str], list[_TrialLine | _SearchLine]] = defaultdict(list)
+    problems: dict[str, Problem] = {}
+    for number, text in numbered_lines(path, _MAX_LINE_CHARS):
+        try:
+            line = reader.validate_json(text)
+            if isinstance(line, _DeviceLine):
+                devices[rows.device_key(line.device())] = line.device()
+            elif not isinstance(line, _Header):
+                _check(line, devices)
+                problems[line.network_config] = problems.get(line.network_config) or parse_problem(line.network_config)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            report.skip(number, f"{'.'.join(map(str, fault['loc'][1:]))[:60]}: {fault['msg'][:200]}".removeprefix(": "))
+            continue
+        except HipfindError as error:
+            report.skip(number, str(error))
+            continue
+        if isinstance(line, _Header) and line.format > FORMAT:
+            raise HipfindError(f"it has format {line.format}, from a newer hipfind: this one reads up to {FORMAT}")
+        if isinstance(line, _TrialLine | _SearchLine):
+            batch[line.network_config, line.device].append(line)
+            report.records += 1
+            if report.records % _BATCH == 0 or len(batch) > _BATCH // 10:
+                _write(database, batch, problems, devices, report)
+    _write(database, batch, problems, devices, report)
+    report.require_records()
+    return report
+
+
+def _check(line: _TrialLine | _SearchLine, devices: dict[str, Device]) -> None:
+    if line.device not in devices:
+        raise HipfindError(f"no line before it describes the device {shown(line.device)}")
+    if isinstance(line, _TrialLine):
+        if line.outcome is Outcome.OK and not line.time_us:
+            raise HipfindError("an ok trial needs a time_us above 0")
+        if line.measured_at > time.time() + _CLOCK_SKEW_S:
+            raise HipfindError("its measured_at lies in the future, so no later measurement could replace it")
+
+
+def _write(
+    database: Database,
+    batch: dict[tuple[str, str], list[_TrialLine | _SearchLine]],
+    problems: dict[str, Problem],
+    devices: dict[str, Device],
+    report: ImportReport,
+) -> None:
+    """Stores what is new in the batch, and empties it."""
+    if not batch:
+        return
+    with database.write() as connection:
+        described = set(
+            connection.scalars(sa.select(tables.devices.c.key).where(tables.devices.c.description.is_not(None)))
+        )
+        for (network_config, key), lines in batch.items():
+            device_id = rows.ensure_device(connection, key if key in described else devices[key])
+            subject = {"problem_id": rows.ensure_problem(connection, problems[network_config]), "device_id": device_id}
+            trials = _newer(connection, tables.trials, subject, [it for it in lines if isinstance(it, _TrialLine)])
+            searches = _newer(connection, tables.searches, subject, [it for it in lines if isinstance(it, _SearchLine)])
+            rows.write_trials(connection, **subject, trials=[line.stored() for line in trials])
+            upsert(connection, tables.searches, [_row(line, tables.searches) | subject for line in searches])
+            if trials or searches:
+                rows.summarise(connection, subject["problem_id"], device_id)
+                report.unchanged = False
+            report.devices = sorted({*report.devices, key})
+    batch.clear()
+    problems.clear()
+
+
+def _row(line: _ResultLine, table: sa.Table) -> dict[str, Any]:
+    values = {name: value for name, value in vars(line).items() if name in table.c}
+    return values | {name: rows.canonical_json(values[name]) for name in _JSON_COLUMNS if name in values}
+
+
+def _newer(connection: sa.Connection, table: sa.Table, subject: dict[str, int], lines: list[Any]) -> list[Any]:
+    """The lines that are later than whatever the table, or another line, holds under their key."""
+    is_trial = table is tables.trials
+    key = [name for name in (tables.TRIAL_KEY if is_trial else table.primary_key.columns.keys()) if name not in subject]
+    date = "measured_at" if is_trial else "finished_at"
+    query = sa.select(*(table.c[name] for name in (*key, date))).filter_by(**subject)
+    dates = {tuple(row[:-1]): row[-1] for row in connection.execute(query)} if lines else {}
+    newer = {}
+    for line in lines:
+        row = _row(line, table)
+        if row[date] > dates.get(its_key := tuple(row[name] for name in key), -1):
+            dates[its_key], newer[its_key] = row[date], line
+    return list(newer.values())

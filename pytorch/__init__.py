@@ -1,0 +1,1 @@
+"""PyTorch on hipfind's kernels."""

@@ -1,0 +1,25 @@
+"""Each operation as PyTorch computes it. An operation's `baseline` module has a function `peer(problem, tensors)`.
+
+`tensors` holds every operand on the device, with its real strides. Inputs are uniform in [-1, 1) and integer ones are
+zero. Where an input must be something else (a positive variance, the indices of a forward pass), `peer` overwrites it
+in place, and hipfind's winner then reads the same values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Peer:
+    run: Callable[..., Mapping[str, Tensor]]
+    """What is timed and compiled. It takes `inputs` as keywords and returns the outputs by operand name, in any shape
+    with the right element order. It may update an in-and-out operand in place. It must not wait for the device."""
+    inputs: Mapping[str, Tensor]
+    as_hipfind: Mapping[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
+    """For an output that PyTorch encodes differently, the untimed conversion to hipfind's form."""

@@ -1,0 +1,85 @@
+"""Shapes as the kernels take them (kernels/src/reduce/shape.h). The norms are reductions too, and share these."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from math import gcd, prod
+from typing import NamedTuple
+
+from hipfind.kernels.device import Device
+from hipfind.kernels.dtypes import DType
+from hipfind.solvers.plan import ceil_div, divisor
+from hipfind.solvers.solver import Config
+
+THREADS_PER_CU = 2048
+DYNAMIC_THREADS = 512
+"""The largest block of a dynamic kernel. The size that it is launched with is a run-time choice."""
+DYNAMIC_UNROLL = 4
+_LOAD_US = 0.4
+"""A hopeful time for one round trip to memory."""
+_MOST_BLOCKS_ALONG_X = 2**21
+"""Times 1024 threads, this stays below the 2^32 that AMD allows in one dimension."""
+
+
+class Axis(NamedTuple):
+    length: int
+    strides: tuple[int, ...]
+    """Its stride in each of several tensors, x first."""
+
+
+def merged(axes: Iterable[Axis], order_by: int = 0) -> list[Axis]:
+    """The fewest axes that reach the same elements, the fastest in one of the tensors first. None has length 1."""
+    result: list[Axis] = []
+    for axis in sorted((axis for axis in axes if axis.length > 1), key=lambda axis: axis.strides[order_by]):
+        if result and axis.strides == tuple(stride * result[-1].length for stride in result[-1].strides):
+            result[-1] = Axis(result[-1].length * axis.length, result[-1].strides)
+        else:
+            result.append(axis)
+    return result
+
+
+def positions(axes: Iterable[Axis]) -> int:
+    return prod(axis.length for axis in axes)
+
+
+def length_fields(length: int, index: DType) -> tuple[int, int, int]:
+    """A `Length`. With 64-bit indices the kernels really divide."""
+    return divisor(length) if index == DType.INT32 else (length, 0, 0)
+
+
+def axes_fields(axes: Sequence[Axis], most: int, tensors: int, index: DType) -> tuple[int, ...]:
+    """An `Axes<most, tensors>`."""
+    fields = [max(len(axes), 1)]
+    for axis in (*axes, *[Axis(1, (0,) * tensors)] * (most - len(axes))):
+        fields += [*length_fields(axis.length, index), *axis.strides]
+    return tuple(fields)
+
+
+def vectors_per_row(length: int, strides: Iterable[int], vector: int) -> tuple[int, bool]:
+    """The most aligned vectors that a row touches when rows start at sums of `strides`, and whether any is partial."""
+    alignment = gcd(vector, *strides)
+    return ceil_div(vector - alignment + length, vector), alignment < vector or length % vector > 0
+
+
+def grid(blocks: int, slices: int = 1) -> tuple[int, int, int]:
+    """A grid for `block_number()`. It can hold a few more blocks than asked for."""
+    layers = ceil_div(blocks, _MOST_BLOCKS_ALONG_X)
+    return ceil_div(blocks, layers), slices, layers
+
+
+def power_of_two(count: int) -> int:
+    """The least one that is not below `count`."""
+    return 1 << (max(count, 1) - 1).bit_length()
+
+
+def powers_of_two(least: int, most: int) -> tuple[int, ...]:
+    return tuple(1 << bits for bits in range(least.bit_length() - 1, most.bit_length()))
+
+
+def latency_us(device: Device, blocks: int, threads: int, batches: int) -> float:
+    """The least time for a launch in which each thread waits for memory `batches` times in a row."""
+    return max(1, blocks * threads / (THREADS_PER_CU * device.compute_units)) * batches * _LOAD_US
+
+
+def distinct(configs: Iterable[Config]) -> list[Config]:
+    return list({tuple(config.items()): config for config in configs}.values())

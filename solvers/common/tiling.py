@@ -1,0 +1,170 @@
+"""What the kernels built on `kernels/src/tile` share on the host: a block's tile, its resources and a time model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from hipfind.kernels.device import Device, Matrix, Target
+from hipfind.kernels.dtypes import DType
+from hipfind.solvers import roofline
+from hipfind.solvers.plan import ACCESS_BYTES, ceil_div, round_up
+from hipfind.solvers.solver import Config, Space
+
+FRAGMENT = 16
+
+# Cycles, and bytes per cycle of one compute unit. They were fitted to trials on an H100, and only order candidates.
+_LDS_BYTES_PER_CYCLE = 200
+_LOAD_BYTES_PER_CYCLE = 84
+_STORE_BYTES_PER_CYCLE = 16
+_GATHERS_PER_CYCLE = 16
+_GROUP_SPEED_UP = 1.65
+_MEMORY_LATENCY = 1220
+_BARRIER_CYCLES = 20
+_START_CYCLES = 1430
+
+
+def on_cores(target: Target, dtype: DType) -> bool:
+    return dtype.size == 2 and target.matrix != Matrix.NONE
+
+
+def line_tiles(lines: int, sizes: Iterable[int]) -> tuple[int, ...]:
+    """Those of the tile sizes that cover so many lines without much more waste than the best of them."""
+    padded = {size: round_up(lines, size) for size in sizes}
+    return tuple(size for size, total in padded.items() if total <= 1.34 * min(padded.values()))
+
+
+def usual_tilings(space: Space, lines: int, tiles_m: tuple[int, ...]) -> Iterator[Space]:
+    """Parts of a space with the tilings that mostly win: wide tiles that waste few of so many lines."""
+    tile_n = min(space["tile_n"], key=lambda size: round_up(lines, size) * (1 + 32 / min(size, 128)) + size / 1024)
+    for tile_m in [size for size in tiles_m if size in space["tile_m"]] or space["tile_m"][:1]:
+        waves = 8 if tile_m >= 128 and tile_m * tile_n >= 128 * 128 else 4
+        yield {**space, "tile_m": (tile_m,), "tile_n": (tile_n,), "waves": (waves,), "waves_n": (1,)}
+
+
+@dataclass(frozen=True)
+class StageLoad:
+    """What one block does for one stage of its pipeline."""
+
+    depth: int
+    copied_bytes: int
+    gathered_elements: int
+    address_cycles: int = 0
+    """For each wave, where the shape is not compiled in."""
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A block's `tile_m` x `tile_n` sums, in `layers` sets, dealt out to its waves."""
+
+    target: Target
+    dtype: DType
+    tile_m: int
+    tile_n: int
+    waves: int
+    waves_n: int
+    layers: int = 1
+
+    @classmethod
+    def of(cls, target: Target, dtype: DType, config: Config, layers: int = 1) -> Tiling:
+        return cls(target, dtype, config["tile_m"], config["tile_n"], config["waves"], config["waves_n"], layers)
+
+    @property
+    def waves_m(self) -> int:
+        return self.waves // self.waves_n
+
+    @property
+    def wave_m(self) -> int:
+        return self.tile_m // self.waves_m
+
+    @property
+    def wave_n(self) -> int:
+        return self.tile_n // self.waves_n
+
+    @property
+    def threads(self) -> int:
+        return self.waves * self.target.wave_size
+
+    @cached_property
+    def grouped(self) -> bool:
+        return self.target.has_group_product and self.dtype.size == 2 and self.waves_m % 4 == 0
+
+    @property
+    def build_params(self) -> dict[str, int]:
+        return {"TILE_M": self.tile_m, "TILE_N": self.tile_n, "WAVES_M": self.waves_m, "WAVES_N": self.waves_n}
+
+    @cached_property
+    def registers(self) -> int:
+        """Per thread, for the sums, the fragments of two steps and the addresses that any kernel needs."""
+        sums = self.layers * self.wave_m * self.wave_n // self.target.wave_size
+        rows, columns = self.wave_m // FRAGMENT, self.wave_n // FRAGMENT
+        if not on_cores(self.target, self.dtype):
+            return sums + 256 // self.target.wave_size * rows + 16 * min(columns, 2) + 32
+        fragment = {Matrix.MFMA: 2, Matrix.WMMA_GFX11: 8}.get(self.target.matrix, 4)
+        return sums + fragment * (2 * rows + (0 if self.grouped else min(columns, 4))) + 28
+
+    def misfit(self, load_registers: int, lds_bytes: int) -> str | None:
+        """Why the tile cannot work, given the registers and LDS that the kernel's loads take."""
+        if self.tile_m % (FRAGMENT * self.waves_m) or self.tile_n % (FRAGMENT * self.waves_n):
+            return "a wave's share of the tile is not whole fragments"
+        if lds_bytes > self.target.lds_bytes:
+            return f"it needs {lds_bytes} bytes of LDS, and a block may have {self.target.lds_bytes}"
+        # MFMA's sums may lie in a second file of registers, which nothing else can use.
+        limit = min(self.target.registers_per_thread, self.target.registers_per_cu // self.threads, 256)
+        if self.registers + load_registers > limit:
+            return f"it needs about {self.registers + load_registers} registers, and a thread may have {limit}"
+        return None
+
+    def strip_bytes(self, along_first: bool, woven: int = 1) -> int:
+        """The LDS that `write_sums` needs."""
+        length = self.wave_m * woven if along_first else self.wave_n
+        return self.waves * FRAGMENT * (length * self.dtype.size + ACCESS_BYTES)
+
+    def resident(self, load_registers: int, lds_bytes: int) -> int:
+        """How many blocks one compute unit holds."""
+        registers = round_up(self.registers + load_registers, 8) * self.threads
+        by_lds = self.target.lds_bytes_per_cu // (lds_bytes + self.target.lds_bytes_per_cu // 228)
+        return max(1, min(self.target.registers_per_cu // registers, by_lds, 32 // self.waves))
+
+    def time_us(self, device: Device, blocks: int, resident: int, stages: float, ahead: int, load: StageLoad) -> float:
+        """For blocks that each work through `stages` stages, loading `ahead` of them early."""
+        size = self.dtype.size
+        if on_cores(self.target, self.dtype):
+            rate = roofline.matrix_macs_per_cu_cycle(device) * (_GROUP_SPEED_UP if self.grouped else 1)
+            second_readers = self.waves_m / 4 if self.grouped else self.waves_m
+        else:
+            rate, second_readers = 0.86 * roofline.VECTOR_MACS_PER_CU_CYCLE, 2 * self.waves_m
+        loaded = load.copied_bytes + load.gathered_elements * size
+        read = (self.tile_m * self.waves_n + self.tile_n * second_readers) * load.depth * size
+        busy = self.tile_m * self.tile_n * load.depth / rate + (read + loaded) / _LDS_BYTES_PER_CYCLE
+        busy += load.gathered_elements / _GATHERS_PER_CYCLE + self.waves * load.address_cycles
+        writing = self.layers * self.tile_m * self.tile_n * size / _STORE_BYTES_PER_CYCLE
+        latency = (_MEMORY_LATENCY + loaded / _LOAD_BYTES_PER_CYCLE) / (1 if load.gathered_elements else ahead)
+        alone = _START_CYCLES + stages * max(busy + _BARRIER_CYCLES, latency) + 0.5 * writing
+
+        def together(count: int) -> float:
+            shared = count * (stages * busy + writing)
+            return max(alone, shared) + min(alone, shared) / (6 * count) if count else 0
+
+        rounds, rest = divmod(ceil_div(blocks, device.compute_units), resident)
+        return (rounds * together(resident) + together(rest)) / roofline.CYCLES_PER_US
+
+
+def overlapped_us(device: Device, busy_us: float, moved_bytes: float) -> float:
+    """One launch, whose work and memory traffic mostly hide each other."""
+    memory_us = roofline.memory_us(device, moved_bytes)
+    return roofline.LAUNCH_US + max(busy_us, memory_us) + 0.35 * min(busy_us, memory_us)
+
+
+def helper_us(device: Device, moved_bytes: float) -> float:
+    """A small launch before or after the main one. It is too short to fill the device."""
+    return 2.2 * roofline.LAUNCH_US + 3.3 * roofline.memory_us(device, moved_bytes)
+
+
+def best_of_each(ranked: Iterable[Config], kind: Callable[[Config], Hashable], count: int) -> list[Config]:
+    """The first config of each kind, so that a short list does not stake everything on the model's favourite."""
+    firsts: dict[Hashable, Config] = {}
+    for config in ranked:
+        firsts.setdefault(kind(config), config)
+    return list(firsts.values())[:count]

@@ -1,0 +1,297 @@
+"""Direct convolution on the vector units, for depthwise problems and others with few channels per group."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from functools import lru_cache
+from itertools import islice
+from math import prod
+
+from hipfind.kernels.build import SOURCE_ROOT, BuildParams, BuildValue, Program
+from hipfind.kernels.device import Device
+from hipfind.solvers import roofline
+from hipfind.solvers.conv.direct.block import Block, best_block, smallest_block
+from hipfind.solvers.conv.direct.box import memory_order
+from hipfind.solvers.conv.direct.stencil import Axis, C, D, H, Stencil, Tile, W, stencil_of
+from hipfind.solvers.conv.problem import ConvProblem
+from hipfind.solvers.plan import Plan, Step, Workspace, ceil_div, index_type, tensor_arg
+from hipfind.solvers.solver import Config, Solver, Space, points
+
+MOST_CHANNEL_PAIRS = 256
+MOST_FILTER_WIDTH = 128
+_TILE_PARAMETERS = ("rows", "columns", "channels", "walk")
+_MOST_STRIDE = 8
+_MOST_WINDOW = 272  # the compilers unroll a window's rows and columns, used or not
+_MOST_PRODUCTS = 3200  # keeps a kernel within the instruction cache, and its compile near a second
+_MOST_REGISTERS = 192
+_SUM_THREADS = 256
+
+_NHWC = "--in_layout NHWC --fil_layout NHWC --out_layout NHWC"
+DIRECT_EXAMPLES = (
+    "convfp16 -n 3 -c 5 -H 13 -W 57 -k 5 -y 3 -x 3 -p 1 -q 1 -g 5 -F 1",
+    f"convbfp16 -n 2 -c 24 -H 15 -W 18 -k 24 -y 5 -x 3 -p 2 -q 1 -u 2 -v 2 -g 24 {_NHWC} -F 2",
+    "conv -n 3 -c 6 --in_d 4 -H 9 -W 16 -k 12 --fil_d 2 -y 3 -x 3 --pad_d 1 -p 2 -q 1 -l 2 --spatial_dim 3 -g 3 -F 4",
+)
+
+_tile = lru_cache(maxsize=8192)(Tile)
+
+
+class _Direct(Solver[ConvProblem]):
+    """What the two kernels' solvers share.
+
+    `rows`, `columns` and `channels` are a thread's tile, and `threads` is the most in a block. With channels last, a
+    block takes about `run_bytes` of each pixel. The block's shape follows from these.
+    """
+
+    operation = "conv"
+    for_weights: bool
+
+    def reject(self, problem: ConvProblem, device: Device) -> str | None:
+        geometry = problem.geometry
+        if (geometry.direction == "backward_weights") != self.for_weights:
+            return f"it computes {'only' if self.for_weights else 'no'} weight gradients"
+        if geometry.c_per_group * geometry.k_per_group > MOST_CHANNEL_PAIRS:
+            return f"a group's input channels times its output channels must not pass {MOST_CHANNEL_PAIRS}"
+        if geometry.filter[2] > MOST_FILTER_WIDTH:
+            return f"the filter must not be wider than {MOST_FILTER_WIDTH}"
+        if max(geometry.strides) > _MOST_STRIDE:
+            return f"no stride may pass {_MOST_STRIDE}"
+        packed = (geometry.x, geometry.y, geometry.w) if self.for_weights else (geometry.x, geometry.y)
+        if not all(tensor.is_channels_first or tensor.is_channels_last for tensor in packed):
+            return "tensors must be packed, with channels first or last"
+        if max(*geometry.x.lengths, *geometry.y.lengths, *geometry.pads) * max(geometry.strides) >= 2**28:
+            return "an axis is too long"
+        if next(self.configs(problem, device), None) is None:
+            return "no tile's window fits the registers and LDS"
+        return None
+
+    def space(self, problem: ConvProblem, device: Device) -> Space:
+        return _space(stencil_of(problem.geometry), device.target.wave_size)
+
+    def prune(self, problem: ConvProblem, device: Device, config: Config) -> str | None:
+        tile = self._tile(problem, config)
+        if reason := _misfit(tile, device, self._stages(config)):
+            return reason
+        if tile.slots_per_group * (tile.parts if self.for_weights else 1) > config["threads"]:
+            return "one group needs more threads"
+        # CDNA's packed multiply-adds want their operands in pairs, which can nearly double the count.
+        target = device.target
+        if config["threads"] * tile.registers > target.registers_per_cu * 200 // target.registers_per_thread:
+            return "the block needs too many registers"
+        return None
+
+    def estimate_us(self, problem: ConvProblem, device: Device, config: Config) -> float:
+        return self._block(problem, device, config).estimate_us
+
+    def shortlist(self, problem: ConvProblem, device: Device) -> list[Config]:
+        """The best few tiles, each in its best block. Shaping a block is slow, so only promising tiles get one."""
+
+        def estimate_us(config: Config) -> float:
+            return self.estimate_us(problem, device, config)
+
+        bests = (min(configs, key=estimate_us) for configs in self._promising(problem, device, 8))
+        return sorted(bests, key=estimate_us)[:4]
+
+    def favourites(self, problem: ConvProblem, device: Device) -> list[Config]:
+        def oddness(config: Config) -> int:
+            return abs(config["threads"] - 128) + abs(config.get("run_bytes", 128) - 128)
+
+        return [min(configs, key=oddness) for configs in self._promising(problem, device, 2)]
+
+    def _promising(self, problem: ConvProblem, device: Device, count: int) -> list[list[Config]]:
+        """The usual configs of so many tiles."""
+        space = self.space(problem, device)
+        by_tile: dict[Tile, list[Space]] = {}
+        for shape in points({name: space[name] for name in space if name in _TILE_PARAMETERS}):
+            by_tile.setdefault(self._tile(problem, shape), []).append({**space, **{it: (shape[it],) for it in shape}})
+        ranked = sorted((tile for tile in by_tile if not tile.fault()), key=lambda tile: _tile_cost(tile, device))
+
+        def usual(tile: Tile) -> list[Config]:
+            configs = [config for part in by_tile[tile] for config in self._configs_in(problem, device, part)]
+            return [each for each in configs if self._is_usual(tile, each)] or configs
+
+        return list(islice(filter(None, map(usual, ranked)), count))
+
+    @abstractmethod
+    def _is_usual(self, tile: Tile, config: Config) -> bool:
+        """Whether a config is worth a plain find's while."""
+
+    @abstractmethod
+    def _stages(self, config: Config) -> int: ...
+
+    def _tile(self, problem: ConvProblem, config: Config) -> Tile:
+        shape = (config["rows"], config["columns"], config["channels"], config.get("walk", 1))
+        return _tile(stencil_of(problem.geometry), *shape)
+
+    def _block(self, problem: ConvProblem, device: Device, config: Config) -> Block:
+        tile = self._tile(problem, config)
+        return best_block(tile, device, self._stages(config), config["threads"], config.get("run_bytes", 0))
+
+
+class ConvDirect(_Direct):
+    """Forward and backward data for depthwise filters and small groups, on the vector units.
+
+    With `staged`, the result goes out through LDS, in whole chunks.
+    """
+
+    id = "conv_direct"
+    files = (SOURCE_ROOT / "conv/direct.hip",)
+    for_weights = False
+
+    def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
+        geometry, block = problem.geometry, self._block(problem, device, config)
+        params = BuildParams(**_params(block), SLOT_PITCH=block.slot_pitch, STAGE_TARGET=block.stages)
+        names = (geometry.x_name, geometry.w_name, geometry.y_name)
+        args = [tensor_arg(name) for name in (names if geometry.direction == "forward" else names[::-1])]
+        program = Program(self.files[0], params)
+        return Plan([Step(program, "conv_direct", (prod(block.grid),), block.threads, args, block.lds_bytes)])
+
+    def _stages(self, config: Config) -> int:
+        return config["staged"]
+
+    def _is_usual(self, tile: Tile, config: Config) -> bool:
+        scattered = not tile.stencil.channels_last and tile.target_vector.columns < max(tile.columns, 4)
+        return config["threads"] in (128, 256) and config["staged"] == scattered
+
+
+class ConvDirectWeights(_Direct):
+    """The weight gradient for depthwise filters and small groups, on the vector units.
+
+    With 2 `stages`, a block copies one box while it computes another.
+
+    The batch and the image are split into `quarter_fills` / 4 times as many blocks as the device holds at once. 0 means
+    no split, and so no workspace.
+    """
+
+    id = "conv_direct_weights"
+    files = (SOURCE_ROOT / "conv/direct_weights.hip",)
+    for_weights = True
+
+    def estimate_us(self, problem: ConvProblem, device: Device, config: Config) -> float:
+        block = self._block(problem, device, config)
+        splits = _splits(block, config["quarter_fills"])
+        blocks, turns = block.grid[C] * splits, ceil_div(prod(block.grid), block.grid[C] * splits)
+        busiest = ceil_div(blocks, device.compute_units)
+        imbalance = busiest * turns / ceil_div(prod(block.grid), device.compute_units)
+        idle = max(1.0, 256 / (min(busiest, block.resident) * block.threads))
+        summing_us = roofline.vector_us(device, blocks * block.threads * (4 * block.tile.held + 100))
+        return block.estimate_us * imbalance * idle + summing_us + roofline.LAUNCH_US * (splits > 1)
+
+    def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
+        geometry, block = problem.geometry, self._block(problem, device, config)
+        splits, weights = _splits(block, config["quarter_fills"]), geometry.w.elements
+        columns = next((count for count in (128, 32) if splits * count <= 8 * _SUM_THREADS), 8)
+        params = BuildParams(
+            **_params(block, splits * weights),
+            STAGES=block.stages,
+            STAGE_PITCH=block.stage_pitch,
+            TARGET_AT=block.target_at,
+            SPLITS=splits,
+            WEIGHTS=weights,
+            SUM_THREADS=_SUM_THREADS,
+            SUM_COLUMNS=columns,
+        )
+        program, workspace, dw = Program(self.files[0], params), Workspace(), tensor_arg(geometry.w_name)
+        sums = workspace.take(4 * splits * weights) if splits > 1 else dw
+        args = [tensor_arg(geometry.x_name), tensor_arg(geometry.y_name), sums]
+        steps = [Step(program, "conv_direct_weights", (block.grid[C] * splits,), block.threads, args, block.lds_bytes)]
+        if splits > 1:
+            steps.append(Step(program, "conv_direct_sum", (ceil_div(weights, columns),), _SUM_THREADS, [sums, dw]))
+        return Plan(steps, workspace.size_bytes)
+
+    def _stages(self, config: Config) -> int:
+        return config["stages"]
+
+    def _is_usual(self, tile: Tile, config: Config) -> bool:
+        return config["threads"] in (128, 256) and config["quarter_fills"] == 4 and config["stages"] == 2
+
+
+@lru_cache(maxsize=256)
+def _space(stencil: Stencil, wave_size: int) -> Space:
+    geometry = stencil.geometry
+    powers = (1, 2, 4, 8)
+    channels = {count for count in (*powers, 3) if stencil.outs % count == 0}
+    if stencil.channels_last:
+        channels |= {count * stencil.outs for count in powers if geometry.groups % count == 0}
+    space = {
+        "rows": sorted({1, *_tile_lengths(stencil.axes[H], (1, 2, 4, 7, 8))}),
+        "columns": _tile_lengths(stencil.axes[W], (1, 2, 4, 7, 8, 14, 16)),
+        "channels": sorted(count for count in channels if count <= powers[-1]),
+        "threads": [waves * wave_size for waves in (1, 2, 4, 8, 16) if 64 <= waves * wave_size <= 512],
+    }
+    if stencil.channels_last:
+        pixel_bytes = stencil.target.lengths[C] * stencil.target.dtype.size
+        space["run_bytes"] = [32, *(run for run in (64, 128, 256, 512) if run // 2 < pixel_bytes)]
+    if not stencil.for_weights:
+        return space | {"staged": [0] if stencil.channels_last and stencil.target.is_channels_last else [0, 1]}
+    walks = _tile_lengths(stencil.axes[H], (1, 2, 4, 7, 8, 14, 16) if geometry.taps > 49 else (1, 2))
+    return space | {"walk": sorted({1, *walks}), "stages": [1, 2], "quarter_fills": [0, 2, 4, 8]}
+
+
+def _tile_lengths(axis: Axis, usual: tuple[int, ...]) -> list[int]:
+    """Multiples of a backward stride, less those that would spend over a fifth of their work past the axis's end."""
+    lengths = {min(axis.targets, each) for each in (*usual, 3 * axis.up, 2 * axis.up, axis.up) if each % axis.up == 0}
+    lengths = {each for each in lengths if each in usual or each == axis.targets or axis.up > 1}
+    return sorted(
+        each for each in lengths if each == min(lengths) or ceil_div(axis.targets, each) * each <= 1.25 * axis.targets
+    )
+
+
+@lru_cache(maxsize=8192)
+def _misfit(tile: Tile, device: Device, stages: int) -> str | None:
+    if reason := tile.fault():
+        return reason
+    if any(tile.stencil.axes[axis].span(size) > _MOST_WINDOW for axis, size in tile.unrolled):
+        return "the tile's window is too large"
+    if tile.products > _MOST_PRODUCTS:
+        return "the tile needs too many instructions"
+    if tile.registers > min(_MOST_REGISTERS, device.target.registers_per_thread):
+        return "the tile needs too many registers"
+    if tile.walk > 1 and tile.rows * tile.walk > tile.stencil.axes[H].targets:
+        return "a thread would walk past the image"
+    if smallest_block(tile, device, stages).lds_bytes > device.target.lds_bytes:
+        return "the tile's window does not fit LDS"
+    return None
+
+
+def _tile_cost(tile: Tile, device: Device) -> float:
+    """Instructions on the busiest lane, where there may be too few tiles to fill the device."""
+    sharers = tile.parts if tile.stencil.for_weights else 1
+    per_thread = tile.instructions * tile.walk / sharers + 200
+    return per_thread * (prod(tile.counts) * sharers + 384 * device.compute_units) * (1 + tile.registers / 1000)
+
+
+def _splits(block: Block, quarter_fills: int) -> int:
+    """The fewest splits that give no block more boxes than the wanted number of blocks would."""
+    wanted = max(1, quarter_fills * block.resident * block.device.compute_units // (4 * block.grid[C]))
+    boxes = prod(block.grid) // block.grid[C]
+    return ceil_div(boxes, ceil_div(boxes, wanted))
+
+
+def _params(block: Block, workspace_elements: int = 0) -> dict[str, BuildValue]:
+    tile, stencil = block.tile, block.tile.stencil
+    # A box may hang over its tensor's end, and the offsets of what hangs over must not wrap either.
+    reaches = (box.tensor.span + box.overhang for box in (block.source, block.target))
+    return {
+        "T": stencil.source.dtype,
+        "INDEX": index_type(*reaches, stencil.geometry.w.span, workspace_elements),
+        "THREADS": block.threads,
+        "RESIDENT_BLOCKS": block.resident,
+        "BLOCK": (*block.counts, *block.thread_order),
+        "GRID": (*block.grid, *memory_order(stencil.source)),
+        "SOURCE_BOX": block.source.fields(block.threads, tile.source_vector),
+        "TARGET_BOX": block.target.fields(block.threads, tile.target_vector),
+        "SOURCE_AT": block.source_at,
+        "PLANES": (*stencil.axes[D], 1),
+        "ROWS": (*stencil.axes[H], tile.rows),
+        "COLUMNS": (*stencil.axes[W], tile.columns),
+        "WALK": tile.walk,
+        "ROLL_ROWS": tile.rolls_rows,
+        "GROUPS": stencil.geometry.groups,
+        "GROUPS_AT_ONCE": tile.groups,
+        "INS_PER_GROUP": stencil.ins,
+        "OUTS_PER_GROUP": stencil.outs,
+        "INS": tile.ins,
+        "OUTS": tile.outs,
+        "WEIGHT_STRIDES": stencil.weight_strides,
+    }

@@ -1,0 +1,229 @@
+"""A convolution as the direct kernels see it, and one thread's share of it. conv/direct_stencil.h has the words."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from math import gcd, prod
+from typing import NamedTuple
+
+from hipfind.kernels.tensor import Tensor
+from hipfind.solvers.conv.geometry import Geometry
+from hipfind.solvers.plan import ACCESS_BYTES, ceil_div
+
+N, C, D, H, W = AXES = range(5)
+_HELD_WEIGHTS = 80  # a thread takes further source channels at once while its weights stay under this
+_STREAMED = 48
+_ROLLED_ABOVE = 40  # a tile of one row gains nothing from holding more weights than this
+
+
+class Axis(NamedTuple):
+    """Target `o` and tap `t` meet source (o * stride + t * dilation - pad) / up, where that is whole."""
+
+    sources: int
+    targets: int
+    taps: int
+    stride: int
+    up: int
+    dilation: int
+    pad: int
+
+    def origin(self, target: int) -> int:
+        """The first source that a target can reach."""
+        return ceil_div(target * self.stride - self.pad, self.up)
+
+    def span(self, targets: int) -> int:
+        """How many sources so many neighbouring targets can reach."""
+        return ((targets - 1) * self.stride + (self.taps - 1) * self.dilation) // self.up + 1
+
+    def meetings(self, tile: int) -> list[int]:
+        """The source of each product in the first tile, less those that are padding in every tile."""
+        last = (self.targets - 1) // tile * tile * self.stride // self.up
+        scaled = (o * self.stride + t * self.dilation - self.pad for o in range(tile) for t in range(self.taps))
+        return [at // self.up for at in scaled if at % self.up == 0 and -last <= at // self.up < self.sources]
+
+
+def plain_axis(length: int) -> Axis:
+    return Axis(length, length, taps=1, stride=1, up=1, dilation=1, pad=0)
+
+
+@dataclass(frozen=True, eq=False)
+class Stencil:
+    geometry: Geometry
+    source: Tensor
+    target: Tensor
+    axes: tuple[Axis, ...]
+    """By tensor axis. Those for N and C are plain."""
+    ins: int
+    """Source channels per group."""
+    outs: int
+    weight_strides: tuple[int, ...]
+    """The first weight's offset, then the steps per group, target channel, source channel, plane, row and column."""
+
+    @property
+    def for_weights(self) -> bool:
+        return self.geometry.direction == "backward_weights"
+
+    @cached_property
+    def channels_last(self) -> bool:
+        return not self.source.is_channels_first
+
+    @property
+    def chunk(self) -> int:
+        """Elements in the widest access."""
+        return ACCESS_BYTES // self.source.dtype.size
+
+
+@lru_cache(maxsize=256)
+def stencil_of(geometry: Geometry) -> Stencil:
+    x, w, y = geometry.x, geometry.w, geometry.y
+    spatial = zip(
+        x.lengths[D:], y.lengths[D:], geometry.filter, geometry.strides, geometry.dilations, geometry.pads, strict=True
+    )
+    per_k, per_c, *per_tap = w.strides
+    per_group = per_k * geometry.k_per_group
+    plain = (plain_axis(geometry.batch), plain_axis(geometry.groups))
+    if geometry.direction != "backward_data":
+        axes = [Axis(xs, ys, taps, stride, 1, dilation, pad) for xs, ys, taps, stride, dilation, pad in spatial]
+        strides = (0, per_group, per_k, per_c, *per_tap)
+        return Stencil(geometry, x, y, (*plain, *axes), geometry.c_per_group, geometry.k_per_group, strides)
+    axes = [
+        Axis(ys, xs, taps, 1, stride, dilation, (taps - 1) * dilation - pad)
+        for xs, ys, taps, stride, dilation, pad in spatial
+    ]
+    last_tap = sum((taps - 1) * step for taps, step in zip(geometry.filter, per_tap, strict=True))
+    strides = (last_tap, per_group, per_c, per_k, *(-step for step in per_tap))
+    return Stencil(geometry, y, x, (*plain, *axes), geometry.k_per_group, geometry.c_per_group, strides)
+
+
+class Vector(NamedTuple):
+    """The elements that a thread moves in one access. One of the two is 1."""
+
+    channels: int
+    columns: int
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The targets that a thread holds in registers."""
+
+    stencil: Stencil
+    rows: int
+    columns: int
+    channels: int
+    walk: int = 1
+    """How many such tiles it takes from each box, one below the other."""
+
+    @cached_property
+    def size(self) -> tuple[int, ...]:
+        """The targets that a thread takes from a box, by axis."""
+        return (1, self.channels, 1, self.rows * self.walk, self.columns)
+
+    @cached_property
+    def counts(self) -> tuple[int, ...]:
+        """Tiles in the whole target, by axis."""
+        return tuple(map(ceil_div, self.stencil.target.lengths, self.size))
+
+    @property
+    def outs(self) -> int:
+        return min(self.channels, self.stencil.outs)
+
+    @property
+    def groups(self) -> int:
+        return self.channels // self.outs
+
+    @property
+    def slots_per_group(self) -> int:
+        return self.stencil.outs // self.outs
+
+    @cached_property
+    def rolls_rows(self) -> bool:
+        axes = self.stencil.axes
+        return self.rows == 1 and axes[H].taps * axes[W].taps * self.channels > _ROLLED_ABOVE
+
+    @property
+    def held_taps(self) -> int:
+        return self.stencil.axes[W].taps * (1 if self.rolls_rows else self.stencil.axes[H].taps)
+
+    @cached_property
+    def ins(self) -> int:
+        """Source channels per group that are read at once."""
+        if self.groups > 1:
+            return self.stencil.ins
+        fitting = max(1, _HELD_WEIGHTS // (self.held_taps * self.channels)) if self.stencil.channels_last else 1
+        return gcd(self.stencil.ins, self.stencil.chunk, 1 << fitting.bit_length() - 1)
+
+    @cached_property
+    def held(self) -> int:
+        return self.held_taps * self.channels * self.ins
+
+    @cached_property
+    def parts(self) -> int:
+        return self.stencil.ins * self.stencil.geometry.taps // (self.ins * self.held_taps)
+
+    @cached_property
+    def source_vector(self) -> Vector:
+        axis = self.stencil.axes[W]
+        return self._vector(self.stencil.source, self.groups * self.ins, self.columns * axis.stride // axis.up)
+
+    @cached_property
+    def target_vector(self) -> Vector:
+        return self._vector(self.stencil.target, self.channels, self.columns)
+
+    def _vector(self, tensor: Tensor, channels: int, step: int) -> Vector:
+        if tensor.strides[C] == 1 and tensor.lengths[C] > 1:
+            return Vector(gcd(channels, self.stencil.chunk), 1)
+        return Vector(1, gcd(tensor.lengths[W], step if self.counts[W] > 1 else 0, self.stencil.chunk))
+
+    @cached_property
+    def _meetings(self) -> tuple[list[int], list[int]]:
+        axes = self.stencil.axes
+        return [0] if self.rolls_rows else axes[H].meetings(self.rows), axes[W].meetings(self.columns)
+
+    @cached_property
+    def products(self) -> int:
+        """Multiply-adds for one part of the weights. The kernel's loop holds each as an instruction of its own."""
+        return prod(map(len, self._meetings)) * self.channels * self.ins
+
+    @cached_property
+    def registers(self) -> int:
+        """A generous count: the tile, the weights, one source row, and addresses and masks."""
+        row, held = len(set(self._meetings[1])) * self.groups * self.ins, self.held
+        if self.rows == 1:  # a long row and its weights are read as they are needed
+            row, held = min(row, _STREAMED), held if self.stencil.for_weights else min(held, _STREAMED)
+        return self.rows * self.columns * self.channels + held + row + (40 if self.stencil.for_weights else 24)
+
+    @cached_property
+    def instructions(self) -> float:
+        """Roughly what a thread issues for one tile, over all the parts."""
+        stencil, vector = self.stencil, self.source_vector
+        rows, columns = (set(each) for each in self._meetings)
+        channels = self.groups * self.ins
+        reads = len(rows) * len({column // vector.columns for column in columns}) * channels / vector.channels
+        converts = stencil.source.dtype.size < 4
+        sources = len(rows) * len(columns) * channels
+        part = self.products + reads + sources * (converts + 0.4) + 12
+        targets = self.rows * self.columns * self.channels
+        moves = targets / prod(self.target_vector)
+        parts = self.parts / stencil.axes[D].up / (stencil.axes[H].up if self.rolls_rows else 1)
+        if stencil.for_weights:
+            return parts * (part + moves + targets * converts)
+        return parts * (part + self.held / 4) + 2 * moves + targets * (converts / 2 + (self.parts > 1))
+
+    def fault(self) -> str | None:
+        """Why the kernels cannot have such a tile, or None."""
+        stencil = self.stencil
+        if (
+            self.outs * self.groups != self.channels
+            or stencil.outs % self.outs
+            or stencil.axes[C].targets % self.groups
+        ):
+            return "a thread's channels must divide a group, or be whole groups that divide the rest"
+        if any(size % stencil.axes[axis].up for axis, size in self.unrolled if size < stencil.axes[axis].targets):
+            return "backward, a tile must be a multiple of the stride"
+        return None
+
+    @property
+    def unrolled(self) -> list[tuple[int, int]]:
+        """The axes whose taps are unrolled, each with the tile's length."""
+        return [(W, self.columns)] if self.rolls_rows else [(H, self.rows), (W, self.columns)]

@@ -1,0 +1,292 @@
+"""Implicit GEMM: every direction and layout, on the matrix cores for 16-bit types and in true fp32 for fp32."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from math import prod
+
+from hipfind.kernels.build import SOURCE_ROOT, BuildParams, BuildValue, Program
+from hipfind.kernels.device import Device, Matrix
+from hipfind.kernels.dtypes import DType
+from hipfind.kernels.invoker import Arg
+from hipfind.solvers.common.tiling import (
+    StageLoad,
+    Tiling,
+    best_of_each,
+    helper_us,
+    line_tiles,
+    on_cores,
+    overlapped_us,
+    usual_tilings,
+)
+from hipfind.solvers.conv.gemm_view import Access, GemmView, gemm_view
+from hipfind.solvers.conv.problem import ConvProblem
+from hipfind.solvers.plan import ACCESS_BYTES, Plan, Step, Workspace, ceil_div, integers, tensor_arg
+from hipfind.solvers.solver import Config, Solver, Space
+
+_FILE = SOURCE_ROOT / "conv" / "igemm.hip"
+_REPACK_FILE = SOURCE_ROOT / "conv" / "repack.hip"
+_HELPER_THREADS = 256
+_MOST_LINES = 2**31 - 2**16
+_LEAST_STAGES_PER_SPLIT = 4
+_DYNAMIC_ADDRESS_CYCLES = 31
+
+
+class ConvIgemm(Solver[ConvProblem]):
+    """Pipelined implicit GEMM in every direction and layout, on the matrix cores or in true fp32.
+
+    A config's `fill` splits the depth until each compute unit has that many blocks, and 0 never splits it.
+    """
+
+    id = "conv_igemm"
+    operation = "conv"
+    files = (_FILE, _REPACK_FILE)
+
+    def reject(self, problem: ConvProblem, device: Device) -> str | None:
+        view = self._view(problem, repacked=False)
+        reach = (dim.image_length + 2 * abs(dim.origin) + dim.image_step + dim.dilation for dim in view.dimensions)
+        if (most := max(*view.counts.values(), *reach, view.phases, problem.geometry.groups)) > _MOST_LINES:
+            return f"a side of its matrix product has {most} lines, and the limit is {_MOST_LINES}"
+        return None
+
+    def space(self, problem: ConvProblem, device: Device) -> Space:
+        view = self._view(problem, repacked=False)
+        cores, lines = on_cores(device.target, problem.dtype), view.counts[view.first_axis]
+        tiles_m = (64, 128, 256) if self.dynamic else line_tiles(lines, (64, 128, 192, 256))
+        tiles_n = line_tiles(view.counts["channel"], (16, 32, 64, 96, 128, 160, 256) if cores else (16, 32, 64, 128))
+        few_tiles = self.dynamic or lines * view.counts["channel"] < 2**15 * device.compute_units
+        return {
+            "tile_m": tiles_m,
+            "tile_n": tiles_n[-4:],
+            "tile_k": (32, 64) if problem.dtype.size == 2 else (16, 32),
+            "stages": (2, 3, 4) if device.target.matrix == Matrix.MMA else (2,),
+            "waves": (4, 8),
+            "waves_n": (1, 2),
+            "fill": (0, 1, 2, 3, 4) if few_tiles else (0,),
+            "repack": (0, 1) if self._repacking_helps(problem, device) else (0,),
+        }
+
+    def prune(self, problem: ConvProblem, device: Device, config: Config) -> str | None:
+        launch = self._launch(problem, device, config)
+        if reason := launch.tiling.misfit(launch.load_registers, launch.lds_bytes):
+            return reason
+        if config["fill"] and (
+            config["fill"] > launch.resident or launch.splits == launch.splits_at(config["fill"] - 1)
+        ):
+            return "it splits the depth no further than a lower fill"
+        if not self.dynamic and config["stages"] > max(2, launch.stages + 1):
+            return "the pipeline is deeper than the product"
+        return None
+
+    def estimate_us(self, problem: ConvProblem, device: Device, config: Config) -> float:
+        launch = self._launch(problem, device, config)
+        tiling, blocks, ahead = launch.tiling, launch.tiles * launch.splits, config["stages"] - 1
+        busy_us = tiling.time_us(device, blocks, launch.resident, launch.stages / launch.splits, ahead, launch.load)
+        total_us = overlapped_us(device, busy_us, problem.moved_bytes)
+        if launch.splits > 1:
+            total_us += helper_us(device, launch.partial_bytes)
+        if config["repack"]:
+            total_us += helper_us(device, 4 * launch.view.repacked_elements)
+        return total_us
+
+    def shortlist(self, problem: ConvProblem, device: Device) -> list[Config]:
+        ranked = sorted(self.configs(problem, device), key=lambda config: self.estimate_us(problem, device, config))
+        tiles = best_of_each(ranked, lambda config: (config["tile_m"], config["tile_n"], config["waves"]), 4)
+        depths = best_of_each(ranked, lambda config: config["stages"] > 2, 2)
+        return tiles + [config for config in depths if config not in tiles]
+
+    def favourites(self, problem: ConvProblem, device: Device) -> list[Config]:
+        view, space = self._view(problem, repacked=False), self.space(problem, device)
+        stages = ceil_div(view.counts[view.depth_axis], space["tile_k"][-1] * view.phases)
+        usual = {
+            "tile_k": (space["tile_k"][stages >= 3],),
+            "stages": (space["stages"][:2][-1] if stages >= 2 else 2,),
+            "fill": space["fill"][:4],
+            "repack": space["repack"][-1:],
+        }
+        parts = usual_tilings({**space, **usual}, view.counts["channel"], (128, 64))
+        return self._best_in_each(problem, device, parts)
+
+    def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
+        launch = self._launch(problem, device, config)
+        view, workspace, steps = launch.view, Workspace(), []
+        filter_: Arg = tensor_arg(view.geometry.w_name)
+        if view.repacked:
+            filter_ = workspace.take(view.repacked_elements * problem.dtype.size)
+            steps.append(_repack(view, filter_))
+        result = tensor_arg(view.operands.result_name)
+        b, out = (result, filter_) if view.weight_gradient else (filter_, result)
+
+        strides = tuple(chain(*view.strides.values()))
+        shape = [integers(DType.INT32, *view.sizes), integers(view.index, *strides)] if self.dynamic else []
+        static: dict[str, BuildValue] = {} if self.dynamic else {"SIZES": view.sizes, "STRIDES": strides}
+        program = Program(_FILE, BuildParams(**launch.build_params, **static))
+        sums = workspace.take(launch.partial_bytes) if launch.splits > 1 else out
+        args = [tensor_arg(view.operands.image_name), b, sums, *shape]
+        steps.append(
+            Step(program, "igemm", (launch.tiles, launch.splits), launch.tiling.threads, args, launch.lds_bytes)
+        )
+        if launch.splits > 1:
+            teams = min(32, 1 << (ceil_div(launch.splits, 8) - 1).bit_length())
+            parts = ceil_div(config["tile_m"] * config["tile_n"] // 4 * teams, _HELPER_THREADS)
+            args = [sums, out, integers(DType.INT32, launch.splits), integers(DType.INT32, teams), *shape]
+            steps.append(Step(program, "sum_splits", (launch.tiles, parts), _HELPER_THREADS, args))
+        return Plan(steps, workspace.size_bytes)
+
+    def _view(self, problem: ConvProblem, repacked: bool) -> GemmView:
+        return gemm_view(problem.geometry, self.dynamic, repacked)
+
+    def _launch(self, problem: ConvProblem, device: Device, config: Config) -> _Launch:
+        return _Launch(self._view(problem, bool(config["repack"])), device, config)
+
+    def _repacking_helps(self, problem: ConvProblem, device: Device) -> bool:
+        view = self._view(problem, repacked=False)
+        if view.weight_gradient:
+            return False
+        # Only NVIDIA has a fragment load that transposes.
+        transposes = view.b.axis == "channel" and device.target.matrix != Matrix.MMA
+        return view.b.gathered or transposes or view.b.width < self._view(problem, repacked=True).b.width
+
+
+class ConvIgemmDynamic(ConvIgemm):
+    """Implicit GEMM with the shape as arguments, so that a new shape compiles nothing."""
+
+    id = "conv_igemm_dynamic"
+    dynamic = True
+
+    def favourites(self, problem: ConvProblem, device: Device) -> list[Config]:
+        return self.shortlist(problem, device)
+
+    def shortlist(self, problem: ConvProblem, device: Device) -> list[Config]:
+        """A large tile and a small one. Only `fill`, which needs no compile, depends on the image's size."""
+        space, cores = self.space(problem, device), on_cores(device.target, problem.dtype)
+        view = self._view(problem, repacked=bool(space["repack"][-1]))
+        # Deep stages pay where loads bypass the registers, and the product has enough of them.
+        deep = cores and len(space["stages"]) > 1 and not (view.a.gathered or view.b.gathered)
+        deep &= view.weight_gradient or view.counts[view.depth_axis] >= 3 * space["tile_k"][-1]
+        fixed = {"tile_k": space["tile_k"][deep], "stages": space["stages"][:2][-1], "repack": space["repack"][-1]}
+        chosen: list[Config] = []
+        for tile_m, widest in ((128, 128), (64, 128 if deep else 64)):
+            # The counts of waves to try: in all, and along tile_n.
+            first = (8, 2) if not cores else (8, 1) if deep and tile_m > 64 else (4, 1)
+            tiles = (
+                {**fixed, "tile_m": tile_m, "tile_n": tile_n, "waves": waves, "waves_n": waves_n, "fill": 0}
+                for tile_n in sorted(space["tile_n"], key=lambda size: (size > widest, abs(size - widest)))
+                for waves, waves_n in (first, (8, 2), (8, 1), (4, 1))
+            )
+            if tile := next((each for each in tiles if self.prune(problem, device, each) is None), None):
+                fills = [{**tile, "fill": fill} for fill in space["fill"]]
+                fills = [each for each in fills if self.prune(problem, device, each) is None]
+                chosen.append(min(fills, key=lambda each: self.estimate_us(problem, device, each)))
+        return chosen
+
+
+@dataclass(frozen=True)
+class _Launch:
+    """The main kernel under one config."""
+
+    view: GemmView
+    device: Device
+    config: Config
+
+    @cached_property
+    def tiling(self) -> Tiling:
+        return Tiling.of(self.device.target, self.view.geometry.x.dtype, self.config)
+
+    @cached_property
+    def tiles(self) -> int:
+        view = self.view
+        across = ceil_div(view.counts["channel"], self.config["tile_n"])
+        return (
+            ceil_div(view.counts[view.first_axis], self.config["tile_m"]) * across * view.geometry.groups * view.phases
+        )
+
+    @property
+    def stages(self) -> int:
+        """Of the whole depth, in an average phase."""
+        return ceil_div(self.view.counts[self.view.depth_axis], self.config["tile_k"] * self.view.phases)
+
+    def splits_at(self, fill: int) -> int:
+        return max(1, min(fill * self.device.compute_units // self.tiles, self.stages // _LEAST_STAGES_PER_SPLIT))
+
+    @cached_property
+    def splits(self) -> int:
+        return self.splits_at(self.config["fill"])
+
+    @property
+    def partial_bytes(self) -> int:
+        return self.tiles * self.splits * self.config["tile_m"] * self.config["tile_n"] * DType.FP32.size
+
+    @property
+    def _operands(self) -> tuple[tuple[Access, int], ...]:
+        """Each one's access, and its elements in a stage."""
+        depth = self.config["tile_k"]
+        return (self.view.a, self.config["tile_m"] * depth), (self.view.b, self.config["tile_n"] * depth)
+
+    @property
+    def load(self) -> StageLoad:
+        # A narrow copy costs as much as a wide one, and a gather whose lanes lie apart several times a close one.
+        copied = sum(count // access.width * ACCESS_BYTES for access, count in self._operands if not access.gathered)
+        costs = (1, 1 if self.view.weight_gradient else 8)
+        gathered = (
+            count * cost for (access, count), cost in zip(self._operands, costs, strict=True) if access.gathered
+        )
+        return StageLoad(self.config["tile_k"], copied, sum(gathered), _DYNAMIC_ADDRESS_CYCLES * self.view.dynamic)
+
+    @cached_property
+    def load_registers(self) -> int:
+        total = 24 if self.view.dynamic else 0
+        for access, count in self._operands:
+            runs = ceil_div(count, access.width * self.tiling.threads)
+            waits_in_registers = self.device.target.matrix != Matrix.MMA
+            held = access.width if access.gathered else ceil_div(access.width * self.tiling.dtype.size, 4)
+            total += runs * (2 + self.view.dynamic + (held if access.gathered or waits_in_registers else 0))
+        return total
+
+    @cached_property
+    def lds_bytes(self) -> int:
+        buffers = (
+            self.config["stages"]
+            if self.view.dynamic or self.view.phases > 1
+            else min(self.config["stages"], self.stages)
+        )
+        tiles = buffers * sum(count for _, count in self._operands) * self.tiling.dtype.size
+        return max(tiles, self.tiling.strip_bytes(self.view.out.axis == self.view.first_axis))
+
+    @cached_property
+    def resident(self) -> int:
+        return self.tiling.resident(self.load_registers, self.lds_bytes)
+
+    @property
+    def build_params(self) -> dict[str, BuildValue]:
+        view = self.view
+        params: dict[str, BuildValue] = {
+            **self.tiling.build_params,
+            "T": self.tiling.dtype,
+            "INDEX": view.index,
+            "TILE_K": self.config["tile_k"],
+            "STAGES": self.config["stages"],
+            "RESIDENT": self.resident,
+            "DYNAMIC": view.dynamic,
+            "SPLIT": view.dynamic or self.splits > 1,
+            "WEIGHT_GRADIENT": view.weight_gradient,
+            "PHASED": view.phases > 1,
+            "CHANNELS_OUTER": view.channels_outer,
+            "OUT_ALONG_FIRST": view.out.axis == view.first_axis,
+            "OUT_WIDTH": view.out.width,
+        }
+        for name, access in (("A", view.a), ("B", view.b)):
+            params[f"{name}_LINE_MAJOR"] = access.axis != view.depth_axis
+            params[f"{name}_WIDTH"] = access.width
+            params[f"{name}_GATHERED"] = access.gathered
+        return params
+
+
+def _repack(view: GemmView, packed: Arg) -> Step:
+    g, operands = view.geometry, view.operands
+    lengths = integers(DType.INT32, operands.channels, operands.reduced, view.radix, *g.filter)
+    args = [tensor_arg(g.w_name), packed, lengths, integers(DType.INT64, *operands.filter)]
+    blocks = prod((g.groups, ceil_div(operands.channels, 16), ceil_div(view.radix, 16)))
+    return Step(Program(_REPACK_FILE, BuildParams(T=g.x.dtype)), "repack", (blocks,), _HELPER_THREADS, args)

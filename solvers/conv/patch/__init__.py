@@ -1,0 +1,1 @@
+"""Convolution with a patch of the input kept in LDS."""

@@ -1,0 +1,1 @@
+"""The ways to write a problem: driver lines, network configs, JSON and workloads."""
