@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from hipfind.solvers.common.activation import Activation
+
 
 @dataclass(frozen=True)
 class Peer:
@@ -23,3 +25,16 @@ class Peer:
     inputs: Mapping[str, Tensor]
     as_hipfind: Mapping[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
     """For an output that PyTorch encodes differently, the untimed conversion to hipfind's form."""
+
+
+def activate(activation: Activation, x: Tensor, slope: float = 0.0) -> Tensor:
+    """PyTorch's own form of an activation."""
+    from torch.nn import functional
+
+    if activation == "none":
+        return x
+    if activation == "leaky_relu":
+        return functional.leaky_relu(x, slope)
+    if activation == "gelu_tanh":
+        return functional.gelu(x, approximate="tanh")
+    return getattr(functional, activation)(x)

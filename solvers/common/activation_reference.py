@@ -1,0 +1,63 @@
+"""The activations and their derivatives in float64, for the references of fused problems."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from hipfind.solvers.common.activation import Activation
+from hipfind.solvers.common.reference import Expected, Values
+
+_erfc = np.vectorize(math.erfc, otypes=[np.float64])
+_TANH_LINEAR = 2 * math.sqrt(2 / math.pi)
+_TANH_CUBIC = 0.044715 * _TANH_LINEAR
+_STEEPEST = 1.5
+"""Hardswish's slope just below 3. No other activation is as steep."""
+_KERNEL_ERROR = 2.0**-20
+"""What the kernels' fast exponential and reciprocal may lose, relative to the larger of the input and the output."""
+
+
+def _logistic(x: Values) -> Values:
+    return np.asarray(np.exp(-np.logaddexp(0.0, -x)))
+
+
+def _gate(activation: Activation, x: Values, slope: float) -> tuple[Values | float, Values | float]:
+    """Most activations are x times a gate. This gives the gate and its derivative."""
+    match activation:
+        case "leaky_relu":
+            return np.where(x > 0, 1.0, slope), 0.0
+        case "silu":
+            return _logistic(x), _logistic(x) * _logistic(-x)
+        case "gelu":
+            return _erfc(-x / math.sqrt(2)) / 2, np.exp(-x * x / 2) / math.sqrt(2 * math.pi)
+        case "gelu_tanh":
+            inner = x * (_TANH_LINEAR + _TANH_CUBIC * x * x)
+            return _logistic(inner), _logistic(inner) * _logistic(-inner) * (_TANH_LINEAR + 3 * _TANH_CUBIC * x * x)
+        case "hardswish":
+            return np.clip(x / 6 + 0.5, 0.0, 1.0), (np.abs(x) < 3) / 6
+    return 1.0, 0.0
+
+
+def value(activation: Activation, x: Values, slope: float = 0.0) -> Values:
+    if activation in ("relu", "relu6"):
+        return np.clip(x, 0.0, 6.0 if activation == "relu6" else np.inf)
+    return _logistic(x) if activation == "sigmoid" else x * _gate(activation, x, slope)[0]
+
+
+def derivative(activation: Activation, x: Values, slope: float = 0.0) -> Values:
+    if activation in ("relu", "relu6"):
+        return np.where((x <= 0) | ((x >= 6) & (activation == "relu6")), 0.0, 1.0)
+    if activation == "sigmoid":
+        return _logistic(x) * _logistic(-x)
+    gate, change = _gate(activation, x, slope)
+    return gate + x * change
+
+
+def activated(activation: Activation, before: Expected, slope: float = 0.0) -> Expected:
+    """The activation of expected values, with their tolerance carried through it."""
+    if activation == "none":
+        return before
+    values = value(activation, before.values, slope)
+    own_error = _KERNEL_ERROR * np.maximum(np.abs(before.values), np.abs(values))
+    return Expected(values, max(_STEEPEST, abs(slope)) * before.tolerance + own_error)
