@@ -106,7 +106,7 @@ def write_line(problem: BatchnormProblem) -> str | None:
 def write_key(problem: BatchnormProblem) -> str | None:
     """The network config of MIOpen 3.3, which is mostly the launch geometry of its own kernels."""
     x = problem.x
-    if x.rank < 4:
+    if x.rank < 4 or problem.is_fused:
         return None
     n, c, hw = x.lengths[0], x.lengths[1], prod(x.lengths[2:])
     mix = x.dtype == DType.FP16 and problem.scale_type == DType.FP32

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import log2, prod
 from typing import Any, ClassVar, Literal, Self, get_args
@@ -13,17 +13,15 @@ from pydantic import StrictBool
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.invoker import Access
 from hipfind.kernels.tensor import Tensor
+from hipfind.solvers.common.activation import ACTIVATIONS, Activation, activation_scalars
+from hipfind.solvers.common.norms.data import JsonNormData, check_choices, check_data, named_data, unsupported_types
 from hipfind.solvers.problem import Operand, Problem, ProblemError
 from hipfind.solvers.spelling.values import (
-    JsonModel,
-    JsonTensor,
-    joined,
     one_of,
     read_dtype,
     read_network_config,
     read_switch,
     read_tensor,
-    shown,
     tensor_json,
     write_network_config,
 )
@@ -36,7 +34,7 @@ SUPPORTED_TYPES = (DType.FP16, DType.BF16, DType.FP32, DType.FP64)
 
 @dataclass(frozen=True)
 class BatchnormProblem(Problem):
-    """y = scale * (x - mean) / sqrt(variance + epsilon) + bias, or its gradients."""
+    """y = activation(scale * (x - mean) / sqrt(variance + epsilon) + bias + residual), or its gradients."""
 
     operation: ClassVar[str] = "batchnorm"
 
@@ -52,24 +50,19 @@ class BatchnormProblem(Problem):
     running: bool = False
     """Whether the running mean and variance are operands: training updates them, inference reads them."""
     dx: Tensor | None = None
+    residual: bool = False
+    """Whether a residual is added. It and its gradient have the strides of the output: y, or dx."""
+    activation: Activation = "none"
 
     def __post_init__(self) -> None:
-        if self.direction not in DIRECTIONS:
-            raise ProblemError(f"the direction must be one of {', '.join(DIRECTIONS)}, not {shown(self.direction)}")
+        check_choices(self.direction, DIRECTIONS, self.activation)
         if not 2 <= self.x.rank <= 5:
             raise ProblemError(f"x must have 2 to 5 axes (N, C and up to three spatial ones), not {self.x.rank}")
-        if (self.dx is not None) != (self.direction == "backward"):
-            raise ProblemError("the backward direction has dx, and no other does")
         if self.running and self.direction == "backward":
             raise ProblemError("the backward direction uses saved statistics or none, not running ones")
         if self.running and self.saved and self.direction == "inference":
             raise ProblemError("inference uses running statistics or saved ones, not both")
-        for name, tensor in self.data.items():
-            if tensor.lengths != self.x.lengths:
-                lengths = joined(self.x.lengths)
-                raise ProblemError(f"{name} must have the lengths of x, {lengths}, not {joined(tensor.lengths)}")
-        if self.data[self.output].overlaps:
-            raise ProblemError(f"{self.output} is written, so its strides must not let two elements share an address")
+        check_data(self.direction, self.data)
 
     @property
     def spatial(self) -> bool:
@@ -81,8 +74,16 @@ class BatchnormProblem(Problem):
 
     @property
     def data(self) -> dict[str, Tensor]:
-        """The operands that are as large as x."""
-        return {"x": self.x, "dy": self.y, "dx": self.dx} if self.dx else {"x": self.x, "y": self.y}
+        """x, and y or else dy and dx."""
+        return named_data(self.x, self.y, self.dx)
+
+    @property
+    def is_fused(self) -> bool:
+        return self.residual or self.activation != "none"
+
+    @property
+    def bare(self) -> BatchnormProblem:
+        return replace(self, residual=False, activation="none")
 
     @property
     def reduced_axes(self) -> tuple[int, ...]:
@@ -115,8 +116,13 @@ class BatchnormProblem(Problem):
 
     @cached_property
     def operands(self) -> Mapping[str, Operand]:
-        scales: dict[str, Access] = {"scale": "in"}
-        scales |= {"dscale": "out", "dbias": "out"} if self.dx else {"bias": "in"}
+        # The backward direction needs the bias and the residual only to work out what the activation was given.
+        adds = not self.dx or self.activation != "none"
+        scales: dict[str, Access] = {"scale": "in", "bias": "in"} if adds else {"scale": "in"}
+        residuals: dict[str, Access] = {"residual": "in"} if self.residual and adds else {}
+        if self.dx:
+            scales |= {"dscale": "out", "dbias": "out"}
+            residuals |= {"dresidual": "out"} if self.residual else {}
         statistics: dict[str, Access] = {}
         trains = self.direction == "training"
         if self.saved:
@@ -127,28 +133,22 @@ class BatchnormProblem(Problem):
             statistics["mean"] = statistics["variance"] = "in"
         return (
             {name: Operand(tensor, "out" if name == self.output else "in") for name, tensor in self.data.items()}
+            | {name: Operand(self.dx or self.y, access) for name, access in residuals.items()}
             | {name: Operand(self.parameter(self.scale_type), access) for name, access in scales.items()}
             | {name: Operand(self.parameter(self.accumulator), access) for name, access in statistics.items()}
         )
 
     @property
     def scalars(self) -> Mapping[str, float]:
-        return {"epsilon": 1e-5} | ({"average_factor": 0.1} if self.direction == "training" else {})
+        averaging = {"average_factor": 0.1} if self.direction == "training" else {}
+        return {"epsilon": 1e-5} | averaging | activation_scalars(self.activation)
 
     @property
     def flops(self) -> int:
         return self.x.elements * ((9 if self.dx else 3) + (0 if self.statistics_given else 4))
 
     def unsupported(self) -> str | None:
-        types = list(dict.fromkeys(tensor.dtype for tensor in self.data.values()))
-        if len(types) > 1 or types[0] not in SUPPORTED_TYPES:
-            return (
-                f"batchnorm in {' with '.join(types)} is unsupported: {', '.join(self.data)} must share one of"
-                f" {', '.join(SUPPORTED_TYPES)}"
-            )
-        if self.scale_type not in SUPPORTED_TYPES:
-            return f"a scale in {self.scale_type} is unsupported: it must be one of {', '.join(SUPPORTED_TYPES)}"
-        return None
+        return unsupported_types(self.operation, self.data, self.scale_type, SUPPORTED_TYPES)
 
     def features(self) -> dict[str, float]:
         channels_inner = not self.spatial or self.x.is_channels_last
@@ -163,6 +163,12 @@ class BatchnormProblem(Problem):
         flags = {"channels_inner": channels_inner, "statistics_given": self.statistics_given, "backward": bool(self.dx)}
         return {name: log2(size) for name, size in sizes.items()} | {name: float(on) for name, on in flags.items()}
 
+    @property
+    def _fusion(self) -> dict[str, Any]:
+        """The fields that a spelling has only when they are set."""
+        activation = {} if self.activation == "none" else {"activation": self.activation}
+        return ({"residual": True} if self.residual else {}) | activation
+
     @cached_property
     def network_config(self) -> str:
         return write_network_config(
@@ -173,6 +179,7 @@ class BatchnormProblem(Problem):
             scale_type=self.scale_type,
             saved=self.saved,
             running=self.running,
+            **self._fusion,
         )
 
     @classmethod
@@ -181,9 +188,10 @@ class BatchnormProblem(Problem):
         direction: Any
         direction, fields = read_network_config(
             text,
-            (),
+            ("residual", "activation"),
             **dict.fromkeys(("x", "dy", "dx") if backward else ("x", "y"), read_tensor),
-            **dict.fromkeys(("saved", "running"), read_switch),
+            **dict.fromkeys(("saved", "running", "residual"), read_switch),
+            activation=one_of({name: name for name in ACTIVATIONS}),
             mode=one_of({mode: mode for mode in get_args(Mode)}),
             scale_type=read_dtype,
         )
@@ -198,35 +206,30 @@ class BatchnormProblem(Problem):
             "scale_type": self.scale_type.value,
             "saved": self.saved,
             "running": self.running,
+            **self._fusion,
         }
 
     @classmethod
     def from_json(cls, value: Mapping[str, Any]) -> Self:
         given = _JsonBatchnorm.read(value)
         backward = given.direction == "backward"
-        if given.y if backward else given.dy or given.dx:
-            raise ProblemError("the backward direction takes x, dy and dx, and the others take x and y")
-        x = given.x.tensor("x")
-        like_x = Tensor.packed(x.lengths, x.dtype, x.layout) if 2 <= x.rank <= 5 else x
-        y = given.y.tensor("y") if given.y else given.dy.tensor("dy") if given.dy else like_x
-        dx = given.dx.tensor("dx") if given.dx else like_x if backward else None
+        x, y, dx = given.tensors(backward)
         saved = given.direction != "inference" if given.saved is None else given.saved
         usually_running = given.direction == "training" or not (backward or saved)
         running = usually_running if given.running is None else given.running
-        return cls(given.direction, x, y, given.mode, given.scale_type or accumulator_for(x.dtype), saved, running, dx)
+        scale_type = given.scale_type or accumulator_for(x.dtype)
+        return cls(given.direction, x, y, given.mode, scale_type, saved, running, dx, given.residual, given.activation)
 
 
-class _JsonBatchnorm(JsonModel):
+class _JsonBatchnorm(JsonNormData):
     operation: Literal["batchnorm"]
     direction: Direction
-    x: JsonTensor
-    y: JsonTensor | None = None
-    dy: JsonTensor | None = None
-    dx: JsonTensor | None = None
     mode: Mode = "spatial"
     scale_type: DType | None = None
     saved: StrictBool | None = None
     running: StrictBool | None = None
+    residual: StrictBool = False
+    activation: Activation = "none"
 
 
 def accumulator_for(dtype: DType) -> DType:

@@ -1,0 +1,1 @@
+"""What batchnorm and group norm share."""
