@@ -81,6 +81,7 @@ def _texts(file: Path, target: Target) -> tuple[str, str]:
         HF_CPU=target.backend == "cpu",
         HF_WAVE=target.wave_size,
         **{f"HF_MATRIX_{target.matrix.name}": True},
+        **{f"HF_HAS_{feature.name}": True for feature in target.chip.features},
     )
     seen: set[Path] = set()
     return facts.defines + _inline(SOURCE_ROOT / _PLATFORM[target.backend], seen), _inline(file, seen)

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Literal
 
+from hipfind.kernels.chips import Chip, Feature, chip_of
+
 BackendName = Literal["hip", "cuda", "cpu"]
 KIB = 1024
 
@@ -40,6 +42,14 @@ class Target:
         return (2**31 - 1, 65535, 65535)
 
     @property
+    def chip(self) -> Chip:
+        """The architecture's rates and features. A cpu target has those of the GPU whose form it takes."""
+        return chip_of(CPU_FORMS[0] if self.arch == "cpu" else self.arch.removeprefix("cpu-"))
+
+    def has(self, feature: Feature) -> bool:
+        return feature in self.chip.features
+
+    @property
     def has_group_product(self) -> bool:
         """Whether four waves that share an operand multiply as one, as in the platform's matrix_group.h."""
         return self.arch == "sm90"
@@ -60,6 +70,8 @@ class Target:
 
 def amd_target(arch: str) -> Target:
     """The target for an AMD architecture. One that is not known gets no matrix instructions."""
+    if arch == "gfx908":  # its accumulators are a second file of 256 registers, which nothing else can use
+        return Target("hip", arch, 64, Matrix.MFMA, 64 * KIB, 64 * KIB, 256, 64 * KIB)
     if arch in ("gfx90a", "gfx942", "gfx950"):
         lds = (160 if arch == "gfx950" else 64) * KIB
         return Target("hip", arch, 64, Matrix.MFMA, lds, lds, 512, 128 * KIB)
@@ -68,7 +80,8 @@ def amd_target(arch: str) -> Target:
     # On RDNA, HIP's unit is the work-group processor: two compute units that share their LDS.
     matrix = {"gfx11": Matrix.WMMA_GFX11, "gfx120": Matrix.WMMA_GFX12}
     family = next((kind for prefix, kind in matrix.items() if arch.startswith(prefix)), Matrix.NONE)
-    return Target("hip", arch, 32, family, 64 * KIB, 128 * KIB, 256, 128 * KIB)
+    registers = (192 if arch in ("gfx1100", "gfx1101", "gfx1151", "gfx1200", "gfx1201") else 128) * KIB
+    return Target("hip", arch, 32, family, 64 * KIB, 128 * KIB, 256, registers)
 
 
 def nvidia_target(capability: int, lds_bytes: int = 227 * KIB) -> Target:
@@ -78,6 +91,9 @@ def nvidia_target(capability: int, lds_bytes: int = 227 * KIB) -> Target:
 
 
 AMD_ARCHS = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")
+"""The main AMD targets: one for each set of matrix instructions in wide use."""
+MORE_AMD_ARCHS = ("gfx908", "gfx1101", "gfx1102", "gfx1150", "gfx1151", "gfx1200")
+"""The other AMD targets that are built and tested."""
 CPU_FORMS = ("gfx942", "gfx1100", "gfx1201", "sm90")
 """One architecture of each GPU family. The first is the plain cpu device's form."""
 
@@ -108,6 +124,13 @@ class Device:
     def id(self) -> str:
         """The short name with the model appended. Timings are stored under this."""
         return f"{self.name}:{re.sub(r'[^a-z0-9]+', '-', self.model.lower()).strip('-')}"
+
+    @property
+    def dies(self) -> int:
+        """How many dies share the blocks of a launch. A smaller model, or a partition of a card, has fewer."""
+        chip, units = self.target.chip, self.compute_units
+        counts = (count for count in range(1, chip.dies) if units % count == 0 and units <= count * chip.units_per_die)
+        return next(counts, chip.dies) if self.is_gpu else chip.dies
 
     @property
     def is_gpu(self) -> bool:

@@ -15,12 +15,9 @@ from hipfind.solvers.solver import Config, Space
 FRAGMENT = 16
 
 # Cycles, and bytes per cycle of one compute unit. They were fitted to trials on an H100, and only order candidates.
-_LDS_BYTES_PER_CYCLE = 200
-_LOAD_BYTES_PER_CYCLE = 84
 _STORE_BYTES_PER_CYCLE = 16
 _GATHERS_PER_CYCLE = 16
 _GROUP_SPEED_UP = 1.65
-_MEMORY_LATENCY = 1220
 _BARRIER_CYCLES = 20
 _START_CYCLES = 1430
 
@@ -124,23 +121,23 @@ class Tiling:
     def resident(self, load_registers: int, lds_bytes: int) -> int:
         """How many blocks one compute unit holds."""
         registers = round_up(self.registers + load_registers, 8) * self.threads
-        by_lds = self.target.lds_bytes_per_cu // (lds_bytes + self.target.lds_bytes_per_cu // 228)
+        by_lds = self.target.lds_bytes_per_cu // (lds_bytes + self.target.chip.lds_overhead_bytes)
         return max(1, min(self.target.registers_per_cu // registers, by_lds, 32 // self.waves))
 
     def time_us(self, device: Device, blocks: int, resident: int, stages: float, ahead: int, load: StageLoad) -> float:
         """For blocks that each work through `stages` stages, loading `ahead` of them early."""
-        size = self.dtype.size
+        size, chip = self.dtype.size, self.target.chip
         if on_cores(self.target, self.dtype):
             rate = roofline.matrix_macs_per_cu_cycle(device) * (_GROUP_SPEED_UP if self.grouped else 1)
             second_readers = self.waves_m / 4 if self.grouped else self.waves_m
         else:
-            rate, second_readers = 0.86 * roofline.VECTOR_MACS_PER_CU_CYCLE, 2 * self.waves_m
+            rate, second_readers = 0.86 * chip.vector_macs_per_cycle, 2 * self.waves_m
         loaded = load.copied_bytes + load.gathered_elements * size
         read = (self.tile_m * self.waves_n + self.tile_n * second_readers) * load.depth * size
-        busy = self.tile_m * self.tile_n * load.depth / rate + (read + loaded) / _LDS_BYTES_PER_CYCLE
+        busy = self.tile_m * self.tile_n * load.depth / rate + (read + loaded) / chip.lds_bytes_per_cycle
         busy += load.gathered_elements / _GATHERS_PER_CYCLE + self.waves * load.address_cycles
         writing = self.layers * self.tile_m * self.tile_n * size / _STORE_BYTES_PER_CYCLE
-        latency = (_MEMORY_LATENCY + loaded / _LOAD_BYTES_PER_CYCLE) / (1 if load.gathered_elements else ahead)
+        latency = (chip.latency_cycles + loaded / chip.load_bytes_per_cycle) / (1 if load.gathered_elements else ahead)
         alone = _START_CYCLES + stages * max(busy + _BARRIER_CYCLES, latency) + 0.5 * writing
 
         def together(count: int) -> float:
@@ -148,7 +145,7 @@ class Tiling:
             return max(alone, shared) + min(alone, shared) / (6 * count) if count else 0
 
         rounds, rest = divmod(ceil_div(blocks, device.compute_units), resident)
-        return (rounds * together(resident) + together(rest)) / roofline.CYCLES_PER_US
+        return roofline.cycles_us(device, rounds * together(resident) + together(rest))
 
 
 def overlapped_us(device: Device, busy_us: float, moved_bytes: float) -> float:

@@ -35,7 +35,7 @@ class ConvNaive(Solver[ConvProblem]):
         outputs = _output(g).elements
         # Two loads feed each multiply-add, and they cost far more where neighbouring threads' loads lie apart.
         instructions = (12 if _loads_coalesce(g) else 64) * g.macs + 200 * outputs
-        longest_loop_us = 8 * g.macs / (outputs * prod(_team(g))) / roofline.CYCLES_PER_US
+        longest_loop_us = roofline.cycles_us(device, 8 * g.macs / (outputs * prod(_team(g))))
         busy_us = max(roofline.vector_us(device, instructions), roofline.memory_us(device, problem.moved_bytes))
         return roofline.LAUNCH_US + max(busy_us, longest_loop_us)
 

@@ -5,7 +5,7 @@
 // Where the hardware has no such copy, the data waits in registers between `start` and `finish`.
 namespace hf {
 
-#if HF_MATRIX_MMA && HF_NVIDIA
+#if HF_HAS_ASYNC_COPY && HF_NVIDIA
 constexpr bool has_async_copy = true;
 
 HF_DEVICE u32 lds_address(const void* at) { return u32(__cvta_generic_to_shared(at)); }
@@ -31,7 +31,7 @@ HF_DEVICE void wait_copies() {
 #endif
 }
 
-#elif HF_MATRIX_MMA
+#elif HF_HAS_ASYNC_COPY
 // The cpu in NVIDIA's form. A copy spoils its destination at once and lands only when waited for, the two extremes
 // that a GPU allows, so that a missing wait or barrier gives a wrong result.
 constexpr bool has_async_copy = true;

@@ -12,7 +12,11 @@ HF_DEVICE void instruction(float* sums, const Registers& a, const Registers& b) 
     HF_UNROLL for (int r = 0; r < results; ++r) tile[r] = sums[r];
 #if HF_MATRIX_MFMA
     if constexpr (same<Half, f16>) tile = __builtin_amdgcn_mfma_f32_16x16x16f16(x, y, tile, 0, 0, 0);
+#ifdef __gfx908__
+    else tile = __builtin_amdgcn_mfma_f32_16x16x8bf16(x.hi, y.hi, __builtin_amdgcn_mfma_f32_16x16x8bf16(x.lo, y.lo, tile, 0, 0, 0), 0, 0, 0);
+#else
     else tile = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(x, y, tile, 0, 0, 0);
+#endif
 #elif HF_MATRIX_WMMA_GFX11
     if constexpr (same<Half, f16>) tile = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(x, y, tile);
     else tile = __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(x, y, tile);
