@@ -48,6 +48,11 @@ class Operation(Generic[P]):
         """The built-in ones."""
         return tuple(self._module("solvers").SOLVERS)
 
+    def with_fused_form(self, plug_in: Solver[P]) -> list[Solver[P]]:
+        """A plug-in and, if it takes no fused problems, the operation's wrapper that lets it serve them."""
+        wrapper = getattr(self._module("solvers"), "FUSING_WRAPPER", None)
+        return [plug_in, wrapper(plug_in)] if wrapper and not plug_in.takes_fused else [plug_in]
+
     @property
     def examples(self) -> Sequence[str]:
         """Small, awkward problem spellings which between them reach every built-in solver."""

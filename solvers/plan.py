@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hipfind.kernels.build import Program
 from hipfind.kernels.device import Device
@@ -37,6 +37,10 @@ class Step:
     lds_bytes: int = 0
     prepares: WorkspacePart | None = None
     """For a launch that reads only the weights: the part of the workspace that it fills for the other launches."""
+
+    def preparing(self, place: WorkspaceArg, size_bytes: int) -> Step:
+        """This launch, marked as one that reads only the weights and fills that part of the workspace."""
+        return replace(self, prepares=WorkspacePart(workspace_offset=place.workspace_offset, size_bytes=size_bytes))
 
     @property
     def grid_xyz(self) -> tuple[int, int, int]:

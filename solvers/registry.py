@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import entry_points
+from itertools import chain
 from typing import Any
 
 from hipfind.solvers.operations import OPERATIONS
@@ -39,12 +40,13 @@ def examples(operation: str) -> tuple[str, ...]:
 @contextmanager
 def registered(*solvers: Solver[Any]) -> Iterator[None]:
     """Adds solvers to this process for a while, to try them out without installing a package."""
-    for solver in solvers:
+    added = [form for solver in solvers for form in OPERATIONS[solver.operation].with_fused_form(solver)]
+    for solver in added:
         _solvers(solver.operation)[solver.id] = solver
     try:
         yield
     finally:
-        for solver in solvers:
+        for solver in added:
             del _solvers(solver.operation)[solver.id]
 
 
@@ -52,7 +54,8 @@ def registered(*solvers: Solver[Any]) -> Iterator[None]:
 def _solvers(operation: str) -> dict[str, Solver[Any]]:
     solvers: dict[str, Solver[Any]] = {}
     built_in = OPERATIONS[operation].solvers
-    for solver in (*built_in, *(plug_in for plug_in in _plug_ins() if plug_in.operation == operation)):
+    plug_ins = (plug_in for plug_in in _plug_ins() if plug_in.operation == operation)
+    for solver in chain(built_in, *map(OPERATIONS[operation].with_fused_form, plug_ins)):
         if solvers.setdefault(solver.id, solver) is not solver:
             _log.warning("%s is left out: another solver has the id %s", type(solver).__qualname__, solver.id)
     return solvers

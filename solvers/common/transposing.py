@@ -21,6 +21,7 @@ from hipfind.solvers.problem import Operand
 from hipfind.solvers.solver import Config, P, Solver
 
 _FILE = SOURCE_ROOT / "layout" / "transpose.hip"
+_WEIGHTS = "w"
 _SIDE = 64
 _THREADS = 256
 _MOST_AXES = 5
@@ -67,7 +68,8 @@ class Transposing(Wrapper[P]):
         for name, ((tensor, access), copy) in self._moved(problem).items():
             place = places[name] = workspace.take(copy.span_bytes)
             if access != "out":
-                before.append(transpose_step(tensor, tensor_arg(name), copy, place))
+                step = transpose_step(tensor, tensor_arg(name), copy, place)
+                before.append(step.preparing(place, copy.span_bytes) if name == _WEIGHTS else step)
             if access != "in":
                 after.append(transpose_step(copy, place, tensor, tensor_arg(name)))
 

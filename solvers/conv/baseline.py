@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from hipfind.solvers.common.baseline import Peer
+from hipfind.solvers.common.baseline import Peer, activate
 from hipfind.solvers.conv.problem import ConvProblem
 
 
@@ -21,8 +21,14 @@ def peer(problem: ConvProblem, tensors: Mapping[str, Tensor]) -> Peer:
         problem.groups,
     )
 
-    def forward(x: Tensor, w: Tensor) -> dict[str, Tensor]:
-        return {"y": torch.ops.aten.convolution(x, w, None, *options)}
+    def forward(
+        x: Tensor, w: Tensor, scale: Tensor | None = None, bias: Tensor | None = None, residual: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        y = torch.ops.aten.convolution(x, w, bias if scale is None else None, *options)
+        if scale is not None:
+            y = y * scale if bias is None else torch.addcmul(bias, y, scale)
+        y = y if residual is None else y + residual
+        return {"y": activate(problem.activation, y, problem.scalars.get("slope", 0.0))}
 
     # Each backward also takes the tensor whose gradient it makes, for its shape and layout alone.
     def backward_data(dy: Tensor, dx: Tensor, w: Tensor) -> dict[str, Tensor]:
@@ -32,5 +38,11 @@ def peer(problem: ConvProblem, tensors: Mapping[str, Tensor]) -> Peer:
         return {"dw": torch.ops.aten.convolution_backward(dy, x, dw, None, *options, (False, True, False))[1]}
 
     if problem.direction == "forward":
-        return Peer(forward, {"x": tensors["x"], "w": tensors["w"]})
+        inputs = {name: tensor for name, tensor in tensors.items() if name != "y"}
+        for name in inputs.keys() & {"scale", "bias"}:
+            # A PyTorch model holds these in its own type, so both sides get values that the type can hold.
+            term = tensors[name].to(tensors["x"].dtype)
+            tensors[name].copy_(term)
+            inputs[name] = term.view(-1, *[1] * (problem.x.rank - 2)) if problem.scale else term
+        return Peer(forward, inputs)
     return Peer(backward_data if problem.direction == "backward_data" else backward_weights, tensors)

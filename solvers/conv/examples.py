@@ -3,6 +3,14 @@
 from hipfind.solvers.conv.direct.solver import DIRECT_EXAMPLES
 
 _NHWC = "--in_layout NHWC --fil_layout NHWC --out_layout NHWC"
+_FUSED = (
+    '{"operation": "conv", "x": {"lengths": [2, 64, 7, 9], "dtype": "bf16", "layout": "NHWC"},'
+    ' "w": {"lengths": [40, 64, 3, 3], "dtype": "bf16", "layout": "NHWC"}, "pads": [1, 1],'
+    ' "scale": true, "bias": true, "residual": true, "activation": "silu"}',
+    '{"operation": "conv", "x": {"lengths": [2, 6, 9, 16], "dtype": "fp16"},'
+    ' "w": {"lengths": [6, 1, 3, 3], "dtype": "fp16"}, "pads": [1, 1], "groups": 6,'
+    ' "bias": true, "residual": true, "activation": "leaky_relu"}',
+)
 
 EXAMPLES = (
     f"convfp16 -n 2 -c 40 -H 9 -W 11 -k 72 -y 3 -x 3 -p 1 -q 1 {_NHWC} -F 1",
@@ -12,4 +20,5 @@ EXAMPLES = (
     "conv -n 2 -c 10 --in_d 3 -H 4 -W 6 -k 7 --fil_d 2 -y 1 -x 1 --spatial_dim 3 -F 1",
     "conv -n 1 -c 16 -H 7 -W 10 -k 18 -y 3 -x 3 -p 1 -q 1 -F 2",
     *DIRECT_EXAMPLES,
+    *_FUSED,
 )

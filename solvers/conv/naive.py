@@ -10,6 +10,7 @@ from hipfind.kernels.dtypes import DType
 from hipfind.kernels.invoker import Arg
 from hipfind.kernels.tensor import Tensor
 from hipfind.solvers import roofline
+from hipfind.solvers.conv.epilogue import epilogue_args, epilogue_params
 from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.plan import Plan, Step, ceil_div, index_type, integers, tensor_arg
@@ -29,6 +30,7 @@ class ConvNaive(Solver[ConvProblem]):
     operation = "conv"
     dynamic = True
     files = (_FILE,)
+    takes_fused = True
 
     def estimate_us(self, problem: ConvProblem, device: Device, config: Config) -> float:
         g = problem.geometry
@@ -51,7 +53,8 @@ class ConvNaive(Solver[ConvProblem]):
         args: list[Arg] = [*map(tensor_arg, (g.x_name, g.w_name, g.y_name)), integers(index, *shape)]
         if g.direction == "backward_weights":
             args += [integers(DType.INT32, lanes) for lanes in team]
-        program = Program(_FILE, BuildParams(ELEMENT=g.x.dtype, INDEX=index, THREADS=_THREADS))
+        args += epilogue_args(problem)
+        program = Program(_FILE, BuildParams(T=g.x.dtype, INDEX=index, THREADS=_THREADS, **epilogue_params(problem)))
         blocks = min(ceil_div(output.elements * prod(team), _THREADS), _MOST_BLOCKS)
         return Plan([Step(program, f"conv_naive_{g.direction}", (blocks,), _THREADS, args)], alignment_bytes=1)
 

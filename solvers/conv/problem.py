@@ -45,7 +45,7 @@ DIRECTIONS: tuple[Direction, ...] = get_args(Direction)
 SUPPORTED_TYPES = (DType.FP32, DType.FP16, DType.BF16)
 _NAMES = {"forward": ("x", "w", "y"), "backward_data": ("dx", "w", "dy"), "backward_weights": ("x", "dw", "dy")}
 _OUTPUT = {"forward": "y", "backward_data": "dx", "backward_weights": "dw"}
-_EPILOGUE = ("scale", "bias", "residual", "activation")
+_EPILOGUE = ("scale", "bias", "residual", "activation", "bias_type")
 _MIRRORED: dict[Direction, Direction] = {"forward": "backward_data", "backward_data": "forward"}
 
 
@@ -75,6 +75,8 @@ class ConvProblem(Problem):
     residual: bool = False
     activation: Activation = "none"
     """With the three above, the epilogue: y = activation(scale * conv + bias + residual), in fp32, rounded once."""
+    bias_type: DType = DType.FP32
+    """It may also be the type of y, as in a model whose weights are 16-bit."""
     math: Math = "exact"
     """With `tf32`, the operands of each product may be rounded to TF32."""
     stated_layout: str | None = field(default=None, compare=False)
@@ -96,6 +98,8 @@ class ConvProblem(Problem):
             raise ProblemError(f"the vector length must be at least 1, not {self.vector_length}")
         if self.is_fused and self.direction != "forward":
             raise ProblemError(f"scale, bias, residual and activation belong to forward, not to {self.direction}")
+        if self.bias_type != DType.FP32 and not (self.bias and self.bias_type == self.y.dtype):
+            raise ProblemError(f"bias_type {self.bias_type} needs a bias, and must be fp32 or the type of y")
         if self.math == "tf32" and self.x.dtype != DType.FP32:
             raise ProblemError(f"math tf32 is for fp32 tensors, not {self.x.dtype}")
         output = _OUTPUT[self.direction]
@@ -105,8 +109,8 @@ class ConvProblem(Problem):
     @cached_property
     def operands(self) -> Mapping[str, Operand]:
         tensors = zip(_NAMES[self.direction], (self.x, self.w, self.y), strict=True)
-        per_channel = Tensor.packed(self.y.lengths[1:2], DType.FP32)
-        epilogue = {"scale": per_channel, "bias": per_channel, "residual": self.y}
+        scale, bias = (Tensor.packed(self.y.lengths[1:2], dtype) for dtype in (DType.FP32, self.bias_type))
+        epilogue = {"scale": scale, "bias": bias, "residual": self.y}
         given = dict(tensors) | {name: tensor for name, tensor in epilogue.items() if getattr(self, name)}
         output = _OUTPUT[self.direction]
         return {name: Operand(tensor, "out" if name == output else "in") for name, tensor in given.items()}
@@ -121,7 +125,9 @@ class ConvProblem(Problem):
 
     @cached_property
     def bare(self) -> ConvProblem:
-        return replace(self, scale=False, bias=False, residual=False, activation="none") if self.is_fused else self
+        if not self.is_fused:
+            return self
+        return replace(self, scale=False, bias=False, residual=False, activation="none", bias_type=DType.FP32)
 
     @cached_property
     def geometry(self) -> Geometry:
@@ -225,7 +231,7 @@ class ConvProblem(Problem):
             **dict.fromkeys(("x", "w", "y"), read_tensor),
             **dict.fromkeys(("pads", "strides", "dilations"), read_integers),
             **dict.fromkeys(("groups", "vector_length"), read_integer),
-            **dict.fromkeys(("x_cast", "w_cast", "y_cast"), read_dtype),
+            **dict.fromkeys(("x_cast", "w_cast", "y_cast", "bias_type"), read_dtype),
             **dict.fromkeys(("transposed", "scale", "bias", "residual"), read_switch),
             activation=one_of({name: name for name in ACTIVATIONS}),
             math=one_of({name: name for name in get_args(Math)}),
@@ -271,7 +277,7 @@ class ConvProblem(Problem):
         casts = {"x_cast": self.x_cast, "w_cast": self.w_cast, "y_cast": self.y_cast}
         vector = {"vector_length": self.vector_length} if self.vector_length > 1 else {}
         named = {name: getattr(self, name) for name in (*_EPILOGUE, "math")}
-        given = {name: value for name, value in named.items() if value not in (False, "none", "exact")}
+        given = {name: value for name, value in named.items() if value not in (False, "none", "exact", DType.FP32)}
         return vector | {name: dtype.value for name, dtype in casts.items() if dtype} | given
 
 
@@ -294,6 +300,7 @@ class _JsonConv(JsonModel):
     bias: StrictBool = False
     residual: StrictBool = False
     activation: Activation = "none"
+    bias_type: DType = DType.FP32
     math: Math = "exact"
 
 

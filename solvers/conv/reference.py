@@ -13,12 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hipfind.kernels.dtypes import DType
+from hipfind.solvers.common.activation_reference import activated
 from hipfind.solvers.common.reference import Expected, Inputs, Reference, Selection, Values
 from hipfind.solvers.conv.problem import ConvProblem
 
 Indices = NDArray[np.int64]
 
 _FP32_ROUNDING = 2.0**-24
+_HALF_ROUNDING = {DType.FP16: 2.0**-11, DType.BF16: 2.0**-8}
 _FP16_SUBNORMALS = 2.0**-13
 """Some matrix cores read fp16 inputs below 2^-14 as zero."""
 _MACS_PER_OPERATION = 8
@@ -27,6 +29,7 @@ _MACS_PER_OPERATION = 8
 
 class ConvReference(Reference):
     def __init__(self, problem: ConvProblem) -> None:
+        self._problem = problem
         self._geometry = g = problem.geometry
         self._has_depth = problem.x.rank == 5
         self._terms = {
@@ -49,7 +52,24 @@ class ConvReference(Reference):
         else:
             sums = self._data_sums(first, second, links, inputs)
         values, squares = sums.reshape(2, *map(len, selection))
-        return Expected(values, self._tolerance(np.sqrt(squares) + np.abs(values)))
+        bare = Expected(values, self._tolerance(np.sqrt(squares) + np.abs(values)))
+        return self._after_epilogue(bare, selection, inputs) if self._problem.is_fused else bare
+
+    def _after_epilogue(self, bare: Expected, selection: Selection, inputs: Inputs) -> Expected:
+        problem = self._problem
+
+        def per_channel(name: str) -> Values:
+            return inputs.take(name, selection[1:2]).reshape(-1, *[1] * (len(selection) - 2))
+
+        scale = per_channel("scale") if problem.scale else 1.0
+        bias = per_channel("bias") if problem.bias else 0.0
+        residual = inputs.take("residual", selection) if problem.residual else 0.0
+        scaled = scale * bare.values
+        # A solver without an epilogue of its own is followed by a separate launch, and has rounded its sums by then.
+        tolerance = np.abs(scale) * bare.tolerance + _HALF_ROUNDING.get(problem.dtype, 0.0) * np.abs(scaled)
+        tolerance += 4 * _FP32_ROUNDING * (np.abs(scaled) + np.abs(bias) + np.abs(residual))
+        before = Expected(scaled + bias + residual, tolerance)
+        return activated(problem.activation, before, inputs.scalars.get("slope", 0.0))
 
     def _tolerance(self, size: Values) -> Values:
         """The error allowed where partial sums are about `size`.

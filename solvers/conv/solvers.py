@@ -10,6 +10,7 @@ from hipfind.solvers.conv.igemm.solver import ConvIgemm, ConvIgemmDynamic
 from hipfind.solvers.conv.naive import ConvNaive
 from hipfind.solvers.conv.patch.solver import ConvPatch
 from hipfind.solvers.conv.problem import ConvProblem
+from hipfind.solvers.conv.then_epilogue import ThenEpilogue
 from hipfind.solvers.conv.winograd import ConvWinograd
 
 
@@ -30,3 +31,4 @@ SOLVERS = (
     Transposing("conv_igemm_transposed", ConvIgemm(), _channels_last, listed=2),
     ConvNaive(),
 )
+FUSING_WRAPPER = ThenEpilogue

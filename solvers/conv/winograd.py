@@ -22,6 +22,7 @@ from hipfind.kernels.invoker import Arg
 from hipfind.kernels.tensor import Tensor
 from hipfind.solvers import roofline
 from hipfind.solvers.common.wrapper import Wrapper, redirected
+from hipfind.solvers.conv.epilogue import epilogue_args, epilogue_params
 from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.plan import Plan, Step, Workspace, ceil_div, divisor, index_type, integers, tensor_arg
@@ -77,10 +78,15 @@ class ConvWinograd(Wrapper[ConvProblem]):
         workspace.take(inner.workspace_bytes)
         places = {part: workspace.take(planes.span_bytes) for part, planes in view.planes.items()}
         inner_names = _names(view.inner.geometry)
+        inputs = {
+            part: view.transform(part, place, problem.bare) for part, place in places.items() if part != view.written
+        }
+        if "filter" in inputs:
+            inputs["filter"] = inputs["filter"].preparing(places["filter"], view.planes["filter"].span_bytes)
         steps = [
-            *(view.transform(part, place) for part, place in places.items() if part != view.written),
+            *inputs.values(),
             *redirected(inner.steps, {inner_names[part]: place for part, place in places.items()}),
-            view.transform(view.written, places[view.written]),
+            view.transform(view.written, places[view.written], problem),
         ]
         return replace(inner, steps=steps, workspace_bytes=workspace.size_bytes)
 
@@ -112,6 +118,7 @@ class _Digit(NamedTuple):
     planes_stride: int
     row_step: int = 0
     column_step: int = 0
+    channel_step: int = 0
 
 
 @dataclass(frozen=True)
@@ -174,10 +181,12 @@ class _View:
         along_depth = (g.pads[0], 0, 0), (g.strides[0], 1, 1), (g.dilations[0], 1, 1)
         return ConvProblem(g.direction, x, w, y, *along_depth, groups=self.points * g.groups)
 
-    def transform(self, part: Part, place: Arg) -> Step:
+    def transform(self, part: Part, place: Arg, problem: ConvProblem) -> Step:
+        """The launch between a part and its planes, which lie at `place`. It applies the problem's epilogue."""
         g, tensor, planes, inverse = self.geometry, self.tensors[part], self.planes[part], part == self.written
         plane_axis, origins = int(part != "filter"), [-pad if part == "image" else 0 for pad in self.pads]
         digits = [_Digit(tensor.lengths[axis], tensor.strides[axis], planes.strides[axis]) for axis in (1, 2)]
+        digits[0] = digits[0]._replace(channel_step=1)
         if part == "filter":
             digits += [_Digit(tensor.lengths[0], tensor.strides[0], planes.strides[0]), *[_Digit(1, 0, 0)] * 2]
         else:
@@ -188,7 +197,7 @@ class _View:
                 _Digit(g.batch, tensor.strides[0], window * across * down),
             ]
         digits.sort(key=lambda digit: digit.planes_stride)
-        radices, tensor_strides, planes_strides, row_steps, column_steps = zip(*digits, strict=True)
+        radices, tensor_strides, planes_strides, *moves = zip(*digits, strict=True)
 
         matrices = [_matrices(taps)[part] for taps in g.filter[1:]]
         if part == "filter" and self.backward:
@@ -199,6 +208,8 @@ class _View:
         # Offsets are worked out for the windows' overhang too.
         index = index_type(tensor.span + 32 * sum(tensor.strides[3:]), planes.span)
         params = BuildParams(
+            **epilogue_params(problem),
+            T=DType.FP32,
             INDEX=index,
             INVERSE=inverse,
             WINDOW_ROWS=rows,
@@ -209,11 +220,11 @@ class _View:
             ACROSS=right,
             WIDTH=gcd(4, columns, tensor.lengths[4], *tensor.strides[:4]) if runs else 1,
         )
-        sizes = (*chain(*map(divisor, radices)), *row_steps, *column_steps, prod(radices), *tensor.lengths[3:])
+        sizes = (*chain(*map(divisor, radices)), *chain(*moves), prod(radices), *tensor.lengths[3:])
         plane = tensor.lengths[plane_axis] * planes.strides[plane_axis]
         ends = [tensor_arg(_names(g)[part]), place][:: -1 if inverse else 1]
         strides = integers(index, *tensor_strides, *planes_strides, *tensor.strides[3:], plane)
-        args = [*ends, integers(DType.INT32, *sizes, *origins), strides]
+        args = [*ends, integers(DType.INT32, *sizes, *origins), strides, *epilogue_args(problem)]
         return Step(Program(_FILE, params), "transform", (ceil_div(prod(radices), _THREADS),), _THREADS, args)
 
 

@@ -5,13 +5,10 @@ from dataclasses import replace
 import pytest
 
 from hipfind.kernels.device import Device, amd_target, nvidia_target
-from hipfind.kernels.dtypes import DType
-from hipfind.kernels.tensor import Tensor, channels_last
-from hipfind.solvers.conv.problem import DIRECTIONS, ConvProblem, output_lengths
 from hipfind.solvers.conv.solvers import SOLVERS
 from hipfind.solvers.find import FindOptions, shortlist
 from hipfind.solvers.parse import parse_problem
-from support.conv_shapes import random_conv
+from support.conv_shapes import random_conv, small_filter_in_fp32
 from support.solver_checks import assert_right, assert_right_on_random, finder
 
 BY_ID = {solver.id: solver for solver in SOLVERS}
@@ -25,19 +22,6 @@ every_gpu = pytest.mark.parametrize("device", GPUS, ids=lambda device: device.ta
 
 def any_conv(rng):
     return random_conv(rng, usual=rng.random() < 0.7)
-
-
-def small_filter_in_fp32(rng):
-    axes = rng.choice((2, 2, 3))
-    groups, c, k = rng.choice((1, 1, 2)), rng.choice((16, 19, 24)), rng.choice((16, 17, 32))
-    taps = rng.choice(((3,) * axes, (3,) * axes, tuple(rng.randint(1, 5) for _ in range(axes))))
-    pads = tuple(rng.randint(0, length // 2) for length in taps)
-    strides, dilations = ((rng.randint(1, 2), 1, 1)[-axes:] for _ in range(2))
-    x = (rng.randint(1, 3), groups * c, *(rng.randint(9, 10), rng.randint(3, 9), rng.randint(3, 16))[-axes:])
-    x, w = (*x[:2], *map(max, x[2:], taps)), (groups * k, c, *taps)
-    y = output_lengths(x, w, pads, strides, dilations, groups, False)
-    tensors = [Tensor.packed(each, DType.FP32, rng.choice((None, channels_last(axes + 2)))) for each in (x, w, y)]
-    return ConvProblem(rng.choice(DIRECTIONS), *tensors, pads, strides, dilations, groups)
 
 
 @pytest.mark.parametrize(

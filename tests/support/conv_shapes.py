@@ -1,7 +1,10 @@
 """Random small convolutions, from a seeded generator."""
 
+from dataclasses import replace
+
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.tensor import Tensor, channels_last
+from hipfind.solvers.common.activation import ACTIVATIONS
 from hipfind.solvers.conv.problem import DIRECTIONS, SUPPORTED_TYPES, ConvProblem, output_lengths
 
 
@@ -36,6 +39,27 @@ def random_conv(rng, dtype=None, usual=False):
         Tensor.packed(lengths, dtype, layout) if packed else _scattered(rng, lengths, dtype) for lengths in (x, w, y)
     ]
     return ConvProblem(rng.choice(DIRECTIONS), *tensors, pads, strides, dilations, groups, transposed)
+
+
+def small_filter_in_fp32(rng):
+    axes = rng.choice((2, 2, 3))
+    groups, c, k = rng.choice((1, 1, 2)), rng.choice((16, 19, 24)), rng.choice((16, 17, 32))
+    taps = rng.choice(((3,) * axes, (3,) * axes, tuple(rng.randint(1, 5) for _ in range(axes))))
+    pads = tuple(rng.randint(0, length // 2) for length in taps)
+    strides, dilations = ((rng.randint(1, 2), 1, 1)[-axes:] for _ in range(2))
+    x = (rng.randint(1, 3), groups * c, *(rng.randint(9, 10), rng.randint(3, 9), rng.randint(3, 16))[-axes:])
+    x, w = (*x[:2], *map(max, x[2:], taps)), (groups * k, c, *taps)
+    y = output_lengths(x, w, pads, strides, dilations, groups, False)
+    tensors = [Tensor.packed(each, DType.FP32, rng.choice((None, channels_last(axes + 2)))) for each in (x, w, y)]
+    return ConvProblem(rng.choice(DIRECTIONS), *tensors, pads, strides, dilations, groups)
+
+
+def with_random_epilogue(rng, problem):
+    """The problem's forward direction, with at least one step of an epilogue."""
+    steps = {name: rng.random() < 0.7 for name in ("scale", "bias", "residual")}
+    activation = rng.choice(ACTIVATIONS[not any(steps.values()) :])
+    bias_type = rng.choice((DType.FP32, problem.dtype)) if steps["bias"] else DType.FP32
+    return replace(problem, direction="forward", **steps, activation=activation, bias_type=bias_type)
 
 
 def _scattered(rng, lengths, dtype: DType):

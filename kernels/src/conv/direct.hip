@@ -1,6 +1,7 @@
 // Forward and backward-data convolution for few channels per group, in any packed layout.
 // A block copies its box of the source to LDS, and each thread computes one register tile of the target from there.
 #include "direct_stencil.h"
+#include "epilogue.h"
 
 constexpr int PART_PITCH = (HELD + 3) / 4 * 4;
 
@@ -37,27 +38,37 @@ HF_DEVICE void stage_weights(float* lds, const T* __restrict__ weights, unsigned
     }
 }
 
-// Writes the tile to LDS or to the tensor itself: `steps` are the pitches of the one or the strides of the other.
-template <class Step>
-HF_DEVICE void write_tile(T* to, PerAxis<Step> steps, const Point& start, const Tile& tile) {
+// Calls visit(row, column, channel) for each piece of a tile that lies in the target. A piece is one access.
+template <class Visit>
+HF_DEVICE void for_each_piece(const Point& start, Visit visit) {
     constexpr Box box = Target::box();
-    constexpr int count = box.vector_w * box.vector_c;
     HF_UNROLL for (int y = 0; y < Rows::tile; ++y) {
         HF_UNROLL for (int x = 0; x < Columns::tile; x += box.vector_w) {
             if (!Plain<Rows::targets, Rows::tile>::mask(start.at[H], y)) continue;
             if (!Plain<Columns::targets, Columns::tile>::mask(start.at[W], x)) continue;
-            HF_UNROLL for (int channel = 0; channel < TARGET_CHANNELS; channel += box.vector_c) {
-                hf::Vec<float, count> piece;
-                HF_UNROLL for (int i = 0; i < count; ++i)
-                    piece[i] = tile[y][x + i % box.vector_w][channel + i / box.vector_w];
-                hf::store(to + y * steps[H] + x * steps[W] + channel * steps[C], hf::convert<T>(piece));
-            }
+            HF_UNROLL for (int channel = 0; channel < TARGET_CHANNELS; channel += box.vector_c) visit(y, x, channel);
         }
     }
 }
 
+// Writes the tile to LDS or to the tensor itself: `steps` are the pitches of the one or the strides of the other.
+// The epilogue starts at the tile's first element.
+template <class Step>
+HF_DEVICE void write_tile(T* to, PerAxis<Step> steps, const Point& start, const Tile& tile, const Epilogue& epilogue) {
+    constexpr int across = Target::box().vector_w, deep = Target::box().vector_c;
+    ChannelTerms<deep> terms[TARGET_CHANNELS / deep];
+    HF_UNROLL for (int i = 0; i < TARGET_CHANNELS / deep; ++i) terms[i] = epilogue.terms<deep>(i * deep);
+    for_each_piece(start, [&](int y, int x, int channel) {
+        constexpr PerAxis<Index> stride = Target::box().stride;
+        hf::Vec<float, across * deep> piece;
+        HF_UNROLL for (int i = 0; i < across * deep; ++i) piece[i] = tile[y][x + i % across][channel + i / across];
+        const auto residual = epilogue.residual_at<across * deep>(y * stride[H] + x * stride[W] + channel * stride[C]);
+        hf::store(to + y * steps[H] + x * steps[W] + channel * steps[C], epilogue.finish(piece, terms[channel / deep], residual));
+    });
+}
+
 HF_KERNEL_FITTING(conv_direct, THREADS, RESIDENT_BLOCKS,
-                  const T* __restrict__ source, const T* __restrict__ weights, T* __restrict__ target) {
+                  const T* __restrict__ source, const T* __restrict__ weights, T* __restrict__ target EPILOGUE_PARAMETERS) {
     constexpr Spread spread = block_spread(), grid = grid_spread();
     constexpr Box box = Target::box();
     const Point block = grid.locate(blockIdx.x), block_start = tile_start(block, {});
@@ -68,6 +79,10 @@ HF_KERNEL_FITTING(conv_direct, THREADS, RESIDENT_BLOCKS,
 
     const Point mine = spread.locate(threadIdx.x), start = tile_start(block, mine);
     const bool active = threadIdx.x < spread.total() && in_target(start);
+    Index offset = 0;
+    HF_UNROLL for (int axis = 0; axis < AXES; ++axis) offset += start.at[axis] * box.stride[axis];
+    const Epilogue epilogue = GIVEN_EPILOGUE.from(start.at[C], offset);
+    if (active) epilogue.prefetch_term(0);
     hf::wait_copies<0>();
     __syncthreads();
 
@@ -85,11 +100,10 @@ HF_KERNEL_FITTING(conv_direct, THREADS, RESIDENT_BLOCKS,
     if constexpr (STAGE_TARGET) {
         const Staged<Target> result(hf::lds<T>(), block_start);
         __syncthreads();
-        if (active) write_tile(result.at(start), box.pitch, start, tile);
+        if (active) write_tile(result.at(start), box.pitch, start, tile, epilogue);
         __syncthreads();
         result.flush(target);
     } else if (active) {
-        HF_UNROLL for (int axis = 0; axis < AXES; ++axis) target += start.at[axis] * box.stride[axis];
-        write_tile(target, box.stride, start, tile);
+        write_tile(target + offset, box.stride, start, tile, epilogue);
     }
 }

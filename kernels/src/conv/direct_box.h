@@ -19,7 +19,7 @@ struct PerAxis {
     }
 };
 
-// Laid out by `Box` in solvers/conv/direct_box.py, which describes the fields.
+// Laid out by `Box` in solvers/conv/direct/box.py, which describes the fields.
 struct Box {
     Index elements;
     PerAxis<Index> stride;

@@ -55,7 +55,7 @@ HF_DEVICE int partial_index(int first, int second) {
 }
 
 HF_KERNEL_FITTING(igemm, threads, RESIDENT, const T* __restrict__ a, const T* __restrict__ b, void* __restrict__ out
-                  SHAPE_ARGUMENTS) {
+                  SHAPE_ARGUMENTS EPILOGUE_PARAMETERS) {
     Shape shape = GIVEN_SHAPE;
     const Block block(shape, blockIdx.x);
     Loader<Image, first_axis, depth_axis, TileA, threads, A_WIDTH, A_GATHERED, woven> load_a(
@@ -70,6 +70,14 @@ HF_KERNEL_FITTING(igemm, threads, RESIDENT, const T* __restrict__ a, const T* __
     const int own_m = hf::wave() % WAVES_M * wave_m, own_n = hf::wave() / WAVES_M % WAVES_N * wave_n;
     const auto tile_b = [](int buffer) { return hf::lds<T>() + buffer * (TileA::elements + TileB::elements); };
     const auto tile_a = [&](int buffer) { return tile_b(buffer) + TileB::elements; };
+    const INDEX group_offset = block.group * shape.of<out_role>().group;
+    const Epilogue epilogue = GIVEN_EPILOGUE.from(block.group * shape.channels, group_offset);
+    const auto writer = sums_writer<Sums, OUT_ALONG_FIRST, OUT_WIDTH, 1>(
+        [&](int i) { return out_spot<first_axis>(shape, block.first + own_m + i); },
+        [&](int j) { return out_spot<Channel>(shape, block.second + own_n + j); });
+    epilogue.from(block.second, 0).prefetch_terms(hf::min(TILE_N, shape.channels - block.second));
+    if (split == 0) writer.prefetch(epilogue);
+
     Sums product;
     run_pipeline<STAGES, TILE_K / Sums::Op::depth, queued>(
         product, own_stages,
@@ -105,10 +113,7 @@ HF_KERNEL_FITTING(igemm, threads, RESIDENT, const T* __restrict__ a, const T* __
                 hf::store(partials + partial_index(first, second), values);
             }
     } else {
-        write_sums<OUT_ALONG_FIRST, OUT_WIDTH, 1>(
-            product, 0, static_cast<T*>(out) + block.group * shape.of<out_role>().group,
-            [&](int i) { return out_spot<first_axis>(shape, block.first + own_m + i); },
-            [&](int j) { return out_spot<Channel>(shape, block.second + own_n + j); });
+        writer.write(product, 0, static_cast<T*>(out) + group_offset, epilogue, block.second + own_n, shape.channels);
     }
 }
 
@@ -117,7 +122,7 @@ constexpr int sum_threads = 256, quads = TILE_M * TILE_N / 4;
 
 // Grid: the tiles, by as many blocks as cover a tile. `teams` threads, a power of two, share each four outputs.
 HF_KERNEL(sum_splits, sum_threads, const float* __restrict__ partials, T* __restrict__ out, int splits, int teams
-          SHAPE_ARGUMENTS) {
+          SHAPE_ARGUMENTS EPILOGUE_PARAMETERS) {
     __shared__ hf::Vec<float, 4> shares[sum_threads];
     const int width = sum_threads / teams, team = threadIdx.x / width, quad = blockIdx.y * width + threadIdx.x % width;
     const float* own = partials + hf::i64(blockIdx.x) * splits * (4 * quads) + 4 * hf::min(quad, quads - 1);
@@ -140,11 +145,13 @@ HF_KERNEL(sum_splits, sum_threads, const float* __restrict__ partials, T* __rest
     HF_UNROLL for (int e = 0; e < 4; e += run) {
         const int along = quad * 4 % length + e, across = quad * 4 / length;
         const auto first = out_spot<first_axis>(shape, block.first + (OUT_ALONG_FIRST ? along : across));
-        const auto second = out_spot<Channel>(shape, block.second + (OUT_ALONG_FIRST ? across : along));
+        const int channel = block.second + (OUT_ALONG_FIRST ? across : along);
+        const auto second = out_spot<Channel>(shape, channel);
+        const INDEX offset = block.group * shape.of<out_role>().group + first.offset + second.offset;
         hf::Vec<float, run> values;
         HF_UNROLL for (int i = 0; i < run; ++i) values[i] = total[e + i];
         if (first.inside && second.inside)
-            hf::store(out + (block.group * shape.of<out_role>().group + first.offset + second.offset), hf::convert<T>(values));
+            GIVEN_EPILOGUE.store<OUT_ALONG_FIRST ? 1 : run>(out, offset, block.group * shape.channels + channel, values);
     }
 }
 #endif

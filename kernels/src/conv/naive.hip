@@ -1,5 +1,7 @@
-// Any convolution, straight from its definition. Build parameters: ELEMENT, INDEX and THREADS.
-using Elem = ELEMENT;
+// Any convolution, straight from its definition. Build parameters: T, INDEX and THREADS.
+#include "epilogue.h"
+
+using Elem = T;
 using Index = INDEX;
 
 struct Axes { Index at[5]; };
@@ -41,7 +43,7 @@ HF_DEVICE Index y_place(const Shape& s, int axis, Index i, Index tap) {
 
 // One thread per output. Forward reads x and writes y, and backward data does the reverse.
 template <bool Forward>
-HF_DEVICE void convolve(const Elem* in, const Elem* w, Elem* out, const Shape& s) {
+HF_DEVICE void convolve(const Elem* in, const Elem* w, Elem* out, const Shape& s, const Epilogue& epilogue) {
     const Axes& in_strides = Forward ? s.x_strides : s.y_strides;
     const Index written = Forward ? s.k_per_group : s.w_lengths.at[1];
     const Index summed = Forward ? s.w_lengths.at[1] : s.k_per_group;
@@ -70,18 +72,18 @@ HF_DEVICE void convolve(const Elem* in, const Elem* w, Elem* out, const Shape& s
                 }
             }
         }
-        out[offset_of(at, Forward ? s.y_strides : s.x_strides)] = hf::convert<Elem>(sum);
+        epilogue.store<1>(out, offset_of(at, Forward ? s.y_strides : s.x_strides), int(at.at[1]), hf::Vec<float, 1>{{sum}});
     }
 }
 
 HF_KERNEL(conv_naive_forward, THREADS, const Elem* __restrict__ x, const Elem* __restrict__ w, Elem* __restrict__ y,
-          Shape shape) {
-    convolve<true>(x, w, y, shape);
+          Shape shape EPILOGUE_PARAMETERS) {
+    convolve<true>(x, w, y, shape, GIVEN_EPILOGUE);
 }
 
 HF_KERNEL(conv_naive_backward_data, THREADS, Elem* __restrict__ x, const Elem* __restrict__ w,
-          const Elem* __restrict__ y, Shape shape) {
-    convolve<false>(y, w, x, shape);
+          const Elem* __restrict__ y, Shape shape EPILOGUE_PARAMETERS) {
+    convolve<false>(y, w, x, shape, GIVEN_EPILOGUE);
 }
 
 // A team of threads shares each weight: `row_lanes` of them across the rows of y, times `column_lanes` along a row.

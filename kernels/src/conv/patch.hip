@@ -8,7 +8,7 @@
 //
 // Small groups are merged into one with a block-diagonal filter. With few channels, a granule holds FOLD neighbouring
 // columns. Backward data with a stride keeps one layer of sums for each phase (result coordinate mod stride).
-// solvers/conv/patch_layout.py works out the tables.
+// solvers/conv/patch/layout.py works out the tables.
 #include "tile/write_sums.h"
 
 // The image is read at pixel * step + origin + offset. Offsets are a shift in steps plus a residue.
@@ -140,7 +140,8 @@ struct WeightLoader {
     }
 };
 
-HF_KERNEL_FITTING(patch, threads, RESIDENT, const T* __restrict__ image, const T* __restrict__ packed, T* __restrict__ result) {
+HF_KERNEL_FITTING(patch, threads, RESIDENT, const T* __restrict__ image, const T* __restrict__ packed, T* __restrict__ result
+                  EPILOGUE_PARAMETERS) {
     const int column_tile = blockIdx.x % (GROUPS * tiles_n), first_pixel = blockIdx.x / (GROUPS * tiles_n) * TILE_M;
     const int group = column_tile / tiles_n, first_position = position_of(first_pixel);
     const int own_m = hf::wave() % WAVES_M * wave_m, own_n = hf::wave() / WAVES_M % WAVES_N * wave_n;
@@ -153,6 +154,25 @@ HF_KERNEL_FITTING(patch, threads, RESIDENT, const T* __restrict__ image, const T
 
     const auto weights = [](int buffer) { return hf::lds<T>() + buffer * BUFFER_ELEMENTS; };
     const auto planes = [&](int buffer) { return weights(buffer) + Weights::elements; };
+    const int first_channel = column_tile % tiles_n * TILE_N;
+    const auto writer = [&](int phase) {
+        const auto pixel_spot = [=](unsigned i) {
+            const int pixel = first_pixel + own_m + i / across.phases;
+            const Point at(pixel, down.pixels, across.pixels);
+            const int h = at.row * down.phases + phase, w = at.whole_column() * across.phases + i % across.phases;
+            const INDEX offset = at.image() * result_strides.outer + at.depth() * result_strides.depth +
+                                 h * result_strides.height + w * result_strides.width;
+            return Spot<INDEX>{offset, pixel < PIXELS && h < down.result_length && w < across.result_length};
+        };
+        const auto channel_spot = [channel = first_channel + own_n](int j) {
+            return Spot<INDEX>{(channel + j) * result_strides.channel, merged.written % TILE_N == 0 || channel + j < merged.written};
+        };
+        return sums_writer<Sums, OUT_ALONG_PIXELS, OUT_WIDTH, across.phases>(pixel_spot, channel_spot);
+    };
+    const Epilogue epilogue = GIVEN_EPILOGUE.from(group * merged.written, group * result_strides.group);
+    epilogue.from(first_channel, 0).prefetch_terms(hf::min(TILE_N, merged.written - first_channel));
+    HF_UNROLL for (int phase = 0; phase < down.phases; ++phase) writer(phase).prefetch(epilogue);
+
     Sums product;
     run_pipeline<STAGES, STEPS>(
         product, stages,
@@ -174,23 +194,9 @@ HF_KERNEL_FITTING(patch, threads, RESIDENT, const T* __restrict__ image, const T
             product.step(layers[step], at, weights(buffer), own_n, step * 16);
         });
 
-    const int first_channel = column_tile % tiles_n * TILE_N + own_n;
-    HF_UNROLL for (int phase = 0; phase < down.phases; ++phase) {
-        const auto pixel_spot = [&](unsigned i) {
-            const int pixel = first_pixel + own_m + i / across.phases;
-            const Point at(pixel, down.pixels, across.pixels);
-            const int h = at.row * down.phases + phase, w = at.whole_column() * across.phases + i % across.phases;
-            const INDEX offset = at.image() * result_strides.outer + at.depth() * result_strides.depth +
-                                 h * result_strides.height + w * result_strides.width;
-            return Spot<INDEX>{offset, pixel < PIXELS && h < down.result_length && w < across.result_length};
-        };
-        const auto channel_spot = [&](int j) {
-            return Spot<INDEX>{(first_channel + j) * result_strides.channel,
-                               merged.written % TILE_N == 0 || first_channel + j < merged.written};
-        };
-        write_sums<OUT_ALONG_PIXELS, OUT_WIDTH, across.phases>(
-            product, phase * across.phases, result + group * result_strides.group, pixel_spot, channel_spot);
-    }
+    HF_UNROLL for (int phase = 0; phase < down.phases; ++phase)
+        writer(phase).write(product, phase * across.phases, result + group * result_strides.group, epilogue,
+                            first_channel + own_n, merged.written);
 }
 
 // Each granule's filter row, first filter column and granule of channels. The row is -1 in a granule of padding.

@@ -2,17 +2,22 @@
 //
 // A thread takes one window, multiplies it by DOWN from the left and by ACROSS (transposed) from the right, and so
 // goes from the tensor to the planes or, if INVERSE, back. solvers/conv/winograd.py works out the matrices.
+#include "epilogue.h"
 
 constexpr int window_rows = WINDOW_ROWS, window_columns = WINDOW_COLUMNS;
 constexpr int in_rows = INVERSE ? PLANE_ROWS : window_rows, in_columns = INVERSE ? PLANE_COLUMNS : window_columns;
 constexpr int out_rows = INVERSE ? window_rows : PLANE_ROWS, out_columns = INVERSE ? window_columns : PLANE_COLUMNS;
 
-// A window's number has five digits, fastest first. Two of them also move it over the rows and the columns.
-struct Digits { hf::Divisor radix[5]; int row_step[5], column_step[5], count, height, width, first_row, first_column; };
+// A window's number has five digits, fastest first. They also move it over the rows, the columns and the channels.
+struct Digits {
+    hf::Divisor radix[5];
+    int row_step[5], column_step[5], channel_step[5], count, height, width, first_row, first_column;
+};
 struct Strides { INDEX tensor[5], planes[5], row, column, plane; };
 
-HF_KERNEL(transform, 128, const float* __restrict__ from, float* __restrict__ to, Digits digits, Strides strides) {
-    int rest = blockIdx.x * 128 + threadIdx.x, top = digits.first_row, left = digits.first_column;
+HF_KERNEL(transform, 128, const float* __restrict__ from, float* __restrict__ to, Digits digits, Strides strides
+          EPILOGUE_PARAMETERS) {
+    int rest = blockIdx.x * 128 + threadIdx.x, top = digits.first_row, left = digits.first_column, channel = 0;
     if (rest >= digits.count) return;
     INDEX in_tensor = 0, in_planes = 0;
     HF_UNROLL for (int i = 0; i < 5; ++i) {
@@ -20,6 +25,7 @@ HF_KERNEL(transform, 128, const float* __restrict__ from, float* __restrict__ to
         rest = quotient;
         top += digit * digits.row_step[i];
         left += digit * digits.column_step[i];
+        channel += digit * digits.channel_step[i];
         in_tensor += digit * strides.tensor[i];
         in_planes += digit * strides.planes[i];
     }
@@ -44,7 +50,7 @@ HF_KERNEL(transform, 128, const float* __restrict__ from, float* __restrict__ to
                 HF_UNROLL for (int k = 0; k < in_columns; ++k)
                     if (across[j + e][k] != 0) values[e] += across[j + e][k] * mixed[k];
             if (!INVERSE) hf::store(to + (in_planes + (i * out_columns + j) * strides.plane), values);
-            else if (inside(i, j)) hf::store(to + offset(i, j), values);
+            else if (inside(i, j)) GIVEN_EPILOGUE.store<1>(to, offset(i, j), channel, values);
         }
     }
 }

@@ -13,6 +13,7 @@ from hipfind.solvers import roofline
 from hipfind.solvers.conv.direct.block import Block, best_block, smallest_block
 from hipfind.solvers.conv.direct.box import memory_order
 from hipfind.solvers.conv.direct.stencil import Axis, C, D, H, Stencil, Tile, W, stencil_of
+from hipfind.solvers.conv.epilogue import epilogue_args, epilogue_params
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.plan import Plan, Step, Workspace, ceil_div, index_type, tensor_arg
 from hipfind.solvers.solver import Config, Solver, Space, points
@@ -137,12 +138,15 @@ class ConvDirect(_Direct):
     id = "conv_direct"
     files = (SOURCE_ROOT / "conv/direct.hip",)
     for_weights = False
+    takes_fused = True
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
         geometry, block = problem.geometry, self._block(problem, device, config)
-        params = BuildParams(**_params(block), SLOT_PITCH=block.slot_pitch, STAGE_TARGET=block.stages)
+        params = BuildParams(
+            **_params(block), **epilogue_params(problem), SLOT_PITCH=block.slot_pitch, STAGE_TARGET=block.stages
+        )
         names = (geometry.x_name, geometry.w_name, geometry.y_name)
-        args = [tensor_arg(name) for name in (names if geometry.direction == "forward" else names[::-1])]
+        args = [*map(tensor_arg, names if geometry.direction == "forward" else names[::-1]), *epilogue_args(problem)]
         program = Program(self.files[0], params)
         return Plan([Step(program, "conv_direct", (prod(block.grid),), block.threads, args, block.lds_bytes)])
 

@@ -21,6 +21,7 @@ from hipfind.solvers.common.tiling import (
     overlapped_us,
     usual_tilings,
 )
+from hipfind.solvers.conv.epilogue import epilogue_args, epilogue_params
 from hipfind.solvers.conv.gemm_view import Access, GemmView, gemm_view
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.plan import ACCESS_BYTES, Plan, Step, Workspace, ceil_div, integers, tensor_arg
@@ -43,6 +44,7 @@ class ConvIgemm(Solver[ConvProblem]):
     id = "conv_igemm"
     operation = "conv"
     files = (_FILE, _REPACK_FILE)
+    takes_fused = True
 
     def reject(self, problem: ConvProblem, device: Device) -> str | None:
         view = self._view(problem, repacked=False)
@@ -114,24 +116,26 @@ class ConvIgemm(Solver[ConvProblem]):
         view, workspace, steps = launch.view, Workspace(), []
         filter_: Arg = tensor_arg(view.geometry.w_name)
         if view.repacked:
-            filter_ = workspace.take(view.repacked_elements * problem.dtype.size)
-            steps.append(_repack(view, filter_))
+            size_bytes = view.repacked_elements * problem.dtype.size
+            filter_ = packed = workspace.take(size_bytes)
+            steps.append(_repack(view, packed).preparing(packed, size_bytes))
         result = tensor_arg(view.operands.result_name)
         b, out = (result, filter_) if view.weight_gradient else (filter_, result)
 
         strides = tuple(chain(*view.strides.values()))
         shape = [integers(DType.INT32, *view.sizes), integers(view.index, *strides)] if self.dynamic else []
         static: dict[str, BuildValue] = {} if self.dynamic else {"SIZES": view.sizes, "STRIDES": strides}
-        program = Program(_FILE, BuildParams(**launch.build_params, **static))
+        program = Program(_FILE, BuildParams(**launch.build_params, **static, **epilogue_params(problem)))
         sums = workspace.take(launch.partial_bytes) if launch.splits > 1 else out
-        args = [tensor_arg(view.operands.image_name), b, sums, *shape]
+        args = [tensor_arg(view.operands.image_name), b, sums, *shape, *epilogue_args(problem)]
         steps.append(
             Step(program, "igemm", (launch.tiles, launch.splits), launch.tiling.threads, args, launch.lds_bytes)
         )
         if launch.splits > 1:
             teams = min(32, 1 << (ceil_div(launch.splits, 8) - 1).bit_length())
             parts = ceil_div(config["tile_m"] * config["tile_n"] // 4 * teams, _HELPER_THREADS)
-            args = [sums, out, integers(DType.INT32, launch.splits), integers(DType.INT32, teams), *shape]
+            counts = (integers(DType.INT32, launch.splits), integers(DType.INT32, teams))
+            args = [sums, out, *counts, *shape, *epilogue_args(problem)]
             steps.append(Step(program, "sum_splits", (launch.tiles, parts), _HELPER_THREADS, args))
         return Plan(steps, workspace.size_bytes)
 

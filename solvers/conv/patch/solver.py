@@ -19,6 +19,7 @@ from hipfind.solvers.common.tiling import (
     overlapped_us,
     usual_tilings,
 )
+from hipfind.solvers.conv.epilogue import epilogue_args, epilogue_params
 from hipfind.solvers.conv.gemm_view import dimensions_of, gemm_view
 from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.conv.patch.layout import GRANULE, PatchLayout, merge_factor, strip_width
@@ -44,6 +45,7 @@ class ConvPatch(Solver[ConvProblem]):
     id = "conv_patch"
     operation = "conv"
     files = (_FILE,)
+    takes_fused = True
 
     def reject(self, problem: ConvProblem, device: Device) -> str | None:
         g = problem.geometry
@@ -122,6 +124,7 @@ class ConvPatch(Solver[ConvProblem]):
         params = BuildParams(
             **launch.layout.build_params,
             **launch.tiling.build_params,
+            **epilogue_params(problem),
             T=problem.dtype,
             INDEX=max(gemm_view(g, False, False).index, index_type(launch.packed_elements)),
             STAGES=config["stages"],
@@ -129,14 +132,14 @@ class ConvPatch(Solver[ConvProblem]):
             BUFFER_ELEMENTS=launch.buffer_elements,
         )
         program, operands = Program(_FILE, params), launch.layout.operands
-        packed = workspace.take(launch.packed_elements * problem.dtype.size)
+        packed_bytes = launch.packed_elements * problem.dtype.size
+        packed = workspace.take(packed_bytes)
         packers = ceil_div(launch.packed_elements // GRANULE, _PACK_THREADS)
         args: list[Arg] = [tensor_arg(operands.image_name), packed, tensor_arg(operands.result_name)]
-        steps = [
-            Step(program, "pack_weights", (packers,), _PACK_THREADS, [tensor_arg(g.w_name), packed]),
-            Step(program, "patch", (launch.blocks,), launch.tiling.threads, args, launch.lds_bytes),
-        ]
-        return Plan(steps, workspace.size_bytes)
+        args += epilogue_args(problem)
+        pack = Step(program, "pack_weights", (packers,), _PACK_THREADS, [tensor_arg(g.w_name), packed])
+        main = Step(program, "patch", (launch.blocks,), launch.tiling.threads, args, launch.lds_bytes)
+        return Plan([pack.preparing(packed, packed_bytes), main], workspace.size_bytes)
 
 
 def _distinct(values: Iterable[int], effect: Callable[[int], int]) -> list[int]:
