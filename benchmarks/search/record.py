@@ -11,8 +11,8 @@ from pathlib import Path
 from recording import TIMINGS, Recording, read, write
 
 from hipfind.kernels.device import Device
-from hipfind.solvers.find import Candidate, Finder, FindOptions
-from hipfind.solvers.find.candidates import candidate
+from hipfind.solvers.find import Finder, FindOptions, Proposal
+from hipfind.solvers.find.proposals import propose
 from hipfind.solvers.find.selftest import Check
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.registry import solver_for
@@ -50,9 +50,9 @@ def enumerate_space(solver_id: str, spelling: str, device: Device) -> tuple[Reco
     solver = solver_for(problem, solver_id)
     if solver is None:
         raise SystemExit(f"there is no solver {solver_id}")
-    offers = (candidate(problem, device, solver, config, FindOptions()) for config in solver.configs(problem, device))
-    candidates = [offer for offer in offers if isinstance(offer, Candidate)]
-    configs = [each.config for each in candidates]
+    offers = (propose(problem, device, solver, config, FindOptions()) for config in solver.configs(problem, device))
+    proposals = [offer for offer in offers if isinstance(offer, Proposal)]
+    configs = [each.config for each in proposals]
     space = {name: list(values) for name, values in solver.space(problem, device).items()}
     recording = Recording(
         network_config=problem.network_config,
@@ -63,9 +63,9 @@ def enumerate_space(solver_id: str, spelling: str, device: Device) -> tuple[Reco
         space=space,
         shortlist=[configs.index(config) for config in solver.shortlist(problem, device)],
         points=[[config[name] for name in space] for config in configs],
-        estimates_us=[round(each.estimate_us, 2) for each in candidates],
+        estimates_us=[round(each.estimate_us, 2) for each in proposals],
     )
-    return recording, [Check(problem, each) for each in candidates]
+    return recording, [Check(problem, each) for each in proposals]
 
 
 def main() -> None:

@@ -8,9 +8,9 @@ from typing import cast
 from recording import Recording
 
 from hipfind.kernels.device import Device, nvidia_target
-from hipfind.solvers.find import Candidate, FindOptions, Hint
-from hipfind.solvers.find.course import Course
-from hipfind.solvers.find.measure import Compiles, Meter
+from hipfind.solvers.find import FindOptions, Hint, Proposal
+from hipfind.solvers.find.evaluator import Compiles, Evaluator
+from hipfind.solvers.find.schedule import Schedule
 from hipfind.solvers.find.trial import Outcome, Trial
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.plan import Plan
@@ -43,7 +43,7 @@ class _RecordedSolver(Solver[Problem]):
         return Plan(())
 
 
-class _RecordedMeter:
+class _RecordedEvaluator:
     overturned = False
     device = Device(nvidia_target(90), 1, "recorded", 2**40, 0, "", "")
 
@@ -52,27 +52,32 @@ class _RecordedMeter:
         self.tried: dict[int, None] = {}
         self._recording = recording
 
-    def compile(self, candidate: Candidate) -> Compiles:
+    def compile(self, proposal: Proposal) -> Compiles:
         return []
 
-    def measure(self, candidate: Candidate, compiles: Compiles, best_us: float = 0.0) -> Trial:
-        place = cast(int, self._recording.place(candidate.config))
+    def measure(self, proposal: Proposal, compiles: Compiles, best_us: float = 0.0) -> Trial:
+        place = cast(int, self._recording.place(proposal.config))
         self.tried[place] = None
         time_us = self._recording.times_us[place]
-        return candidate.trial(self.device, Outcome.OK if time_us else Outcome.FAULT, time_us=time_us, samples=1)
+        return proposal.trial(self.device, Outcome.OK if time_us else Outcome.FAULT, time_us=time_us, samples=1)
 
-    def race(self, finalists: Sequence[tuple[Candidate, Trial]]) -> list[Trial]:
+    def race(self, finalists: Sequence[tuple[Proposal, Trial]]) -> list[Trial]:
         return [trial for _, trial in finalists]
+
+    def cross_check(self) -> None:
+        pass
 
     def release(self) -> None:
         pass
 
 
 def searched(recording: Recording, trials: int, seed: int, hints: Sequence[Config] = ()) -> list[int]:
-    meter = _RecordedMeter(recording)
-    solver = _RecordedSolver(recording, meter.problem.operation)
+    evaluator = _RecordedEvaluator(recording)
+    solver = _RecordedSolver(recording, evaluator.problem.operation)
     options = FindOptions(effort="tune", budget_trials=trials, seed=seed, solvers=frozenset([solver.id]))
     with registered(solver):
-        course = Course(cast(Meter, meter), options, (), [Hint(solver.id, config) for config in hints], width=17)
-        list(course.trials())
-    return list(meter.tried)
+        schedule = Schedule(
+            cast(Evaluator, evaluator), options, (), [Hint(solver.id, config) for config in hints], width=17
+        )
+        list(schedule.trials())
+    return list(evaluator.tried)

@@ -23,7 +23,8 @@ from hipfind.solvers.problem import Problem
 FACETS = ("operation", "direction", "dtype", "layout", "flops")
 MAX_MESSAGE_CHARS = 8000
 _KEYS_PER_QUERY = 500
-_TRIAL_FIELDS = [field.name for field in fields(Trial)]
+_UNSTORED = ("invoker", "codes", "alignment_bytes", "prepared_time_us", "margin_us")
+_TRIAL_FIELDS = [field.name for field in fields(Trial) if field.name not in _UNSTORED]
 
 
 def canonical_json(value: Mapping[str, Any]) -> str:

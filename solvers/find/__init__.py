@@ -1,41 +1,46 @@
 """Find: from a problem, a device and a budget to trials, and from trials to a ranking. It knows no SQL or HTTP."""
 
-from hipfind.solvers.find.candidates import (
-    Candidate,
+from hipfind.solvers.find.baseline import Baseline, torch_version
+from hipfind.solvers.find.finder import Finder
+from hipfind.solvers.find.options import Effort, FindOptions, Hint
+from hipfind.solvers.find.proposals import (
+    Proposal,
     RefusedError,
     Rejection,
     applicable,
     current,
-    invoker_for,
     is_current,
     plan_for,
     refusal,
     shortlist,
 )
-from hipfind.solvers.find.course import TUNE_TRIALS
-from hipfind.solvers.find.finder import Finder
-from hipfind.solvers.find.options import Effort, FindOptions, Hint
-from hipfind.solvers.find.ranking import rank, rejections, unsettled
+from hipfind.solvers.find.ranking import rank, rejections, run_time_us, unsettled
 from hipfind.solvers.find.runner import ClosedError
+from hipfind.solvers.find.schedule import TUNE_TRIALS
+
+Candidate = Proposal
 
 __all__ = [
     "TUNE_TRIALS",
+    "Baseline",
     "Candidate",
     "ClosedError",
     "Effort",
     "FindOptions",
     "Finder",
     "Hint",
+    "Proposal",
     "RefusedError",
     "Rejection",
     "applicable",
     "current",
-    "invoker_for",
     "is_current",
     "plan_for",
     "rank",
     "refusal",
     "rejections",
+    "run_time_us",
     "shortlist",
+    "torch_version",
     "unsettled",
 ]

@@ -60,7 +60,7 @@ class Operator:
             held[0].close()
 
     def stage(self, builts: Sequence[Built]) -> None:
-        """Loads candidates, poisons what they may write, and waits, so that a deadline on `run` is theirs alone."""
+        """Loads proposals, poisons what they may write, and waits, so that a deadline on `run` is theirs alone."""
         self._runtime.synchronize()
         if len(self._modules) > _MOST_MODULES:
             while self._modules:
@@ -76,14 +76,14 @@ class Operator:
         self._runtime.synchronize()
 
     def run(self) -> float:
-        """Runs the staged candidate exactly once, which `sample` does not promise, and returns the host's time."""
+        """Runs the staged proposal exactly once, which `sample` does not promise, and returns the host's time."""
         start = time.perf_counter()
         self._staged[0]()
         self._runtime.synchronize()
         return (time.perf_counter() - start) * 1e6
 
     def sample(self, repeats: int, rounds: int = 1) -> list[list[float]]:
-        """Each staged candidate's samples. They take turns, so that a drifting clock favours none."""
+        """Each staged proposal's samples. They take turns, so that a drifting clock favours none."""
         samples: list[list[float]] = [[] for _ in self._staged]
         for _ in range(rounds):
             for own, run in zip(samples, self._staged, strict=True):

@@ -7,12 +7,13 @@ from typing import Any, Self
 
 from hipfind.kernels.cache import CodeCache
 from hipfind.kernels.compiler import Compiler
-from hipfind.solvers.find.candidates import RefusedError, candidate, refusal, shortlist
-from hipfind.solvers.find.course import Course
-from hipfind.solvers.find.measure import Meter
+from hipfind.solvers.find.baseline import BASELINE_LIMIT_S, Baseline
+from hipfind.solvers.find.evaluator import Evaluator
 from hipfind.solvers.find.messages import VERIFY_PROGRAM
 from hipfind.solvers.find.options import FindOptions, Hint
+from hipfind.solvers.find.proposals import RefusedError, fitting, openers, propose, refusal
 from hipfind.solvers.find.runner import Runner
+from hipfind.solvers.find.schedule import Schedule
 from hipfind.solvers.find.trial import Trial
 from hipfind.solvers.plan import Plan
 from hipfind.solvers.problem import Problem
@@ -39,21 +40,38 @@ class Finder:
         self._timeout_s = timeout_s
 
     def find(
-        self, problem: Problem, options: FindOptions = _PLAIN, known: Iterable[Trial] = (), hints: Sequence[Hint] = ()
+        self,
+        problem: Problem,
+        options: FindOptions = _PLAIN,
+        known: Iterable[Trial] = (),
+        hints: Sequence[Hint] = (),
+        starts: Sequence[Hint] = (),
+        starts_only: bool = False,
     ) -> Generator[Trial, None, None]:
         """Measures as it is stepped, and holds nothing against other finds between trials. Raises RefusedError.
 
-        `known` are the problem's stored trials, which are not repeated. `hints` come best first. A trial is yielded
-        again when it has been timed with the finalists or has turned out wrong.
+        `known` are the problem's current trials, which are not repeated. Of the `hints`, which come best first, a few
+        join the solvers' shortlists. All `starts` that fit are measured, before anything else and whatever their
+        estimates. With `starts_only`, a solver that has one skips its shortlist.
+
+        A trial is yielded again when it has been timed with the finalists or has turned out wrong.
         """
-        return Course(self._meter(problem, options.seed), options, known, hints, self.compiler.jobs + 1).trials()
+        evaluator = self._evaluator(problem, options.seed)
+        return Schedule(evaluator, options, known, hints, self.compiler.jobs + 1, starts, starts_only).trials()
+
+    def baseline(self, problem: Problem, limit_s: float = BASELINE_LIMIT_S) -> Baseline:
+        return Baseline(reason="the baseline cannot be measured yet", lasting=False)
+
+    def release(self) -> None:
+        """Ends the runner process, which gives back all its device memory. The next trial starts another."""
+        self._runner.rest()
 
     def check(self, problem: Problem, solver: Solver[Any], config: Config | None = None, seed: int = 0) -> Trial:
         """Compiles, verifies and times one config, by default the solver's own choice. It need not be registered.
 
         Raises RefusedError if the solver does not take the problem or the config.
         """
-        meter = self._meter(problem, seed)
+        evaluator = self._evaluator(problem, seed)
         if reason := solver.why_inapplicable(problem, self.device):
             raise RefusedError(f"{solver.id} does not apply: {reason}")
         if config is None and (config := next(iter(solver.shortlist(problem, self.device)), None)) is None:
@@ -62,16 +80,19 @@ class Finder:
             space = solver.space(problem, self.device)
             reason = solver.prune(problem, self.device, config) if config.keys() == space.keys() else None
             raise RefusedError(f"{solver.id} does not accept {dict(config)}: {reason or f'its space is {space}'}")
-        chosen = candidate(problem, self.device, solver, config, _PLAIN)
+        chosen = propose(problem, self.device, solver, config, _PLAIN)
         if isinstance(chosen, str):
             raise RefusedError(f"{solver.id} cannot launch {dict(config)}: {chosen}")
-        return meter.measure(chosen, meter.compile(chosen))
+        return evaluator.measure(chosen, evaluator.compile(chosen))
 
-    def prefetch(self, problem: Problem, options: FindOptions = _PLAIN) -> None:
-        """Starts compiling a problem's shortlist into the cache, for a find that is to come, and does not wait."""
+    def prefetch(
+        self, problem: Problem, options: FindOptions = _PLAIN, starts: Sequence[Hint] = (), starts_only: bool = False
+    ) -> None:
+        """Starts compiling what a find with these arguments will measure first, and does not wait."""
         if refusal(problem, self.device) is None:
             self.compiler.submit(VERIFY_PROGRAM)
-            for each in shortlist(problem, self.device, options)[0]:
+            first = list(fitting(problem, self.device, starts, options))
+            for each in openers(problem, self.device, options, first, starts_only):
                 self.compile_ahead(each.plan)
 
     def compile_ahead(self, plan: Plan) -> None:
@@ -97,7 +118,7 @@ class Finder:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _meter(self, problem: Problem, seed: int) -> Meter:
+    def _evaluator(self, problem: Problem, seed: int) -> Evaluator:
         if reason := refusal(problem, self.device):
             raise RefusedError(reason)
-        return Meter(self._runner, self.compiler, problem, seed, self._timeout_s)
+        return Evaluator(self._runner, self.compiler, problem, seed, self._timeout_s)

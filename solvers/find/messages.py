@@ -14,7 +14,7 @@ VERIFY_PROGRAM = Program(SOURCE_ROOT / "find/verify.hip", BuildParams(THREADS=VE
 
 @dataclass(frozen=True)
 class Built:
-    """A compiled candidate."""
+    """A compiled proposal."""
 
     invoker: Invoker
     codes: Mapping[str, bytes]

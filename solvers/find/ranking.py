@@ -3,27 +3,41 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 
 from hipfind.kernels.device import Device
-from hipfind.solvers.find.candidates import Rejection, applicable
 from hipfind.solvers.find.options import FindOptions
-from hipfind.solvers.find.trial import Trial
+from hipfind.solvers.find.proposals import Proposal, Rejection, applicable
+from hipfind.solvers.find.trial import Outcome, Trial
 from hipfind.solvers.problem import Problem
+from hipfind.solvers.registry import solvers_for
 
 LEAST_COMPILE_S = 0.05
 """No compiler is quicker than this. It stands in where a static kernel has not been compiled."""
+_LEAST_NOISE, _FEW_SAMPLES_NOISE = 0.01, 0.10
 
 
 def allowed(trials: Iterable[Trial], options: FindOptions) -> list[Trial]:
+    """The trials that the caller's limits do not rule out."""
     return [
         trial
         for trial in trials
-        if (options.solvers is None or trial.solver in options.solvers)
+        if options.takes(trial.solver)
         and not options.objection(
-            workspace_bytes=trial.workspace_bytes, deterministic=trial.deterministic, dynamic=trial.dynamic
+            workspace_bytes=trial.workspace_bytes,
+            deterministic=trial.deterministic,
+            dynamic=trial.dynamic,
+            alignment_bytes=trial.alignment_bytes,
         )
     ]
+
+
+def run_time_us(trial: Trial, options: FindOptions) -> float | None:
+    """The measured time of each call, for a caller with these options."""
+    if options.constant_weights and trial.prepared_time_us is not None:
+        return trial.prepared_time_us
+    return trial.time_us
 
 
 def compile_share_us(dynamic: bool, compile_s: float, options: FindOptions) -> float:
@@ -35,8 +49,10 @@ def compile_share_us(dynamic: bool, compile_s: float, options: FindOptions) -> f
 
 def cost_us(trial: Trial, options: FindOptions) -> float:
     """What ranking minimises. A trial that was given up costs its bound, and one that failed infinity."""
-    time_us = trial.time_us if trial.ok else trial.bound_us
-    return math.inf if time_us is None else time_us + compile_share_us(trial.dynamic, trial.compile_s, options)
+    time_us = run_time_us(trial, options) if trial.ok else trial.bound_us
+    if time_us is None:
+        return math.inf
+    return time_us - trial.margin_us + compile_share_us(trial.dynamic, trial.compile_s, options)
 
 
 def rank(trials: Iterable[Trial], options: FindOptions) -> list[Trial]:
@@ -48,23 +64,49 @@ def best_cost_us(trials: Iterable[Trial], options: FindOptions) -> float:
     return min((cost_us(trial, options) for trial in allowed(trials, options) if trial.ok), default=math.inf)
 
 
+def defended(incumbent: Trial, rivals: Sequence[Trial], options: FindOptions) -> Trial:
+    """The former winner, with the margin that keeps it first if no rival leads it by more than the noise."""
+    time_us, leads_us = run_time_us(incumbent, options) or 0.0, []
+    for rival in rivals:
+        share = _LEAST_NOISE if min(rival.samples, incumbent.samples) >= 3 else _FEW_SAMPLES_NOISE
+        noise_us = max(share * time_us, ((rival.spread_us or 0.0) + (incumbent.spread_us or 0.0)) / 2)
+        leads_us.append(cost_us(incumbent, options) - cost_us(rival, options))
+        if leads_us[-1] > noise_us:
+            return incumbent
+    lead_us = max(leads_us, default=-1.0)
+    if lead_us < 0:
+        return incumbent
+    message = f"it stays the winner: a rival's lead of {lead_us:.2f} us is within the noise"
+    return replace(incumbent, margin_us=lead_us + time_us * 1e-6, message=message)
+
+
 def unsettled(problem: Problem, device: Device, options: FindOptions, trials: Collection[Trial]) -> frozenset[str]:
     """The solvers that a find must still measure before the trials answer these options. Empty for a stored answer.
 
-    A solver is open if it has no trial that the options allow, or was given up against a winner that they rule out.
+    A solver is open if it has no trial that the options allow, if it was given up against a winner that they rule out,
+    or if the machine failed during one of its trials.
     """
-    best_us = best_cost_us(trials, options)
-    settled = {trial.solver for trial in allowed(trials, options) if trial.ok or cost_us(trial, options) >= best_us}
-    return frozenset(each.solver.id for each in applicable(problem, device, options, trials)[0]) - settled
+    best_us, counted = best_cost_us(trials, options), allowed(trials, options)
+    settled = {trial.solver for trial in counted if trial.ok or cost_us(trial, options) >= best_us}
+    settled -= {trial.solver for trial in counted if trial.outcome is Outcome.MACHINE_FAILURE}
+    return frozenset(each.solver.id for each in _offers_but(settled, problem, device, options, trials)[0])
 
 
 def rejections(
     problem: Problem, device: Device, options: FindOptions, trials: Collection[Trial] = ()
 ) -> list[Rejection]:
-    """The solvers that do not apply, and those whose trials gave no candidate, each with its reason."""
-    reasons = dict(applicable(problem, device, options, trials)[1])
-    for trial in allowed(trials, options):
-        if not trial.ok:
-            reasons.setdefault(trial.solver, f"{trial.outcome.replace('_', ' ')}: {trial.message}")
+    """The solvers that do not apply, and those that have trials but no ok one, each with its reason."""
     ranked = {trial.solver for trial in rank(trials, options)}
-    return [Rejection(solver, reason) for solver, reason in reasons.items() if solver not in ranked]
+    reasons = dict(_offers_but(ranked, problem, device, options, trials)[1])
+    for trial in allowed(trials, options):
+        if trial.solver not in ranked:
+            reasons.setdefault(trial.solver, f"{trial.outcome.replace('_', ' ')}: {trial.message}")
+    return [Rejection(*item) for item in reasons.items()]
+
+
+def _offers_but(
+    left_out: Collection[str], problem: Problem, device: Device, options: FindOptions, trials: Collection[Trial]
+) -> tuple[list[Proposal], list[Rejection]]:
+    """Asking a solver takes milliseconds, so those whose trials already give the answer are left out."""
+    asked = frozenset(each.id for each in solvers_for(problem) if options.takes(each.id) and each.id not in left_out)
+    return applicable(problem, device, replace(options, solvers=asked), trials)

@@ -93,6 +93,11 @@ class Runner:
             if self._process and not self._closed:
                 self.call(method, *args, timeout_s=_START_TIMEOUT_S)
 
+    def rest(self) -> None:
+        """Ends the child once nobody has a turn."""
+        with self._turn:
+            self.stop()
+
     def stop(self) -> None:
         if self._process:
             self._process.kill()

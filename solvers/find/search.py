@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from hipfind.kernels.device import Device
-from hipfind.solvers.find.candidates import Candidate
+from hipfind.solvers.find.proposals import Proposal
 from hipfind.solvers.find.surrogate import Surrogate
 from hipfind.solvers.find.trial import TrialKey, trial_key
 from hipfind.solvers.problem import Problem
@@ -22,20 +22,20 @@ _MOST_MODELLED = 200
 _JITTER = 0.05
 """The share by which the seed disturbs expected gains, so that equal ones are not taken in the space's order."""
 
-Admit = Callable[[str, Config], Candidate | None]
+Admit = Callable[[str, Config], Proposal | None]
 
 
-class Search:
+class ConfigSearch:
     """Bayesian optimisation with one model per solver. The same seed and times give the same configs."""
 
     def __init__(
         self, problem: Problem, device: Device, solvers: Collection[Solver[Any]], seed: int, admit: Admit
     ) -> None:
-        """`admit` gives a config's candidate, or None if it is not worth measuring. It is asked about few configs."""
-        self._fields = [_Field(problem, device, solver, seed, admit) for solver in solvers]
+        """`admit` gives a config's proposal, or None if it is not worth measuring. It is asked about few configs."""
+        self._fields = [_SolverSpace(problem, device, solver, seed, admit) for solver in solvers]
 
-    def propose(self, costs_us: Mapping[TrialKey, float], pending: Collection[TrialKey]) -> Candidate | None:
-        """A candidate that is in neither collection and was not proposed before. A failure costs infinity."""
+    def choose(self, costs_us: Mapping[TrialKey, float], pending: Collection[TrialKey]) -> Proposal | None:
+        """A proposal that is in neither collection and was not chosen before. A failure costs infinity."""
         best_us = min(filter(None, costs_us.values()), default=np.inf)
         offers = [(*offer, field) for field in self._fields if (offer := field.offer(costs_us, pending, best_us))]
         if not offers:
@@ -45,7 +45,7 @@ class Search:
         return chosen
 
 
-class _Field:
+class _SolverSpace:
     """One solver's configs."""
 
     def __init__(self, problem: Problem, device: Device, solver: Solver[Any], seed: int, admit: Admit) -> None:
@@ -67,8 +67,8 @@ class _Field:
 
     def offer(
         self, costs_us: Mapping[TrialKey, float], pending: Collection[TrialKey], best_us: float
-    ) -> tuple[float, Candidate] | None:
-        """The greatest expected gain, and its candidate."""
+    ) -> tuple[float, Proposal] | None:
+        """The greatest expected gain, and its proposal."""
         tried = sorted((key for key in costs_us if key[0] == self.solver.id), key=lambda key: (costs_us[key], key))
         waiting = [key for key in pending if key[0] == self.solver.id]
         for key in (*tried, *waiting):

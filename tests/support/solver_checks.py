@@ -6,7 +6,7 @@ from functools import cache
 
 from hipfind.kernels.device import CPU_FORMS
 from hipfind.solvers.find import Finder, FindOptions
-from hipfind.solvers.find.candidates import Candidate, candidate
+from hipfind.solvers.find.proposals import Proposal, propose
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.problem import Problem
 
@@ -43,9 +43,7 @@ def assert_right_on_random(make_problem, solver, cases, forms=CPU_FORMS, seed=0,
             if solver.why_inapplicable(problem, device) is None:
                 configs = list(solver.configs(problem, device)) if any_config else solver.shortlist(problem, device)[:1]
                 config = rng.choice(configs) if configs else None
-                if config is not None and isinstance(
-                    candidate(problem, device, solver, config, FindOptions()), Candidate
-                ):
+                if config is not None and isinstance(propose(problem, device, solver, config, FindOptions()), Proposal):
                     break
         else:
             raise AssertionError(f"{solver.id} took none of 1000 random problems on cpu:{form}")

@@ -92,7 +92,7 @@ async def find_watch(body: FindRequest, request: Request, service: Service) -> E
             running = not begun.measurement.done.done()
             for trial in begun.measurement.trials[sent:]:
                 sent += 1
-                yield event("trial", _TRIAL.dump_json(trial, exclude_none=True))
+                yield event("trial", _TRIAL.dump_json(trial, exclude_none=True, exclude={"invoker", "codes"}))
             await asyncio.sleep(_PROGRESS_S if running else 0)
         try:
             yield event("answer", await service.finds.finish(begun))

@@ -11,14 +11,14 @@ from dataclasses import replace
 
 from hipfind.kernels.compiler import Compiled, Compiler
 from hipfind.kernels.errors import CompileError, DeviceError, OutOfMemoryError
-from hipfind.solvers.find.candidates import Candidate, RefusedError, tensor_bytes
 from hipfind.solvers.find.messages import VERIFY_PROGRAM, Built, Verdict
+from hipfind.solvers.find.proposals import Proposal, RefusedError, tensor_bytes
 from hipfind.solvers.find.runner import ClosedError, DeadlineError, Runner, StoppedError
 from hipfind.solvers.find.trial import Outcome, Trial
 from hipfind.solvers.problem import Problem
 
 HOPELESS = 4.0
-"""A candidate is not started if its estimate is this many times the best, and is stopped once it has run that long."""
+"""A proposal is not started if its estimate is this many times the best, and is stopped once it has run that long."""
 _HUNG = 50.0
 """One that is stopped after this many times the best is recorded as hanging, not as slow."""
 _CONTENDER = 1.3
@@ -32,8 +32,8 @@ _MESSAGE_CHARS = 2000
 Compiles = list[Future[Compiled]]
 
 
-class Meter:
-    """Measures candidates of one problem."""
+class Evaluator:
+    """Measures proposals of one problem."""
 
     def __init__(
         self, runner: Runner, compiler: Compiler, problem: Problem, seed: int, timeout_s: float | None
@@ -44,31 +44,35 @@ class Meter:
         self._runner, self._compiler, self._seed, self._timeout_s = runner, compiler, seed, timeout_s
         self._verify_code = compiler.submit(VERIFY_PROGRAM)
 
-    def compile(self, candidate: Candidate) -> Compiles:
-        return [self._compiler.submit(program) for program in candidate.plan.programs(self.device).values()]
+    def compile(self, proposal: Proposal) -> Compiles:
+        return [self._compiler.submit(program) for program in proposal.plan.programs(self.device).values()]
 
-    def measure(self, candidate: Candidate, compiles: Compiles, best_us: float = math.inf) -> Trial:
-        _result(self._verify_code)  # a compiler that builds nothing is no candidate's failure
+    def measure(self, proposal: Proposal, compiles: Compiles, best_us: float = math.inf) -> Trial:
+        _result(self._verify_code)  # a compiler that builds nothing is no proposal's failure
         try:
-            built = self._built(candidate, compiles)
+            built = self._built(proposal, compiles)
         except CompileError as error:
-            return candidate.trial(self.device, Outcome.COMPILE_ERROR, message=_first_error(str(error)))
+            return proposal.trial(self.device, Outcome.COMPILE_ERROR, message=_first_error(str(error)))
         try:
             with self._turn():
-                trial = self._run(candidate, built, best_us, excused=StoppedError)
+                trial = self._run(proposal, built, best_us, excused=StoppedError)
         except StoppedError:
             with self._turn():
-                trial = self._run(candidate, built, best_us, excused=())
-        return replace(trial, compile_s=built.compile_s)
+                trial = self._run(proposal, built, best_us, excused=())
+        verified = {"invoker": built.invoker, "codes": built.codes} if trial.ok else {}
+        return replace(trial, compile_s=built.compile_s, **verified)
 
-    def race(self, finalists: Sequence[tuple[Candidate, Trial]]) -> list[Trial]:
+    def cross_check(self) -> None:
+        pass
+
+    def race(self, finalists: Sequence[tuple[Proposal, Trial]]) -> list[Trial]:
         """Times ok trials again, in turns. They come back unchanged if they are too slow for that, or if one fails."""
         trials = [trial for _, trial in finalists]
         round_us = _RACE_REPEATS * sum(trial.time_us or 0.0 for trial in trials)
         rounds = min(int(_RACE_US / max(round_us, 1.0)), _MOST_ROUNDS)
-        if not rounds:
+        if not rounds or not trials:
             return trials
-        builts = [self._built(candidate, self.compile(candidate)) for candidate, _ in finalists]
+        builts = [self._built(proposal, self.compile(proposal)) for proposal, _ in finalists]
         with self._turn():
             try:
                 self._runner.call("stage", builts, timeout_s=_HOUSEKEEPING_TIMEOUT_S)
@@ -82,9 +86,9 @@ class Meter:
         """Gives the problem's device memory back."""
         self._runner.tell("release", self.problem.network_config, self._seed)
 
-    def _built(self, candidate: Candidate, compiles: Compiles) -> Built:
+    def _built(self, proposal: Proposal, compiles: Compiles) -> Built:
         compiled = {each.code_id: each for each in map(_result, compiles)}
-        invoker = candidate.plan.invoker(self.problem, self.device)
+        invoker = proposal.plan.invoker(self.problem, self.device)
         for launch in invoker.launches:
             used = compiled[launch.code].resources.get(launch.kernel)
             if used and used.static_lds_bytes:
@@ -107,9 +111,9 @@ class Meter:
                 ) from None
             yield
 
-    def _run(self, candidate: Candidate, built: Built, best_us: float, excused: type[Exception] | tuple[()]) -> Trial:
+    def _run(self, proposal: Proposal, built: Built, best_us: float, excused: type[Exception] | tuple[()]) -> Trial:
         """Errors of the `excused` kind are raised, not recorded."""
-        call, limit_s = self._runner.call, self._limit_s(candidate)
+        call, limit_s = self._runner.call, self._limit_s(proposal)
         # Stopping a kernel costs a new process, so waiting is cheaper up to a point. The cpu's clock is shared, too.
         deadline_s = min(limit_s, max(HOPELESS * best_us / 1e6, 0.5 if self.device.is_gpu else 2.0))
         try:
@@ -121,25 +125,23 @@ class Meter:
                     raise
                 outcome = Outcome.TIMED_OUT if deadline_s * 1e6 > _HUNG * best_us else Outcome.CUT_OFF
                 message = f"{error}, against {best_us:.1f} us for the best so far"
-                return candidate.trial(self.device, outcome, message=message, bound_us=deadline_s * 1e6)
+                return proposal.trial(self.device, outcome, message=message, bound_us=deadline_s * 1e6)
             verdict: Verdict = call("judge", timeout_s=_HOUSEKEEPING_TIMEOUT_S)
             self.overturned |= verdict.overturned
             if verdict.damaged:
                 self._runner.stop()
             if verdict.wrong:
-                return candidate.trial(self.device, Outcome.WRONG_RESULT, message=verdict.wrong)
+                return proposal.trial(self.device, Outcome.WRONG_RESULT, message=verdict.wrong)
             samples = self._sample(first_us, best_us, limit_s)
         except OutOfMemoryError as error:  # it may fit another day, so it is not recorded as a fault
             bound_us = best_us if math.isfinite(best_us) else 0.0
-            return candidate.trial(
-                self.device, Outcome.CUT_OFF, message=f"no memory for it: {error}", bound_us=bound_us
-            )
+            return proposal.trial(self.device, Outcome.CUT_OFF, message=f"no memory for it: {error}", bound_us=bound_us)
         except excused:
             raise
         except DeviceError as error:
             outcome = Outcome.TIMED_OUT if isinstance(error, DeadlineError) else Outcome.FAULT
-            return candidate.trial(self.device, outcome, message=str(error)[:_MESSAGE_CHARS])
-        return _timed(candidate.trial(self.device, Outcome.OK, max_error=verdict.max_error), samples)
+            return proposal.trial(self.device, outcome, message=str(error)[:_MESSAGE_CHARS])
+        return _timed(proposal.trial(self.device, Outcome.OK, max_error=verdict.max_error), samples)
 
     def _sample(self, first_us: float, best_us: float, limit_s: float) -> list[float]:
         """The first run was the warm-up. A few samples show whether more are worth taking."""
@@ -154,12 +156,12 @@ class Meter:
             samples += self._runner.call("sample", more, timeout_s=limit_s)[0]
         return samples
 
-    def _limit_s(self, candidate: Candidate) -> float:
+    def _limit_s(self, proposal: Proposal) -> float:
         """How long a run may take when there is nothing to compare it with."""
         if self._timeout_s is not None:
             return self._timeout_s
         if self.device.is_gpu:
-            return 10.0 + 200 * candidate.estimate_us / 1e6
+            return 10.0 + 200 * proposal.estimate_us / 1e6
         return 30.0 + (self.problem.flops + self.problem.moved_bytes) * 50e-9
 
 

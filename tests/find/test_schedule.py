@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from hipfind.kernels.device import Device, amd_target
-from hipfind.solvers.find import FindOptions, Hint, current, rank, rejections, unsettled
-from hipfind.solvers.find.course import Course
+from hipfind.solvers.find import FindOptions, Hint, rank, rejections, unsettled
+from hipfind.solvers.find.schedule import Schedule
 from hipfind.solvers.find.trial import Outcome
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.plan import Plan
@@ -47,38 +47,42 @@ class Simulated(Solver):
         return self.least_us * (1 + sum(abs(config[name] - best) for name, best in self.best.items()) / 20)
 
 
-class SimulatedMeter:
+class SimulatedEvaluator:
     problem, device, overturned = PROBLEM, DEVICE, False
 
     def __init__(self):
         self.runs, self.races = [], []
 
-    def compile(self, candidate):
+    def compile(self, proposal):
         return []
 
-    def measure(self, candidate, compiles, best_us=None):
+    def measure(self, proposal, compiles, best_us=None):
         if best_us is not None:  # finalists are verified again without one
-            self.runs.append(candidate.key)
-        time_us = candidate.solver.time_us(candidate.config)
-        return candidate.trial(DEVICE, Outcome.OK, time_us=time_us, spread_us=time_us / 50, samples=9, compile_s=0.5)
+            self.runs.append(proposal.key)
+        time_us = proposal.solver.time_us(proposal.config)
+        return proposal.trial(DEVICE, Outcome.OK, time_us=time_us, spread_us=time_us / 50, samples=9, compile_s=0.5)
 
     def race(self, finalists):
         self.races.append({trial.solver for _, trial in finalists})
         return [trial for _, trial in finalists]
+
+    def cross_check(self):
+        pass
 
     def release(self):
         pass
 
 
 class Find:
-    def __init__(self, solvers, known=(), hints=(), **options):
+    def __init__(self, solvers, known=(), hints=(), starts=(), starts_only=False, **options):
         self.options = FindOptions(solvers=frozenset(solver.id for solver in solvers), **options)
-        meter = SimulatedMeter()
+        evaluator = SimulatedEvaluator()
         with registered(*solvers):
-            self.trials = current(PROBLEM, DEVICE, [*known, *Course(meter, self.options, known, hints, 3).trials()])
+            measured = list(Schedule(evaluator, self.options, known, hints, 3, starts, starts_only).trials())
+            self.trials = list({trial.key: trial for trial in (*known, *measured)}.values())
             self.rejected = dict(rejections(PROBLEM, DEVICE, self.options, self.trials))
             self.unsettled = unsettled(PROBLEM, DEVICE, self.options, self.trials)
-        self.runs, self.races, self.ran = meter.runs, meter.races, [solver for solver, _ in meter.runs]
+        self.runs, self.races, self.ran = evaluator.runs, evaluator.races, [solver for solver, _ in evaluator.runs]
         self.ranking = rank(self.trials, self.options)
         self.winner = self.ranking[0]
 
@@ -118,18 +122,17 @@ def test_few_calls_get_the_dynamic_kernel_without_a_compile_and_many_the_fastest
         assert rank(hot.trials, FindOptions(expected_calls=calls))[0].solver == winner
 
 
-def test_a_changed_solver_makes_only_its_own_trials_stale():
+def test_only_a_solver_with_no_known_trial_is_measured():
     solvers = [Simulated("one", 100), Simulated("other", 150)]
     known = Find(solvers).trials
     assert Find(solvers, known).ran == []
-    solvers[1].version = 2
-    assert Find(solvers, known).ran == ["other"]
+    assert Find(solvers, known[:1]).ran == ["other"]
 
 
-def test_a_config_that_its_solver_no_longer_accepts_is_a_miss():
+def test_a_config_that_its_solver_no_longer_accepts_is_no_rival():
     solver = Simulated("one", 100, best=(7,))
     [trial] = Find([solver]).trials
-    assert Find([solver], [replace(trial, config={"a": 7}, time_us=1.0)]).trials == [trial]
+    assert Find([solver], [replace(trial, config={"a": 7}, time_us=1.0)]).runs == [trial.key]
 
 
 def test_a_failure_is_repeated_only_while_there_is_no_winner():
