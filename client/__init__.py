@@ -1,6 +1,7 @@
 """The Python client: ask a service for the fastest kernel, and run it on your own tensors."""
 
-from hipfind.client.api import Candidate, Client, Found
+from hipfind.client.api import Client
+from hipfind.client.base import Candidate, Found
 from hipfind.client.errors import ServiceError, TensorError
 from hipfind.client.invoker import Invoker
 from hipfind.kernels.errors import DeviceError, HipfindError

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hipfind.client.tensors import CPU, Place, is_from
+from hipfind.client.tensors import CPU, Place, View, is_from
 from hipfind.kernels.backends.base import Runtime
 from hipfind.kernels.invoker import WORKSPACE_ALIGNMENT
 
@@ -18,13 +18,13 @@ from hipfind.kernels.invoker import WORKSPACE_ALIGNMENT
 def current_stream(tensor: Any) -> int:
     """The current stream of PyTorch or CuPy on the tensor's device. For any other tensor, the default stream."""
     if is_from("torch", "Tensor", tensor):
-        return _torch_stream_getter(tensor)()
+        return torch_stream_getter(tensor)()
     if is_from("cupy", "ndarray", tensor):
         return int(sys.modules["cupy"].cuda.get_current_stream(tensor.device.id).ptr)
     return 0
 
 
-def _torch_stream_getter(tensor: Any) -> Callable[[], int]:
+def torch_stream_getter(tensor: Any) -> Callable[[], int]:
     if not tensor.is_cuda:
         return int
     # What PyTorch's own compiler calls. torch.cuda.current_stream() takes several microseconds.
@@ -37,6 +37,7 @@ class TorchForm(NamedTuple):
     fits: Callable[..., bool]
     address_of: Callable[[Any], int]
     stream_now: Callable[[], int]
+    mark_written: Callable[[Any], None]
 
 
 def torch_form(tensors: Sequence[Any]) -> TorchForm | None:
@@ -52,7 +53,14 @@ def torch_form(tensors: Sequence[Any]) -> TorchForm | None:
         )
     except (AttributeError, TypeError):  # a PyTorch without it, where every call gets the full checks
         return None
-    return TorchForm(guard.check, torch.Tensor.data_ptr, _torch_stream_getter(tensors[0]))
+    stream_now = torch_stream_getter(tensors[0])
+    return TorchForm(guard.check, torch.Tensor.data_ptr, stream_now, torch.autograd.graph.increment_version)
+
+
+def mark_written(tensor: Any) -> None:
+    """Tells PyTorch's autograd of a write in place, so that it refuses a gradient that needs the old values."""
+    if is_from("torch", "Tensor", tensor):
+        sys.modules["torch"].autograd.graph.increment_version(tensor)
 
 
 def borrow_workspace(size_bytes: int, like: Any, place: Place) -> tuple[int, object] | None:
@@ -72,6 +80,15 @@ def borrow_workspace(size_bytes: int, like: Any, place: Place) -> tuple[int, obj
             memory = sys.modules["cupy"].cuda.alloc(size_bytes)
         return memory.ptr, memory
     return None
+
+
+def new_bytes(size_bytes: int, like: Any, place: Place, runtime: Runtime) -> object:
+    """A tensor of bytes that is aligned like a workspace. It is PyTorch's if `like` is, which makes calls quicker."""
+    if is_from("torch", "Tensor", like):
+        tensor = like.new_empty(size_bytes + WORKSPACE_ALIGNMENT, dtype=_torch_byte())
+        return tensor[-tensor.data_ptr() % WORKSPACE_ALIGNMENT :][:size_bytes]
+    owner = OwnWorkspaces(runtime, size_bytes)
+    return View(owner.address(0), (size_bytes,), (1,), "uint8", place, owner=owner)
 
 
 @cache

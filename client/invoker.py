@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
-import io
-import math
 import os
 import threading
-import zipfile
-import zlib
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hipfind.client.addresses import AddressChecks
 from hipfind.client.errors import TensorError
-from hipfind.client.frameworks import OwnWorkspaces, TorchForm, borrow_workspace, current_stream, torch_form
-from hipfind.client.tensors import CPU, Place, check_fit, view
+from hipfind.client.forks import renew_in_children
+from hipfind.client.frameworks import (
+    OwnWorkspaces,
+    TorchForm,
+    borrow_workspace,
+    current_stream,
+    mark_written,
+    new_bytes,
+    torch_form,
+)
+from hipfind.client.loading import load, runtime_for
+from hipfind.client.saved import FetchCode, Provenance, pack, unpack
+from hipfind.client.tensors import Place, check_fit, view
 from hipfind.kernels import invoker as plain
-from hipfind.kernels.backends import open_device
-from hipfind.kernels.backends.base import Runtime
-from hipfind.kernels.errors import DeviceError, HipfindError
+from hipfind.kernels.constant_weights import PREPARED, split
 from hipfind.kernels.launch import LoadedInvoker
 
-_PLAN_FILE = "invoker.json"
 _MAX_REMEMBERED_FORMS = 16
 
 
@@ -34,15 +38,24 @@ class _Loaded(NamedTuple):
 
 
 class Invoker:
-    """Launches one problem's kernels. Get one from `Client.find` or `Invoker.load`. Threads can share it."""
+    """Launches one problem's kernels. Get one from `Client.find` or `Invoker.load`.
 
-    def __init__(self, plan: plain.Invoker, fetch_code: Callable[[str], bytes]) -> None:
-        self._plan = plan
-        self._fetch_code = fetch_code
+    Threads can share it, and it can be copied and pickled.
+    """
+
+    def __init__(self, plan: plain.Invoker, fetch_code: FetchCode, provenance: Provenance | None = None) -> None:
+        self.plan = plan
+        self.fetch_code = fetch_code
+        self._provenance = provenance or Provenance()
         self._count = len(plan.tensors)
         self._pick = itemgetter(*plan.tensors) if self._count > 1 else lambda given: [given[min(plan.tensors)]]
-        self._alignment_bytes = math.lcm(*(slot.alignment_bytes for slot in plan.tensors.values()))
+        self._outputs = [index for index, slot in enumerate(plan.tensors.values()) if slot.access != "in"]
+        self._check_addresses = AddressChecks(plan.tensors).check
         self._workspace_bytes = plan.workspace_bytes
+        self._renew()
+        renew_in_children(self)
+
+    def _renew(self) -> None:
         self._lock = threading.Lock()
         self._loaded: dict[Place, _Loaded] = {}
         self._checked_forms: list[tuple[TorchForm, _Loaded]] = []
@@ -50,12 +63,26 @@ class Invoker:
     @property
     def tensors(self) -> Mapping[str, plain.TensorSlot]:
         """By name, what a call must pass: lengths, strides, dtype, access and alignment_bytes."""
-        return self._plan.tensors
+        return self.plan.tensors
 
     @property
     def scalars(self) -> Mapping[str, float]:
         """The numbers that a call may pass, with their defaults."""
-        return self._plan.scalars
+        return self.plan.scalars
+
+    @property
+    def network_config(self) -> str | None:
+        """The problem that it computes. This, `solver` and `release` are None for a file that does not say."""
+        return self._provenance.network_config
+
+    @property
+    def solver(self) -> str | None:
+        return self._provenance.solver
+
+    @property
+    def release(self) -> str | None:
+        """The version of hipfind whose client received it."""
+        return self._provenance.release
 
     def __call__(self, *, stream: int | None = None, **arguments: Any) -> None:
         """Queues the launches and returns. The tensors and any scalars are given by name.
@@ -68,20 +95,21 @@ class Invoker:
             raise TensorError(f"{missing.args[0]} is missing: this invoker takes {self._signature()}") from None
         scalars = self._scalars(arguments) if len(arguments) > self._count else None
 
-        for (fits, address_of, stream_now), loaded in self._checked_forms:  # noqa: B007
+        for (fits, address_of, stream_now, mark), loaded in self._checked_forms:  # noqa: B007
             if fits(*tensors):
                 addresses, current = list(map(address_of, tensors)), stream_now()
                 break
         else:
-            current = current_stream(tensors[0])
+            current, mark = current_stream(tensors[0]), mark_written
             loaded, addresses, _keep_alive = self._inspect(tensors, current if stream is None else stream)
             if form := torch_form(tensors):
                 self._checked_forms = [(form, loaded), *self._checked_forms[: _MAX_REMEMBERED_FORMS - 1]]
-        if math.gcd(*addresses) % self._alignment_bytes or len({0, *addresses}) <= self._count:
-            self._check_addresses(addresses)
+        self._check_addresses(addresses)
         if stream is None:
             stream = current
 
+        for index in self._outputs:
+            mark(tensors[index])
         with self._lock:
             workspace = 0
             if size_bytes := self._workspace_bytes:
@@ -89,36 +117,62 @@ class Invoker:
                 workspace = borrowed[0] if borrowed else loaded.workspaces.address(stream)
             loaded.launch.run(addresses, workspace, scalars, stream)
 
+    def prepare(self, *, stream: int | None = None, **weights: Any) -> Callable[..., None]:
+        """Does now the launches that depend only on the weights, such as packing them, so that later calls need not.
+
+        The result is called like the invoker, without the tensors given here. If they change, prepare again.
+        """
+        if unknown := weights.keys() - self.tensors.keys():
+            raise TensorError(f"{min(unknown)} is not a tensor of this invoker, which takes {self._signature()}")
+        invoker = self
+        views = {name: view(name, tensor, stream or current_stream(tensor)) for name, tensor in weights.items()}
+        for name, given in views.items():
+            check_fit(name, given, self.tensors[name], self.plan.backend)
+        if parts := split(self.plan):
+            first, invoker = (Invoker(part, self.fetch_code, self._provenance) for part in parts)
+            needed = [name for name in first.tensors if name != PREPARED]
+            if missing := [name for name in needed if name not in weights]:
+                raise TensorError(f"{missing[0]} is missing: this invoker prepares {', '.join(needed)}")
+            like, place = weights[needed[0]], views[needed[0]].place
+            (size_bytes,) = first.tensors[PREPARED].lengths
+            weights[PREPARED] = new_bytes(size_bytes, like, place, runtime_for(self.plan, place))
+            first(stream=stream, **{name: weights[name] for name in first.tensors})
+
+        def run(**arguments: Any) -> None:
+            if not weights.keys().isdisjoint(arguments):
+                raise TensorError(
+                    f"{min(weights.keys() & arguments)} was given to prepare, so a call must leave it out"
+                )
+            invoker(**arguments, **weights)
+
+        return run
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the invoker and its code objects to one file, which runs without a service or a compiler."""
-        packed = io.BytesIO()
-        with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
-            archive.writestr(_PLAN_FILE, self._plan.model_dump_json(indent=1))
-            for code_id in self._plan.code_ids:
-                archive.writestr(code_id, self._fetch_code(code_id))
-        Path(path).write_bytes(packed.getvalue())
+        Path(path).write_bytes(pack(self.plan, self.fetch_code, self._provenance))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Invoker:
         """Reads what `save` wrote. The file holds machine code: load only those you would trust as a program."""
-        try:
-            with zipfile.ZipFile(path) as archive:
-                plan = plain.Invoker.model_validate_json(archive.read(_PLAN_FILE))
-                codes = {code_id: archive.read(code_id) for code_id in plan.code_ids}
-        except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, EOFError, NotImplementedError) as error:
-            raise HipfindError(f"{path} is damaged, or is not an invoker that this version reads: {error}") from error
-        return cls(plan, codes.__getitem__)
+        return cls(*unpack(Path(path).read_bytes(), path))
+
+    def __getstate__(self) -> bytes:
+        return pack(self.plan, self.fetch_code, self._provenance)
+
+    def __setstate__(self, packed: bytes) -> None:
+        Invoker.__init__(self, *unpack(packed, "the pickled invoker"))
 
     def __repr__(self) -> str:
-        return f"<Invoker({self._signature()}) for {self._plan.arch}>"
+        source = f": {self.solver} on {self.network_config}" if self.solver else ""
+        return f"<Invoker({self._signature()}) for {self.plan.arch}{source}>"
 
     def _signature(self) -> str:
         return ", ".join([*self.tensors, *(f"{name}={default:g}" for name, default in self.scalars.items())])
 
     def _scalars(self, arguments: Mapping[str, Any]) -> dict[str, float]:
         scalars = {}
-        for name in arguments.keys() - self._plan.tensors.keys():
-            if name not in self._plan.scalars:
+        for name in arguments.keys() - self.plan.tensors.keys():
+            if name not in self.plan.scalars:
                 raise TensorError(f"{name} is not an argument: this invoker takes {self._signature()}")
             try:
                 scalars[name] = float(arguments[name])
@@ -129,40 +183,17 @@ class Invoker:
     def _inspect(self, tensors: Sequence[Any], stream: int) -> tuple[_Loaded, list[int], object]:
         views = {name: view(name, tensor, stream) for name, tensor in zip(self.tensors, tensors, strict=True)}
         for name, given in views.items():
-            check_fit(name, given, self.tensors[name], self._plan.backend)
+            check_fit(name, given, self.tensors[name], self.plan.backend)
         places = {given.place for given in views.values()}
         if len(places) > 1:
             where = ", ".join(f"{name} is on {given.place}" for name, given in views.items())
             raise TensorError(f"the tensors must be on one device, but {where}")
         return self._load(places.pop()), [given.address for given in views.values()], views
 
-    def _check_addresses(self, addresses: list[int]) -> None:
-        """Needed only if they are not all distinct, other than 0 and aligned as the strictest must be."""
-        for (name, slot), address in zip(self.tensors.items(), addresses, strict=True):
-            if not address:
-                raise TensorError(f"{name} has no memory")
-            if address % (needed := slot.alignment_bytes):
-                raise TensorError(f"{name} must be aligned to {needed} bytes, but it starts at {address:#x}")
-            if slot.access != "in" and addresses.count(address) > 1:
-                raise TensorError(f"{name} is an output, so no other argument may share its memory")
-
     def _load(self, place: Place) -> _Loaded:
         with self._lock:
             if place not in self._loaded:
-                arch = self._plan.arch
-                runtime = _runtime(arch.replace("-", ":") if place == CPU else str(place))
-                if runtime.target.arch != arch:
-                    raise DeviceError(f"this invoker was built for {arch}, but {place} is a {runtime.target.arch}")
-                modules = {code_id: _module(runtime, self._fetch_code(code_id)) for code_id in self._plan.code_ids}
-                launch = LoadedInvoker(runtime, self._plan, modules)
-                self._loaded[place] = _Loaded(place, launch, OwnWorkspaces(runtime, self._plan.workspace_bytes))
+                runtime = runtime_for(self.plan, place)
+                workspaces = OwnWorkspaces(runtime, self.plan.workspace_bytes)
+                self._loaded[place] = _Loaded(place, load(self.plan, self.fetch_code, runtime), workspaces)
             return self._loaded[place]
-
-
-_runtime = cache(open_device)
-
-
-@cache
-def _module(runtime: Runtime, code: bytes) -> object:
-    """Never unloaded: invokers share modules, and a captured graph may outlive its invoker."""
-    return runtime.load(code)

@@ -46,6 +46,8 @@ def is_from(library: str, kind: str, tensor: object) -> bool:
 
 def view(name: str, tensor: Any, stream: int) -> View:
     """A DLPack producer is asked to have the tensor ready on `stream`."""
+    if isinstance(tensor, View):
+        return tensor
     if is_from("torch", "Tensor", tensor):
         return _torch_view(name, tensor)
     if isinstance(tensor, np.ndarray):
@@ -68,17 +70,22 @@ def _torch_view(name: str, tensor: Any) -> View:
     torch = sys.modules["torch"]
     if tensor.layout != torch.strided:
         raise TensorError(f"{name} must be a dense tensor, not {tensor.layout}")
-    backend = "hip" if tensor.is_cuda and torch.version.hip else tensor.device.type
     type_name = str(tensor.dtype).removeprefix("torch.")
-    place = Place(backend, tensor.device.index or 0)
-    return View(tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), type_name, place)
+    return View(tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), type_name, torch_place(tensor.device))
+
+
+def torch_place(device: Any) -> Place:
+    """PyTorch calls an AMD GPU `cuda` too."""
+    is_amd = device.type == "cuda" and sys.modules["torch"].version.hip
+    return Place("hip" if is_amd else device.type, device.index or 0)
 
 
 def check_fit(name: str, given: View, slot: TensorSlot, backend: str) -> None:
     """Checks all but the address. Axes of length 1 may be left out or added, and their strides mean nothing."""
     if given.place.backend != backend:
         raise TensorError(f"{name} is on {given.place}, but this invoker runs on a {backend} device")
-    if given.type_name != slot.dtype.numpy.name:
+    # Only indices have 64 bits. They are never negative, and PyTorch's are signed.
+    if given.type_name != slot.dtype.numpy.name and {given.type_name, slot.dtype.numpy.name} != {"int64", "uint64"}:
         raise TensorError(f"{name} must have the type {slot.dtype.numpy.name}, not {given.type_name}")
     if given.lengths != slot.lengths and (
         len(given.lengths) == len(slot.lengths)

@@ -33,6 +33,9 @@ _FLAGS = ["-std=c++20", "-O1", "-fPIC", "-shared", "-pipe", "-s", "-w", "-fvisib
 _FLAGS += ["-fno-exceptions", "-fno-math-errno", "-fno-gnu-unique", "-finline-small-functions", "-nodefaultlibs"]
 _STACK_BYTES = 128 * 1024 + 320  # not a power of two, so that the fibers' stack tops fall in different cache sets
 _LAUNCH_LOCK = threading.Lock()  # a library keeps the running thread's indices in static variables
+os.register_at_fork(
+    before=_LAUNCH_LOCK.acquire, after_in_parent=_LAUNCH_LOCK.release, after_in_child=_LAUNCH_LOCK.release
+)
 
 
 def _compiler() -> list[str]:

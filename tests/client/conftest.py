@@ -7,7 +7,7 @@ import pytest
 from hipfind.client import Invoker
 from hipfind.kernels.build import BuildParams, Program
 from hipfind.kernels.dtypes import DType
-from hipfind.kernels.invoker import ScalarArg
+from hipfind.kernels.invoker import ScalarArg, WorkspacePart
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.plan import Plan, Step, Workspace, integers, tensor_arg
 from support.solver_checks import finder
@@ -33,11 +33,12 @@ def row_sums(tmp_path_factory):
             y[threadIdx.x] = hf::convert<T>(alpha * sums[threadIdx.x]);
         }""")
 
-    def make(dtype=DType.FP32):
+    def make(dtype=DType.FP32, prepares=False):
         program, workspace = Program(file, BuildParams(T=dtype)), Workspace()
         sums, alpha = workspace.take(16), ScalarArg(dtype=DType.FP32, scalar="alpha")
+        part = WorkspacePart(workspace_offset=0, size_bytes=16) if prepares else None
         steps = [
-            Step(program, "add", (1,), 4, [tensor_arg("x"), sums, integers(DType.INT32, 8)]),
+            Step(program, "add", (1,), 4, [tensor_arg("x"), sums, integers(DType.INT32, 8)], prepares=part),
             Step(program, "scale", (1,), 4, [sums, tensor_arg("y"), alpha]),
         ]
         plan = Plan(steps, workspace.size_bytes)

@@ -1,6 +1,9 @@
 """The client against a real service."""
 
+import multiprocessing
 import socket
+import threading
+from importlib.metadata import version
 
 import httpx
 import numpy as np
@@ -66,3 +69,38 @@ def test_a_service_that_is_not_there_is_named():
         address = "{}:{}".format(*unused.getsockname())
         with Client(address) as client, pytest.raises(ServiceError, match=f"no answer .*{address}"):
             client.find(line(8))
+
+
+def test_a_saved_invoker_says_where_it_is_from(client, tmp_path):
+    found = client.find(line(8))
+    found.invoker.save(tmp_path / "saved")
+    loaded = Invoker.load(tmp_path / "saved")
+    assert (loaded.network_config, loaded.solver) == (found.network_config, found.winner.solver)
+    assert loaded.release == version("hipfind")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_forked_children_get_their_own_answers_beside_a_calling_thread(client):
+    widths, done = (8, 12, 16), threading.Event()
+    invoker = [client.find(line(width)).invoker for width in widths][0]  # noqa: RUF015
+
+    def call():
+        while not done.is_set():
+            sums(invoker, 8)
+
+    def child(width):
+        assert sums(invoker, 8) == [8] * 4
+        for _ in range(10):
+            assert sums(client.find(line(width)).invoker, width) == [width] * 4
+
+    children = [multiprocessing.get_context("fork").Process(target=child, args=(each,), daemon=True) for each in widths]
+    caller = threading.Thread(target=call)
+    caller.start()
+    with client._fetching:  # as if another thread were fetching code
+        for each in children:
+            each.start()
+    done.set()
+    caller.join()
+    for each in children:
+        each.join(60)
+    assert [each.exitcode for each in children] == [0, 0, 0]

@@ -1,15 +1,20 @@
 """An invoker runs on each kind of tensor, refuses any that it was not built for, and works from a file."""
 
+import copy
+import pickle
 import subprocess
 import sys
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from hipfind.client import HipfindError, Invoker, TensorError
+from hipfind.client.addresses import AddressChecks
 from hipfind.client.frameworks import torch_form
 from hipfind.kernels.dtypes import DType
+from hipfind.kernels.invoker import TensorSlot
 
 SUMS = [28, 92, 156, 220]
 
@@ -133,10 +138,83 @@ print(y)
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=bare) == b"[8. 8. 8. 8.]\n"
 
 
-@pytest.mark.parametrize("damage", [lambda data: data[:-40], lambda data: data[:900] + bytes(8) + data[908:]])
-def test_a_damaged_file_is_refused(row_sums, tmp_path, damage):
+def test_a_damaged_file_is_refused_wherever_the_damage_is(row_sums, tmp_path):
     path = tmp_path / "sums.invoker"
     row_sums().save(path)
-    path.write_bytes(damage(path.read_bytes()))
-    with pytest.raises(HipfindError, match="is damaged"):
-        Invoker.load(path)
+    data, plan, refused = path.read_bytes(), row_sums().plan, 0
+    places = [*range(0, len(data) - 300, 61), *range(len(data) - 300, len(data))]
+    for damaged in [data[:-40], b"", *(data[:at] + bytes([data[at] ^ 0xFF]) + data[at + 1 :] for at in places)]:
+        path.write_bytes(damaged)
+        try:
+            assert Invoker.load(path).plan == plan  # a byte that means nothing, such as a date's
+        except HipfindError as error:
+            refused += "is damaged" in str(error)
+    assert refused > len(places) / 2
+
+
+def test_a_file_of_the_first_release_says_nothing_of_its_source(row_sums, tmp_path):
+    invoker, y = row_sums(), np.zeros(4, np.float32)
+    with zipfile.ZipFile(tmp_path / "old", "w") as archive:
+        archive.writestr("invoker.json", invoker.plan.model_dump_json(exclude_none=True))
+        archive.writestr(invoker.plan.code_ids[0], invoker.fetch_code(invoker.plan.code_ids[0]))
+    old = Invoker.load(tmp_path / "old")
+    old(x=make_x(), y=y)
+    assert (y.tolist(), old.solver, old.network_config, old.release) == (SUMS, None, None, None)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda invoker: pickle.loads(pickle.dumps(invoker))])
+def test_a_used_invoker_can_be_copied_and_pickled(row_sums, duplicate):
+    invoker, y = row_sums(), np.zeros(4, np.float32)
+    invoker(x=make_x(), y=y, alpha=2)
+    duplicate(invoker)(x=make_x(), y=y)
+    assert y.tolist() == SUMS
+
+
+@pytest.mark.parametrize("start", [4, 28])
+def test_an_output_that_partly_overlaps_an_input_is_refused(row_sums, start):
+    memory = np.arange(64, dtype=np.float32)
+    with pytest.raises(TensorError, match=r"y is an output.*but x does"):
+        row_sums()(x=memory[:32].reshape(4, 8), y=memory[start : start + 4])
+    row_sums()(x=memory[:32].reshape(4, 8), y=memory[32:36])
+    assert memory[32:36].tolist() == SUMS
+
+
+def test_slices_that_interleave_without_sharing_an_element_are_taken():
+    half = TensorSlot(lengths=(4, 8), strides=(16, 1), dtype=DType.FP32, access="in", alignment_bytes=4)
+    check = AddressChecks({"x": half, "y": half.model_copy(update={"access": "out"})}).check
+    check([4096, 4096 + 32])
+    with pytest.raises(TensorError, match="share its memory"):
+        check([4096, 4096 + 28])
+
+
+def test_autograd_hears_of_a_write_to_a_pytorch_output(row_sums, torch):
+    invoker, x, y = row_sums(), torch.ones(4, 8), torch.zeros(4)
+    for given in (x, x, x.numpy()):  # a first call, a repeat, and a mix of libraries
+        loss = (torch.ones(4, requires_grad=True) * y).sum()
+        invoker(x=given, y=y)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+    assert x._version == 0
+    with torch.inference_mode():
+        invoker(x=x, y=torch.zeros(4))
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_prepared_launches_run_once(row_sums, torch, library):
+    x, y = make_x(), np.zeros(4, np.float32)
+    wrap = torch.from_numpy if library == "torch" else np.asarray
+    invoker = row_sums(prepares=True)
+    run = invoker.prepare(x=wrap(x))
+    x[:] = 0
+    run(y=wrap(y), alpha=2)
+    assert y.tolist() == [2 * total for total in SUMS]
+    with pytest.raises(TensorError, match="x was given to prepare"):
+        run(x=x, y=y)
+    with pytest.raises(TensorError, match="x is missing"):
+        invoker.prepare()
+
+
+def test_an_invoker_with_nothing_to_prepare_only_keeps_the_weights(row_sums):
+    y = np.zeros(4, np.float32)
+    row_sums().prepare(x=make_x())(y=y)
+    assert y.tolist() == SUMS

@@ -1,0 +1,32 @@
+"""Loading an invoker's code on the device where the caller's tensors are."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from hipfind.client.saved import FetchCode
+from hipfind.client.tensors import CPU, Place
+from hipfind.kernels import invoker as plain
+from hipfind.kernels.backends import open_device
+from hipfind.kernels.backends.base import Runtime
+from hipfind.kernels.errors import DeviceError
+from hipfind.kernels.launch import LoadedInvoker
+
+open_runtime = cache(open_device)
+
+
+def runtime_for(plan: plain.Invoker, place: Place) -> Runtime:
+    runtime = open_runtime(plan.arch.replace("-", ":") if place == CPU else str(place))
+    if runtime.target.arch != plan.arch:
+        raise DeviceError(f"this invoker was built for {plan.arch}, but {place} is a {runtime.target.arch}")
+    return runtime
+
+
+def load(plan: plain.Invoker, fetch_code: FetchCode, runtime: Runtime) -> LoadedInvoker:
+    return LoadedInvoker(runtime, plan, {code_id: _module(runtime, fetch_code(code_id)) for code_id in plan.code_ids})
+
+
+@cache
+def _module(runtime: Runtime, code: bytes) -> object:
+    """Never unloaded: invokers share modules, and a captured graph may outlive its invoker."""
+    return runtime.load(code)
