@@ -1,11 +1,11 @@
 """AMD's real compiler builds every solver's default config for every target, and the code objects are as meant."""
 
-import subprocess
 from math import prod
 from unittest.mock import ANY
 
 import pytest
 
+from amdcode.listing import disassemble
 from hipfind.kernels.build import BuildParams, Program
 from hipfind.kernels.device import AMD_ARCHS
 from hipfind.kernels.dtypes import DType
@@ -14,7 +14,7 @@ from hipfind.kernels.invoker import ConstantArg, ScalarArg
 from hipfind.kernels.resources import amd_metadata, read_resources
 from hipfind.solvers.find.messages import VERIFY_PROGRAM
 from hipfind.solvers.registry import all_solvers
-from support.rocm import amd_device, build, default_candidate, llvm_tool
+from support.rocm import amd_device, build, default_candidate
 
 
 def kind_and_size(arg):
@@ -24,10 +24,6 @@ def kind_and_size(arg):
         values = getattr(arg, "value", 0)
         return "by_value", arg.dtype.size * (len(values) if isinstance(values, tuple) else 1)
     return "global_buffer", 8
-
-
-def disassembly(code):
-    return subprocess.run([llvm_tool("llvm-objdump"), "-d", "-"], input=code, capture_output=True, check=True).stdout
 
 
 @pytest.mark.parametrize("solver", all_solvers(), ids=lambda solver: solver.id)
@@ -50,8 +46,8 @@ def test_the_default_config_builds_fits_and_does_not_spill(arch, solver):
 
     meant = [code_id for code_id, program in programs.items() if '"matrix.h"' in program.source(device.target)]
     if meant and problem.dtype.size == 2:
-        mnemonic = b"v_mfma_f32" if arch.startswith("gfx9") else b"v_wmma_f32"
-        assert any(mnemonic in disassembly(codes[code_id]) for code_id in meant), "it has no matrix instruction"
+        mnemonic = "v_mfma_f32" if arch.startswith("gfx9") else "v_wmma_f32"
+        assert any(mnemonic in disassemble(codes[code_id]) for code_id in meant), "it has no matrix instruction"
 
 
 @pytest.mark.parametrize("arch", [*AMD_ARCHS, "gfx1030"])

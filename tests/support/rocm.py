@@ -1,19 +1,8 @@
 """Building every solver for AMD's targets, with ROCm but without a GPU."""
 
-import ctypes
-import os
-import shutil
-import subprocess
-import tempfile
-from functools import cache
 from importlib.util import find_spec
-from pathlib import Path
-from unittest.mock import patch
 
-from hipfind.kernels.backends.hip import OPTIONS
-from hipfind.kernels.cache import CodeCache
-from hipfind.kernels.compiler import Compiler
-from hipfind.kernels.device import Device, amd_target
+from amdcode import building
 from hipfind.solvers.find import Candidate, FindOptions
 from hipfind.solvers.find.candidates import candidate
 from hipfind.solvers.parse import parse_problems
@@ -37,19 +26,27 @@ LAYERS = (
 )
 
 
+def required(find, *args):
+    """What a function of the AMD tools finds. Where it finds nothing, the test skips with its reason."""
+    try:
+        return find(*args)
+    except building.MissingToolError as error:
+        return require(None, str(error))
+
+
 def rocm_folder():
     require(find_spec("hip"), "needs the hip-python package, which exists for x86-64 Linux only")
-    folder = Path(os.environ.get("TEST_ROCM_PATH") or os.environ.get("ROCM_PATH") or "/opt/rocm")
-    require((folder / "lib/libhiprtc.so").exists(), f"needs ROCm, which is not in {folder}: see CONTRIBUTING.md")
-    return folder
+    return required(building.rocm_folder)
 
 
-def llvm_tool(name):
-    return require(shutil.which(f"{name}-22"), f"needs {name}-22: see CONTRIBUTING.md")
+def amd_device(arch, clang=False):
+    rocm_folder()
+    required(building.llvm_tool, "llvm-objdump")
+    return building.described_device(arch, clang)
 
 
-def amd_device(arch):
-    return Device(amd_target(arch), 304, "test", 2**37, 2**22, "none", f"{rocm_folder()} {OPTIONS}")
+def build(program, device):
+    return required(building.build, program, device)
 
 
 def default_candidate(solver, device):
@@ -61,35 +58,3 @@ def default_candidate(solver, device):
                     if isinstance(chosen := candidate(problem, device, solver, config, FindOptions()), Candidate):
                         return problem, chosen
     raise AssertionError(f"{solver.id} takes no layer and no example on {device.target.arch}")
-
-
-def build(program, device):
-    """ROCm 6.3's hiprtc does not know gfx950, so clang builds for it, with hiprtc's own prelude and options."""
-    if device.target.arch == "gfx950":
-        return _build_with_clang(program, device)
-    with patch.dict(os.environ, LD_LIBRARY_PATH=str(rocm_folder() / "lib")):
-        return _compiler(device).submit(program).result().code
-
-
-@cache
-def _compiler(device):
-    return Compiler(device, jobs=1)
-
-
-def _build_with_clang(program, device):
-    if code := CodeCache().get(program.code_id(device)):
-        return code
-    builtins = ctypes.CDLL(rocm_folder() / "lib/libhiprtc-builtins.so")
-    size = ctypes.c_uint32.in_dll(builtins, "__hipRTC_header_size").value
-    prelude = (ctypes.c_char * size).in_dll(builtins, "__hipRTC_header").raw.rstrip(b"\0")
-    with tempfile.TemporaryDirectory() as folder:
-        source, output = Path(folder, "kernel.hip"), Path(folder, "kernel.co")
-        source.write_bytes(prelude + b"\n" + program.source(device.target).encode())
-        command = [llvm_tool("clang"), f"--offload-arch={device.target.arch}", *OPTIONS, source, "-o", output]
-        command += ["--offload-device-only", "--no-gpu-bundle-output", "-nogpuinc", "-D__HIPCC_RTC__"]
-        command += ["-D__AMDGCN_WAVEFRONT_SIZE=64", f"--rocm-device-lib-path={rocm_folder()}/lib/amdgcn/bitcode"]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
-        assert done.returncode == 0, done.stderr
-        code = output.read_bytes()
-    CodeCache().put(program.code_id(device), code)
-    return code

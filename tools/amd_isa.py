@@ -1,0 +1,105 @@
+"""Prints counts from the AMD machine code of what a plain find tries first. It needs no GPU, and times nothing.
+
+Counts are for one pass of the hot loop. A kernel that has none is counted whole, and shows `all` in the column `in`.
+
+  v/a       vector registers, and further accumulators    scr, spill  scratch bytes, and spilled registers
+  lds       KiB per block                                 occ         waves per SIMD that fit
+  mat, fma  matrix instructions, vector multiply-adds     valu, acc   other vector instructions, accumulator moves
+  ldsR, ldsW, ld, st   LDS and global accesses, as count x bytes
+  kind      the loads' families: g(lobal), b(uffer), f(lat)
+  skip      branches round a load
+  early     waits for a load that no matrix instruction has followed (with `all`: trips to memory in series)
+  cover     the fewest matrix instructions between a load and its wait
+  ldsw      as `early`, for LDS reads
+  bank      LDS cycles over conflict-free cycles (gfx9 only, and only where the addresses can be told)
+  cap       per cent of the matrix peak that those cycles leave possible
+
+These are always over the whole kernel:
+
+  stw       stores that wait for the store before (gfx9)  bperm, dpp  shuffles through LDS, and by DPP
+  nan       tests for NaN, as in software bf16 rounding   l2          write-backs of the whole L2
+"""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import sys
+from pathlib import Path
+
+from amdcode.building import MAIN_ARCHS, build, described_device
+from amdcode.isa.choices import LAYERS, first_choice
+from amdcode.isa.counts import Counts, count
+from amdcode.listing import Kind, disassemble
+from hipfind.kernels.errors import HipfindError
+
+_KINDS = {"mat": Kind.MATRIX, "fma": Kind.MULTIPLY_ADD, "valu": Kind.OTHER_VECTOR, "acc": Kind.ACCUMULATOR_MOVE}
+_ACCESSES = {"ldsR": Kind.LDS_READ, "ldsW": Kind.LDS_WRITE, "ld": Kind.LOAD, "st": Kind.STORE}
+
+
+def columns(counts: Counts) -> dict[str, object]:
+    def sizes(kind: Kind) -> str:
+        return "+".join(f"{n}x{size}" for size, n in sorted(counts.access_bytes[kind].items(), reverse=True)) or "0"
+
+    return {
+        "in": "loop" if counts.is_loop else "all",
+        "v/a": f"{counts.registers - counts.accumulators}/{counts.accumulators}",
+        "scr": counts.scratch_bytes,
+        "spill": counts.spilled_registers,
+        "lds": round(counts.lds_bytes / 1024),
+        "occ": round(counts.waves_per_simd, 1),
+        **{title: counts.kinds[kind] for title, kind in _KINDS.items()},
+        **{title: sizes(kind) for title, kind in _ACCESSES.items()},
+        "kind": "".join(sorted({name[0] for name in counts.names if "_load" in name} & set("gbf"))) or None,
+        "skip": counts.guarded_loads,
+        "early": counts.early_waits,
+        "cover": counts.cover,
+        "ldsw": counts.early_lds_waits,
+        "bank": counts.bank_factor and round(counts.bank_factor, 2),
+        "cap": counts.lds_cap and round(100 * counts.lds_cap),
+        "stw": counts.serial_stores,
+        "bperm": counts.anywhere(Kind.LDS_SHUFFLE.value),
+        "dpp": counts.anywhere(r"_dpp$"),
+        "nan": counts.anywhere(r"v_cmp_[ou]_f32"),
+        "l2": counts.anywhere(r"buffer_wbl2"),
+    }
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("layers", nargs="*", help=f"problems in any spelling, or some of {', '.join(LAYERS)}")
+    parser.add_argument("--arch", default="gfx942", help=f"one or more of {','.join(MAIN_ARCHS)} and so on")
+    parser.add_argument("--solver", help="take this solver's first choice")
+    parser.add_argument("--set", default="", help="config values to change, such as waves=8,waves_n=2; not checked")
+    parser.add_argument("--every-launch", action="store_true", help="not only the main one")
+    parser.add_argument("--clang", action="store_true", help="build with clang 22 and not with hiprtc")
+    parser.add_argument("--keep", type=Path, help="a folder for the disassemblies")
+    return parser.parse_args()
+
+
+def main() -> None:
+    given = _arguments()
+    changes = {name: int(value) for name, value in (pair.split("=") for pair in given.set.split(",") if pair)}
+    rows = []
+    for arch, (number, layer) in itertools.product(given.arch.split(","), enumerate(given.layers or LAYERS, 1)):
+        device, label = described_device(arch, given.clang), layer if layer in LAYERS else f"problem{number}"
+        choice = first_choice(layer, device, given.solver, changes)
+        for step in choice.steps if given.every_launch else [choice.main_step]:
+            code = build(step.program, device)
+            if given.keep:
+                given.keep.mkdir(parents=True, exist_ok=True)
+                (given.keep / f"{label}.{step.kernel}.{arch}.s").write_text(disassemble(code, step.kernel))
+            config = f"{choice.solver}:{','.join(map(str, choice.config.values()))}"
+            counted = columns(count(step, code, device.target))
+            rows.append({"layer": label, "arch": arch, **counted, "kernel": step.kernel, "config": config})
+    table = [list(rows[0]), *(["-" if cell is None else str(cell) for cell in row.values()] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for line in table:
+        print(" ".join(map(str.ljust, line, widths)).rstrip())
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except HipfindError as error:
+        sys.exit(str(error))

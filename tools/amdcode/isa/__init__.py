@@ -1,0 +1,1 @@
+"""Counts read from a disassembly. None of them is a timing."""

@@ -1,0 +1,156 @@
+"""The LDS address of each lane, found by following gfx9's integer arithmetic for the first wave of the first block."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from amdcode.listing import Instruction, Kind, registers
+
+Lanes = NDArray[np.int64]
+_ZERO = np.zeros(64, np.int64)
+
+
+def _signed(value: Any, bits: Any = 32) -> Any:
+    return (_low(value, bits) ^ 1 << bits - 1) - (1 << bits - 1)
+
+
+def _low(value: Any, bits: Any) -> Any:
+    return value & (1 << bits) - 1
+
+
+def _lanes_below(mask: Lanes, first: int) -> Lanes:
+    """For each lane, how many bits of a 32-lane mask that starts at lane `first` belong to lower lanes."""
+    return np.array([_low(int(mask[lane]), max(lane - first, 0)).bit_count() for lane in range(64)])
+
+
+_RULES: dict[str, Callable[..., Any]] = {
+    r"mov_b32|accvgpr_\w+": lambda a: a,
+    r"movk_i32": lambda a: _signed(a, 16),
+    r"readfirstlane_b32": lambda a: _ZERO + a[0],
+    r"mbcnt_lo_u32_b32": lambda a, b: _lanes_below(a, 0) + b,
+    r"mbcnt_hi_u32_b32": lambda a, b: _lanes_below(a, 32) + b,
+    r"not_b32": lambda a: ~a,
+    r"add_[ui]\d\d": lambda a, b: a + b,
+    r"sub_[ui]\d\d": lambda a, b: a - b,
+    r"subrev_u\d\d": lambda a, b: b - a,
+    r"and_b32": lambda a, b: a & b,
+    r"andn2_b32": lambda a, b: a & ~b,
+    r"or_b32": lambda a, b: a | b,
+    r"xor_b32": lambda a, b: a ^ b,
+    r"lshlrev_b(16|32)": lambda a, b: b << (a & 31),
+    r"lshrrev_b32": lambda a, b: b >> (a & 31),
+    r"lshrrev_b16": lambda a, b: _low(b, 16) >> (a & 15),
+    r"ashrrev_i32": lambda a, b: _signed(b) >> (a & 31),
+    r"ashrrev_i16": lambda a, b: _signed(b, 16) >> (a & 15),
+    r"lshl_b32": lambda a, b: a << (b & 31),
+    r"lshr_b32": lambda a, b: a >> (b & 31),
+    r"ashr_i32": lambda a, b: _signed(a) >> (b & 31),
+    r"mul_i32|mul_lo_u\d\d": lambda a, b: a * b,
+    r"mul_u32_u24": lambda a, b: _low(a, 24) * _low(b, 24),
+    r"mul_i32_i24": lambda a, b: _signed(a, 24) * _signed(b, 24),
+    r"mul_hi_u32": lambda a, b: _low(a * b >> 32, 32),
+    r"mul_hi_u32_u24": lambda a, b: _low(a, 24) * _low(b, 24) >> 32,
+    r"mul_hi_i32": lambda a, b: _signed(a) * _signed(b) >> 32,
+    r"min_u32": np.minimum,
+    r"max_u32": np.maximum,
+    r"min_i32": lambda a, b: np.minimum(_signed(a), _signed(b)),
+    r"max_i32": lambda a, b: np.maximum(_signed(a), _signed(b)),
+    r"add3_u32": lambda a, b, c: a + b + c,
+    r"or3_b32": lambda a, b, c: a | b | c,
+    r"xad_u32": lambda a, b, c: (a ^ b) + c,
+    r"and_or_b32": lambda a, b, c: a & b | c,
+    r"lshl_or_b32": lambda a, b, c: a << (b & 31) | c,
+    r"lshl_add_u32": lambda a, b, c: (a << (b & 31)) + c,
+    r"add_lshl_u32": lambda a, b, c: a + b << (c & 31),
+    r"mad_u32_u24": lambda a, b, c: _low(a, 24) * _low(b, 24) + c,
+    r"mad_i32_i24": lambda a, b, c: _signed(a, 24) * _signed(b, 24) + c,
+    r"mad_(legacy_)?u16|mad_[ui]64_[ui]32": lambda a, b, c: a * b + c,
+    r"bfe_u32": lambda a, b, c=None: _low(a >> (b & 31), b >> 16 & 127 if c is None else c & 31),
+    r"bfe_i32": lambda a, b, c=None: _signed(a >> (b & 31), np.maximum(b >> 16 & 127 if c is None else c & 31, 1)),
+    r"bfi_b32": lambda a, b, c: a & b | ~a & c,
+    r"cndmask_b32": lambda a, b, c: np.where(c, b, a),
+    r"cmp_eq_[ui]32": lambda a, b: (a == b) * 1,
+    r"cmp_ne_[ui]32": lambda a, b: (a != b) * 1,
+    r"cmp_gt_u32": lambda a, b: (a > b) * 1,
+    r"cmp_lt_u32": lambda a, b: (a < b) * 1,
+    r"cmp_gt_i32": lambda a, b: (_signed(a) > _signed(b)) * 1,
+    r"cmp_lt_i32": lambda a, b: (_signed(a) < _signed(b)) * 1,
+}
+"""By mnemonic, less its `v_` or `s_`. A comparison's mask is kept as a 0 or 1 in each lane."""
+
+
+def lds_addresses(whole: Sequence[Instruction]) -> dict[Instruction, Lanes]:
+    """Before their constant offsets. An access whose address depends on loaded data is left out.
+
+    An unknown scalar counts as 0, since it moves all lanes alike.
+    """
+    known: dict[str, Lanes] = {"v0": np.arange(64, dtype=np.int64)}
+    addresses = {}
+    for each in whole:
+        if each.kind in (Kind.LDS_READ, Kind.LDS_WRITE):
+            address = _value(each.operands[each.kind is Kind.LDS_READ], known)
+            if address is not None:
+                addresses[each] = address
+        if each.kind in (Kind.LDS_WRITE, Kind.STORE) or each.name.startswith(("s_cmp", "s_bitcmp")):
+            continue
+        if written := each.operands and _names(each.operands[0]):
+            result = _result(each, known)
+            for name in written:
+                known.pop(name, None)
+            if result is not None:
+                known[written[0]] = result
+    return addresses
+
+
+def _names(operand: str) -> list[str]:
+    if named := registers(operand):
+        return [f"{named[0]}{number}" for number in named[1]]
+    return ["vcc"] if operand == "vcc" else []
+
+
+def _value(operand: str, known: dict[str, Lanes]) -> Lanes | None:
+    if names := _names(operand):
+        return known.get(names[0], _ZERO if re.fullmatch(r"s\d+", operand) else None)
+    return _ZERO + _low(int(operand, 0), 32) if re.fullmatch(r"-?(0x[0-9a-f]+|\d+)", operand) else None
+
+
+@cache
+def _rule(stem: str) -> Callable[..., Any] | None:
+    return next((rule for pattern, rule in _RULES.items() if re.fullmatch(pattern, stem)), None)
+
+
+def _result(instruction: Instruction, known: dict[str, Lanes]) -> Lanes | None:
+    """The low word of what an instruction writes, or None where that cannot be told."""
+    stem, sources = re.sub(r"_(e32|e64|sdwa)$", "", instruction.name)[2:], instruction.operands[1:]
+    if stem in ("addk_i32", "mulk_i32"):
+        stem, sources = stem.replace("k", ""), [instruction.operands[0], str(_signed(int(sources[0], 0), 16))]
+    elif re.match(r"mad_[ui]64", stem):
+        sources = sources[1:]  # the first is the carry that it writes
+    values = [value for source in sources if (value := _value(source, known)) is not None]
+    if len(values) < len(sources) or instruction.flags.get("dst_sel", "DWORD") != "DWORD":
+        return None
+    for which, part, place in re.findall(r"src(\d)_sel:(BYTE|WORD)_(\d)", instruction.text):
+        bits = 8 if part == "BYTE" else 16
+        values[int(which)] = _low(values[int(which)] >> bits * int(place), bits)
+    if stem.startswith("bitop3"):
+        result = _truth_table(instruction.number("bitop3"), values)
+    elif rule := _rule(stem):
+        result = rule(*values)
+    else:
+        return None
+    return np.asarray(_low(result, 16 if stem.endswith("16") else 32))
+
+
+def _truth_table(table: int, values: list[Lanes]) -> Lanes:
+    result = _ZERO
+    for row in range(8):
+        if table >> row & 1:
+            a, b, c = (value if row >> 2 - place & 1 else ~value for place, value in enumerate(values))
+            result = result | a & b & c
+    return result
