@@ -1,6 +1,6 @@
 """From any of the three spellings (an MIOpenDriver line, a network config, a JSON object) to problems.
 
-An MIOpen find-db key is read too, as the packed, untransposed convolution that has that key.
+An MIOpen find-db key is read too, as the untransposed convolution that has that key.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from hipfind.solvers.conv.fused_driver import note_on
 from hipfind.solvers.conv.miopen_key import FIND_KEY, FindKey
 from hipfind.solvers.operations import problem_class, read_driver_line
 from hipfind.solvers.problem import Problem, ProblemError
@@ -49,6 +50,14 @@ def parse_problem(spelling: Spelling) -> Problem:
     return problems[0]
 
 
+def notes_on(spelling: Spelling) -> list[str]:
+    """What a user should know about how a spelling was read. It must be one that `parse_problems` accepts."""
+    if not isinstance(spelling, str) or " -" not in spelling or spelling.lstrip("\ufeff \t\r\n").startswith("{"):
+        return []
+    notes = (note_on(line) for line in DriverLine.read_all(spelling.lstrip("\ufeff")))
+    return list(dict.fromkeys(filter(None, notes)))
+
+
 def _from_text(text: str) -> list[Problem]:
     if len(text) > MAX_TEXT_CHARS:
         raise ProblemError(f"the problem has {len(text)} characters, and the limit is {MAX_TEXT_CHARS}")
@@ -65,7 +74,7 @@ def _from_text(text: str) -> list[Problem]:
         return [problem_class(match[1]).from_network_config(text)]
     if FIND_KEY.fullmatch(text):
         return [FindKey.read(text).problem()]
-    return read_driver_line(DriverLine.read(text))
+    return [problem for line in DriverLine.read_all(text) for problem in read_driver_line(line)]
 
 
 def _from_json(value: object) -> Problem:

@@ -35,7 +35,7 @@ def problem_row(text: str, key: FindKey) -> dict[str, Any]:
     # Building the problem takes ten times as long as writing its network config here, and a file has 200,000.
     names = _USUAL_LAYOUTS.get((len(key.filter), key.layout))
     options = _options(x[2], key.filter, y[2], key.pads, key.strides, key.dilations)
-    usual = names and key.types in _USUAL_TYPES and not (key.casts or key.bias)
+    usual = names and key.types in _USUAL_TYPES and not (key.casts or key.bias or key.suffix)
     tensors = [_tensor(*lengths, names) for lengths in (x, w, y)] if usual else [""]
     if options and all(tensors) and key.groups and x[1] % key.groups == y[1] % key.groups == 0:
         operands = f"x:{tensors[0]}:{dtype}-w:{tensors[1]}:{dtype}-y:{tensors[2]}:{dtype}"

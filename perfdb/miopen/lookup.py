@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from hipfind.perfdb.miopen.merging import Shelf, Timing, Tuning, imported_files, merged, tuning_for
 from hipfind.perfdb.miopen.names import MiopenError
-from hipfind.solvers.conv.miopen_key import FindKey, keys_of
+from hipfind.solvers.conv.miopen_key import FindKey, forms_of, keys_of
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.problem import Problem
 
@@ -34,9 +34,7 @@ def keys_to_try(problem: Problem) -> list[FindKey]:
     if not isinstance(problem, ConvProblem):
         return []
     keys = keys_of(problem)[: 1 if problem.stated_layout else None]
-    # Some tools write a layout that all three tensors share only once.
-    short = (key._replace(layout=key.layout.partition("-")[0]) for key in keys if problem.shared_layouts)
-    return list(dict.fromkeys([*keys, *short]))
+    return [form for key in keys for form in forms_of(problem, key)]
 
 
 def look_up(shelf: Shelf, keys: Sequence[FindKey]) -> list[Result]:

@@ -48,17 +48,28 @@ def _print(report: Any, with_files: bool) -> None:
     rows = (
         (
             f"{it['file']}:{it['line']}" if with_files else it["line"],
-            *(it["calls"], f"{it['share']:.1%}", it["state"], duration(it["time_us"]), it["solver"]),
+            *(
+                it["calls"],
+                "?" if it["state"] == "unsupported" else f"{it['share']:.1%}",
+                it["state"],
+                duration(it["time_us"]),
+                it["solver"],
+            ),
             it["network_config"],
         )
         for it in report["problems"]
     )
     print_table((">line", ">calls", ">share", "state", ">time", "solver", "problem"), rows)
     states = ", ".join(
-        f"{count} {state} ({report['shares'][state]:.0%} of the cost)"
-        for state, count in report["counts"].items()
-        if count
+        f"{count} {state} ({_share_of_state(report, state)})" for state, count in report["counts"].items() if count
     )
     click.echo("\n" + plain(f"{report['library']} on {report['device']}: {states}"))
     if report["note"]:
         click.echo(plain(report["note"]))
+
+
+def _share_of_state(report: Any, state: str) -> str:
+    """Nothing tells what an unsupported problem costs, so the shares are of the others alone."""
+    if state == "unsupported":
+        return "cost unknown"
+    return f"{report['shares'][state]:.0%} of the {'known ' if report['counts']['unsupported'] else ''}cost"

@@ -19,8 +19,8 @@ from hipfind.service.cli.output import plain, print_json
 def parse(file: IO[bytes], as_json: bool, target: Target) -> None:
     """Print the network config of each problem in a file.
 
-    FILE is a log or a list of problems in any spelling, or - for standard input. Lines that cannot be read are
-    reported by number, and do not stop the rest. It needs no perf db and no service.
+    FILE is a log or a list of problems in any spelling, plain or compressed, or - for standard input. Lines that
+    cannot be read are reported by number, and do not stop the rest. It needs no perf db and no service.
     """
     from hipfind.engine.parsing import spellings
     from hipfind.solvers.spelling.workload import read_workload
@@ -31,9 +31,18 @@ def parse(file: IO[bytes], as_json: bool, target: Target) -> None:
     faults = [skip for skip in workload.skipped if skip.kind != "noise"]
     if as_json:
         problems = [spellings(entry.problem) | {"calls": entry.calls} for entry in workload.entries]
-        print_json({"problems": problems, "skipped": [{"line": skip.line, "reason": skip.reason} for skip in faults]})
+        notes = [{"line": line, "note": note} for note, line in workload.notes.items()]
+        print_json(
+            {
+                "problems": problems,
+                "skipped": [{"line": skip.line, "reason": skip.reason} for skip in faults],
+                "notes": notes,
+            }
+        )
     else:
         click.echo("\n".join(entry.problem.network_config for entry in workload.entries))
+    for note, line in workload.notes.items():
+        click.echo(f"line {line}: {note}", err=True)
     for skip in faults:
         click.echo(plain(f"line {skip.line}: {skip.reason}"), err=True)
     if unlisted := workload.skipped_counts.total() - workload.skipped_counts["noise"] - len(faults):

@@ -44,7 +44,11 @@ def read_files(files: Sequence[IO[bytes]]) -> Workloads:
     counts: Counter[str] = Counter()
     rows, skipped, complaints = [], [], []
     for file in files:
-        name, workload = file_name(file), read_workload(file, Limits.max_job_problems)
+        name = file_name(file)
+        try:
+            workload = read_workload(file, Limits.max_job_problems)
+        except HipfindError as error:
+            raise HipfindError(f"{name}: {error}") from None
         rows += [{"problem": spelled(it.problem), "calls": it.calls, "line": it.line} for it in workload.entries]
         places = {entry.problem.network_config: (name, entry.line) for entry in workload.entries} | places
         skipped += [{"file": name, **skip._asdict()} for skip in workload.skipped]
@@ -54,6 +58,7 @@ def read_files(files: Sequence[IO[bytes]]) -> Workloads:
             continue
         faults = [skip for skip in workload.skipped if skip.kind != "noise"]
         complaints += [f"{name}, line {skip.line}: {skip.reason}" for skip in faults]
+        complaints += [f"{name}, line {line}: {note}" for note, line in workload.notes.items()]
         if others := workload.skipped_counts.total() - len(faults):
             first = next((f", from line {skip.line}" for skip in workload.skipped if skip.kind == "noise"), "")
             complaints.append(f"{name}: skipped {others} other line{'s' * (others > 1)}{first}")

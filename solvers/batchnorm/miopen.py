@@ -8,7 +8,8 @@ from typing import Any
 from hipfind.kernels.dtypes import DType
 from hipfind.solvers.batchnorm.problem import BatchnormProblem, accumulator_for
 from hipfind.solvers.problem import ProblemError
-from hipfind.solvers.spelling.driver_line import DriverLine, Flag, FlagTable
+from hipfind.solvers.spelling.activation_modes import read_activation, write_activation
+from hipfind.solvers.spelling.driver_line import DriverLine, Flag, FlagTable, cut_off
 from hipfind.solvers.spelling.values import make_tensor, one_of, packed_layout, read_number, read_switch
 
 _BASES = {
@@ -21,13 +22,14 @@ _BASES = {
 }
 _LAYOUTS = ("NCHW", "NHWC", "NCDHW", "NDHWC")
 _FLAGS = FlagTable(
-    ignored="-P --printconv -x -y -z",
+    ignored="-P --printconv -z --activ_gamma --ping_pong_buffers",
+    logged="-n -c -H -W -m --forw -b",
     batchsize=Flag("n", 32),
     in_channels=Flag("c", 3),
     in_d=Flag("D", 0),
     in_h=Flag("H", 32),
     in_w=Flag("W", 32),
-    mode=Flag("m", "per_activation", one_of({"0": "per_activation", "1": "spatial"})),
+    mode=Flag("mM", "per_activation", one_of({"0": "per_activation", "1": "spatial"})),  # ROCm 6.2 logs -M
     forw=Flag("F", None, one_of({"0": None, "1": "training", "2": "inference"})),
     back=Flag("b", False, read_switch),
     save=Flag("s", False, read_switch),
@@ -37,6 +39,8 @@ _FLAGS = FlagTable(
     beta=Flag("B", 0.0, read_number),
     inverse_variance=Flag("I", None, read_switch),
     activ_mode=Flag("f", 0),
+    activ_alpha=Flag("x", 1.0, read_number),
+    activ_beta=Flag("y", 1.0, read_number),
 )
 
 
@@ -49,17 +53,17 @@ def _read_fields(line: DriverLine) -> dict[str, Any]:
     flags = _FLAGS.read(line)
     if (flags["alpha"], flags["beta"]) != (1, 0):
         raise ProblemError("batchnorm takes only alpha 1 and beta 0")
-    if flags["activ_mode"]:
-        raise ProblemError(f"batchnorm with a fused activation (-f {flags['activ_mode']}) is unsupported")
     depth = [flags["in_d"]] if flags["in_d"] else []
     lengths = [flags["batchsize"], flags["in_channels"], *depth, flags["in_h"], flags["in_w"]]
     x = make_tensor("x", lengths, dtype, flags["layout"])
     direction = flags["forw"] or ("backward" if flags["back"] else "training")
 
-    # The releases that write -I mean 16-bit scales by `...fp32`. The loggers before them swap -s and -r.
+    # The releases that write -I mean 16-bit scales by `...fp32`. The loggers that write no layout swap -s and -r.
     newer = flags["inverse_variance"] is not None
+    if line.tag and newer and not flags["layout"]:
+        raise ProblemError(cut_off(["--layout"]))
     saved, running = flags["save"], flags["run"]
-    if direction == "training" and line.tag and not newer:
+    if direction == "training" and line.tag and not flags["layout"]:
         saved, running = running, saved
     elif direction == "backward":
         saved, running = saved or running, False
@@ -74,6 +78,7 @@ def _read_fields(line: DriverLine) -> dict[str, Any]:
         "scale_type": dtype if newer and line.base.endswith("fp32") else accumulator_for(dtype),
         "saved": saved,
         "running": running,
+        "activation": read_activation(flags["activ_mode"], flags["activ_alpha"], flags["activ_beta"]),
     }
 
 
@@ -85,6 +90,7 @@ def write_line(problem: BatchnormProblem) -> str | None:
     narrow = problem.scale_type != DType.FP32
     inverse = problem.direction == "inference" and problem.saved
     base = next(base for base, dtype in _BASES.items() if dtype == x.dtype)
+    activ_mode, activ_alpha = write_activation(problem.activation)
     line = _FLAGS.write(
         base + "fp32" if narrow and x.dtype.size == 2 else base,
         batchsize=x.lengths[0],
@@ -99,6 +105,8 @@ def write_line(problem: BatchnormProblem) -> str | None:
         run=int(problem.running or inverse),
         layout=layout,
         inverse_variance=int(inverse) if inverse or narrow else None,
+        activ_mode=activ_mode or None,
+        activ_alpha=activ_alpha,
     )
     return line if read_line(DriverLine.read(line)) == [problem] else None
 

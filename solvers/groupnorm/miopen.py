@@ -15,6 +15,7 @@ _BASES = {
     "groupnormfp64": DType.FP64,
 }
 _FLAGS = FlagTable(
+    logged="-n -c -W -g -F",
     batchsize=Flag("n", 32),
     in_channels=Flag("c", 32),
     in_d=Flag("D", 14),

@@ -16,7 +16,7 @@ from hipfind.solvers.spelling.values import joined, make_tensor, one_of, packed_
 
 _BASES = {"pool": DType.FP32, "poolfp16": DType.FP16, "poolbfp16": DType.BF16}
 _INDEX_NAMES = {dtype: f"miopenIndex{dtype.capitalize()}" for dtype in INDEX_TYPES}
-_IGNORED = "-r --pad_val -P --print -j --in_data -k --out_data -l --dump_root"
+_IGNORED = "-r --pad_val -P --print -j --in_data -k --out_data -l --dump_root -U --mt"
 _OPTIONS = {
     "win_d": Flag("Z", 3),
     "win_h": Flag("y", 3),
@@ -34,10 +34,13 @@ _OPTIONS = {
     "forw": Flag("F", 0, one_of({"0": 0, "1": 1, "2": 2})),
 }
 _TENSOR_LETTERS = {"input": "W", "output": "O", "dinput": "D", "doutput": "H"}
-_NEW = FlagTable(_IGNORED, **_OPTIONS, **{name: Flag(letter, None, str) for name, letter in _TENSOR_LETTERS.items()})
+_NEW = FlagTable(
+    _IGNORED, "--input -F|-t", **_OPTIONS, **{name: Flag(letter, None, str) for name, letter in _TENSOR_LETTERS.items()}
+)
 _WRITTEN = FlagTable("", **_OPTIONS, **{name: Flag("", None, str) for name in _TENSOR_LETTERS})
 _OLD = FlagTable(
     _IGNORED,
+    "-n -c -H -W -F|-t",
     **_OPTIONS,
     batchsize=Flag("n", 100),
     in_channels=Flag("c", 3),

@@ -32,6 +32,7 @@ _BASES = {
 }
 _FLAGS = FlagTable(
     ignored="-F --forw -o --dump_output -d --in_data",
+    logged="-D -R",
     DimLengths=Flag("D", (100, 60, 16, 240), lambda text: read_integers(text, ",")),
     DimsToReduce=Flag("R", (0, 2), lambda text: read_integers(text, ",")),
     ReduceOp=Flag("O", "add", one_of({str(number): op for number, op in enumerate(OPS)})),

@@ -6,23 +6,24 @@ The driver reads `-n 3x` as 3 and `-n abc` as 0. Here both are refused: a misrea
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from hipfind.solvers.problem import ProblemError
+from hipfind.solvers.spelling.commands import PROGRAM, VARIABLE, commands_in, words_of
 from hipfind.solvers.spelling.values import read_integer, shown
 
 T = TypeVar("T")
 
-PROGRAM = "MIOpenDriver"
-_PROGRAM = re.compile(PROGRAM + r"""(?:\.exe)?["']?:?(?:\s+|$)""")
-_TAG = re.compile(r"\b(LogCmd\w+|\w+_logging_cmd|miopen[A-Z]\w+)[\]:]")
-_TAG_REACH = 300
-"""How far before the program's name a tag may start: room for the tag and a path."""
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-_COMMENT_OR_SHELL = re.compile(r"#|\d?>|[|&;]")
-_HARNESS_FLAGS = "-i --iter -V --verify -t --time -w --wall --gpubuffer_check"
+_HARNESS_FLAGS = (
+    "-i --iter -V --verify -t --time -w --wall -~ --gpubuffer_check -& --tuning_policy -J -Q --use_hip_graph"
+)
+"""How the driver runs and checks a problem. An operation's own flags take these letters over."""
+_DAMAGED_FLAG = re.compile(r"[-\u2010-\u2015\u2212]+\w.*|[A-Za-z]|[0-9][0-9x,]*")
+"""A flag that has lost its hyphen or been given a dash, or a value that has lost its flag."""
+_MAX_VALUE_CHARS = 100
 
 
 @dataclass(frozen=True)
@@ -30,20 +31,31 @@ class DriverLine:
     base: str
     """The base command, such as `convfp16`. Bare flags stand for `conv`."""
     words: tuple[str, ...]
-    """The flags and their values."""
+    """The flags and their values, and perhaps some of the text that follows them."""
     tag: str | None = None
     """The logger's tag (`LogCmdBNorm`) or the old prefix (`miopenConvolutionBackwardData`). None on a typed line."""
+    names_program: bool = False
+    """Only then may the command stand in other text."""
 
     @classmethod
     def read(cls, text: str) -> DriverLine:
-        """Splits a line. Whatever precedes the program's name is noise, apart from the tag."""
-        *noise, command = _PROGRAM.split(_COLOUR.sub("", text), maxsplit=1)
-        tags = _TAG.findall(noise[0]) if noise else []
-        words = [word.strip("\"'`") for word in command.split() if word != "\\"]
+        """The first command in the text."""
+        return cls.read_all(text)[0]
+
+    @classmethod
+    def read_all(cls, text: str) -> list[DriverLine]:
+        """Every command in the text. Text that does not name the program is taken as the arguments of one."""
+        lines = [cls._split(command.arguments, command.tag, True) for command in commands_in(text)]
+        return lines or [cls._split(text.lstrip().lstrip("\"'`"), None, False)]
+
+    @classmethod
+    def _split(cls, arguments: str, tag: str | None, names_program: bool) -> DriverLine:
+        words = words_of(arguments)
         if not words:
             raise ProblemError("the line holds no base command and no flags")
+        _refuse_variable(words[0])
         base = "conv" if words[0].startswith("-") else words.pop(0)
-        return cls(base, tuple(words), tags[-1] if tags else None)
+        return cls(base, tuple(words), tag, names_program)
 
     @property
     def is_find(self) -> bool:
@@ -57,33 +69,29 @@ class DriverLine:
         return bases[self.base]
 
 
-def without_log_prefix(text: str) -> str:
-    """A line that reads the same, without the times, thread ids and progress bars that make each repeat differ."""
-    start = _PROGRAM.search(text)
-    if start is None:
-        return text
-    tags = _TAG.findall(text, max(start.start() - _TAG_REACH, 0), start.start())
-    return f"[{tags[-1]}] {text[start.start() :]}" if tags else text[start.start() :]
-
-
 @dataclass(frozen=True)
 class Flag:
     short: str
-    """The letter without its hyphen, or "" for none."""
+    """The letter without its hyphen, or "" for none. Where releases differ it lists each, the one to write first."""
     default: Any
     read: Callable[[str], Any] = read_integer
     """Turns the text into a value, or raises ValueError saying what was expected."""
 
 
 class FlagTable:
-    """One operation's flags, by long name. `ignored` lists, as typed, those that are no part of the problem."""
+    """One operation's flags, by long name.
 
-    def __init__(self, ignored: str = "", **flags: Flag) -> None:
+    `ignored` lists, as typed, the flags that are no part of the problem. `logged` lists those that MIOpen's logger
+    always writes, by which a line that was cut off is known. `-F|-t` stands for either of two.
+    """
+
+    def __init__(self, ignored: str = "", logged: str = "", **flags: Flag) -> None:
         self._flags = flags
         self._defaults = {name: flag.default for name, flag in flags.items()}
         self._names: dict[str, str | None] = dict.fromkeys(f"{_HARNESS_FLAGS} {ignored}".split())
-        self._names |= {f"-{flag.short}": name for name, flag in flags.items() if flag.short}
+        self._names |= {f"-{letter}": name for name, flag in flags.items() for letter in flag.short}
         self._names |= {f"--{name}": name for name in flags}
+        self._logged = [either.split("|") for either in logged.split()]
 
     def read(self, line: DriverLine) -> dict[str, Any]:
         """Every flag's value, by long name."""
@@ -91,22 +99,48 @@ class FlagTable:
 
     def given(self, line: DriverLine) -> dict[str, Any]:
         """The values that the line itself sets. The last repeat wins, as in the driver."""
+        pairs = self._pairs(line)
+        if line.tag:
+            self._require_whole({self._names[word] or word for word, _ in pairs})
         values = {}
-        words = iter(line.words)
-        for word in words:
-            if word not in self._names:
-                if _COMMENT_OR_SHELL.match(word):
-                    break
-                raise ProblemError(self._unknown(word, line.base))
-            name, text = self._names[word], next(words, None)
-            if text in self._names or (text is None and name):
-                raise ProblemError(f"{word} has no value")
-            if name and text is not None:
+        for number, (word, text) in enumerate(pairs, 1):
+            if name := self._names[word]:
                 try:
                     values[name] = self._flags[name].read(text)
                 except ValueError as error:
-                    raise ProblemError(f"{word} ({name}): {error}") from None
+                    _refuse_variable(text)
+                    shorter = _value_before_text(self._flags[name], text, line) if number == len(pairs) else []
+                    if not shorter:
+                        raise ProblemError(f"{word} ({name}): {error}") from None
+                    values[name] = shorter[0]
         return values
+
+    def _pairs(self, line: DriverLine) -> list[tuple[str, str]]:
+        """Each flag with the text of its value, up to where other text starts."""
+        pairs = []
+        for index in range(0, len(line.words), 2):
+            word, *rest = line.words[index:]
+            if word not in self._names:
+                if pairs and self._starts_other_text(word, rest, line):
+                    break
+                _refuse_variable(word)
+                raise ProblemError(self._unknown(word, line.base))
+            if (rest and rest[0] in self._names) or (not rest and self._names[word]):
+                raise ProblemError(f"{word} has no value")
+            pairs.append((word, rest[0] if rest else ""))
+        return pairs
+
+    def _starts_other_text(self, word: str, rest: Sequence[str], line: DriverLine) -> bool:
+        """A logger makes no typing mistakes. After a typed command, only words that cannot be part of it are text."""
+        if line.tag:
+            return not re.fullmatch(r"--?[A-Za-z]\w*", word)
+        is_mistake = VARIABLE.search(word) or _DAMAGED_FLAG.fullmatch(word) or f"--{word}" in self._names
+        return line.names_program and not is_mistake and self._names.keys().isdisjoint(rest)
+
+    def _require_whole(self, given: Collection[str]) -> None:
+        lacking = [words[0] for words in self._logged if all((self._names[it] or it) not in given for it in words)]
+        if lacking:
+            raise ProblemError(cut_off(lacking))
 
     def _unknown(self, word: str, base: str) -> str:
         if not word.startswith("-"):
@@ -120,6 +154,34 @@ class FlagTable:
         words = [PROGRAM, base]
         for name, value in values.items():
             if value is not None:
-                short = self._flags[name].short
-                words += [f"-{short}" if short.isalpha() else f"--{name}", str(value)]
+                letter = self._flags[name].short[:1]
+                words += [f"-{letter}" if letter.isalpha() else f"--{name}", str(value)]
         return " ".join(words)
+
+
+def cut_off(lacking: Sequence[str]) -> str:
+    return f"the logged line is cut off: it lacks {', '.join(lacking)}, which MIOpen's logger always writes"
+
+
+def _refuse_variable(word: str) -> None:
+    if VARIABLE.search(word):
+        raise ProblemError(
+            f"{shown(word)} is a shell variable, which may change the problem: expand it first, for example by putting"
+            " echo before the command and running the script, or remove it"
+        )
+
+
+def _value_before_text(flag: Flag, text: str, line: DriverLine) -> list[Any]:
+    """The last value of a command that other text follows with no space between, or an empty list.
+
+    In a log that may be any text. Elsewhere it starts with punctuation, and `1,024` is not taken for 1.
+    """
+    if not line.names_program:
+        return []
+    ends = list(range(min(len(text), _MAX_VALUE_CHARS) - 1, 0, -1))
+    if not line.tag:
+        ends = [end for end in ends if text[end] in ",.:" and not (flag.read is read_integer and text[end + 1 :])]
+    for end in ends:
+        with suppress(ValueError):
+            return [flag.read(text[:end])]
+    return []

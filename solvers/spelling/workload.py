@@ -10,20 +10,25 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import IO, Literal, NamedTuple
 
 from hipfind.solvers.operations import BASE_COMMAND_STARTS, OPERATIONS, OtherOperationError
-from hipfind.solvers.parse import MAX_TEXT_CHARS, parse_problems
+from hipfind.solvers.parse import MAX_TEXT_CHARS, notes_on, parse_problems
 from hipfind.solvers.problem import Problem, ProblemError
-from hipfind.solvers.spelling.driver_line import PROGRAM, DriverLine, without_log_prefix
+from hipfind.solvers.spelling.commands import PROGRAM, TAG_REACH, commands_in
+from hipfind.solvers.spelling.compressed import decompressed
+from hipfind.solvers.spelling.driver_line import DriverLine
 from hipfind.solvers.spelling.values import MAX_ELEMENTS, shown
 
 MAX_PROBLEMS = 50_000
 MAX_LISTED = 1000
 """Skipped lines of each kind that are listed. The rest are only counted."""
+
+_COMMAND_CHARS = 2048
+"""Room for any command. A very long line is read in pieces, which overlap by this much."""
 
 SkipKind = Literal["unreadable", "other_operation", "noise"]
 
@@ -33,6 +38,8 @@ _ENDS_IN_FLAG = re.compile(rf"\s{_FLAG}$")
 _TYPED_LINE = re.compile(rf"""["'`]?(?:(?:{"|".join(BASE_COMMAND_STARTS)})\w*\s+-|{_FLAG}\s+\S)""")
 _KEY = re.compile(rf"(?:{'|'.join(OPERATIONS)})-\S+$|\d+-\d+-\d+-\S+x\S+-[FBW]\S*$")
 _JSON = re.compile(r'(?:\[\s*)?\{.*"(?:operation|problem)"')
+_SHARED_LOG = re.compile(r"#\d+ \d+\.\d+ ")
+"""How `docker build` starts each line of output, which is no comment."""
 _WHOLE = re.compile(r"([0-9]{1,15})(?:\.0)?")
 _UNIQ_COUNT = re.compile(r"(?= [ \d]{5}\d \S) +(\d+) ")
 """What `uniq -c` puts before a line. A thread id in that place is never indented."""
@@ -65,6 +72,8 @@ class Workload:
     """The distinct problems, in order of appearance."""
     skipped: list[Skipped] = field(default_factory=list)
     skipped_counts: Counter[SkipKind] = field(default_factory=Counter)
+    notes: dict[str, int] = field(default_factory=dict)
+    """What a user should know about how lines were read, each with the first line that it concerns."""
 
     def why_empty(self) -> str:
         """What to tell the user of a workload without entries."""
@@ -89,17 +98,21 @@ class _Reading(NamedTuple):
     problems: list[Problem]
     calls: int = 1
     line: int | None = None
+    notes: Sequence[str] = ()
 
 
-def read_workload(source: str | IO[bytes], max_problems: int = MAX_PROBLEMS) -> Workload:
-    """Reads text, or a binary file of UTF-8, which is left open. Raises only TooManyProblemsError."""
+def read_workload(
+    source: str | IO[bytes], max_problems: int = MAX_PROBLEMS, limit_bytes: int | None = None
+) -> Workload:
+    """Reads text, or a binary file of UTF-8, plain or compressed, which is left open.
+
+    No line makes it raise, but too many problems do, and so does compressed data that is damaged or that expands past
+    `limit_bytes`.
+    """
     if isinstance(source, str):
         return _read(io.StringIO(source, newline=""), max_problems)
-    stream = io.TextIOWrapper(source, encoding="utf-8", errors="replace", newline="")
-    try:
+    with io.TextIOWrapper(decompressed(source, limit_bytes), encoding="utf-8", errors="replace", newline="") as stream:
         return _read(stream, max_problems)
-    finally:
-        stream.detach()
 
 
 def _read(stream: IO[str], max_problems: int) -> Workload:
@@ -116,6 +129,8 @@ def _read(stream: IO[str], max_problems: int) -> Workload:
             other = isinstance(reading, OtherOperationError)
             workload._skip(line.number, "other_operation" if other else "unreadable", str(reading), line.text)
             continue
+        for note in reading.notes:
+            workload.notes.setdefault(note, line.number)
         for problem in reading.problems:
             key = problem.network_config
             if key not in entries:
@@ -135,7 +150,9 @@ def _read_line(text: str, form: str) -> _Reading | ProblemError:
     try:
         if form == "json":
             return _read_json(text)
-        return _Reading(parse_problems(text), calls=0 if form == "driver" and DriverLine.read(text).is_find else 1)
+        problems = parse_problems(text)
+        is_find = form == "driver" and DriverLine.read(text).is_find
+        return _Reading(problems, calls=0 if is_find else 1, notes=notes_on(text))
     except ProblemError as error:
         return type(error)(str(error))  # without the traceback, which would keep every frame alive
 
@@ -149,7 +166,9 @@ def _read_json(text: str) -> _Reading:
     if isinstance(row, list):
         raise ProblemError("the line is a JSON array: put each problem on a line of its own")
     calls, line = _count("calls", row.pop("calls", 1)), row.pop("line", None)
-    return _Reading(parse_problems(row.get("problem", row)), calls, None if line is None else _count("line", line))
+    spelling = row.get("problem", row)
+    problems = parse_problems(spelling)
+    return _Reading(problems, calls, None if line is None else _count("line", line), notes_on(spelling))
 
 
 def _count(name: str, value: object) -> int:
@@ -160,35 +179,44 @@ def _count(name: str, value: object) -> int:
 
 
 def _lines(stream: IO[str]) -> Iterator[_Line]:
-    """Every line that is neither blank nor a comment."""
-    number, unfinished = 1, ""
-    while (piece := stream.readline(MAX_TEXT_CHARS)) or unfinished:
+    """Every line that is neither blank nor a comment. One that holds several commands comes once for each."""
+    number, unfinished, done = 1, "", 0
+    while (piece := stream.readline(MAX_TEXT_CHARS - len(unfinished))) or unfinished:
         whole = unfinished + piece
-        if len(piece) == MAX_TEXT_CHARS and piece[-1] not in "\r\n":
-            unfinished = piece  # A command stands at the end of its line, so the start of a very long one can go.
+        if len(whole) == MAX_TEXT_CHARS and whole[-1] not in "\r\n":
+            yield from _commands(number, whole, range(done, MAX_TEXT_CHARS - _COMMAND_CHARS))
+            unfinished, done = whole[-_COMMAND_CHARS - TAG_REACH :], TAG_REACH
             continue
-        unfinished, line = "", _classified(number, whole.lstrip("\ufeff"))
-        if line:
-            yield line
+        lines = _classified(number, whole.lstrip("\ufeff"), done)
+        unfinished, done = "", 0
+        yield from lines
         # A progress bar redraws itself after a lone CR, and no editor or grep counts those as lines.
-        if piece.endswith("\n") or not (line is None or line.form == "noise"):
+        if piece.endswith("\n") or (lines and lines[0].form != "noise"):
             number += 1
 
 
-def _classified(number: int, raw: str) -> _Line | None:
+def _commands(number: int, text: str, starts: range, repeats: int = 1) -> list[_Line]:
+    """Those that start within a range of the text."""
+    return [_Line(number, str(it).rstrip(), "driver", repeats) for it in commands_in(text) if it.start in starts]
+
+
+def _classified(number: int, raw: str, done: int) -> list[_Line]:
+    """`done` counts the characters that were read with the previous piece of a very long line."""
+    if done:
+        return _commands(number, raw, range(done, len(raw))) or [_Line(number, raw[done:].strip(), "noise")]
     count = _UNIQ_COUNT.match(raw)
     text, repeats = (raw[count.end() :].strip(), int(count[1])) if count else (raw.strip(), 1)
-    if not text or text.startswith(("#", "//")):
-        return None
-    if _JSON.match(text):
-        return _Line(number, text, "json", repeats)
-    if PROGRAM in text:
-        return _Line(number, without_log_prefix(text), "driver", repeats)
+    if not text or (text.startswith(("#", "//")) and not _SHARED_LOG.match(text)):
+        return []
+    if _JSON.match(text) and (PROGRAM not in text or '"problem"' in text):
+        return [_Line(number, text, "json", repeats)]
+    if (PROGRAM in text or "$" in text) and (commands := _commands(number, text, range(len(text)), repeats)):
+        return commands
     if _TYPED_LINE.match(text):
-        return _Line(number, text, "driver", repeats)
+        return [_Line(number, text, "driver", repeats)]
     if _KEY.match(key := text.strip("\"',")):
-        return _Line(number, key, "key", repeats)
-    return _Line(number, text, "noise")
+        return [_Line(number, key, "key", repeats)]
+    return [_Line(number, text, "noise")]
 
 
 def _rejoined(lines: Iterator[_Line]) -> Iterator[_Line]:

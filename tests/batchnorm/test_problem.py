@@ -12,6 +12,7 @@ from support.miopen_data import miopen_data
 from support.norm_cases import random_batchnorm
 
 LOGGED = "MIOpen(HIP): Command [LogCmdBNorm] ./bin/MIOpenDriver "
+SIZES = "-n 32 -c 3 -H 32 -W 32 -m 0"
 X = {"lengths": [4, 5, 6, 7], "dtype": "fp16", "layout": "NHWC"}
 
 
@@ -37,10 +38,10 @@ def test_problems_that_miopen_files_under_one_key_have_different_network_configs
     ("typed", "same"),
     [
         ("bnorm", "bnorm -n 32 -c 3 -H 32 -W 32 -m 0 -F 1 -b 1 -L nchw"),
-        ("bnorm -F 1 -r 1", LOGGED + "bnorm --forw 1 -b 0 -s 1"),
-        ("bnorm -F 1 -s 1", LOGGED + "bnorm --forw 1 -b 0 -s 1 -I 0 -f 0"),
-        ("bnorm -F 2 -r 1", LOGGED + "bnorm --forw 2 -b 0 -s 1"),
-        ("bnorm -b 1 -s 1", LOGGED + "bnorm --forw 0 -b 1 -r 1"),
+        ("bnorm -F 1 -r 1", LOGGED + f"bnorm {SIZES} --forw 1 -b 0 -s 1"),
+        ("bnorm -F 1 -s 1", LOGGED + f"bnorm {SIZES} -I 0 --forw 1 -b 0 -s 1 --layout NCHW"),
+        ("bnorm -F 2 -r 1", LOGGED + f"bnorm {SIZES} --forw 2 -b 0 -s 1"),
+        ("bnorm -b 1 -s 1", LOGGED + f"bnorm {SIZES} --forw 0 -b 1 -r 1"),
         ("bnormfp16", "bnormfp16fp32"),
         ("bnorm -H 1 -W 1", "bnorm -H 1 -W 1 -L NHWC"),
         (
@@ -54,7 +55,7 @@ def test_two_spellings_of_one_problem_give_one_network_config(typed, same):
 
 
 def test_newer_logs_can_have_16_bit_scales():
-    operands = parse_problem(LOGGED + "bnormbfp16fp32 -m 1 -F 2 -r 1 -I 0").operands
+    operands = parse_problem(LOGGED + f"bnormbfp16fp32 {SIZES} -I 0 --forw 2 -b 0 -r 1 --layout NCHW").operands
     assert (operands["scale"].tensor.dtype, operands["mean"].tensor.dtype) == (DType.BF16, DType.FP32)
 
 
@@ -73,7 +74,7 @@ def test_the_miopen_key(flags, key):
     ("spelling", "cause"),
     [
         ("bnorm -A 2", "only alpha 1"),
-        ("bnorm -f 3", "fused activation"),
+        ("bnorm -f 2", "tanh"),
         ("bnorm -m 2", "mode"),
         ("bnorm -c 0", "at least 1"),
         ("bnorm -D 4 -L NHWC", "5 axes"),

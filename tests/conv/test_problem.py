@@ -12,6 +12,8 @@ from hipfind.solvers.problem import ProblemError
 from support.conv_shapes import random_conv
 from support.miopen_data import miopen_data
 
+SIZES = "-n 1 -c 8 -H 9 -W 9 -k 4"
+
 
 def tensor(*lengths, **more):
     return {"lengths": list(lengths), "dtype": "fp32", **more}
@@ -77,8 +79,8 @@ def test_the_perf_db_key_puts_depth_last():
     [
         ("conv -c 8", ["forward", "backward_data", "backward_weights"]),
         ("-c 8 -F 5", ["forward", "backward_weights"]),
-        ("miopenConvolutionBackwardData: ./bin/MIOpenDriver conv -c 8 -t 1", ["backward_data"]),
-        ("12 MIOpen(HIP) 3.5: Command [LogCmdConvolution] MIOpenDriver.exe conv -F 4 -S 85", ["backward_weights"]),
+        (f"miopenConvolutionBackwardData: ./bin/MIOpenDriver conv {SIZES} -t 1", ["backward_data"]),
+        (f"1 MIOpen 3.5: Command [LogCmdConvolution] MIOpenDriver.exe conv {SIZES} -F 4 -S 85", ["backward_weights"]),
     ],
 )
 def test_a_line_names_its_directions(line, directions):
@@ -86,7 +88,7 @@ def test_a_line_names_its_directions(line, directions):
 
 
 def test_a_logged_transposed_line_gives_output_channels_per_group():
-    flags = "MIOpenDriver conv -c 8 -k 4 -g 2 -m trans -F 1"
+    flags = f"MIOpenDriver conv {SIZES} -g 2 -m trans -F 1"
     assert parse_problem(flags).y.lengths[1] == 4
     assert parse_problem(f"MIOpen(HIP): Command [LogCmdConvolution] {flags}").y.lengths[1] == 8
 
