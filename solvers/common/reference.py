@@ -8,8 +8,8 @@ is selected whole and a large one at a few indices per axis, so one piece of cod
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -25,6 +25,41 @@ class Uniform:
 
     low: float = -1.0
     high: float = 1.0
+    either_sign: bool = False
+    """Negates half of the values. `Uniform(1, 2, either_sign=True)` has nothing near zero."""
+    doublings: int = 0
+    """Doubles half of the values, half of those again, and so on, this often at most. Any run of values then has a few
+    that stand far out, where plain 16-bit values would tie for the largest."""
+    whole: bool = False
+    """Cuts off the fractions, which makes ties."""
+    nan_share: float = 0.0
+    infinity_share: float = 0.0
+    """The share of values that are infinite, half of them with each sign."""
+
+
+@dataclass(frozen=True, eq=False)
+class Placed:
+    """Values for chosen elements of an input, in place of the random ones."""
+
+    indices: NDArray[np.int64]
+    """One row for each element, with its index on every axis. No element comes twice."""
+    values: Values
+
+
+@dataclass(frozen=True, eq=False)
+class HardData:
+    """Inputs on which a subtly wrong kernel fails, and a right one does not. What it leaves out is random as usual."""
+
+    name: str
+    """It completes "with ..." in the message for a wrong result."""
+    distributions: Mapping[str, Uniform] = field(default_factory=dict)
+    placed: Mapping[str, Placed] = field(default_factory=dict)
+    scalars: Mapping[str, float] = field(default_factory=dict)
+    """Values for the call's numbers, such as epsilon, in place of their defaults."""
+    selections: Mapping[str, Selection] = field(default_factory=dict)
+    """Where to compare an output, if that is not left to verification."""
+    reference: Reference | None = None
+    """One that knows these inputs, and so is quicker than the operation's own."""
 
 
 class Inputs(Protocol):
@@ -52,6 +87,10 @@ class Reference(ABC):
         """Chosen values for an input, in place of random ones: in logical order, and broadcast to its lengths."""
         return None
 
+    def hard_data(self, random: np.random.Generator) -> Sequence[HardData]:
+        """Further inputs, chosen for the operation's weak points. Each costs every trial one more run."""
+        return [HardData("other random values")]
+
     @abstractmethod
     def cost(self, name: str, counts: tuple[int, ...]) -> int:
         """Roughly the element operations that `expected` needs for a selection with these counts per axis."""
@@ -59,3 +98,12 @@ class Reference(ABC):
     @abstractmethod
     def expected(self, name: str, selection: Selection, inputs: Inputs) -> Expected:
         """The right values of an output at a selection."""
+
+
+def spread_indices(length: int, count: int, random: np.random.Generator) -> NDArray[np.int64]:
+    """That many indices of an axis, in order: the last, the first, their neighbours, and random ones."""
+    if count >= length:
+        return np.arange(length, dtype=np.int64)
+    edges = [length - 1, 0, length - 2, 1][: 4 if count >= 8 else 2]
+    wanted = dict.fromkeys([*edges, *random.choice(length, count, replace=False).tolist()])
+    return np.array(sorted(list(wanted)[:count]), np.int64)
