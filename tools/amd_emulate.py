@@ -12,8 +12,9 @@ import re
 import sys
 from collections import Counter
 
-from amdcode.building import MAIN_ARCHS, described_device
+from amdcode.building import described_device
 from amdcode.emulator.cases import cases_of, emulate
+from hipfind.kernels.device import AMD_ARCHS
 from hipfind.kernels.errors import HipfindError
 from hipfind.solvers.registry import all_solvers
 
@@ -23,7 +24,7 @@ _NOTABLE = re.compile(r"mfma|wmma|_dpp|^buffer_load")
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("problems", nargs="*", help="small problems in any spelling, in place of the built-in ones")
-    parser.add_argument("--arch", default=",".join(MAIN_ARCHS), help="one or more, with commas between")
+    parser.add_argument("--arch", default=",".join(AMD_ARCHS), help="one or more, with commas between")
     parser.add_argument("--solver", default="", help="a regular expression for solver ids")
     parser.add_argument("--configs", type=int, default=1, help="how many of each shortlist")
     parser.add_argument("--random", type=int, default=0, help="how many more, drawn from each space")

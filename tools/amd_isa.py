@@ -27,10 +27,11 @@ import itertools
 import sys
 from pathlib import Path
 
-from amdcode.building import MAIN_ARCHS, build, described_device
+from amdcode.building import build, described_device
 from amdcode.isa.choices import LAYERS, first_choice
 from amdcode.isa.counts import Counts, count
 from amdcode.listing import Kind, disassemble
+from hipfind.kernels.device import AMD_ARCHS
 from hipfind.kernels.errors import HipfindError
 
 _KINDS = {"mat": Kind.MATRIX, "fma": Kind.MULTIPLY_ADD, "valu": Kind.OTHER_VECTOR, "acc": Kind.ACCUMULATOR_MOVE}
@@ -68,7 +69,7 @@ def columns(counts: Counts) -> dict[str, object]:
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("layers", nargs="*", help=f"problems in any spelling, or some of {', '.join(LAYERS)}")
-    parser.add_argument("--arch", default="gfx942", help=f"one or more of {','.join(MAIN_ARCHS)} and so on")
+    parser.add_argument("--arch", default="gfx942", help=f"one or more of {','.join(AMD_ARCHS)} and so on")
     parser.add_argument("--solver", help="take this solver's first choice")
     parser.add_argument("--set", default="", help="config values to change, such as waves=8,waves_n=2; not checked")
     parser.add_argument("--every-launch", action="store_true", help="not only the main one")

@@ -19,7 +19,6 @@ from hipfind.kernels.compiler import Compiler
 from hipfind.kernels.device import Device, amd_target
 from hipfind.kernels.errors import CompileError, HipfindError
 
-MAIN_ARCHS = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")
 CACHE = CodeCache(Path(__file__).parents[2] / "build" / "test-cache")
 """The one that the tests use."""
 _CLANG = "clang-22"
@@ -31,21 +30,21 @@ class MissingToolError(HipfindError):
     """A program or library that these tools need is not installed."""
 
 
-class Chip(NamedTuple):
+class Card(NamedTuple):
     compute_units: int
     """As HIP counts them: work-group processors on RDNA."""
     l2_mib: int
 
 
-_CHIPS = {
-    "gfx908": Chip(120, 8),
-    "gfx90a": Chip(104, 8),
-    "gfx942": Chip(304, 4),
-    "gfx950": Chip(256, 4),
-    "gfx1100": Chip(48, 6),
-    "gfx1201": Chip(32, 8),
+_CARDS = {
+    "gfx908": Card(120, 8),
+    "gfx90a": Card(104, 8),
+    "gfx942": Card(304, 4),
+    "gfx950": Card(256, 4),
+    "gfx1100": Card(48, 6),
+    "gfx1201": Card(32, 8),
 }
-_SMALL_CHIP = Chip(16, 2)
+_SMALL_CARD = Card(16, 2)
 
 
 def rocm_folder() -> Path:
@@ -65,7 +64,7 @@ def described_device(arch: str, clang: bool = False) -> Device:
     """A typical card of an architecture. Its `compiler` tells `build` whether to use hiprtc or clang."""
     tool = _CLANG if clang or arch in _UNKNOWN_TO_HIPRTC else "hiprtc"
     release = (rocm_folder() / "lib/libhiprtc.so").resolve().name
-    units, l2_mib = _CHIPS.get(arch, _SMALL_CHIP)
+    units, l2_mib = _CARDS.get(arch, _SMALL_CARD)
     return Device(amd_target(arch), units, "described", 2**37, l2_mib * 2**20, "none", f"{tool} {release} {OPTIONS}")
 
 

@@ -16,7 +16,7 @@ class LdsCycles(NamedTuple):
     conflict_free: int
 
 
-def lds_cycles(whole: Sequence[Instruction], part: Sequence[Instruction], arch: str) -> LdsCycles | None:
+def lds_cycles(whole: Sequence[Instruction], part: Sequence[Instruction], all_banks: int) -> LdsCycles | None:
     """Over the LDS accesses of a part of a kernel. None if it has none, or if an address cannot be told."""
     accesses = [each for each in part if each.kind in (Kind.LDS_READ, Kind.LDS_WRITE)]
     addresses = lds_addresses(whole) if accesses else {}
@@ -25,7 +25,7 @@ def lds_cycles(whole: Sequence[Instruction], part: Sequence[Instruction], arch: 
     taken = conflict_free = 0
     for each in accesses:
         is_single_read = each.kind is Kind.LDS_READ and len(each.offsets) == 1
-        banks = 64 if arch == "gfx950" and is_single_read else 32
+        banks = all_banks if is_single_read else 32  # gfx950 has 64, but only for these
         for offset in each.offsets:
             for group in _lane_groups(each, banks):
                 firsts = (addresses[each][group] + offset) % 2**32 // 4

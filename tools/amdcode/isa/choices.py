@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from hipfind.kernels.device import Device
 from hipfind.kernels.errors import HipfindError
-from hipfind.solvers.find import FindOptions
-from hipfind.solvers.find.candidates import shortlist
+from hipfind.solvers.find import FindOptions, shortlist
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.plan import Step
 from hipfind.solvers.solver import Config

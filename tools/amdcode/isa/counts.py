@@ -12,15 +12,10 @@ from amdcode.isa.banks import lds_cycles
 from amdcode.isa.flow import flow
 from amdcode.isa.waits import global_waits, lds_waits, serial_stores
 from amdcode.listing import Instruction, Kind, disassemble, instructions
+from hipfind.kernels.chips import SIMDS_PER_CU, Chip
 from hipfind.kernels.device import Target
 from hipfind.kernels.resources import amd_metadata
 from hipfind.solvers.plan import Step, round_up
-
-_SIMDS = 4
-"""In a compute unit of CDNA, and in a work-group processor of RDNA."""
-_LARGE_REGISTER_FILE = ("gfx1100", "gfx1101", "gfx1151", "gfx1200", "gfx1201")
-_HALF_PRODUCTS_PER_CYCLE = {"gfx908": 128, "gfx90a": 128, "gfx942": 256, "gfx950": 512}
-"""Of one SIMD, at the chip's published peak."""
 
 
 @dataclass(frozen=True)
@@ -73,8 +68,8 @@ def count(step: Step, code: bytes, target: Target) -> Counts:
     whole, loop = flow(instructions(disassemble(code, step.kernel)))
     part = loop or whole
     lds_bytes = step.lds_bytes + metadata[".group_segment_fixed_size"]
-    cycles = lds_cycles(whole, part, target.arch) if is_gfx9 else None
-    matrix_cycles = sum(_matrix_cycles(each, target.arch) for each in part if each.kind is Kind.MATRIX and cycles)
+    cycles = lds_cycles(whole, part, target.chip.lds_banks) if is_gfx9 else None
+    matrix_cycles = sum(_matrix_cycles(each, target.chip) for each in part if each.kind is Kind.MATRIX and cycles)
     early_waits, cover = global_waits(part, bool(loop), counts_stores=is_gfx9)
     return Counts(
         is_loop=bool(loop),
@@ -95,7 +90,7 @@ def count(step: Step, code: bytes, target: Target) -> Counts:
         cover=cover if loop else None,
         early_lds_waits=lds_waits(part, bool(loop)).early,
         bank_factor=cycles.taken / cycles.conflict_free if cycles else None,
-        lds_cap=min(1.0, matrix_cycles / (_SIMDS * cycles.taken)) if cycles and matrix_cycles else None,
+        lds_cap=min(1.0, matrix_cycles / cycles.taken) if cycles and matrix_cycles else None,
         whole_names=Counter(each.name for each in whole),
         serial_stores=serial_stores(whole) if is_gfx9 else None,
     )
@@ -103,13 +98,11 @@ def count(step: Step, code: bytes, target: Target) -> Counts:
 
 def _waves_per_simd(target: Target, registers: int, lds_bytes: int, threads: int) -> float:
     """A SIMD's registers are handed out in granules, and a block's waves are resident together or not at all."""
-    if target.arch.startswith("gfx9"):
-        per_lane, granule, slots = (256, 4, 10) if target.arch == "gfx908" else (512, 8, 8)
-    else:
-        per_lane, granule, slots = (1536, 24, 16) if target.arch in _LARGE_REGISTER_FILE else (1024, 16, 16)
+    per_lane = target.registers_per_cu // (SIMDS_PER_CU * target.wave_size)
+    granule, slots = per_lane // 64, target.chip.waves_per_cu // SIMDS_PER_CU
     waves = max(threads // target.wave_size, 1)
-    by_registers = min(slots, per_lane // round_up(max(registers, 1), granule)) * _SIMDS // waves
-    return min(by_registers, target.lds_bytes_per_cu // max(lds_bytes, 1)) * waves / _SIMDS
+    by_registers = min(slots, per_lane // round_up(max(registers, 1), granule)) * SIMDS_PER_CU // waves
+    return min(by_registers, target.lds_bytes_per_cu // max(lds_bytes, 1)) * waves / SIMDS_PER_CU
 
 
 def _guarded_loads(part: Sequence[Instruction]) -> int:
@@ -118,9 +111,9 @@ def _guarded_loads(part: Sequence[Instruction]) -> int:
     return sum(any(load in span for load in loads) for span in skipped)
 
 
-def _matrix_cycles(instruction: Instruction, arch: str) -> float:
-    """What the instruction's multiply-adds cost one SIMD at the peak rate for their type."""
+def _matrix_cycles(instruction: Instruction, chip: Chip) -> float:
+    """What the instruction's multiply-adds cost a compute unit at the peak rate for their type."""
     shape = re.search(r"(\d+)x(\d+)x(\d+)_?(x?f32)?", instruction.name)
     assert shape
-    half_rate = _HALF_PRODUCTS_PER_CYCLE[arch]
-    return prod(map(int, shape.groups()[:3])) / {"f32": 32, "xf32": half_rate // 2}.get(shape[4], half_rate)
+    rates = {"f32": chip.fp32_macs_per_cycle, "xf32": chip.half_macs_per_cycle / 2}
+    return prod(map(int, shape.groups()[:3])) / rates.get(shape[4], chip.half_macs_per_cycle)
