@@ -11,7 +11,7 @@ import sys
 import time
 from contextlib import suppress
 
-from hipfind.kernels.backends import backend
+from hipfind.kernels.backends import backend, rocm
 from hipfind.kernels.device import Target
 from hipfind.kernels.errors import CompileError, HipfindError
 
@@ -27,7 +27,7 @@ class CompileChild:
             [sys.executable, "-P", "-m", __name__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=_MALLOC | dict(os.environ),
+            env=_MALLOC | dict(os.environ) | rocm.child_environment(),
             process_group=0,
         )
         assert self._process.stdin and self._process.stdout

@@ -114,6 +114,8 @@ class Device:
     driver: str
     compiler: str
     """The compiler's name and version. It is part of every code id."""
+    chip_id: str = ""
+    """An AMD GPU's PCI device id, such as 74a1. Unlike its model's name, it does not depend on installed files."""
 
     @property
     def name(self) -> str:
@@ -122,7 +124,12 @@ class Device:
 
     @property
     def id(self) -> str:
-        """The short name with the model appended. Timings are stored under this."""
+        """The short name with the chip id appended, or else the model. Timings are stored under this."""
+        return f"{self.name}:pci-{self.chip_id}" if self.chip_id else self.model_id
+
+    @property
+    def model_id(self) -> str:
+        """The short name with the model appended."""
         return f"{self.name}:{re.sub(r'[^a-z0-9]+', '-', self.model.lower()).strip('-')}"
 
     @property

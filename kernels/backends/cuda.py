@@ -8,7 +8,7 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hipfind.kernels.backends.gpu import GpuRuntime, Module
+from hipfind.kernels.backends.gpu import GpuRuntime, Module, compiler_or_none
 from hipfind.kernels.device import KIB, Device, Target, nvidia_target
 from hipfind.kernels.errors import CompileError, DeviceError, OutOfMemoryError
 
@@ -138,7 +138,7 @@ class CudaRuntime(GpuRuntime):
             memory_bytes=_checked(self._cu.cuDeviceTotalMem(self._handle), "cuDeviceTotalMem"),
             l2_bytes=self._attribute("L2_CACHE_SIZE"),
             driver=f"CUDA {version // 1000}.{version % 1000 // 10}",
-            compiler=compiler_version(),
+            compiler=compiler_or_none(compiler_version),
         )
 
     @property

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from hipfind.kernels.backends.base import Runtime
+from hipfind.kernels.errors import DeviceError
 
 _BALLAST_BYTES = 2**26
 _BALLAST_FILLS = (2, 8, 64)
@@ -20,6 +21,14 @@ class Module(NamedTuple):
     handle: Any
     code: bytes
     """A driver may read the image as late as a kernel's first launch."""
+
+
+def compiler_or_none(compiler_version: Callable[[], str]) -> str:
+    """A machine without the vendor's compiler can still run stored code, so its devices must open."""
+    try:
+        return compiler_version()
+    except DeviceError:
+        return "none"
 
 
 class GpuRuntime(Runtime):

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import importlib
 import logging
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hipfind.kernels.backends.gpu import GpuRuntime, Module
+from hipfind.kernels.backends import rocm
+from hipfind.kernels.backends.gpu import GpuRuntime, Module, compiler_or_none
 from hipfind.kernels.device import Device, Target, amd_target
 from hipfind.kernels.errors import CompileError, DeviceError, OutOfMemoryError
 
@@ -21,46 +22,37 @@ if TYPE_CHECKING:
 
 # Without the last, a float atomicAdd is a compare-and-swap loop. It is unsafe only on memory that the host shares.
 OPTIONS = ("-std=c++17", "-O3", "-w", "-fno-strict-aliasing", "-munsafe-fp-atomics")
-
-
-@cache
-def _bindings(name: str, probe: str) -> Any:
-    """The library opens at its first call, which `probe` names."""
-    try:
-        bindings = getattr(importlib.import_module("hip"), name)
-        getattr(bindings, probe)()
-    except ImportError as error:
-        raise DeviceError(f"the hip device needs the hip-python package ({error})") from error
-    except RuntimeError as error:
-        raise DeviceError(f"ROCm was not found: put its lib folder in LD_LIBRARY_PATH ({error})") from error
-    return bindings
-
-
-def _hip() -> Any:
-    return _bindings("hip", "hipRuntimeGetVersion")
+_EVENT_DISABLE_SYSTEM_FENCE = 0x20000000
+"""Without this flag, recording an event writes back and empties the caches, which would be timed too."""
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
+_AMD_VENDOR_ID = "0x1002"
 
 
 def _checked(reply: tuple[Any, ...], doing: str) -> Any:
     """Every call of the bindings gives a status and then its results. This returns the first result, if any."""
     if reply[0]:
-        kind = OutOfMemoryError if reply[0] is _hip().hipError_t.hipErrorOutOfMemory else DeviceError
+        if reply[0].name.startswith("hipError"):
+            with suppress(RuntimeError):
+                rocm.runtime().hipGetLastError()  # or else PyTorch's next check would take the error for its own
+        kind = OutOfMemoryError if reply[0].name == "hipErrorOutOfMemory" else DeviceError
         raise kind(f"{doing} failed: {reply[0].name}")
     return reply[1] if len(reply) > 1 else None
 
 
 def _hip_version() -> str:
-    version = _checked(_hip().hipRuntimeGetVersion(), "hipRuntimeGetVersion")
+    version = _checked(rocm.runtime().hipRuntimeGetVersion(), "hipRuntimeGetVersion")
     return f"HIP {version // 10**7}.{version // 10**5 % 100}.{version % 10**5}"
 
 
 @cache
 def compiler_version() -> str:
     """hiprtc's own version number does not change between releases, so this is that of the HIP it comes with."""
+    rocm.compiler()
     return f"hiprtc of {_hip_version()}"
 
 
 def compile_source(source: str, target: Target) -> bytes:
-    hiprtc = _bindings("hiprtc", "hiprtcVersion")
+    hiprtc = rocm.compiler()
     options = [option.encode() for option in (*OPTIONS, f"--offload-arch={target.arch}")]
     program = _checked(hiprtc.hiprtcCreateProgram(source.encode(), b"kernel.hip", 0, [], []), "hiprtcCreateProgram")
     try:
@@ -78,9 +70,9 @@ def compile_source(source: str, target: Target) -> bytes:
 
 def device_count() -> int:
     try:
-        return int(_checked(_hip().hipGetDeviceCount(), "hipGetDeviceCount"))
+        return int(_checked(rocm.runtime().hipGetDeviceCount(), "hipGetDeviceCount"))
     except DeviceError as error:
-        if Path("/dev/kfd").exists():
+        if Path("/dev/kfd").exists() or len(rocm.loaded_copies()) > 1:
             logging.getLogger(__name__).warning("no AMD GPU can be used: %s", error)
         return 0
 
@@ -90,7 +82,7 @@ def open_device(which: str) -> Runtime:
 
 
 def _properties(index: int) -> Any:
-    hip, doing = _hip(), f"opening hip:{index}"
+    hip, doing = rocm.runtime(), f"opening hip:{index}"
     try:
         return _checked(hip.hipGetDeviceProperties(index), doing)
     except TypeError:  # before version 10, the bindings fill a struct that the caller gives
@@ -106,7 +98,7 @@ def _text(field: str | bytes) -> str:
 class HipRuntime(GpuRuntime):
     def __init__(self, index: int) -> None:
         super().__init__()
-        self._hip = _hip()
+        self._hip = rocm.runtime()
         self._index = index
         self._properties = _properties(index)
 
@@ -139,8 +131,22 @@ class HipRuntime(GpuRuntime):
             memory_bytes=self._properties.totalGlobalMem,
             l2_bytes=max(self._properties.l2CacheSize, _last_cache_bytes(self.target.arch)),
             driver=_hip_version(),
-            compiler=compiler_version(),
+            compiler=compiler_or_none(compiler_version),
+            chip_id=self._chip_id(),
         )
+
+    def _chip_id(self) -> str:
+        """The PCI device id. Linux tells it under any ROCm, and a recent HIP does so where /sys is hidden."""
+        domain, rest = self.identity.split(":", 1)
+        for function in sorted(_PCI_DEVICES.glob(f"{domain:0>4}:{rest}.*")):
+            with suppress(OSError):
+                if (function / "vendor").read_text().strip() == _AMD_VENDOR_ID:
+                    return (function / "device").read_text().strip().removeprefix("0x")
+        with suppress(AttributeError, RuntimeError, DeviceError):  # older bindings, and older runtimes
+            attribute = self._hip.hipDeviceAttribute_t.hipDeviceAttributePciChipId
+            if number := _checked(self._hip.hipDeviceGetAttribute(attribute, self._index), "hipDeviceGetAttribute"):
+                return f"{number:04x}"
+        return ""
 
     @property
     def identity(self) -> str:
@@ -163,6 +169,7 @@ class HipRuntime(GpuRuntime):
         self._call("hipMemsetAsync", address, byte, size_bytes, None)
 
     def load(self, code: bytes) -> object:
+        rocm.runtime()  # refuses if a second runtime has been loaded since the device was opened
         return Module(self._call("hipModuleLoadData", code), code)
 
     def unload(self, module: Module) -> None:
@@ -191,7 +198,7 @@ class HipRuntime(GpuRuntime):
         self._call("hipDeviceSynchronize")
 
     def _new_event(self) -> Any:
-        return self._call("hipEventCreate")
+        return self._call("hipEventCreateWithFlags", _EVENT_DISABLE_SYSTEM_FENCE)
 
     def _record(self, event: Any) -> None:
         self._call("hipEventRecord", event, None)

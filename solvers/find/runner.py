@@ -17,6 +17,7 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
+from hipfind.kernels.backends import rocm
 from hipfind.kernels.device import Device
 from hipfind.kernels.errors import DeviceError, HipfindError, OutOfMemoryError
 
@@ -123,7 +124,7 @@ class Runner:
             stdin=subprocess.DEVNULL,
             stdout=2,  # what a kernel or a driver prints must not get into a command's JSON
             pass_fds=handles,
-            env=os.environ | _ENVIRONMENT,
+            env=os.environ | _ENVIRONMENT | rocm.child_environment(),
             process_group=0,
         )
         theirs.close()

@@ -5,13 +5,17 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { SUCCESS = 0, OUT_OF_MEMORY = 2, BAD_DEVICE = 101, BAD_IMAGE = 200, BAD_HANDLE = 400, NOT_READY = 600 };
+enum { SUCCESS, BAD_VALUE, OUT_OF_MEMORY, BAD_DEVICE = 101, BAD_IMAGE = 200, BAD_HANDLE = 400, NOT_READY = 600 };
+enum { PCI_CHIP_ID = 10020 };
 
 typedef struct { const char* image; int device; } Module;
 typedef struct { Module* module; char* name; } Function;
 
 int (*double_checker)(const char* image, const char* name, const unsigned* shape, void* stream, void** params);
 double double_host_us;
+unsigned double_event_flags;
+int double_chip_id = 0x74a1;  // 0 makes it an older runtime, which does not know the attribute
+static int last_error;
 static double device_us;
 static __thread int current_device;
 
@@ -21,6 +25,7 @@ static double queue(double duration_us) {
 }
 
 int hipRuntimeGetVersion(int* version) { *version = 60342134; return SUCCESS; }
+int hipGetLastError(void) { int error = last_error; last_error = SUCCESS; return error; }
 int hipGetDeviceCount(int* count) { *count = 2; return SUCCESS; }
 int hipGetDevice(int* device) { *device = current_device; return SUCCESS; }
 int hipSetDevice(int device) { current_device = device; return SUCCESS; }
@@ -35,12 +40,22 @@ int hipGetDevicePropertiesR0600(char* properties, int device) {
     *(int*)(properties + 308) = 64;                  // warpSize
     *(int*)(properties + 388) = 304;                 // multiProcessorCount
     *(int*)(properties + 584) = 0x10 + device;       // pciBusID
+    *(int*)(properties + 592) = 0xbeef;              // pciDomainID, so that no real card has this address
     *(int*)(properties + 616) = 1 << 22;             // l2CacheSize
     strcpy(properties + 1160, "gfx942:sramecc+:xnack-");
     return SUCCESS;
 }
 
-int hipMalloc(void** address, size_t size) { return posix_memalign(address, 256, size) ? OUT_OF_MEMORY : SUCCESS; }
+int hipDeviceGetAttribute(int* value, int attribute, int device) {
+    if (attribute != PCI_CHIP_ID || !double_chip_id) return last_error = BAD_VALUE;
+    *value = double_chip_id;
+    return SUCCESS;
+}
+
+int hipMalloc(void** address, size_t size) {
+    return posix_memalign(address, 256, size) ? last_error = OUT_OF_MEMORY : SUCCESS;
+}
+
 int hipFree(void* address) { free(address); return SUCCESS; }
 int hipMemcpy(void* to, const void* from, size_t size, int kind) { memcpy(to, from, size); return SUCCESS; }
 
@@ -74,7 +89,13 @@ int hipModuleLaunchKernel(Function* function, unsigned grid_x, unsigned grid_y, 
 }
 
 int hipDeviceSynchronize(void) { double_host_us = queue(0); return SUCCESS; }
-int hipEventCreate(double** event) { *event = calloc(1, sizeof(double)); return SUCCESS; }
+
+int hipEventCreateWithFlags(double** event, unsigned flags) {
+    *event = calloc(1, sizeof(double));
+    double_event_flags = flags;
+    return SUCCESS;
+}
+
 int hipEventRecord(double* event, void* stream) { *event = queue(0); return SUCCESS; }
 int hipEventQuery(double* event) { return *event <= double_host_us ? SUCCESS : NOT_READY; }
 

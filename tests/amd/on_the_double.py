@@ -25,6 +25,7 @@ DOUBLE = ctypes.CDLL("libamdhip64.so")
 DEVICE = amd_device("gfx942")
 ROCM_DLPACK_DEVICE = 10
 INVALID_VALUE = 1
+EVENT_DISABLE_SYSTEM_FENCE = 0x20000000
 
 Seen = namedtuple("Seen", "kernel grid block lds_bytes stream args")
 Checker = ctypes.CFUNCTYPE(
@@ -90,11 +91,23 @@ def pointer(address):
 def test_devices_are_listed_and_described():
     assert attached()[:2] == ["hip:0", "hip:1"]
     device = open_device("auto").device
-    assert (device.id, device.target, device.memory_bytes) == ("gfx942:304:test-double", DEVICE.target, 2**37)
+    assert (device.id, device.target, device.memory_bytes) == ("gfx942:304:pci-74a1", DEVICE.target, 2**37)
     assert device.compiler == "hiprtc of HIP 6.3.42134"
-    assert open_device("hip:1").identity == "00:11:00"
+    assert open_device("hip:1").identity == "beef:11:00"
     with pytest.raises(DeviceError, match="opening hip:2 failed: hipErrorInvalidDevice"):
         open_device("hip:2")
+
+
+def test_under_an_older_runtime_the_chip_id_comes_from_linux_or_else_the_model_stands_in(tmp_path, monkeypatch):
+    for address, vendor, chip in ("beef:10:00.0", "0x1002", "0x74a5"), ("beef:11:00.0", "0x8086", "0x1234"):
+        (tmp_path / address).mkdir()
+        (tmp_path / address / "vendor").write_text(f"{vendor}\n")
+        (tmp_path / address / "device").write_text(f"{chip}\n")
+    monkeypatch.setattr("hipfind.kernels.backends.hip._PCI_DEVICES", tmp_path)
+    monkeypatch.setattr(ctypes.c_int.in_dll(DOUBLE, "double_chip_id"), "value", 0)
+    assert open_device("hip:0").device.id == "gfx942:304:pci-74a5"
+    assert open_device("hip:1").device.id == "gfx942:304:test-double"
+    assert DOUBLE.hipGetLastError() == 0, "PyTorch would take the refused query for an error of its own"
 
 
 def test_memory_is_allocated_filled_and_copied():
@@ -107,6 +120,7 @@ def test_memory_is_allocated_filled_and_copied():
     assert result.tolist() == [0, 9, 9, 3]
     with pytest.raises(OutOfMemoryError, match=f"allocating {2**60} bytes"):
         runtime.allocate(2**60)
+    assert DOUBLE.hipGetLastError() == 0
 
 
 @pytest.mark.parametrize("solver", all_solvers(), ids=lambda solver: solver.id)
@@ -156,6 +170,7 @@ def test_a_time_leaves_out_the_gaps_that_a_slow_host_makes(two_launches, host_de
         runtime.fill(0, 0, 10**7)
 
     assert runtime.time_us(work, before, repeats=5) == pytest.approx([4 * 7] * 5)
+    assert ctypes.c_uint.in_dll(DOUBLE, "double_event_flags").value == EVENT_DISABLE_SYSTEM_FENCE
 
 
 class RocmTensor:

@@ -1,22 +1,144 @@
-"""The hip back end, through the real bindings, against a double of the HIP runtime library."""
+"""The hip back end, through the real bindings, against doubles of the HIP runtime library.
+
+A process keeps the libraries that it has loaded, so each test starts its own.
+"""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+from textwrap import dedent
+
+import pytest
 
 from support.rocm import rocm_folder
 
 HERE = Path(__file__).parent
+PRELUDE = """
+import ctypes, sys
+from hipfind.kernels.backends import attached, open_device, rocm
+from hipfind.kernels.errors import DeviceError
+"""
 
 
-def test_the_hip_back_end_on_the_double(tmp_path):
-    """The library path is read when a process starts, so these tests need one of their own."""
-    rocm, library = rocm_folder(), tmp_path / "lib/libamdhip64.so"
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """A folder that passes for an installed ROCm, with the double as its runtime and no compiler."""
+    rocm_folder()
+    library = tmp_path_factory.mktemp("rocm") / "lib/libamdhip64.so"
     library.parent.mkdir()
     subprocess.run(["cc", "-shared", "-fPIC", HERE / "double.c", "-o", library], check=True)
-    paths = {"LD_LIBRARY_PATH": f"{library.parent}:{rocm}/lib", "ROCM_PATH": tmp_path, "TEST_ROCM_PATH": rocm}
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", HERE / "on_the_double.py"]
-    done = subprocess.run(command, env=os.environ | paths, capture_output=True, text=True, check=False)
+    return library.parent.parent
+
+
+@pytest.fixture
+def wheel(tmp_path, installed):
+    """The lib folder of a `torch` package that loads its own copy of the runtime, as PyTorch's ROCm wheel does."""
+    shutil.copytree(installed, tmp_path / "torch")
+    (tmp_path / "torch/__init__.py").write_text("import ctypes\nhip = ctypes.CDLL(__path__[0] + '/lib/libamdhip64.so')")
+    return tmp_path / "torch/lib"
+
+
+def python(*args, site=None, **variables):
+    inherited = {name: value for name, value in os.environ.items() if name not in ("LD_LIBRARY_PATH", "ROCM_HOME")}
+    inherited["PYTHONPATH"] = os.pathsep.join(filter(None, [site and str(site), os.environ.get("PYTHONPATH")]))
+    done = subprocess.run([sys.executable, *args], env=inherited | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "skipped" not in done.stdout
+    return done.stdout
+
+
+def run(code, **options):
+    return python("-c", PRELUDE + dedent(code), **options)
+
+
+def test_the_hip_back_end_on_the_double(installed):
+    printed = python(
+        *("-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", HERE / "on_the_double.py"),
+        LD_LIBRARY_PATH=f"{installed}/lib:{rocm_folder()}/lib",
+        ROCM_PATH=installed,
+        TEST_ROCM_PATH=rocm_folder(),
+    )
+    assert "skipped" not in printed
+
+
+@pytest.mark.parametrize("first", ["import torch", "pass"])
+def test_pytorchs_copy_is_used_and_not_the_installed_one_whichever_is_imported_first(installed, wheel, first):
+    code = f"""
+        {first}
+        runtime = open_device("hip:0")
+        import torch
+        runtime.synchronize()
+        print(ctypes.c_double.in_dll(torch.hip, "double_host_us").value > 0, *rocm.loaded_copies())
+    """
+    assert run(code, site=wheel.parents[1], ROCM_PATH=installed) == f"True {wheel}/libamdhip64.so\n"
+
+
+def test_a_copy_that_something_else_has_loaded_is_used_by_child_processes_too(installed, wheel):
+    code = f"""
+        ctypes.CDLL("{wheel}/libamdhip64.so")
+        from hipfind.solvers.find import Finder
+        with Finder("hip:0", jobs=1) as finder:
+            maps = open(f"/proc/{{finder._runner._process.pid}}/maps").read()
+        print("{wheel}" in maps, "{installed}" in maps)
+    """
+    assert run(code, ROCM_PATH=installed) == "True False\n"
+
+
+def test_two_runtimes_are_refused_by_name_even_once_a_device_is_open(installed, wheel):
+    code = f"""
+        runtime = open_device("hip:0")
+        ctypes.CDLL("{wheel}/libamdhip64.so")
+        for attempt in (lambda: runtime.load(b"\\x7fELF"), lambda: open_device("hip:0")):
+            try:
+                attempt()
+            except DeviceError as error:
+                print(error)
+    """
+    on_loading, on_opening = run(code, ROCM_PATH=installed).splitlines()
+    assert on_loading == on_opening
+    assert on_opening.startswith("two copies of the HIP runtime are loaded")
+    assert f"{wheel}/libamdhip64.so" in on_opening and f"{installed}/lib/libamdhip64.so" in on_opening
+
+
+def test_pytorchs_wheel_alone_compiles_and_launches(wheel, tmp_path):
+    """A wheel's libraries have no version in their file names. These ones also need LLVM, which a wheel's link in."""
+    real = rocm_folder() / "lib"
+    for name in "libhiprtc.so", "libamd_comgr.so":
+        shutil.copy(real / name, wheel)
+    for path in real.glob("lib*.so.*"):
+        if not path.name.startswith(("libhip", "libamd")):
+            (wheel / path.name).symlink_to(path)
+    (tmp_path / "one.hip").write_text("HF_KERNEL(one, 64, float* y) { *y = 1; }")
+    code = f"""
+        from pathlib import Path
+        from hipfind.kernels.build import BuildParams, Program
+        from hipfind.kernels.compiler import Compiler
+        from hipfind.kernels.invoker import Launch
+        import torch
+
+        runtime = open_device("auto")
+        with Compiler(runtime.device, jobs=1) as compiler:
+            code = compiler.submit(Program(Path("{tmp_path}/one.hip"), BuildParams())).result().code
+        launch = Launch(code="", kernel="one", grid=(1, 1, 1), block=(64, 1, 1), lds_bytes=0, args=())
+        runtime.launcher(runtime.load(code), launch, ctypes.addressof(ctypes.c_void_p()))(0)
+        print(runtime.device.compiler, ctypes.c_double.in_dll(torch.hip, "double_host_us").value)
+    """
+    variables = {"ROCM_PATH": tmp_path / "absent", "HIPFIND_CACHE_DIR": tmp_path / "cache"}
+    preload = real / "libstdc++.so.6" if (real / "libstdc++.so.6").exists() else ""
+    assert run(code, site=tmp_path, LD_PRELOAD=preload, **variables) == "hiprtc of HIP 6.3.42134 5.0\n"
+
+
+def test_a_device_opens_without_a_compiler_and_a_wrong_folder_is_named(installed, tmp_path):
+    code = f"""
+        import os
+        os.environ["HIPFIND_ROCM_LIB"] = "{tmp_path}"
+        try:
+            open_device("hip:0")
+        except DeviceError as error:
+            print(error)
+        os.environ["HIPFIND_ROCM_LIB"] = "{installed}/lib"
+        print(open_device("hip:0").device.compiler)
+    """
+    printed = run(code, ROCM_PATH=tmp_path)
+    assert printed == f"HIPFIND_ROCM_LIB names {tmp_path}, which has no libamdhip64.so\nnone\n"

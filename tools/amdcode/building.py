@@ -71,8 +71,8 @@ def described_device(arch: str, clang: bool = False) -> Device:
 def build(program: Program, device: Device) -> bytes:
     """The code object for a described device. Raises CompileError."""
     if not device.compiler.startswith(_CLANG):
-        folder = rocm_folder()
-        with patch.dict(os.environ, ROCM_PATH=str(folder), LD_LIBRARY_PATH=str(folder / "lib")):
+        libraries = str(rocm_folder() / "lib")  # for the compiler's child process
+        with patch.dict(os.environ, HIPFIND_ROCM_LIB=libraries, LD_LIBRARY_PATH=libraries):
             return _compiler(device).submit(program).result().code
     if not (code := CACHE.get(program.code_id(device))):
         code = _build_with_clang(program, device)
