@@ -17,8 +17,8 @@ from hipfind.perfdb.predict.models import Models, Subject
 from hipfind.perfdb.predict.siblings import teachers
 from hipfind.perfdb.results.rows import device_key
 from hipfind.perfdb.results.store import Store
-from hipfind.solvers.find import Candidate, FindOptions, Hint, Rejection, rejections, shortlist
-from hipfind.solvers.find.candidates import candidate
+from hipfind.solvers.find import Proposal, FindOptions, Hint, Rejection, rejections, shortlist
+from hipfind.solvers.find.proposals import propose
 from hipfind.solvers.find.ranking import compile_share_us
 from hipfind.solvers.find.trial import Outcome, Trial, trial_key
 from hipfind.solvers.problem import Problem
@@ -87,7 +87,7 @@ class Guesses:
         return None
 
     def _answer(
-        self, source: Source, problem: Problem, device: Device, chosen: list[Candidate], reasons: dict[str, str]
+        self, source: Source, problem: Problem, device: Device, chosen: list[Proposal], reasons: dict[str, str]
     ) -> Answer:
         return self._answers.unmeasured(source, problem, device, chosen, map(Rejection._make, reasons.items()))
 
@@ -106,16 +106,16 @@ def _fitting(
     hints: Iterable[Hint],
     is_trusted: Trust,
     reasons: dict[str, str],
-) -> list[Candidate]:
+) -> list[Proposal]:
     """Each solver's first hint that suits the exact problem and the caller. `reasons` gains why the others do not."""
-    chosen: dict[str, Candidate] = {}
+    chosen: dict[str, Proposal] = {}
     for name, config in hints:
         if name in chosen or (solver := solver_for(problem, name)) is None:
             continue
         if len(chosen) == _MOST_PREDICTED:
             reasons.setdefault(name, f"it is not predicted to be among the fastest {_MOST_PREDICTED}")
         elif is_trusted(solver, config) and solver.accepts(problem, device, config):
-            offer = candidate(problem, device, solver, config, options)
+            offer = propose(problem, device, solver, config, options)
             if isinstance(offer, str):
                 reasons.setdefault(name, offer)
             else:
@@ -123,7 +123,7 @@ def _fitting(
     return list(chosen.values())
 
 
-def _estimated(problem: Problem, device: Device, options: FindOptions, is_trusted: Trust) -> list[Candidate]:
+def _estimated(problem: Problem, device: Device, options: FindOptions, is_trusted: Trust) -> list[Proposal]:
     """Each solver's first trusted config, lowest estimate first."""
     listed = shortlist(problem, device, options)[0]
     firsts = (
@@ -140,12 +140,12 @@ def _offers(
     device: Device,
     options: FindOptions,
     solver: Solver[Problem],
-    listed: list[Candidate],
+    listed: list[Proposal],
     is_trusted: Trust,
-) -> Iterator[Candidate]:
+) -> Iterator[Proposal]:
     """The solver's shortlist, and after it the rest of its space."""
     yield from (each for each in listed if each.solver is solver and is_trusted(solver, each.config))
     rest = (config for config in solver.configs(problem, device) if is_trusted(solver, config))
     for config in sorted(rest, key=partial(solver.estimate_us, problem, device)):
-        if isinstance(offer := candidate(problem, device, solver, config, options), Candidate):
+        if isinstance(offer := propose(problem, device, solver, config, options), Proposal):
             yield offer

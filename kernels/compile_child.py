@@ -13,7 +13,7 @@ from contextlib import suppress
 
 from hipfind.kernels.backends import backend, rocm
 from hipfind.kernels.device import Target
-from hipfind.kernels.errors import CompileError, HipfindError
+from hipfind.kernels.errors import CompileError, STOPPING_SIGNALS, CompilerStoppedError, HipfindError
 
 # Compilers free and take back much memory. With these, malloc keeps it instead of asking the kernel each time.
 _MALLOC = {"MALLOC_TOP_PAD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
@@ -46,15 +46,17 @@ class CompileChild:
             waiting.register(self._replies, select.POLLIN)
             if not waiting.poll(timeout_s * 1000):
                 self.close()
-                raise CompileError(f"the compiler did not finish within {timeout_s:g} s")
-            reply: tuple[bytes, float] | str = pickle.load(self._replies)
+                raise CompilerStoppedError(f"the compiler did not finish within {timeout_s:g} s")
+            reply: tuple[bytes, float] | CompileError = pickle.load(self._replies)
         except (OSError, EOFError, pickle.UnpicklingError):
             self.close()
             status = self._process.returncode
             cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+            if -status in STOPPING_SIGNALS:
+                raise CompilerStoppedError(f"the compiler was stopped ({cause})") from None
             raise CompileError(f"the compiler crashed ({cause}) while building for {target.arch}") from None
-        if isinstance(reply, str):
-            raise CompileError(reply)
+        if isinstance(reply, CompileError):
+            raise reply
         return reply
 
     def kill(self) -> None:
@@ -81,8 +83,10 @@ def _serve() -> None:
         start = time.perf_counter()
         try:
             reply: object = backend(target.backend).compile_source(source, target), time.perf_counter() - start
-        except HipfindError as error:
-            reply = str(error)
+        except CompileError as error:
+            reply = error
+        except (HipfindError, OSError, MemoryError) as error:  # no compiler, a full disk, no memory
+            reply = CompilerStoppedError(str(error) or "the compiler ran out of memory")
         signal.alarm(0)
         pickle.dump(reply, replies)
         replies.flush()

@@ -17,7 +17,8 @@ from hipfind.client import Client
 from hipfind.kernels.backends import open_device
 from hipfind.kernels.dtypes import DType
 from hipfind.solvers.common.baseline import Peer
-from hipfind.solvers.find.runner import exclusive
+from hipfind.solvers.find.baseline_child import random_tensors
+from hipfind.solvers.find.gpu_lock import exclusive
 from hipfind.solvers.operations import operation_of
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.problem import Problem
@@ -139,15 +140,7 @@ class Bench:
         }
 
     def _prepare(self, problem: Problem) -> tuple[dict[str, Tensor], Peer]:
-        torch.manual_seed(0)
-        tensors = {}
-        for name, (tensor, _) in problem.operands.items():
-            memory = torch.empty(tensor.span, dtype=_torch_type(tensor.dtype), device=self._device)
-            if memory.is_floating_point():
-                memory.uniform_(-1, 1)
-            else:
-                memory.view(torch.uint8).zero_()
-            tensors[name] = memory.as_strided(tensor.lengths, tensor.strides)
+        tensors = random_tensors(problem, self._device)
         return tensors, operation_of(problem).baseline(problem, tensors)
 
     def winners(self, key: str, url: str, invokers: Mapping[str, Any], time_eager: bool) -> dict[str, Any]:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import json
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
+from hipfind.kernels.errors import HipfindError
 from hipfind.service.cli.options import db_option, device_options, json_option
 from hipfind.service.cli.output import plain, print_json, print_table
 
@@ -16,6 +19,15 @@ from hipfind.service.cli.output import plain, print_json, print_table
 @click.option("--operation", "operations", multiple=True, help="Only this operation's solvers; may be repeated.")
 @click.option("--solver", "solvers", multiple=True, metavar="ID", help="Only this solver; may be repeated.")
 @click.option("--configs", type=click.IntRange(1), default=1, show_default=True, help="Per solver and problem.")
+@click.option("--speed/--no-speed", default=True, help="Also time a few layers beside PyTorch.  [default: speed]")
+@click.option(
+    "--report",
+    "report_file",
+    type=click.Path(dir_okay=False, path_type=Path),
+    default="hipfind-selftest.json",
+    show_default=True,
+    help="The file to attach to a bug report.",
+)
 @json_option
 @device_options
 @db_option
@@ -23,6 +35,8 @@ def selftest(
     operations: tuple[str, ...],
     solvers: tuple[str, ...],
     configs: int,
+    speed: bool,
+    report_file: Path,
     as_json: bool,
     device: str,
     cache_dir: Path | None,
@@ -30,26 +44,41 @@ def selftest(
     compile_jobs: int | None,
     db: str,
 ) -> None:
-    """Run every solver on this machine's device over a spread of shapes, and compare it with the reference.
+    """Run every solver on this machine's device, compare it with the reference, and check the speed.
 
-    Nothing is read from the perf db or stored in it. The exit status is 1 if a check fails.
+    It writes one file with the results and the machine's versions, even if the device does not open. Nothing is read
+    from the perf db or stored in it. The exit status is 1 if a check fails.
     """
     from rich.console import Console
     from rich.progress import track
 
     from hipfind.kernels.cache import CodeCache
-    from hipfind.solvers.find import Finder
-    from hipfind.solvers.find import selftest as engine
+    from hipfind.solvers.find import Finder, speed_check
+    from hipfind.solvers.find import selftest as checking
+    from hipfind.solvers.find.machine_facts import machine_facts
 
-    wanted = engine.chosen_solvers(operations, solvers)
-    with Finder(device, CodeCache(cache_dir, cache_bytes), compile_jobs) as finder:
-        planned = engine.checks(finder.device, wanted, configs)
-        console = Console(stderr=True)
-        running = engine.run(finder, planned)
-        results = track(
-            running, "Checking", len(planned), console=console, transient=True, disable=not console.is_terminal
-        )
-        report = engine.report(finder.device, wanted, list(results))
+    wanted = checking.chosen_solvers(operations, solvers)
+    console = Console(stderr=True)
+    shown = partial(track, console=console, transient=True, disable=not console.is_terminal)
+    report: dict[str, Any] = {"machine": machine_facts()}
+    try:
+        with Finder(device, CodeCache(cache_dir, cache_bytes), compile_jobs) as finder:
+            planned = checking.checks(finder.device, wanted, configs)
+            results = list(shown(checking.run(finder, planned), "Checking", len(planned)))
+            report |= checking.report(finder.device, wanted, results)
+            checked = [(check.problem, trial) for check, trial in results] if speed else []
+            layers = speed_check.layers(finder.device, checked)
+            timed = shown(speed_check.measure(finder, layers), "Timing", len(layers))
+            report["speed"] = [each.to_json() for each in timed]
+    except HipfindError as error:
+        report["error"] = str(error)
+        raise
+    finally:
+        try:
+            report_file.write_text(json.dumps(report, indent=1), encoding="utf-8")
+            click.echo(f"The report is in {report_file}.", err=True)
+        except OSError as error:
+            click.echo(f"The report could not be written: {error}", err=True)
     (print_json if as_json else _print_report)(report)
     sys.exit(1 if report["failed"] or not report["passed"] else 0)
 
@@ -67,7 +96,16 @@ def _print_report(report: dict[str, Any]) -> None:
         for row in report["solvers"]
     )
     print_table(("solver", ">passed", ">failed", ">max error", "result"), rows)
+    if report["speed"]:
+        click.echo()
+        print_table(("layer", "solver", ">hipfind us", ">PyTorch us", "speed-up"), map(_speed_row, report["speed"]))
     for failure in report["failures"]:
         click.echo(f"\n{failure['solver']} {failure['config']}\n  on {failure['network_config']}")
         click.echo(f"  {failure['outcome']}: {plain(failure['message'])}")
     click.echo(f"\n{report['passed']} passed, {report['failed']} failed")
+
+
+def _speed_row(row: dict[str, Any]) -> tuple[str, ...]:
+    times = (f"{time_us:.1f}" if time_us else "" for time_us in (row["time_us"], row["baseline"]["time_us"]))
+    gain = f"{row['speedup']:.2f}x" if row["speedup"] else row["baseline"]["reason"] or ""
+    return row["layer"], row["solver"] or "none passed", *times, gain

@@ -12,6 +12,7 @@ from hipfind.solvers.conv.problem import ConvProblem
 
 
 def peer(problem: ConvProblem, tensors: Mapping[str, Tensor]) -> Peer:
+    torch.backends.cudnn.allow_tf32 = problem.math == "tf32"
     options = (
         problem.strides,
         problem.pads,

@@ -7,6 +7,7 @@ the other.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import prod, sqrt
 
 import numpy as np
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 
 from hipfind.kernels.dtypes import DType
 from hipfind.solvers.common.activation_reference import activated
-from hipfind.solvers.common.reference import Expected, Inputs, Reference, Selection, Values
+from hipfind.solvers.common.reference import Expected, HardData, Inputs, Reference, Selection, Uniform, Values
 from hipfind.solvers.conv.problem import ConvProblem
 
 Indices = NDArray[np.int64]
@@ -37,6 +38,12 @@ class ConvReference(Reference):
             "backward_data": g.k_per_group * g.taps,
             "backward_weights": g.batch * prod(g.y.lengths[2:]),
         }[g.direction]
+
+    def hard_data(self, random: np.random.Generator) -> Sequence[HardData]:
+        """No NaNs: how far one spreads depends on the algorithm, as it does in the vendors' libraries."""
+        wide = Uniform(-3, 3, doublings=2)
+        inputs = dict.fromkeys(self._problem.operands, wide)
+        return [HardData("values of a wider range", inputs, scalars={"slope": -0.3})]
 
     def cost(self, name: str, counts: tuple[int, ...]) -> int:
         g = self._geometry

@@ -18,12 +18,10 @@ from hipfind.solvers.find.ranking import rank, rejections, run_time_us, unsettle
 from hipfind.solvers.find.runner import ClosedError
 from hipfind.solvers.find.schedule import TUNE_TRIALS
 
-Candidate = Proposal
 
 __all__ = [
     "TUNE_TRIALS",
     "Baseline",
-    "Candidate",
     "ClosedError",
     "Effort",
     "FindOptions",

@@ -2,133 +2,167 @@
 
 from __future__ import annotations
 
-import fcntl
-import os
-import signal
-import sys
 import time
-import traceback
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
-from multiprocessing.connection import Connection
 
 from hipfind.kernels.backends import open_device
+from hipfind.kernels.constant_weights import PREPARED, split
 from hipfind.kernels.device import Device
-from hipfind.kernels.errors import HipfindError, OutOfMemoryError
+from hipfind.kernels.errors import OutOfMemoryError
+from hipfind.kernels.invoker import Invoker
 from hipfind.kernels.launch import LoadedInvoker
-from hipfind.solvers.find.messages import Built, Verdict
-from hipfind.solvers.find.rig import Rig
-from hipfind.solvers.find.verification import Verifier
+from hipfind.solvers.find.device_kernels import POISON, DeviceKernels
+from hipfind.solvers.find.device_tensors import DeviceTensors
+from hipfind.solvers.find.messages import Agreement, Built, Entrant, Timing, Verdict
+from hipfind.solvers.find.serving import serve
+from hipfind.solvers.find.verification import Verifier, damage
 from hipfind.solvers.operations import reference_for
 from hipfind.solvers.problem import Problem
 
-_MOST_RIGS = 2  # a job's problem, and that of the find which overtakes it
+_MOST_PROBLEMS = 2  # a job's problem, and that of the find which overtakes it
 _MOST_MODULES = 64
+_HARD_FILLERS = (0x7B, 0xFB)
+"""Bytes that make a huge positive and a huge negative number of any type. A maximum passes over the usual NaNs."""
 
 
-class Operator:
+class KernelHandler:
     """Its methods are the child's requests. After `use`, the others concern that problem."""
 
     def __init__(self) -> None:
-        self._kernels: object = None
-        self._rigs: dict[tuple[str, int], tuple[Rig, Verifier]] = {}
+        self._kernels: DeviceKernels | None = None
+        self._verifiers: dict[tuple[str, int], Verifier] = {}
         self._modules: dict[str, object] = {}
 
     def open(self, selector: str) -> tuple[Device, str]:
         self._runtime = open_device(selector)
         return self._runtime.device, self._runtime.identity
 
-    def use(self, problem: Problem, seed: int, verify_code: bytes) -> None:
+    def use(self, problem: Problem, seed: int, verify_code: bytes, spots: Iterable[tuple[str, int]]) -> Agreement:
         """Puts a problem on the device and computes its reference, unless that has been done."""
-        if self._kernels is None:
-            self._kernels = self._runtime.load(verify_code)
+        self._kernels = self._kernels or DeviceKernels(self._runtime, verify_code)
         key = problem.network_config, seed
-        while key not in self._rigs:
-            if len(self._rigs) == _MOST_RIGS:
-                self.release(*next(iter(self._rigs)))
+        while key not in self._verifiers:
+            if len(self._verifiers) == _MOST_PROBLEMS:
+                self.release(*next(iter(self._verifiers)))
             try:
-                self._rigs[key] = self._set_up(problem, seed)
+                self._verifiers[key] = _set_up(self._kernels, problem, seed)
             except OutOfMemoryError:
-                if not self._rigs:
+                if not self._verifiers:
                     raise
-                self.release(*next(iter(self._rigs)))
-        self._rig, self._verifier = self._rigs[key] = self._rigs.pop(key)
+                self.release(*next(iter(self._verifiers)))
+        self._verifier = self._verifiers[key] = self._verifiers.pop(key)
+        self._tensors = self._verifier.tensors
+        self._verifier.recall(spots)
+        return self._verifier.agreement
 
     def release(self, network_config: str, seed: int) -> None:
-        if held := self._rigs.pop((network_config, seed), None):
-            held[0].close()
+        if verifier := self._verifiers.pop((network_config, seed), None):
+            verifier.tensors.close()
 
-    def stage(self, builts: Sequence[Built]) -> None:
-        """Loads proposals, poisons what they may write, and waits, so that a deadline on `run` is theirs alone."""
-        self._runtime.synchronize()
-        if len(self._modules) > _MOST_MODULES:
-            while self._modules:
-                self._runtime.unload(self._modules.popitem()[1])
-        self._rig.reset(max(built.invoker.workspace_bytes for built in builts))
-        self._staged: list[Callable[[], None]] = []
-        for built in builts:
-            for code_id, code in built.codes.items():
-                if code_id not in self._modules:
-                    self._modules[code_id] = self._runtime.load(code)
-            loaded = LoadedInvoker(self._runtime, built.invoker, self._modules)
-            self._staged.append(partial(loaded, self._rig.addresses, self._rig.workspace))
+    def stage(self, built: Built) -> None:
+        """Loads a config and the plain data, and waits, so that a deadline on `run` is the config's alone."""
+        self._load([built])
+        self._invoker, self._staged = built.invoker, self._loaded(built.invoker)
         self._runtime.synchronize()
 
     def run(self) -> float:
-        """Runs the staged proposal exactly once, which `sample` does not promise, and returns the host's time."""
+        """Runs the staged config exactly once, which `sample` does not promise, and returns the host's time."""
         start = time.perf_counter()
-        self._staged[0]()
+        self._staged(self._tensors.addresses, self._tensors.workspace)
         self._runtime.synchronize()
         return (time.perf_counter() - start) * 1e6
-
-    def sample(self, repeats: int, rounds: int = 1) -> list[list[float]]:
-        """Each staged proposal's samples. They take turns, so that a drifting clock favours none."""
-        samples: list[list[float]] = [[] for _ in self._staged]
-        for _ in range(rounds):
-            for own, run in zip(samples, self._staged, strict=True):
-                own += self._runtime.time_us(run, self._rig.make_cold, repeats)
-        return samples
 
     def judge(self) -> Verdict:
         return self._verifier.judge()
 
-    def _set_up(self, problem: Problem, seed: int) -> tuple[Rig, Verifier]:
-        rig, reference = Rig(self._runtime, self._kernels, problem), reference_for(problem)
+    def run_hard(self) -> Verdict:
+        """Runs and judges the staged config on each set of hard data, at the least alignment that it claims to take.
+
+        The first of these runs finds the workspace as the run on other data left it.
+        """
+        tensors = self._tensors
+        alignments = {name: slot.alignment_bytes for name, slot in self._invoker.tensors.items()}
+        for number, (name, data) in enumerate(self._verifier.hard):
+            filler = _HARD_FILLERS[number % 2]
+            tensors.load(data.views, filler, alignments)
+            if number:
+                tensors.fill_workspace(self._invoker.workspace_bytes, filler)
+            self._staged(tensors.addresses, tensors.workspace, data.scalars)
+            if (verdict := self._verifier.judge_hard(data)).wrong:
+                return replace(verdict, wrong=f"with {name}, {verdict.wrong}")
+        return Verdict(None)
+
+    def sample(self, entrants: Sequence[Entrant], repeats: int, rounds: int) -> Timing:
+        """Times entrants, and checks every launch. They take turns, so that a drifting clock favours none."""
+        self._load([each.built for each in entrants])
+        samples_us: list[list[float]] = [[] for _ in entrants]
+        wrong: list[str | None] = [None] * len(entrants)
+        buffers: list[int] = []
         try:
-            rig.open(reference, seed)
-            return rig, Verifier(rig, reference, seed)
-        except Exception:
-            rig.close()
-            raise
+            runs = [self._timed_part(each, buffers) for each in entrants]
+            for _ in range(rounds):
+                for at, (entrant, run) in enumerate(zip(entrants, runs, strict=True)):
+                    samples_us[at] += self._watched_times_us(entrant, run, repeats)
+                    wrong[at] = self._verifier.judge_launches(entrant.digests) or wrong[at]
+            return Timing(samples_us, wrong, damage(self._tensors.audit()))
+        finally:
+            for address in buffers:
+                self._tensors.free(address)
+
+    def _watched_times_us(self, entrant: Entrant, run: Callable[[], None], repeats: int) -> list[float]:
+        has_run = False
+
+        def before() -> None:
+            nonlocal has_run
+            if has_run:
+                self._verifier.watch_launch(entrant.digests)
+            self._tensors.make_cold()
+            has_run = True
+
+        times_us = self._runtime.time_us(run, before, repeats)
+        self._verifier.watch_launch(entrant.digests)
+        return times_us
+
+    def _timed_part(self, entrant: Entrant, buffers: list[int]) -> Callable[[], None]:
+        """Prepares the weights, if the entrant is timed without that. `buffers` gains the memory that holds them."""
+        addresses, invoker = self._tensors.addresses, entrant.built.invoker
+        if entrant.prepared and (parts := split(invoker)):
+            size_bytes = parts.run.tensors[PREPARED].lengths[0]
+            addresses[PREPARED] = self._tensors.allocate(size_bytes)
+            buffers.append(addresses[PREPARED])
+            self._runtime.fill(addresses[PREPARED], POISON, size_bytes)
+            self._loaded(parts.prepare)(addresses, self._tensors.workspace)
+            invoker = parts.run
+        return partial(self._loaded(invoker), addresses, self._tensors.workspace)
+
+    def _load(self, builts: Sequence[Built]) -> None:
+        """Loads the code and the plain data."""
+        self._runtime.synchronize()
+        if len(self._modules) > _MOST_MODULES:
+            while self._modules:
+                self._runtime.unload(self._modules.popitem()[1])
+        for built in builts:
+            for code_id, code in built.codes.items():
+                if code_id not in self._modules:
+                    self._modules[code_id] = self._runtime.load(code)
+        self._tensors.fill_workspace(max(built.invoker.workspace_bytes for built in builts))
+        self._tensors.load(self._verifier.plain.views)
+
+    def _loaded(self, invoker: Invoker) -> LoadedInvoker:
+        return LoadedInvoker(self._runtime, invoker, self._modules)
 
 
-def _die_with_parent(lifeline: int) -> None:
-    """The system sends SIGKILL when the pipe's other end closes, even while a kernel holds this process in a loop."""
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
-    with suppress(OSError):  # SIGIO, the default, ends a process too
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-
-
-def _serve(connection: Connection) -> None:
-    sys.path[:] = connection.recv()
-    operator = Operator()
-    while True:
-        try:
-            method, args = connection.recv()
-            reply = getattr(operator, method)(*args)
-        except EOFError:
-            return
-        except HipfindError as error:
-            reply = error
-        except Exception:
-            reply = RuntimeError(f"the runner failed:\n{traceback.format_exc()}")
-        connection.send(reply)
+def _set_up(kernels: DeviceKernels, problem: Problem, seed: int) -> Verifier:
+    tensors = DeviceTensors(kernels, problem)
+    try:
+        tensors.open()
+        return Verifier(tensors, reference_for(problem), problem.scalars, seed)
+    except Exception:
+        tensors.close()
+        raise
 
 
 if __name__ == "__main__":
-    _die_with_parent(int(sys.argv[2]))
-    with suppress(EOFError, OSError):
-        _serve(Connection(int(sys.argv[1])))
-    os._exit(0)
+    serve(KernelHandler)

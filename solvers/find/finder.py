@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from hipfind.kernels.cache import CodeCache
 from hipfind.kernels.compiler import Compiler
-from hipfind.solvers.find.baseline import BASELINE_LIMIT_S, Baseline
+from hipfind.solvers.find.baseline import BASELINE_LIMIT_S, Baseline, BaselineRunner
 from hipfind.solvers.find.evaluator import Evaluator
 from hipfind.solvers.find.messages import VERIFY_PROGRAM
 from hipfind.solvers.find.options import FindOptions, Hint
@@ -33,7 +33,8 @@ class Finder:
         timeout_s: float | None = None,
     ) -> None:
         """`jobs` is how many compiles run at once. `timeout_s` replaces the limit on one run of a kernel."""
-        self._runner = Runner(selector)
+        self._runner, self._baselines = Runner(selector), BaselineRunner(selector)
+        self._runner.revive()
         self.device = self._runner.device
         self.compiler = Compiler(self.device, cache, jobs)
         self.compiler.warm()
@@ -57,14 +58,18 @@ class Finder:
         A trial is yielded again when it has been timed with the finalists or has turned out wrong.
         """
         evaluator = self._evaluator(problem, options.seed)
+        if options.baseline:
+            self._baselines.warm()
         return Schedule(evaluator, options, known, hints, self.compiler.jobs + 1, starts, starts_only).trials()
 
     def baseline(self, problem: Problem, limit_s: float = BASELINE_LIMIT_S) -> Baseline:
-        return Baseline(reason="the baseline cannot be measured yet", lasting=False)
+        """Verifies and times PyTorch's own way of computing the problem."""
+        return self._baselines.measure(problem, limit_s)
 
     def release(self) -> None:
-        """Ends the runner process, which gives back all its device memory. The next trial starts another."""
-        self._runner.rest()
+        """Ends the runner processes, which gives back all their device memory. The next trial starts another."""
+        self._runner.stop()
+        self._baselines.stop()
 
     def check(self, problem: Problem, solver: Solver[Any], config: Config | None = None, seed: int = 0) -> Trial:
         """Compiles, verifies and times one config, by default the solver's own choice. It need not be registered.
@@ -91,6 +96,8 @@ class Finder:
         """Starts compiling what a find with these arguments will measure first, and does not wait."""
         if refusal(problem, self.device) is None:
             self.compiler.submit(VERIFY_PROGRAM)
+            if options.baseline:
+                self._baselines.warm()
             first = list(fitting(problem, self.device, starts, options))
             for each in openers(problem, self.device, options, first, starts_only):
                 self.compile_ahead(each.plan)
@@ -110,6 +117,7 @@ class Finder:
     def close(self) -> None:
         """Ends every child process. A find that another thread is stepping raises ClosedError."""
         self._runner.close()
+        self._baselines.close()
         self.compiler.close()
 
     def __enter__(self) -> Self:

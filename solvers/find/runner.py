@@ -1,27 +1,28 @@
-"""The parent's handle on the runner child, and the lock that gives it a GPU to itself."""
+"""The parent's handle on a child process that uses the device. Every wait in here has a limit."""
 
 from __future__ import annotations
 
-import fcntl
 import os
-import re
 import resource
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from multiprocessing import Pipe
-from pathlib import Path
 from typing import Any
 
 from hipfind.kernels.backends import rocm
 from hipfind.kernels.device import Device
-from hipfind.kernels.errors import DeviceError, HipfindError, OutOfMemoryError
+from hipfind.kernels.errors import STOPPING_SIGNALS, DeviceError, HipfindError, OutOfMemoryError
+from hipfind.solvers.find.gpu_lock import exclusive
 
+HOUSEKEEPING_TIMEOUT_S = 300.0
+"""For a request that runs none of the code under test."""
 _START_TIMEOUT_S = 120.0
+_EXIT_TIMEOUT_S = 10.0
+_CLOSING_GRACE_S = 2.0
 # The reference's products are small: more threads would only take cores from the compilers.
 _ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
@@ -39,29 +40,42 @@ class ClosedError(HipfindError):
 
 
 class Runner:
-    """Calls methods of the child's `Operator`. After a fault or a missed deadline the next turn has a new child."""
+    """Calls the methods of a child's handler. After a fault or a missed deadline the next turn has a new child."""
 
-    def __init__(self, selector: str) -> None:
-        self._selector = selector
+    device: Device
+    """Known once a child has started."""
+
+    def __init__(self, selector: str, module: str = "hipfind.solvers.find.child") -> None:
+        self._selector, self._module = selector, module
         self._turn = threading.RLock()
         self._closed = False
         self._process: subprocess.Popen[bytes] | None = None
+        self._stuck: subprocess.Popen[bytes] | None = None
         self._identity = ""
-        self.device: Device = self._start()
 
     @contextmanager
     def turn(self) -> Iterator[None]:
         """Holds the child, and its GPU against every other hipfind process on the machine."""
         with self._turn:
-            if self._closed:
-                raise ClosedError("the finder is closed")
-            if self._process is None or self._process.poll() is not None:
-                self.stop()
-                self._start()
-            with exclusive(self._identity):
+            self.revive()
+            with exclusive(self._identity, check=self._check_open):
                 yield
 
+    def revive(self) -> None:
+        """Starts a child, unless there is one."""
+        with self._turn:
+            self._check_open()
+            if self._process is None or self._process.poll() is not None:
+                self.stop()
+                if self._stuck and self._stuck.poll() is None:
+                    raise DeviceError(
+                        f"the killed runner process {self._stuck.pid} is stuck in the driver, so nothing can be"
+                        " measured until it ends: the GPU may need a reset"
+                    )
+                self._start()
+
     def call(self, method: str, *args: object, timeout_s: float) -> Any:
+        self._check_open()
         assert self._process
         try:
             self._connection.send((method, args))
@@ -73,10 +87,9 @@ class Runner:
                 self._process.wait(1)
             status = self._process.returncode or 0
             self.stop()
-            if self._closed:
-                raise ClosedError("the finder is closed") from None
+            self._check_open()
             cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-            kind = StoppedError if -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT) else DeviceError
+            kind = StoppedError if -status in STOPPING_SIGNALS else DeviceError
             raise kind(f"the runner process died ({cause})") from None
         except BaseException:  # Ctrl-C too: a late reply must not be taken for the next one
             self.stop()
@@ -91,36 +104,41 @@ class Runner:
     def tell(self, method: str, *args: object) -> None:
         """A request that matters only to a child that is still there."""
         with self._turn, suppress(HipfindError):
-            if self._process and not self._closed:
+            if self._process:
                 self.call(method, *args, timeout_s=_START_TIMEOUT_S)
 
-    def rest(self) -> None:
-        """Ends the child once nobody has a turn."""
-        with self._turn:
-            self.stop()
-
     def stop(self) -> None:
-        if self._process:
-            self._process.kill()
-            self._process.wait()
-            self._process = None
-            self._connection.close()
-            os.close(self._lifeline)
+        """Ends the child, after waiting for whoever has a turn."""
+        with self._turn:
+            if self._process:
+                self._process.kill()
+                try:
+                    self._process.wait(_EXIT_TIMEOUT_S)
+                except subprocess.TimeoutExpired:
+                    self._stuck = self._process
+                self._process = None
+                self._connection.close()
+                os.close(self._lifeline)
 
     def close(self) -> None:
-        """Any thread may call this. A trial that is under way raises ClosedError."""
+        """Any thread may call this. A trial that is under way raises ClosedError, but a GPU's kernel may end first."""
         self._closed = True
-        if process := self._process:
+        if self._turn.acquire(timeout=_CLOSING_GRACE_S if self._identity else 0):
+            self._turn.release()
+        elif process := self._process:
             process.kill()
-        with self._turn:
-            self.stop()
+        self.stop()
 
-    def _start(self) -> Device:
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ClosedError("the finder is closed") from None
+
+    def _start(self) -> None:
         self._connection, theirs = Pipe()
         watched, self._lifeline = os.pipe()
         handles = theirs.fileno(), watched
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "hipfind.solvers.find.child", *map(str, handles)],
+            [sys.executable, "-P", "-m", self._module, *map(str, handles)],
             stdin=subprocess.DEVNULL,
             stdout=2,  # what a kernel or a driver prints must not get into a command's JSON
             pass_fds=handles,
@@ -133,36 +151,7 @@ class Runner:
             resource.prlimit(self._process.pid, resource.RLIMIT_CORE, (0, 0))
         try:
             self._connection.send(sys.path)
-            opened: tuple[Device, str] = self.call("open", self._selector, timeout_s=_START_TIMEOUT_S)
+            self.device, self._identity = self.call("open", self._selector, timeout_s=_START_TIMEOUT_S)
         except BaseException:
             self.stop()
             raise
-        device, self._identity = opened
-        return device
-
-
-@contextmanager
-def exclusive(identity: str) -> Iterator[None]:
-    """Holds the GPU with this identity. A process that dies lets go. The cpu has no identity, and is not locked.
-
-    Whoever is next waits inside a gate, which keeps the holder from taking two turns in a row.
-    """
-    if not identity:
-        yield
-        return
-    stem = Path(tempfile.gettempdir()) / f"hipfind-{re.sub(r'[^0-9A-Za-z]+', '-', identity)}"
-    with ExitStack() as held:
-        with _locked(stem.with_suffix(".gate")):
-            held.enter_context(_locked(stem.with_suffix(".lock")))
-        yield
-
-
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    # Linux refuses O_CREAT on another user's file in /tmp, and a lock needs no write access.
-    with suppress(FileExistsError):
-        path.touch(exist_ok=False)
-        path.chmod(0o444)
-    with path.open("rb") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield

@@ -9,7 +9,9 @@ from typing import Any
 
 from hipfind.kernels.device import Device
 from hipfind.kernels.errors import HipfindError
-from hipfind.solvers.find import Candidate, Finder, FindOptions, refusal, shortlist
+from hipfind.solvers.find.finder import Finder
+from hipfind.solvers.find.options import FindOptions
+from hipfind.solvers.find.proposals import Proposal, refusal, shortlist
 from hipfind.solvers.find.trial import Trial
 from hipfind.solvers.operations import OPERATIONS
 from hipfind.solvers.parse import parse_problems
@@ -30,7 +32,7 @@ _FULL_SIZE = (
 @dataclass(frozen=True)
 class Check:
     problem: Problem
-    candidate: Candidate
+    proposal: Proposal
 
 
 def chosen_solvers(operations: Collection[str] = (), ids: Collection[str] = ()) -> list[Solver[Any]]:
@@ -46,6 +48,7 @@ def checks(device: Device, solvers: Sequence[Solver[Any]], configs: int = 1) -> 
     """Each solver's best `configs` shortlisted configs on each example that it takes."""
     operations = dict.fromkeys(solver.operation for solver in solvers)
     spellings = [spelling for operation in operations for spelling in examples(operation)]
+    spellings = list(dict.fromkeys([*spellings, *(spelling for solver in solvers for spelling in solver.examples)]))
     options = FindOptions(solvers=frozenset(solver.id for solver in solvers))
     planned = []
     for spelling in (*spellings, *_FULL_SIZE) if device.is_gpu else spellings:
@@ -53,8 +56,8 @@ def checks(device: Device, solvers: Sequence[Solver[Any]], configs: int = 1) -> 
             if refusal(problem, device):
                 continue
             by_solver: dict[str, list[Check]] = {}
-            for candidate in shortlist(problem, device, options)[0]:
-                by_solver.setdefault(candidate.solver.id, []).append(Check(problem, candidate))
+            for proposal in shortlist(problem, device, options)[0]:
+                by_solver.setdefault(proposal.solver.id, []).append(Check(problem, proposal))
             planned += [check for own in by_solver.values() for check in own[:configs]]
     return planned
 
@@ -64,8 +67,8 @@ def run(finder: Finder, planned: Sequence[Check]) -> Iterator[tuple[Check, Trial
     uncompiled = deque(planned)
     for done, check in enumerate(planned):
         while uncompiled and len(planned) - len(uncompiled) < done + 4 * finder.compiler.jobs:
-            finder.compile_ahead(uncompiled.popleft().candidate.plan)
-        yield check, finder.check(check.problem, check.candidate.solver, check.candidate.config)
+            finder.compile_ahead(uncompiled.popleft().proposal.plan)
+        yield check, finder.check(check.problem, check.proposal.solver, check.proposal.config)
 
 
 def report(device: Device, solvers: Sequence[Solver[Any]], results: Sequence[tuple[Check, Trial]]) -> dict[str, Any]:

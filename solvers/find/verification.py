@@ -1,169 +1,151 @@
 """Deciding whether a run was right.
 
 Outputs are compared with the reference at a selection, which is all of a small output. A pass on the device then looks
-at every element for suspects: a NaN, poison, or the largest difference from the first result that passed. The
-reference is asked about those elements too, so it alone ever calls a result wrong.
+at every element for suspects: a NaN, an element that was not written, or a large difference from the agreed result,
+which is the first that passed. The reference is asked about those elements too, so no result is called wrong merely
+because it differs from another.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from math import prod
 
 import numpy as np
 
 from hipfind.kernels.errors import OutOfMemoryError
-from hipfind.kernels.tensor import Tensor
-from hipfind.solvers.common.reference import Reference, Selection, Values
-from hipfind.solvers.find.messages import Verdict
-from hipfind.solvers.find.rig import Audit, Rig, rounding
+from hipfind.solvers.common.reference import HardData, Reference
+from hipfind.solvers.find.data_set import DataSet, hard_views, plain_views, select
+from hipfind.solvers.find.device_kernels import Audit, rounding
+from hipfind.solvers.find.device_tensors import DeviceTensors
+from hipfind.solvers.find.messages import Agreement, Digests, Verdict
 
-REFERENCE_BUDGET = 2 * 10**7
-"""Element operations for one output's reference: some tens of milliseconds."""
-MOST_SELECTED = 2**16
-
-
-def select(reference: Reference, name: str, lengths: tuple[int, ...], random: np.random.Generator) -> Selection:
-    """As many indices per axis as the budget allows: the last, the first, their neighbours, and random ones."""
-
-    def affordable(counts: list[int], budget: int) -> bool:
-        return prod(counts) <= MOST_SELECTED and reference.cost(name, tuple(counts)) <= budget
-
-    counts = list(lengths)
-    if not affordable(counts, REFERENCE_BUDGET):
-        counts = [1] * len(lengths)
-        # An axis may cost nothing more once the first element is paid for.
-        budget = max(REFERENCE_BUDGET, reference.cost(name, tuple(counts)) * 11 // 10)
-        growing = [axis for axis, length in enumerate(lengths) if length > 1]
-        while growing:
-            axis = growing.pop(0)
-            grown = [*counts[:axis], min(counts[axis] * 3 // 2 + 1, lengths[axis]), *counts[axis + 1 :]]
-            if affordable(grown, budget):
-                counts = grown
-                growing += [axis] * (counts[axis] < lengths[axis])
-    return tuple(_indices(length, count, random) for length, count in zip(lengths, counts, strict=True))
-
-
-def _indices(length: int, count: int, random: np.random.Generator) -> np.typing.NDArray[np.int64]:
-    if count == length:
-        return np.arange(length, dtype=np.int64)
-    edges = [length - 1, 0, length - 2, 1][: 4 if count >= 8 else 2]
-    wanted = dict.fromkeys([*edges, *random.choice(length, count, replace=False).tolist()])
-    return np.array(sorted(list(wanted)[:count]), np.int64)
-
-
-@dataclass(frozen=True)
-class Probe:
-    """The right values of one output at one selection."""
-
-    name: str
-    selection: Selection
-    values: Values
-    rounded: Values
-    """The values in the output's type, which may overflow to infinity."""
-    allowed: Values
-    tolerance: float
-
-    def mismatch(self, got: Values) -> str | None:
-        close = np.isfinite(self.values) & (np.abs(got - self.values) <= self.allowed)
-        right = close | (got == self.rounded) | (np.isnan(got) & np.isnan(self.values))
-        if right.all():
-            return None
-        first = tuple(np.argwhere(~right)[0])
-        index = ", ".join(str(indices[at]) for indices, at in zip(self.selection, first, strict=True))
-        text = (
-            f"{self.name}[{index}] is {got[first]:.9g}, not {self.values[first]:.9g} within {self.allowed[first]:.3g}"
-        )
-        if np.isnan(got[first]):
-            text += ": it was never written, or comes from memory outside the tensors"
-        return text + (f" ({np.count_nonzero(~right)} of {right.size} checked are wrong)" if right.size > 1 else "")
-
-    def error(self, got: Values) -> float:
-        finite = np.isfinite(got) & np.isfinite(self.values)
-        largest = np.abs(self.values[finite]).max(initial=0.0)
-        return float(np.abs(got - self.values)[finite].max(initial=0.0) / (largest or 1.0))
+_HARD_SHARE = 0.25
+"""Of the plain data's budget for the reference, what each set of hard data gets."""
+_MOST_SUSPECTS = 4
 
 
 class Verifier:
-    """Judges runs on one rig. The reference is computed once, here, however many runs follow."""
+    """Judges the runs of one problem."""
 
-    def __init__(self, rig: Rig, reference: Reference, seed: int) -> None:
-        self._rig, self._reference = rig, reference
+    def __init__(self, tensors: DeviceTensors, reference: Reference, scalars: Mapping[str, float], seed: int) -> None:
+        self.tensors = tensors
         random = np.random.default_rng(seed % 2**64)
-        outputs = {name: tensor for name, (tensor, access) in rig.operands.items() if access != "in"}
-        self._sampled = {
-            name: self._probe(name, select(reference, name, tensor.lengths, random)) for name, tensor in outputs.items()
-        }
-        self._trouble_spots: list[Probe] = []
-        self._baselines: dict[str, int] = {}
-        self._has_baseline = False
+        views = plain_views(tensors, reference, seed)
+        selections = {name: select(reference, name, each.lengths, random) for name, each in tensors.outputs.items()}
+        self.plain = DataSet(tensors, reference, views, scalars, selections)
+        self.hard = [
+            (data.name, self._hard_set(data, number, reference, random))
+            for number, data in enumerate(reference.hard_data(random))
+        ]
+        self._trouble_spots: dict[tuple[str, int], None] = {}
+        self._token = ""
+        self._agreed: dict[str, int] = {}
         with suppress(OutOfMemoryError):  # the rest of the check needs no copy
-            for name, tensor in outputs.items():
-                if self._sampled[name].values.size < tensor.elements:
-                    self._baselines[name] = rig.allocate(tensor.span_bytes)
+            for name, tensor in tensors.outputs.items():
+                self._agreed[name] = tensors.allocate(tensor.span_bytes)
 
-    @np.errstate(all="ignore")
+    def _hard_set(self, data: HardData, number: int, reference: Reference, random: np.random.Generator) -> DataSet:
+        reference, tensors = data.reference or reference, self.tensors
+        selections = {
+            name: data.selections.get(name) or select(reference, name, tensor.lengths, random, _HARD_SHARE)
+            for name, tensor in tensors.outputs.items()
+        }
+        scalars = {name: data.scalars.get(name, default) for name, default in self.plain.scalars.items()}
+        return DataSet(tensors, reference, hard_views(tensors, self.plain.views, data, number), scalars, selections)
+
+    @property
+    def agreement(self) -> Agreement:
+        is_sampled = any(map(self.plain.is_sampled, self.tensors.outputs))
+        return Agreement(self._token, tuple(self._trouble_spots), is_sampled)
+
+    def recall(self, trouble_spots: Iterable[tuple[str, int]]) -> None:
+        self._trouble_spots.update(dict.fromkeys(trouble_spots))
+
     def judge(self) -> Verdict:
-        audits = self._rig.audit(self._baselines, keep=not self._has_baseline)
-        if damage := next(_damage(audits), None):
-            return Verdict(damage, damaged=True)
-        max_error = 0.0
-        for probe in (*self._sampled.values(), *self._trouble_spots):
-            got = self._rig.result(probe.name, probe.selection)
-            if probe is self._sampled[probe.name]:
-                max_error = max(max_error, probe.error(got))
-            if wrong := probe.mismatch(got):
-                return Verdict(wrong, max_error)
+        """Judges a run on the plain data. If there is no agreed result yet and it passes, it becomes that."""
+        audits = self.tensors.audit(self._agreed, keep=not self._token)
+        if wrong := damage(audits):
+            return Verdict(wrong, damaged=True)
+        wrong, max_error = self._against_reference(self.plain, audits)
         overturned = False
-        for probe in self._suspects(audits):
-            wrong = probe.mismatch(self._rig.result(probe.name, probe.selection))
-            if self._has_baseline and probe.name in self._baselines:
-                earlier = self._rig.result(probe.name, probe.selection, self._baselines[probe.name])
-                if probe.mismatch(earlier):
-                    self._trouble_spots.append(probe)
-                    self._has_baseline, overturned = False, True
-            if wrong:
-                return Verdict(wrong, max_error, overturned=overturned)
+        for name, offset in () if wrong else (*self._trouble_spots, *self._differing(audits)):
+            probe = self.plain.element(name, offset)
+            wrong = wrong or probe.mismatch(self.tensors.read(name, probe.selection))
+            if self._token and not self._is_agreed_right(name, offset):
+                self._trouble_spots[name, offset] = None
+                overturned = True
         if overturned:
-            self._rig.audit(self._baselines, keep=True)
-        self._has_baseline = True
-        return Verdict(None, max_error, overturned=overturned)
+            self._token = ""
+            if not wrong:
+                self.tensors.audit(self._agreed, keep=True)
+        if not wrong and not self._token:
+            self._token = uuid.uuid4().hex
+        digests = {name: audits[name].digest for name in self.tensors.outputs}
+        return Verdict(wrong, max_error, digests, overturned=overturned, agreement=self.agreement)
 
-    def _suspects(self, audits: dict[str, Audit]) -> Iterator[Probe]:
-        for name, sampled in self._sampled.items():
-            audit, tensor = audits[name], self._rig.operands[name].tensor
-            if audit.unwritten.elements:
-                yield self._probe(name, _element_at(tensor, audit.unwritten.last_offset))
-            if audit.difference > sampled.tolerance:
-                yield self._probe(name, _element_at(tensor, audit.difference_offset))
+    def judge_hard(self, data: DataSet) -> Verdict:
+        audits = self.tensors.audit()
+        if wrong := damage(audits):
+            return Verdict(wrong, damaged=True)
+        return Verdict(self._against_reference(data, audits)[0])
 
-    @np.errstate(all="ignore")
-    def _probe(self, name: str, selection: Selection) -> Probe:
-        expected = self._reference.expected(name, selection, self._rig)
-        dtype = self._rig.operands[name].tensor.dtype
-        values = np.asarray(expected.values, np.float64).reshape([len(indices) for indices in selection])
-        allowed = expected.tolerance + rounding(dtype) * np.abs(values)
-        rounded = values
-        if rounding(dtype):
-            allowed = allowed + float(np.ones(1, f"u{dtype.size}").view(dtype.numpy)[0])  # the least subnormal
-            rounded = values.astype(dtype.numpy).astype(np.float64)
-        tolerance = np.broadcast_to(expected.tolerance, values.shape)
-        return Probe(name, selection, values, rounded, allowed, tolerance[np.isfinite(tolerance)].max(initial=0.0))
+    def watch_launch(self, digests: Digests | None) -> None:
+        """Queues a look at what a timed launch wrote, for `judge_launches`."""
+        self.tensors.queue_output_audit(self._agreed if digests is None and self._token else {})
+
+    def judge_launches(self, digests: Digests | None) -> str | None:
+        """What was wrong with the launches that were watched. Their outputs are gone, so it goes by the audits."""
+        for audits in self.tensors.output_audits():
+            for name, audit in audits.items():
+                if wrong := damage({name: audit}) or self._launch_fault(name, audit):
+                    return wrong
+                if digests is not None and audit.digest != digests[name]:
+                    return f"it claims to be deterministic, but {name} has other bits than on its first launch"
+        return None
+
+    def _launch_fault(self, name: str, audit: Audit) -> str | None:
+        if audit.unwritten.elements and rounding(self.tensors.outputs[name].dtype):
+            probe = self.plain.element(name, audit.unwritten.last_offset)
+            if wrong := probe.mismatch(np.full_like(probe.values, np.nan)):
+                return wrong
+        for size, offset in audit.differences[:1]:
+            # Two right results may err to opposite sides.
+            if size > self.plain.probes[name].tolerance and size > 2 * self.plain.element(name, offset).allowed.item():
+                return f"{name} is off by {size:.3g} at offset {offset}, against the result that passed"
+        return None
+
+    def _against_reference(self, data: DataSet, audits: Mapping[str, Audit]) -> tuple[str | None, float]:
+        """What is wrong in the selections or with an element that looks unwritten, and the largest error."""
+        max_error = 0.0
+        for name, probe in data.probes.items():
+            got = self.tensors.read(name, probe.selection)
+            max_error, wrong = max(max_error, probe.error(got)), probe.mismatch(got)
+            if not wrong and audits[name].unwritten.elements and data.is_sampled(name):
+                suspect = data.element(name, audits[name].unwritten.last_offset)
+                wrong = suspect.mismatch(self.tensors.read(name, suspect.selection))
+            if wrong:
+                return wrong, max_error
+        return None, max_error
+
+    def _differing(self, audits: Mapping[str, Audit]) -> Iterator[tuple[str, int]]:
+        for name, probe in self.plain.probes.items():
+            differences = audits[name].differences[:_MOST_SUSPECTS] if self.plain.is_sampled(name) else []
+            yield from ((name, offset) for size, offset in differences if size > probe.tolerance)
+
+    def _is_agreed_right(self, name: str, offset: int) -> bool:
+        probe = self.plain.element(name, offset)
+        return name not in self._agreed or not probe.mismatch(
+            self.tensors.read(name, probe.selection, self._agreed[name])
+        )
 
 
-def _damage(audits: dict[str, Audit]) -> Iterator[str]:
+def damage(audits: Mapping[str, Audit]) -> str | None:
+    """Where a run wrote although it must not, or None."""
     for name, audit in audits.items():
         if audit.stray.elements:
-            yield "it wrote outside {}: {} elements, the last at offset {}".format(name, *audit.stray)
+            return "it wrote outside {}: {} elements, the last at offset {}".format(name, *audit.stray)
         if audit.changed.elements:
-            yield "it changed the input {}: {} elements, the last at offset {}".format(name, *audit.changed)
-
-
-def _element_at(tensor: Tensor, offset: int) -> Selection:
-    index = [0] * tensor.rank
-    for axis in sorted(range(tensor.rank), key=lambda axis: -tensor.strides[axis]):
-        if tensor.lengths[axis] > 1:
-            index[axis], offset = divmod(offset, tensor.strides[axis])
-    return tuple(np.array([at], np.int64) for at in index)
+            return "it changed the input {}: {} elements, the last at offset {}".format(name, *audit.changed)
+    return None

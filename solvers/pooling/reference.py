@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hipfind.solvers.common.reference import Expected, Inputs, Reference, Selection, Uniform, Values
+from hipfind.solvers.common.reference import Expected, HardData, Inputs, Reference, Selection, Uniform, Values
 
 if TYPE_CHECKING:
     from hipfind.solvers.pooling.problem import PoolingProblem
@@ -35,6 +37,16 @@ class PoolingReference(Reference):
             return Uniform(0, self._problem.indexed_positions)
         # Mostly negative, so that padding taken for zero would win.
         return Uniform(-1.0, 0.125) if (name, self._problem.mode) == ("x", "max") else Uniform()
+
+    def hard_data(self, random: np.random.Generator) -> Sequence[HardData]:
+        problem, wide = self._problem, Uniform(0.5, 1, either_sign=True, doublings=10)
+        name, rare = "x" if problem.direction == "forward" else "dy", 0.2 / problem.taps
+        sets = [
+            HardData("values of a wide range", {name: wide}),
+            HardData("NaNs and infinities", {name: replace(wide, nan_share=rare, infinity_share=rare)}),
+        ]
+        has_ties = name == "x" and "indices" in problem.operands
+        return [*sets, HardData("ties", {"x": Uniform(-3, 3, whole=True)})] if has_ties else sets
 
     def contents(self, name: str) -> NDArray[Any] | None:
         """Image indices that each point into their own window, as those of a forward pass do."""

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from math import prod, sqrt
 
 import numpy as np
 
-from hipfind.solvers.common.reference import Expected, Inputs, Reference, Selection, Uniform, Values
+from hipfind.solvers.common.reference import Expected, HardData, Inputs, Placed, Reference, Selection, Uniform, Values
 from hipfind.solvers.common.summing import ROUNDING, slabs, summing_error
 from hipfind.solvers.reduce.problem import SELECTING_OPS, ReduceProblem
+
+_MOST_PLACED = 4096
 
 
 class ReduceReference(Reference):
@@ -21,6 +24,29 @@ class ReduceReference(Reference):
             reach = min(0.5, 2 / sqrt(self._problem.count))
             return Uniform(1 - reach, 1 + reach)
         return Uniform()
+
+    def hard_data(self, random: np.random.Generator) -> Sequence[HardData]:
+        problem, rare = self._problem, 0.3 / self._problem.count
+        if problem.op == "mul":
+            wide, extreme = replace(self.distribution("x"), either_sign=True), 3.0
+        else:
+            wide, extreme = Uniform(0.5, 1, either_sign=True, doublings=10), -2048.0 if problem.op == "min" else 2048.0
+        special = replace(wide, nan_share=rare, infinity_share=rare)
+        sets = [
+            HardData("values of a wide range", {"x": wide}, scalars={"alpha": -0.5}),
+            HardData("a lone extreme in each row", {"x": wide}, {"x": self._one_in_each_row(extreme, 1, random)}),
+            HardData("NaNs and infinities", {"x": special}, {"x": self._one_in_each_row(np.nan, 3, random)}),
+        ]
+        return [*sets, HardData("ties", {"x": Uniform(-3, 3, whole=True)})] if problem.indices else sets
+
+    def _one_in_each_row(self, value: float, every: int, random: np.random.Generator) -> Placed:
+        """In every `every`th of the last rows: at the row's end, at its start, beside those, and then anywhere."""
+        x, y, count = self._problem.x, self._problem.y, self._problem.count
+        rows = np.arange(y.elements - 1, -1, -every)[:_MOST_PLACED]
+        places = np.concatenate([np.array([-1, 0, -2, 1]) % count, random.integers(count, size=len(rows))])
+        reduced = [whole // kept for whole, kept in zip(x.lengths, y.lengths, strict=True)]
+        indices = np.add(np.unravel_index(rows, y.lengths), np.unravel_index(places[: len(rows)], reduced))
+        return Placed(indices.T, np.full(len(rows), value))
 
     def cost(self, name: str, counts: tuple[int, ...]) -> int:
         return 4 * prod(counts) * self._problem.count

@@ -24,7 +24,7 @@ def problems(operation):
 
 
 def uses_matrix_cores(check, device):
-    return any('"matrix.h"' in step.program.source(device.target) for step in check.candidate.plan.steps)
+    return any('"matrix.h"' in step.program.source(device.target) for step in check.proposal.plan.steps)
 
 
 @every_solver
@@ -37,10 +37,12 @@ def test_it_is_right_in_each_familys_form(solver):
         planned = [
             check
             for number, check in enumerate(selftest.checks(device, [solver]))
-            if form in (wave_64, wave_32[(number + len(solver.id)) % 3]) or uses_matrix_cores(check, device)
+            if form in (wave_64, wave_32[number % 3]) or uses_matrix_cores(check, device)
         ]
         results += [(form, *result) for result in selftest.run(finder(form), planned)]
     assert results, "no example reaches it"
+    if all(selftest.checks(finder(form).device, [solver]) for form in CPU_FORMS):
+        assert {finder(form).device.target.wave_size for form, _, _ in results} == {32, 64}
     assert not [
         f"{trial.config} on cpu:{form}, {check.problem.network_config}: {trial.outcome}: {trial.message}"
         for form, check, trial in results
@@ -79,5 +81,6 @@ def test_every_problem_has_a_solver_under_the_strictest_options(operation):
 
 
 def test_ids_are_distinct():
-    ids = [solver.id for solver in all_solvers()]
+    """The registry drops a second solver with one id, so this asks the operations themselves."""
+    ids = [solver.id for operation in OPERATIONS.values() for solver in operation.solvers]
     assert len(set(ids)) == len(ids)

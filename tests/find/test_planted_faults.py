@@ -65,6 +65,12 @@ def test_one_wrong_element_outside_the_sample_is_caught_in_either_order(wrong_on
     assert ranking == ["planted_none"]
 
 
+def test_a_crash_between_two_results_does_not_hide_one_wrong_element():
+    wrong = Planted(Fault.WRONG_MIDDLE, estimate=3.0)
+    trials, ranking = find_among(SAMPLED, Planted(), Planted(Fault.CRASH, estimate=2.0), wrong)
+    assert (trials[wrong.id].outcome, ranking) == (Outcome.WRONG_RESULT, ["planted_none"])
+
+
 def test_a_find_outlives_a_crash_and_a_hang():
     crash, hang = Planted(Fault.CRASH, estimate=0.5), Planted(Fault.ENDLESS_LOOP, estimate=2.0)
     trials, ranking = find_among(SMALL, crash, Planted(), hang, Planted(Fault.SLOW, estimate=3.0))

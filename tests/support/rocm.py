@@ -3,8 +3,8 @@
 from importlib.util import find_spec
 
 from amdcode import building
-from hipfind.solvers.find import Candidate, FindOptions
-from hipfind.solvers.find.candidates import candidate
+from hipfind.solvers.find import Proposal, FindOptions
+from hipfind.solvers.find.proposals import propose
 from hipfind.solvers.parse import parse_problems
 from hipfind.solvers.registry import examples
 from support.tools import require
@@ -55,6 +55,6 @@ def default_candidate(solver, device):
         for problem in parse_problems(spelling):
             if problem.operation == solver.operation and solver.why_inapplicable(problem, device) is None:
                 for config in solver.shortlist(problem, device)[:1]:
-                    if isinstance(chosen := candidate(problem, device, solver, config, FindOptions()), Candidate):
+                    if isinstance(chosen := propose(problem, device, solver, config, FindOptions()), Proposal):
                         return problem, chosen
     raise AssertionError(f"{solver.id} takes no layer and no example on {device.target.arch}")
