@@ -49,7 +49,7 @@ class AddressChecks:
         arrays = {name: _array_at(address, self._slots[name]) for name, address in addresses.items()}
         for name, other in permutations(arrays, 2):
             # Slices of one tensor, such as two ranges of its channels, interleave without sharing an element.
-            if self._slots[name].access != "in" and np.may_share_memory(arrays[name], arrays[other], _MOST_WORK):  # type: ignore[call-overload]
+            if self._slots[name].access != "in" and np.may_share_memory(arrays[name], arrays[other], _MOST_WORK):  # type: ignore[arg-type]
                 raise TensorError(f"{name} is an output, so no other argument may share its memory, but {other} does")
 
 

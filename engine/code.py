@@ -5,13 +5,14 @@ from __future__ import annotations
 import threading
 from collections import OrderedDict
 
-from hipfind.engine.devices import Devices, installed_compiler
+from hipfind.engine.devices import Devices
+from hipfind.engine.errors import NotFoundError
+from hipfind.kernels.backends import installed_compiler
 from hipfind.kernels.build import Program
 from hipfind.kernels.cache import CodeCache
 from hipfind.kernels.compiler import Compiler
 from hipfind.kernels.device import Device
 from hipfind.perfdb.results.store import Store
-from hipfind.service.http.errors import ApiError
 from hipfind.solvers.plan import Plan
 
 _MAX_OFFERED = 100_000
@@ -27,7 +28,7 @@ class CodeObjects:
         self._offered: OrderedDict[str, tuple[Program, Device]] = OrderedDict()
 
     def offer(self, plan: Plan, device: Device) -> None:
-        """Notes the programs of a plan whose invoker is about to be sent."""
+        """Notes the programs of a predicted plan, whose invoker is about to be sent."""
         programs = plan.programs(device)
         with self._lock:
             for code_id, program in programs.items():
@@ -41,13 +42,12 @@ class CodeObjects:
         if (code := self._store.code(code_id) or self._cache.get(code_id)) is not None:
             return code
         if (offered := self._offered.get(code_id)) is None:
-            raise ApiError(404, f"there is no code object {code_id}: find the problem again for a current invoker")
+            raise NotFoundError(f"there is no code object {code_id}: find the problem again for a current invoker")
         program, device = offered
-        if (local := self._devices.local) and local.device == device:
+        if (local := self._devices.local) and local.device == device and device.compiler != "none":
             return local.finder.compiler.submit(program).result().code
         if device.compiler == "none" or installed_compiler(device.target.backend) != device.compiler:
-            raise ApiError(
-                404,
+            raise NotFoundError(
                 f"the code object {code_id} has not been compiled, and this machine lacks the compiler for"
                 f" {device.name}: find the problem in hybrid mode, on a service or worker that has the device",
             )

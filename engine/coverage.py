@@ -5,23 +5,30 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 from statistics import median
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
+from hipfind.engine.devices import Devices
 from hipfind.engine.models import AnswerModel
 from hipfind.kernels.device import Device
+from hipfind.perfdb.jobs.records import SkippedLine
 from hipfind.perfdb.miopen.items import is_naive
 from hipfind.perfdb.miopen.lookup import keys_to_try
-from hipfind.perfdb.miopen.merging import Shelf
+from hipfind.perfdb.miopen.merging import ImportedRecords
 from hipfind.perfdb.results.rows import device_key
 from hipfind.perfdb.results.store import Store
-from hipfind.solvers.find import FindOptions, rank
 from hipfind.solvers.operations import driver_command
 from hipfind.solvers.problem import Problem
 from hipfind.solvers.spelling.workload import SkipKind, Workload
 
-State = Literal["stored", "naive", "missing", "unsupported"]
-Finding = tuple[State, str | None, float | None]
-"""A problem's state, with its winner and that one's time."""
+State = Literal["stored", "naive", "outdated", "missing", "unsupported"]
+
+
+class StoredState(NamedTuple):
+    state: State
+    solver: str | None = None
+    time_us: float | None = None
+    reason: str | None = None
+
 
 _LAUNCH_US = 5.0
 _LAUNCH_BYTES = 10e6
@@ -35,19 +42,14 @@ class Covered(AnswerModel):
     calls: int
     state: State
     """`naive` is stored, with a last-resort solver as the winner."""
+    reason: str | None
+    """Why it is `outdated`."""
     solver: str | None
     time_us: float | None
     share: float
     """Of the workload's calls times cost. A missing problem's cost is estimated from its size."""
     tune_command: str | None
     """For a gap in MIOpen's databases, the line that would tune it."""
-
-
-class SkippedLine(AnswerModel):
-    line: int
-    kind: SkipKind
-    reason: str
-    text: str
 
 
 class CoverageReport(AnswerModel):
@@ -63,45 +65,69 @@ class CoverageReport(AnswerModel):
     skipped: list[SkippedLine]
 
 
-def own_findings(store: Store, device: Device, is_local: bool) -> Callable[[Problem], Finding]:
-    def finding(problem: Problem) -> Finding:
+class OutdatedProblem(AnswerModel):
+    network_config: str
+    reason: str
+
+
+class OutdatedReport(AnswerModel):
+    device: str
+    total: int
+    """All the problems that have trials on the device."""
+    problems: list[OutdatedProblem]
+
+
+def outdated(store: Store, devices: Devices, device: Device) -> OutdatedReport:
+    """The problems on which some solver must be measured again."""
+    key = device_key(device)
+    histories = store.histories(store.problems(key), key)
+    causes = {history.problem.network_config: devices.count(history, device).outdated for history in histories}
+    problems = [OutdatedProblem(network_config=name, reason=cause) for name, cause in causes.items() if cause]
+    return OutdatedReport(device=devices.label(device), total=len(causes), problems=problems)
+
+
+def own_findings(store: Store, devices: Devices, device: Device) -> Callable[[Problem], StoredState]:
+    def finding(problem: Problem) -> StoredState:
         if problem.unsupported():
-            return "unsupported", None, None
-        record = store.record(problem, device_key(device))
-        trials = record.current_trials(device if is_local else record.as_measured(device))
-        return _finding([(trial.solver, trial.time_us) for trial in rank(trials, FindOptions())])
+            return StoredState("unsupported")
+        if (leader := devices.count(store.history(problem, device_key(device)), device).leader()) is None:
+            return StoredState("missing")
+        trial, cause = leader
+        if cause:
+            return StoredState("outdated", trial.solver, trial.time_us, cause)
+        return _finding([(trial.solver, trial.time_us)])
 
     return finding
 
 
-def miopen_findings(shelf: Shelf, workload: Workload) -> Callable[[Problem], Finding]:
+def miopen_findings(imported: ImportedRecords, workload: Workload) -> Callable[[Problem], StoredState]:
     keys = {entry.problem.network_config: list(map(str, keys_to_try(entry.problem))) for entry in workload.entries}
-    winners = shelf.winners([key for its in keys.values() for key in its])
+    winners = imported.winners([key for its in keys.values() for key in its])
 
-    def finding(problem: Problem) -> Finding:
+    def finding(problem: Problem) -> StoredState:
         if not (its_keys := keys[problem.network_config]):
-            return "unsupported", None, None
+            return StoredState("unsupported")
         return _finding([(item.solver, item.time_us) for key in its_keys if (item := winners.get(key))])
 
     return finding
 
 
-def _finding(ranked: list[tuple[str, float | None]]) -> Finding:
+def _finding(ranked: list[tuple[str, float | None]]) -> StoredState:
     if not ranked:
-        return "missing", None, None
-    return "naive" if is_naive(ranked[0][0]) else "stored", *ranked[0]
+        return StoredState("missing")
+    return StoredState("naive" if is_naive(ranked[0][0]) else "stored", *ranked[0])
 
 
 def report(
-    workload: Workload, device: str, library: str, find: Callable[[Problem], Finding], note: str | None
+    workload: Workload, device: str, library: str, find: Callable[[Problem], StoredState], note: str | None
 ) -> CoverageReport:
     found = [(entry, *find(entry.problem)) for entry in workload.entries]
     # The stored problems give the scale that turns a size into a cost.
-    scales = [time_us / _size(entry.problem) for entry, state, _, time_us in found if state == "stored" and time_us]
+    scales = [time_us / _size(entry.problem) for entry, state, _, time_us, _ in found if state == "stored" and time_us]
     scale = median(scales or [_LAUNCH_US / _LAUNCH_BYTES])
     costs = [
         0.0 if state == "unsupported" else entry.calls * (time_us or scale * _size(entry.problem))
-        for entry, state, _, time_us in found
+        for entry, state, _, time_us, _ in found
     ]
     total = sum(costs) or 1.0
     problems = [
@@ -110,6 +136,7 @@ def report(
             network_config=entry.problem.network_config,
             calls=entry.calls,
             state=state,
+            reason=reason,
             solver=solver,
             time_us=time_us,
             share=cost / total,
@@ -117,7 +144,7 @@ def report(
             if library == "miopen" and state in ("naive", "missing")
             else None,
         )
-        for (entry, state, solver, time_us), cost in zip(found, costs, strict=True)
+        for (entry, state, solver, time_us, reason), cost in zip(found, costs, strict=True)
     ]
     counts = Counter(problem.state for problem in problems)
     return CoverageReport(

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import re
 import time
-from contextlib import suppress
 from functools import lru_cache
-from typing import Protocol
 
-from hipfind.engine.measuring import Measurement, Measurer, Priority
-from hipfind.kernels.backends import backend
+from hipfind.engine.jobs.fleet import WorkerFleet
+from hipfind.engine.measuring import Measurer
+from hipfind.engine.queue import Measurement, Priority
+from hipfind.kernels.backends import installed_compiler
 from hipfind.kernels.device import Device, amd_target, nvidia_target
 from hipfind.kernels.errors import HipfindError
+from hipfind.perfdb.results.counting import Counted, count
+from hipfind.perfdb.results.history import History
 from hipfind.perfdb.results.rows import device_key
 from hipfind.perfdb.results.store import KnownDevice, Store
 from hipfind.solvers.find import FindOptions
@@ -23,20 +25,10 @@ _GPU_NAME = re.compile(r"(gfx[0-9a-f]{3,4}|sm[0-9]{2,3}):([1-9][0-9]{0,3})")
 _UNKNOWN_MEMORY_BYTES = 2**60
 
 
-class Fleet(Protocol):
-    """The workers that share the service's perf db."""
-
-    def devices(self) -> list[Device]:
-        """Those of the workers that are alive. It is called for each find that is not held in memory."""
-
-    def submit(self, device: Device, problem: Problem, options: FindOptions, priority: Priority) -> Measurement:
-        """As `Measurer.submit`, on a worker with that device."""
-
-
 class Devices:
     def __init__(self, store: Store, local: Measurer | None, selector: str) -> None:
         self.local = local
-        self.fleet: Fleet | None = None
+        self.fleet: WorkerFleet | None = None
         self._store = store
         self._selector = selector
         if local:
@@ -45,6 +37,17 @@ class Devices:
 
     def refresh(self) -> None:
         self.known, self._refreshed = self._store.devices(), time.monotonic()
+
+    def state(self, perf_db_changed: bool) -> object:
+        """All that decides which device a request means, and what an answer calls it."""
+        if perf_db_changed:
+            self.refresh()
+        return [known.key for known in self.known], [device.id for device in self.attached()]
+
+    def count(self, history: History, device: Device) -> Counted:
+        """Only a host that can compile for the device tells compilers apart. Any other serves what they verified."""
+        can_measure = self.is_local(device) and device.compiler != "none" and not self._store.database.read_only
+        return count(history, device, device.compiler if can_measure else None)
 
     def attached(self) -> list[Device]:
         """Those that can measure now. The first is the default: a GPU before a cpu, and the service's own first."""
@@ -94,7 +97,7 @@ class Devices:
         if self.local and self.is_local(device):
             return self.local.submit(problem, options, priority)
         assert self.fleet
-        return self.fleet.submit(device, problem, options, priority)
+        return self.fleet.queue.submit(device, problem, options, priority)
 
     def _known_as(self, text: str) -> list[Device]:
         return [known.device for known in self.known if known.device and _is_named(known.device, text)]
@@ -119,11 +122,3 @@ def _is_named(device: Device, text: str) -> bool:
 def _imagined(arch: str, compute_units: int) -> Device:
     target = amd_target(arch) if arch.startswith("gfx") else nvidia_target(int(arch[2:]))
     return Device(target, compute_units, "", _UNKNOWN_MEMORY_BYTES, 0, "", installed_compiler(target.backend))
-
-
-@lru_cache
-def installed_compiler(backend_name: str) -> str:
-    """The version of this machine's compiler for a back end, or "none"."""
-    with suppress(HipfindError, ImportError):
-        return backend(backend_name).compiler_version()
-    return "none"

@@ -1,196 +1,136 @@
-"""Measuring on an attached device: one thread takes finds in order of priority, and stores each trial as it comes."""
+"""Measuring on this process's device: one thread takes the finds in order of priority, a trial at a time."""
 
 from __future__ import annotations
 
-import itertools
 import logging
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Generator
-from concurrent.futures import Future
-from contextlib import closing
-from dataclasses import dataclass, field
-from enum import IntEnum
+from contextlib import closing, suppress
+from weakref import WeakSet
 
-from hipfind.engine.standing import Standing
+from hipfind.engine.queue import FindQueue, Measurement, Priority, stopping
+from hipfind.engine.stored_find import StoredFind
+from hipfind.kernels.device import Device
+from hipfind.kernels.errors import HipfindError
+from hipfind.perfdb.db.claims import Claims
 from hipfind.perfdb.results.neighbours import Neighbours
-from hipfind.perfdb.results.records import EFFORTS, Search, limits_met, servable_code_ids
 from hipfind.perfdb.results.rows import device_key
 from hipfind.perfdb.results.store import Store
-from hipfind.service.http.errors import ApiError, BusyError
 from hipfind.solvers.find import Finder, FindOptions
-from hipfind.solvers.find.trial import Trial
+from hipfind.solvers.find.trial import Outcome
 from hipfind.solvers.problem import Problem
-from hipfind.solvers.registry import solvers_for
+
+_PREFETCHED = 4
+"""So many finds at the head of the queue have their first configs compiling, which keeps every core busy."""
+_CLAIM_POLL_S = 0.05
 
 _log = logging.getLogger(__name__)
 
 
-class Priority(IntEnum):
-    """Lower goes first, and overtakes a running find between two of its trials."""
-
-    INTERACTIVE = 0
-    BATCH = 1
-    JOB = 2
-    BACKGROUND = 3
-
-
-@dataclass(eq=False)
-class Measurement:
-    """One find, shared by all who ask for it while it is under way."""
-
-    problem: Problem
-    options: FindOptions
-    priority: Priority
-    done: Future[int] = field(default_factory=Future)
-    """Gives the number of trials measured, once all are stored. That is 0 if the perf db had the answer by then."""
-    trials: list[Trial] = field(default_factory=list)
-    """Those stored so far. It only grows."""
-    askers: int = 1
-    _claimed: threading.Lock = field(default_factory=threading.Lock)
-
-    def __post_init__(self) -> None:
-        self.done.set_running_or_notify_cancel()  # one asker who gives up must not cancel it for the others
-
-    def claim(self) -> bool:
-        """True for the first caller only, whose answer is the one that counts as measured."""
-        return self._claimed.acquire(blocking=False)
-
-
-@dataclass
-class _Task:
-    measurement: Measurement
-    steps: Generator[None, None, None]
-    number: int
-
-    def turn(self) -> tuple[int, int, int]:
-        """A plain find also overtakes a long search of the same priority."""
-        return self.measurement.priority, EFFORTS.index(self.measurement.options.effort), self.number
-
-
 class Measurer:
-    """Owns a finder, and closes it."""
+    """It opens its finder when that is first needed, and closes it."""
 
-    def __init__(self, store: Store, finder: Finder, max_queued: int, outcomes: Counter[str]) -> None:
-        """`outcomes` counts the trials that are measured."""
-        self.device = finder.device
-        self.after_find: Callable[[Problem], object] | None = None
-        """Called on the measuring thread when a find has been stored."""
-        self._outcomes = outcomes
-        self._store = store
-        self.finder = finder
-        self._max_queued = max_queued
-        self._neighbours = Neighbours(store, device_key(self.device))
-        self._changed = threading.Condition()
-        self._tasks: dict[tuple[str, FindOptions], _Task] = {}
-        self._numbers = itertools.count()
-        self._closed = False
+    def __init__(self, store: Store, device: Device, open_finder: Callable[[], Finder], max_queued: int) -> None:
+        self.device = device
+        self.queue = FindQueue(max_queued)
+        self.outcomes: Counter[str] = Counter(dict.fromkeys(Outcome, 0))
+        """Of the trials that it has measured."""
+        self._store, self._open_finder = store, open_finder
+        self._finder: Finder | None = None
+        self._opening = threading.Lock()
+        self._neighbours = Neighbours(store, device_key(device))
+        self._claims = Claims(store.database)
+        self._steps: dict[Measurement, Generator[bool, None, None]] = {}
+        self._prefetched: WeakSet[Measurement] = WeakSet()
         self._thread = threading.Thread(target=self._work, name="measurer", daemon=True)
         self._thread.start()
 
     @property
-    def queued(self) -> int:
-        return len(self._tasks)
+    def finder(self) -> Finder:
+        with self._opening:
+            if self._finder is None:
+                if self.queue.is_closed:
+                    raise stopping()
+                self._finder = self._open_finder()
+            return self._finder
 
     def submit(self, problem: Problem, options: FindOptions, priority: Priority) -> Measurement:
-        """Queues a find, or joins an identical one, which then has the better of the two priorities."""
-        key = problem.network_config, options
-        with self._changed:
-            if self._closed:
-                raise _stopping()
-            if task := self._tasks.get(key):
-                task.measurement.askers += 1
-                task.measurement.priority = min(task.measurement.priority, priority)
-                return task.measurement
-            # Background work may take half of the places, so that it never keeps a waiting caller out.
-            if len(self._tasks) >= self._max_queued * (0.5 if priority is Priority.BACKGROUND else 1):
-                raise BusyError(f"the device has its limit of {self._max_queued} queued finds (max_queued_finds)")
-            measurement = Measurement(problem, options, priority)
-            self._tasks[key] = _Task(measurement, self._measure(measurement), next(self._numbers))
-            self._changed.notify()
-        return measurement
+        return self.queue.submit(self.device, problem, options, priority)
 
-    def withdraw(self, measurement: Measurement) -> None:
-        """Undoes one `submit`. A find that nobody wants ends after its present trial, and keeps what it measured."""
-        with self._changed:
-            measurement.askers -= 1
+    def release(self) -> None:
+        """Ends the processes that hold memory on the device. The next find starts them again."""
+        if self._finder:
+            self._finder.release()
 
     def close(self) -> None:
         """Ends every find, and the trial that is running. Their futures raise."""
-        with self._changed:
-            self._closed = True
-            self._changed.notify()
-        self.finder.close()
+        self.queue.close()
+        with self._opening:
+            if self._finder:
+                self._finder.close()
         self._thread.join()
 
     def _work(self) -> None:
-        while task := self._next():
-            try:
-                next(task.steps)
-            except StopIteration:
-                self._end(task)
-            except Exception as error:
-                self._end(task, _stopping() if self._closed else error)
-        for task in list(self._tasks.values()):
-            self._end(task, _stopping())
+        while (finds := self.queue.in_order(self._drop)) and not self.queue.is_closed:
+            # On the cpu device, compiling ahead would disturb the timings.
+            for ahead in finds[:_PREFETCHED] if self.device.is_gpu and len(finds) > 1 else ():
+                self._prefetch(ahead)
+            if not any(map(self._advance, finds)):
+                time.sleep(_CLAIM_POLL_S)
+        for measurement in finds:
+            self._drop(measurement)
+            self.queue.end(measurement, stopping())
+        self._claims.close()
 
-    def _next(self) -> _Task | None:
-        with self._changed:
-            while not self._closed:
-                for task in [task for task in self._tasks.values() if task.measurement.askers <= 0]:
-                    self._end(task, ApiError(409, "the find was withdrawn"))
-                if self._tasks:
-                    return min(self._tasks.values(), key=_Task.turn)
-                self._changed.wait()
-        return None
+    def _prefetch(self, measurement: Measurement) -> None:
+        if measurement not in self._prefetched and measurement not in self._steps:
+            self._prefetched.add(measurement)
+            with suppress(Exception):  # the find itself will meet the same error, and report it
+                StoredFind(self._store, self.device, measurement.problem, measurement.options).prefetch(self.finder)
 
-    def _end(self, task: _Task, error: Exception | None = None) -> None:
-        measurement = task.measurement
-        with self._changed:
-            del self._tasks[measurement.problem.network_config, measurement.options]
+    def _advance(self, measurement: Measurement) -> bool:
+        """False if it must wait for another process, which is measuring the same problem."""
+        steps = self._steps.get(measurement) or self._steps.setdefault(measurement, self._measure(measurement))
+        outcome: int | Exception
         try:
-            task.steps.close()
-        except Exception:
-            _log.exception("a find did not close cleanly")
-        if error is None:
-            measurement.done.set_result(len(measurement.trials))
-        else:
-            if measurement.priority is Priority.BACKGROUND and not self._closed:
+            return next(steps)
+        except StopIteration:
+            outcome = len(measurement.trials)
+        except Exception as error:
+            outcome = stopping() if self.queue.is_closed else error
+            if measurement.priority is Priority.BACKGROUND and not self.queue.is_closed:
                 _log.warning("cannot measure %s: %s", measurement.problem.network_config, error)
-            measurement.done.set_exception(error)
+        self._drop(measurement)
+        self.queue.end(measurement, outcome)
+        return True
 
-    def _measure(self, measurement: Measurement) -> Generator[None, None, None]:
+    def _drop(self, measurement: Measurement) -> None:
+        if steps := self._steps.pop(measurement, None):
+            try:
+                steps.close()
+            except Exception as error:
+                _log.error("a find did not close cleanly: %s", error, exc_info=not isinstance(error, HipfindError))
+
+    def _measure(self, measurement: Measurement) -> Generator[bool, None, None]:
         problem, options, device = measurement.problem, measurement.options, self.device
-        record = self._store.record(problem, device_key(device))
-        standing = Standing.of(record, device, options)
-        if standing.coverage.answers(options):
-            return
-        wanted = standing.coverage.open_solvers(options)
-        hints = [hint for hint in (*record.hints(), *self._neighbours.hints(problem)) if hint.solver in wanted]
-        known = {trial.key: trial for trial in standing.trials}
-        with closing(self.finder.find(problem, options, standing.trials, hints)) as trials:
-            for trial in trials:
-                if self._closed:  # the trial may have failed only because its process was ended
-                    raise _stopping()
-                self._store.add_trials(problem, device, [trial])
-                self._outcomes[trial.outcome] += 1
-                known[trial.key] = trial
-                measurement.trials.append(trial)
-                yield
-        searches = [
-            Search(each.id, each.version, each.source_hash(device), device.compiler, options.effort, limits)
-            for limits in limits_met(options, known.values())
-            for each in solvers_for(problem)
-            if each.id in wanted
-        ]
-        code_ids = servable_code_ids(problem, device, list(known.values()))
-        code = {code_id: data for code_id in code_ids if (data := self.finder.code(code_id)) is not None}
-        self._store.finish(problem, device, searches, code)
-        if self.after_find:
-            self.after_find(problem)
-        facts = {"network_config": problem.network_config, "effort": options.effort, "trials": len(measurement.trials)}
-        _log.info("measured", extra=facts)
-
-
-def _stopping() -> ApiError:
-    return ApiError(503, "the service is stopping; the trials measured so far are stored")
+        claim = f"{device.id} {options.effort} {problem.network_config}"
+        while not self._claims.take(claim):
+            yield False
+        try:
+            find = StoredFind(self._store, device, problem, options)
+            if find.needs_trials:
+                with closing(find.run(self.finder, self._neighbours)) as trials:
+                    for trial in trials:
+                        self.outcomes[trial.outcome] += 1
+                        measurement.trials.append(trial)
+                        yield True
+                facts = {"network_config": problem.network_config, "effort": options.effort}
+                _log.info("measured", extra=facts | {"trials": len(measurement.trials)})
+            if find.needs_baseline:
+                measurement.baseline = self.finder.baseline(problem)
+                if measurement.baseline.lasting:
+                    self._store.add_baseline(problem, device, measurement.baseline)
+        finally:
+            self._claims.give_back(claim)

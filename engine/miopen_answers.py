@@ -9,12 +9,12 @@ from typing import Any
 import sqlalchemy as sa
 
 from hipfind.engine.devices import Devices
-from hipfind.engine.models import Answer, Candidate, FindTerms, Rejected
+from hipfind.engine.models import Answer, CandidateEntry, FindTerms, Rejected
 from hipfind.kernels.errors import HipfindError
 from hipfind.perfdb.db.database import Database
 from hipfind.perfdb.miopen.facets import problem_row
 from hipfind.perfdb.miopen.lookup import Result, keys_to_try, look_up
-from hipfind.perfdb.miopen.merging import ImportedFile, Shelf, imported_files
+from hipfind.perfdb.miopen.merging import ImportedFile, ImportedRecords, imported_files
 from hipfind.perfdb.miopen.names import MiopenError, device_name
 from hipfind.perfdb.miopen.tables import LIBRARY
 from hipfind.perfdb.predict.miopen_ranking import RankingLearner, data_state
@@ -108,7 +108,7 @@ def _read(spelling: Spelling) -> tuple[Problem | None, list[FindKey]]:
 
 
 def _results(connection: sa.Connection, files: list[ImportedFile], device: str, keys: list[FindKey]) -> list[Result]:
-    return look_up(Shelf(connection, (file for file in files if file.device == device)), keys)
+    return look_up(ImportedRecords(connection, (file for file in files if file.device == device)), keys)
 
 
 def _objection(result: Result, terms: FindTerms) -> str | None:
@@ -123,7 +123,7 @@ def _objection(result: Result, terms: FindTerms) -> str | None:
 def _stored(results: list[Result], terms: FindTerms) -> Parts:
     rejected = {result.timing.item.solver: reason for result in results if (reason := _objection(result, terms))}
     candidates = [
-        Candidate(
+        CandidateEntry(
             solver=item.solver,
             config=tuning and tuning.params,
             time_us=item.time_us,
@@ -159,7 +159,7 @@ def _default(key: FindKey) -> Parts:
 
 
 def _unmeasured(source: str, note: str, solvers: list[str], rejected: dict[str, str]) -> Parts:
-    candidates = [Candidate(solver=solver) for solver in solvers]
+    candidates = [CandidateEntry(solver=solver) for solver in solvers]
     return {"source": source, "note": note, "candidates": candidates, "rejected": _rejected(rejected)}
 
 

@@ -1,14 +1,15 @@
-"""What a find takes and gives over HTTP."""
+"""What a find takes and gives."""
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal
+from dataclasses import asdict, replace
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from hipfind.engine.errors import ErrorDetails
 from hipfind.kernels.invoker import Invoker
-from hipfind.service.http.errors import ErrorDetails
-from hipfind.solvers.find import Effort, FindOptions
+from hipfind.solvers.find import Baseline, Effort, FindOptions
 from hipfind.solvers.find.trial import Trial
 
 Mode = Literal["fast", "hybrid", "dynamic_hybrid", "normal"]
@@ -21,6 +22,7 @@ ProblemSpelling = Annotated[
     ),
 ]
 _MAX_INTEGER = 2**53
+_UNSENT = {"trials": {"__all__": {"invoker", "codes"}}}
 
 
 class RequestModel(BaseModel):
@@ -51,6 +53,23 @@ class FindTerms(RequestModel):
     """Whether a miss in fast mode is measured in the background, so that a later answer is stored."""
     trials: Annotated[bool, Field(strict=True)] = False
     """Adds every current trial to the answer, failed ones included."""
+    baseline: Annotated[bool, Field(strict=True)] = False
+    """Also verifies and times PyTorch's own way of computing the problem."""
+    constant_weights: Annotated[bool, Field(strict=True)] = False
+    """Ranks without the launches that depend only on the weights, for a caller who runs those once."""
+    alignment_bytes: Literal[1, 2, 4, 8, 16] | None = None
+    """Only kernels that take tensors whose addresses are multiples of this. By default they may need 16."""
+    solvers: (
+        Annotated[tuple[Annotated[str, Field(max_length=200)], ...], Field(min_length=1, max_length=100)] | None
+    ) = None
+    """Only the solvers with these ids."""
+
+    def terms(self) -> FindTerms:
+        """Without the problems of a request."""
+        return FindTerms.model_construct(**{name: getattr(self, name) for name in FindTerms.model_fields})
+
+    def without_workspace_limit(self) -> Self:
+        return self.model_copy(update={"workspace_limit_bytes": None})
 
     def ranking(self) -> FindOptions:
         """The options that decide which trials may answer, and in which order."""
@@ -58,17 +77,19 @@ class FindTerms(RequestModel):
             workspace_limit_bytes=self.workspace_limit_bytes,
             deterministic=self.deterministic,
             expected_calls=self.expected_calls,
+            constant_weights=self.constant_weights,
+            alignment_bytes=self.alignment_bytes,
+            solvers=frozenset(self.solvers) if self.solvers else None,
         )
 
     def measuring(self) -> FindOptions:
-        return FindOptions(
+        return replace(
+            self.ranking(),
             effort=self.effort,
-            workspace_limit_bytes=self.workspace_limit_bytes,
-            deterministic=self.deterministic,
-            expected_calls=self.expected_calls,
             dynamic_only=self.mode == "dynamic_hybrid",
             remeasure=self.mode == "normal",
             budget_s=self.budget_s,
+            baseline=self.baseline,
         )
 
 
@@ -80,13 +101,15 @@ class BatchRequest(FindTerms):
     problems: list[ProblemSpelling]
 
 
-class Candidate(AnswerModel):
+class CandidateEntry(AnswerModel):
     """A solver with its best config. A field that does not apply is left out."""
 
     solver: str
     config: dict[str, int] | str | None = None
     """For one of MIOpen's solvers, its tuned parameters as text."""
     time_us: float | None = None
+    prepared_time_us: float | None = None
+    """Its time once the launches that depend only on the weights have been run, if it has such launches."""
     spread_us: float | None = None
     workspace_bytes: int | None = None
     max_error: float | None = None
@@ -106,6 +129,25 @@ class Rejected(AnswerModel):
     reason: str
 
 
+class BaselineEntry(AnswerModel):
+    """PyTorch's own way of computing the problem. It has either a time or the reason that there is none."""
+
+    name: str
+    version: str
+    library: str
+    """The vendor's library behind PyTorch, with its version. Empty on the cpu."""
+    time_us: float | None = None
+    bare_time_us: float | None = None
+    """For a fused problem, PyTorch's time without the element-wise steps."""
+    spread_us: float | None = None
+    max_error: float | None = None
+    reason: str | None = None
+
+    @classmethod
+    def of(cls, baseline: Baseline | None) -> Self:
+        return cls.model_validate(asdict(baseline or Baseline(reason="it has not been measured")))
+
+
 class Answer(AnswerModel):
     source: Source
     """Only `measured` and `stored` answers were verified on this very problem, and only they carry times."""
@@ -114,14 +156,15 @@ class Answer(AnswerModel):
     library: Literal["hipfind", "miopen"] = "hipfind"
     note: str | None = None
     """What else the caller should know, such as that a prediction was borrowed from another device."""
-    winner: Candidate
-    candidates: list[Candidate]
+    winner: CandidateEntry
+    candidates: list[CandidateEntry]
     """One for each solver, winner first."""
     rejected: list[Rejected]
+    baseline: BaselineEntry | None = None
     trials: list[Trial] | None = None
 
-    def body(self) -> bytes:
-        return self.model_dump_json(exclude_none=True).encode()
+    def to_json(self) -> bytes:
+        return self.model_dump_json(exclude_none=True, exclude=_UNSENT).encode()
 
 
 class BatchAnswer(AnswerModel):

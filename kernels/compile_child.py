@@ -13,7 +13,7 @@ from contextlib import suppress
 
 from hipfind.kernels.backends import backend, rocm
 from hipfind.kernels.device import Target
-from hipfind.kernels.errors import CompileError, STOPPING_SIGNALS, CompilerStoppedError, HipfindError
+from hipfind.kernels.errors import STOPPING_SIGNALS, CompileError, CompilerStoppedError, HipfindError
 
 # Compilers free and take back much memory. With these, malloc keeps it instead of asking the kernel each time.
 _MALLOC = {"MALLOC_TOP_PAD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28), "MALLOC_MMAP_THRESHOLD_": str(2**25)}

@@ -1,6 +1,5 @@
 """The errors that hipfind raises on purpose. Each message names its cause and can be shown to a user as it is."""
 
-
 from signal import SIGINT, SIGKILL, SIGTERM
 
 STOPPING_SIGNALS = (SIGKILL, SIGTERM, SIGINT)

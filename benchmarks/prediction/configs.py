@@ -25,7 +25,7 @@ from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.registry import solver_for
 
 if TYPE_CHECKING:
-    from hipfind.engine.context import Context
+    from hipfind.engine.engine import Engine
 
 Line = dict[str, Any]
 
@@ -60,7 +60,7 @@ def read_results(path: Path) -> list[Line]:
 
 def predict(results: list[Line], device: str | None) -> Iterator[Line]:
     """Only tuned problems are scored: a plain find's winner is no measure of the tuned speed."""
-    from hipfind.engine.context import Context
+    from hipfind.engine.engine import Engine
     from hipfind.engine.settings import NO_DEVICE, Settings
     from hipfind.perfdb.transfer.exchange import import_results
 
@@ -79,17 +79,17 @@ def predict(results: list[Line], device: str | None) -> Iterator[Line]:
         with tempfile.TemporaryDirectory() as folder:
             learnt = Path(folder, "learnt.jsonl")
             save(learnt, (line for line in results if folds.get(line.get("network_config", "")) != fold))
-            with Context(Settings(db=f"{folder}/perf.db", device=NO_DEVICE, background=False)) as context:
+            with Engine(Settings(db=f"{folder}/perf.db", device=NO_DEVICE, background=False)) as context:
                 import_results(context.database, learnt, learnt.name)
-                context.stored.memory.follow()
+                context.cache.check()
                 for name in tuned:
                     if folds.get(name) == fold and any(trial["time_us"] for trial in trials[name]):
                         yield predict_one(context, key, name, trials[name])
 
 
-def predict_one(context: Context, device_key: str, network_config: str, trials: list[Line]) -> Line:
+def predict_one(context: Engine, device_key: str, network_config: str, trials: list[Line]) -> Line:
     problem, device = parse_problem(network_config), context.devices.resolve(device_key)
-    answer = context.guesses.answer(problem, device, FindOptions(), ())
+    answer = context.predictions.answer(problem, device, FindOptions(), ())
     predicted = {"solver": answer.winner.solver, "config": answer.winner.config}
     timed = [trial for trial in trials if trial["time_us"]]
     best = min(timed, key=lambda trial: trial["time_us"])

@@ -11,6 +11,7 @@ from collections import Counter
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from hipfind.engine.errors import UnavailableError
 from hipfind.engine.jobs.work import Work
 from hipfind.engine.measuring import Measurer
 from hipfind.kernels.errors import HipfindError
@@ -20,7 +21,6 @@ from hipfind.perfdb.jobs.roster import Roster, Worker
 from hipfind.perfdb.jobs.store import JobStore
 from hipfind.perfdb.results.rows import device_key
 from hipfind.perfdb.results.store import Store
-from hipfind.service.http.errors import ApiError
 
 if TYPE_CHECKING:
     from hipfind.engine.jobs.queues import Lane, Queues
@@ -49,6 +49,8 @@ class Node:
     def __init__(self, store: Store, measurer: Measurer | None, serves_all: bool) -> None:
         self.jobs = JobStore(store.database)
         self.roster = Roster(store.database)
+        self.fault: str | None = None
+        """Why jobs cannot go on, while that is so."""
         self._store = store
         self._progress = Progress(store.database)
         self._measurer = measurer
@@ -69,7 +71,11 @@ class Node:
         """Opens the queues, if they are not yet open, and from then on takes work for its device."""
         with self._joining:
             if self._stopping.is_set():
-                raise ApiError(503, "the service is stopping")
+                raise UnavailableError("the service is stopping")
+            if self._queues and self._queues.is_lost():
+                _log.warning("the job queue's file is gone, so a new one is made. No results are lost")
+                self._queues.close()
+                self._queues = None
             if self._queues is None:
                 from hipfind.engine.jobs.queues import Queues
 
@@ -120,16 +126,15 @@ class Node:
         return {queue_name(name, key): lane for name, lane in lanes.items()}
 
     def _run(self) -> None:
-        complaint = None
         while not self._stopping.is_set():
             self._wake.clear()
             try:
                 self._sweep()
-                complaint = None
+                self.fault = None
             except Exception as error:
-                if str(error) != complaint and not self._stopping.is_set():
+                if str(error) != self.fault and not self._stopping.is_set():
                     _log.error("jobs cannot go on for now: %s", error, exc_info=not isinstance(error, HipfindError))
-                complaint = str(error)
+                self.fault = str(error)
             self._wake.wait(_BEAT_S)
 
     def _beat(self) -> None:

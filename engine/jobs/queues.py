@@ -6,6 +6,7 @@ They only carry work to workers. What has been done is in the perf db, so every 
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
@@ -72,10 +73,19 @@ class Queues:
                 DBOS.register_queue(name, worker_concurrency=lane.concurrency, polling_interval_sec=lane.poll_s)
         except Exception as error:
             self.close()
-            remedy = ". It holds no results, so it can be deleted while hipfind is stopped" if path else ""
+            remedy = ". It holds no results, so it can be deleted" if path else ""
             cause = getattr(error, "orig", error)
             raise StoreError(f"cannot open the job queue {shown_url(url)}: {cause}{remedy}") from error
         Queues._is_open = True
+        self._file = sqlite_path(url)
+        self._opened_file = self._file and self._file.stat()
+
+    def is_lost(self) -> bool:
+        """Whether its file has been deleted or replaced."""
+        try:
+            return bool(self._file and self._opened_file and not os.path.samestat(self._file.stat(), self._opened_file))
+        except FileNotFoundError:
+            return True
 
     def send(self, queue: str, message: Message, key: str, rank: int) -> str:
         """Returns a ticket. While a message with that key is queued or being handled, it is that message's ticket.

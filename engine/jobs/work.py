@@ -8,20 +8,33 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import wait
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from pydantic import TypeAdapter
 
-from hipfind.engine.measuring import Measurement, Measurer, Priority
-from hipfind.engine.standing import Standing
+from hipfind.engine.errors import BusyError, ErrorDetails, UnavailableError
+from hipfind.engine.measuring import Measurer
+from hipfind.engine.queue import Measurement, Priority
+from hipfind.engine.remaining import is_answered
+from hipfind.engine.stored_find import StoredFind
 from hipfind.kernels.errors import HipfindError
 from hipfind.perfdb.db.location import StoreError
 from hipfind.perfdb.jobs.progress import Progress, Turn
 from hipfind.perfdb.jobs.records import JobTerms, Task
+from hipfind.perfdb.results.counting import Counted, count
 from hipfind.perfdb.results.rows import device_key
 from hipfind.perfdb.results.store import Store
-from hipfind.service.http.errors import ApiError, error_details
-from hipfind.solvers.find import TUNE_TRIALS, FindOptions, RefusedError, rank, refusal, rejections, shortlist
+from hipfind.solvers.find import (
+    TUNE_TRIALS,
+    FindOptions,
+    RefusedError,
+    rank,
+    refusal,
+    rejections,
+    shortlist,
+    torch_version,
+)
 from hipfind.solvers.find.trial import trial_key
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.problem import Problem
@@ -54,7 +67,7 @@ class Work:
                 pass
             return {"trials": measurement.done.result()} if measurement.done.done() else {}
         except HipfindError as error:
-            return {} if self._stopping.is_set() else {"error": error_details(error).model_dump()}
+            return {} if self._stopping.is_set() else {"error": ErrorDetails.of(error).model_dump()}
 
     def take_turn(self, turn: Turn) -> None:
         """A turn that is interrupted leaves its task as it was, and is sent again while the job is active."""
@@ -62,14 +75,14 @@ class Work:
             return
         try:
             self._advance(turn, *started)
-        except ApiError:  # the device is busy or closing
+        except (BusyError, UnavailableError):
             return
         except StoreError as error:
             _log.error("a job's task waits for the perf db: %s", error)
         except Exception as error:
             if not isinstance(error, HipfindError):
                 _log.exception("a job's task failed")
-            self._progress.note(turn, state="failed", limit_s=None, error=error_details(error).detail)
+            self._progress.note(turn, state="failed", limit_s=None, error=ErrorDetails.of(error).detail)
 
     def _advance(self, turn: Turn, job: JobTerms, task: Task) -> None:
         problem = parse_problem(task.network_config)
@@ -78,25 +91,26 @@ class Work:
         if task.before_solver is None:
             task = task.model_copy(update=self._choose_before(turn, problem))
 
-        options = _PLAIN
+        options = FindOptions(baseline=job.baseline and torch_version() is not None)
         if turn.state == "found":
             budget_s = None if task.limit_s is None else max(task.limit_s - task.spent_s, 0.0)
             budget_trials = TUNE_TRIALS if job.effort == "tune" and job.budget_s is None else None
             options = FindOptions(effort=job.effort, budget_s=budget_s, budget_trials=budget_trials)
-        elif (earlier := self._standing(problem)).trials and not earlier.coverage.has_winner:
-            options = FindOptions(remeasure=True)  # all failed before, perhaps on a device that has since been mended
+        elif (earlier := self._counted(problem)).trials and not earlier.servable:
+            # All failed before, perhaps on a device that has since been mended.
+            options = replace(options, remeasure=True)
         if not self._measure(turn, task, problem, options):
             return
 
-        standing = self._standing(problem)
-        if not (ranked := rank(standing.trials, _PLAIN)):
-            reasons = rejections(problem, self._device, _PLAIN, standing.trials)
+        counted = self._counted(problem)
+        if not (ranked := rank(counted.trials, _PLAIN)):
+            reasons = rejections(problem, self._device, _PLAIN, counted.trials)
             raise HipfindError(f"no solver has a right result ({'; '.join(f'{s}: {why[:300]}' for s, why in reasons)})")
         winner, key = ranked[0], trial_key(task.before_solver or "", task.before_config or {})
         # Both times are the latest, so a rival that came close was timed together with the winner.
         before = next((trial for trial in ranked if trial.key == key), winner)
         wanted = FindOptions(effort=job.effort, budget_s=job.budget_s)
-        is_tuned = turn.state == "found" or standing.coverage.answers(wanted)
+        is_tuned = turn.state == "found" or is_answered(counted, self._device, wanted)
         self._progress.note(
             turn,
             state="done" if is_tuned else "found",
@@ -107,14 +121,15 @@ class Work:
             before_us=before.time_us,
             solver=winner.solver,
             after_us=winner.time_us,
+            baseline_us=next((each.time_us for each in counted.history.baselines if job.baseline), None),
         )
 
-    def _standing(self, problem: Problem) -> Standing:
-        return Standing.of(self._store.record(problem, device_key(self._device)), self._device, _PLAIN)
+    def _counted(self, problem: Problem) -> Counted:
+        return count(self._store.history(problem, device_key(self._device)), self._device, self._device.compiler)
 
     def _choose_before(self, turn: Turn, problem: Problem) -> dict[str, Any]:
         """It is stored ahead of the first trial, since afterwards the job's own trials would pass for earlier ones."""
-        stored, defaults = rank(self._standing(problem).trials, _PLAIN), shortlist(problem, self._device, _PLAIN)[0]
+        stored, defaults = rank(self._counted(problem).trials, _PLAIN), shortlist(problem, self._device, _PLAIN)[0]
         choices = [(each.solver, each.config) for each in stored] or [
             (each.solver.id, each.config) for each in defaults
         ]
@@ -136,8 +151,10 @@ class Work:
         should_prefetch = turn.state == "waiting" and self._device.is_gpu
 
         def note_effort() -> None:
-            trials = len({trial.key for trial in measurement.trials[:]})
-            self._progress.note(turn, trials=task.trials + trials, spent_s=task.spent_s + time.monotonic() - began)
+            history = self._store.history(problem, device_key(self._device))
+            trials = sum(stored.measured_at >= (task.began_at or 0.0) for stored in history.trials)
+            spent_s = time.monotonic() - began if measurement.trials else 0.0
+            self._progress.note(turn, trials=trials, spent_s=task.spent_s + spent_s)
 
         for _ in self._watch(measurement):
             if not self._progress.is_wanted(turn):
@@ -148,8 +165,7 @@ class Work:
             if time.monotonic() - noted > _NOTE_S:
                 noted = time.monotonic()
                 note_effort()
-        if measurement.trials:
-            note_effort()
+        note_effort()
         if not measurement.done.done() or (measurement.done.exception() and not self._progress.is_wanted(turn)):
             return False
         measurement.done.result()
@@ -160,7 +176,8 @@ class Work:
         for other, network_config in self._progress.due(turn.job_id, _PREFETCHED + 1).items():
             if other != turn:
                 with suppress(HipfindError):
-                    self._measurer.finder.prefetch(parse_problem(network_config))
+                    find = StoredFind(self._store, self._device, parse_problem(network_config), _PLAIN)
+                    find.prefetch(self._measurer.finder)
 
     def _watch(self, measurement: Measurement) -> Iterator[None]:
         """Yields now and then until the measurement ends or the worker stops. Leaving early withdraws it."""
@@ -168,4 +185,4 @@ class Work:
             while not wait([measurement.done], _LOOK_S).done and not self._stopping.is_set():
                 yield
         finally:
-            self._measurer.withdraw(measurement)
+            self._measurer.queue.withdraw(measurement)

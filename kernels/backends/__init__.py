@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import importlib
 import re
+from contextlib import suppress
+from functools import cache
 from typing import TYPE_CHECKING, cast
 
-from hipfind.kernels.errors import DeviceError
+from hipfind.kernels.errors import DeviceError, HipfindError
 
 if TYPE_CHECKING:
     from hipfind.kernels.backends.base import Backend, Runtime
@@ -29,3 +31,11 @@ def open_device(selector: str = "auto") -> Runtime:
         raise DeviceError(f"{selector!r} is not a device: use auto, cpu, hip:N or cuda:N")
     name, _, which = (attached()[0] if selector == "auto" else selector).partition(":")
     return backend(name).open_device(which)
+
+
+@cache
+def installed_compiler(backend_name: str) -> str:
+    """The version of this machine's compiler for a back end, or "none"."""
+    with suppress(HipfindError, ImportError):
+        return backend(backend_name).compiler_version()
+    return "none"

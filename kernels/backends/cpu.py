@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 
 from hipfind.kernels.backends.base import Launcher, Runtime
 from hipfind.kernels.device import CPU_FORMS, Device, Target, cpu_target
-from hipfind.kernels.errors import CompileError, DeviceError, OutOfMemoryError
+from hipfind.kernels.errors import STOPPING_SIGNALS, CompileError, CompilerStoppedError, DeviceError, OutOfMemoryError
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -36,12 +36,13 @@ _LAUNCH_LOCK = threading.Lock()  # a library keeps the running thread's indices 
 os.register_at_fork(
     before=_LAUNCH_LOCK.acquire, after_in_parent=_LAUNCH_LOCK.release, after_in_child=_LAUNCH_LOCK.release
 )
+_MACHINE_FAILURE = re.compile(r"Killed|Terminated|No space left|out of memory|memory exhausted|Cannot allocate")
 
 
 def _compiler() -> list[str]:
     command = shlex.split(os.environ.get("CXX", "")) or [next(filter(shutil.which, ("g++", "clang++")), "c++")]
     if not shutil.which(command[0]):
-        raise CompileError("the cpu device needs a C++ compiler: install g++ or clang++, or name one in CXX")
+        raise CompilerStoppedError("the cpu device needs a C++ compiler: install g++ or clang++, or name one in CXX")
     return command
 
 
@@ -64,7 +65,8 @@ def compile_source(source: str, target: Target) -> bytes:
         command = [*_compiler(), *_flags(), "-x", "c++", "-", "-o", str(library), "-lm", "-lc", "-lgcc"]
         done = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace", check=False)
         if done.returncode:
-            raise CompileError(done.stderr)
+            is_stopped = -done.returncode in STOPPING_SIGNALS or _MACHINE_FAILURE.search(done.stderr)
+            raise CompilerStoppedError(done.stderr or "it was killed") if is_stopped else CompileError(done.stderr)
         return library.read_bytes()
 
 

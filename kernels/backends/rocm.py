@@ -37,7 +37,7 @@ def compiler() -> Any:
     # hiprtc asks for comgr by its versioned name, which a wheel's file lacks but which a loaded library answers to.
     if (library := library_path(_COMPILER)) and (comgr := _file_in(library.parent, "amd_comgr")):
         with suppress(OSError):
-            ctypes.CDLL(comgr)
+            ctypes.CDLL(str(comgr))
     return _bindings("hiprtc", _COMPILER, probe="hiprtcVersion")
 
 

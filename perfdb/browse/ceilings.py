@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from pydantic import BaseModel, ConfigDict
 
 from hipfind.perfdb.db.tables import OWN_LIBRARY, devices, problems, results
-from hipfind.perfdb.results.records import EFFORTS
+from hipfind.perfdb.results.history import EFFORTS
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.problem import Problem, ProblemError
 

@@ -7,8 +7,8 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,12 +19,14 @@ from sqlalchemy.engine import ExceptionContext
 from hipfind import migrations
 from hipfind.kernels.errors import HipfindError
 from hipfind.perfdb.db.backup import back_up
-from hipfind.perfdb.db.location import StoreError, database_url, shown_url, sqlite_path
+from hipfind.perfdb.db.location import BundleError, StoreError, database_url, shown_url, sqlite_path
 from hipfind.perfdb.db.tables import clock
 
 _BUSY_TIMEOUT_S = 60.0
 _CHECK_ON_OPEN_BYTES = 64 * 2**20
 """A larger file would take too long to scan at every start. Damage in it is reported by the read that meets it."""
+BUNDLE_MARK = 0x68666264
+"""SQLite's `application_id` of a bundle."""
 _MIGRATION_LOCK = 0x68697066  # any number will do for PostgreSQL's advisory lock, if all releases use the same
 
 _log = logging.getLogger(__name__)
@@ -36,18 +38,22 @@ class Database:
     def __init__(self, location: str | Path, *, create: bool = True, upgrade: bool = True) -> None:
         """`location` is a SQLite file's path or a URL. A database that is refused is left as it was.
 
-        Without `upgrade` nothing is written, and the database may have an earlier format or none.
+        Without `upgrade` nothing is written, and the database may have an earlier format or none. A bundle is always
+        opened read-only.
         """
         self.url = database_url(location)
         self.path = sqlite_path(self.url)
         self.name = shown_url(self.url)
         self._write_lock = threading.Lock()  # SQLite would make the threads poll for their turn
+        self.writes = 0
+        """How many transactions this object has committed."""
+        self.read_only = self.path is not None and is_bundle(self.path)
         if self.path:
-            _check_file(self.path, create, writes=upgrade)
+            _check_file(self.path, create, writes=upgrade and not self.read_only)
         self.engine = self._create_engine()
         try:
             self.format_found = self._inspect()
-            if upgrade:
+            if upgrade and not self.read_only:
                 self._upgrade()
         except BaseException:
             self.close()
@@ -66,12 +72,19 @@ class Database:
     @contextmanager
     def write(self) -> Iterator[sa.Connection]:
         """A transaction. Writers take turns on both kinds of database, so keep it short, and never nest it."""
-        with self._write_lock, self.engine.begin() as connection:
-            if self.path:
-                connection.exec_driver_sql("BEGIN IMMEDIATE")
-            advance = clock.update().values(tick=clock.c.tick + 1).returning(clock.c.tick)
-            connection.info["tick"] = connection.execute(advance).scalar_one()
-            yield connection
+        self.require_writable()
+        with self._write_lock:
+            with self.engine.begin() as connection:
+                if self.path:
+                    connection.exec_driver_sql("BEGIN IMMEDIATE")
+                advance = clock.update().values(tick=clock.c.tick + 1).returning(clock.c.tick)
+                connection.info["tick"] = connection.execute(advance).scalar_one()
+                yield connection
+            self.writes += 1
+
+    def require_writable(self) -> None:
+        if self.read_only:
+            raise BundleError(f"{self.name} is a bundle, which is read-only: name another perf db with --db")
 
     def close(self) -> None:
         self.engine.dispose()
@@ -185,12 +198,21 @@ def insert(connection: sa.Connection, table: sa.Table) -> sqlite.Insert | postgr
     return sqlite.insert(table) if connection.dialect.name == "sqlite" else postgresql.insert(table)
 
 
-def upsert(connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]]) -> None:
-    """Inserts rows, each in the place of any with its primary key."""
+def upsert(connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]], key: Sequence[str] = ()) -> None:
+    """Inserts rows, each in the place of any with the same `key` columns, by default the primary key."""
     if rows:
-        statement = insert(connection, table)
-        values = {name: statement.excluded[name] for name in rows[0] if not table.c[name].primary_key}
-        connection.execute(statement.on_conflict_do_update(index_elements=table.primary_key, set_=values), rows)
+        statement, key = insert(connection, table), key or table.primary_key.columns.keys()
+        values = {name: statement.excluded[name] for name in rows[0] if name not in key}
+        connection.execute(statement.on_conflict_do_update(index_elements=key, set_=values), rows)
+
+
+def is_bundle(path: Path) -> bool:
+    """It asks SQLite, since closing the file in any other way would drop this process's locks on it."""
+    try:
+        with closing(sqlite3.connect(f"{path.as_uri()}?immutable=1&mode=ro", uri=True)) as connection:
+            return bool(connection.execute("PRAGMA application_id").fetchone()[0] == BUNDLE_MARK)
+    except sqlite3.Error:  # opening it properly will name the cause
+        return False
 
 
 def _check_file(path: Path, create: bool, writes: bool) -> None:

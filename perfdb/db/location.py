@@ -13,6 +13,10 @@ class StoreError(HipfindError):
     """The perf db cannot be opened, read or written."""
 
 
+class BundleError(StoreError):
+    """A write to a bundle, which is read-only."""
+
+
 def database_url(location: str | Path) -> sa.URL:
     text = str(location)
     if "://" in text:

@@ -16,6 +16,7 @@ from sqlalchemy import (
     Table,
     Text,
     UniqueConstraint,
+    false,
     true,
 )
 
@@ -76,7 +77,7 @@ problems = Table(
 )
 
 TRIAL_KEY = ("problem_id", "device_id", "solver", "solver_version", "source_hash", "compiler", "config")
-"""A later measurement replaces one with the same key. Other versions' trials stay, stale, until they are pruned."""
+"""A later measurement replaces one with the same key. Those of other versions and compilers stay beside it."""
 
 trials = Table(
     "trials",
@@ -101,11 +102,16 @@ trials = Table(
     Column("driver", Text, nullable=False),
     Column("compiler", Text, nullable=False),
     Column("measured_at", Double, nullable=False),
+    Column("prepared_time_us", Double),
+    Column("margin_us", Double, nullable=False, server_default="0"),
+    Column("alignment_bytes", Integer, nullable=False, server_default="16"),
+    Column("invoker_json", Text),  # set only together with the code objects that it names
+    Column("merged", Boolean, nullable=False, server_default=false()),
     UniqueConstraint(*TRIAL_KEY),
 )
 
 # That a solver was given its whole turn on a problem, at an effort and under a caller's limits. Trials without such a
-# row come from a find that was interrupted: they are never measured twice, but they are not yet an answer.
+# row come from a find that was interrupted. They are not measured twice, and an answer from them has a note.
 searches = Table(
     "searches",
     metadata,
@@ -113,10 +119,11 @@ searches = Table(
     Column("solver", Text, primary_key=True),
     Column("effort", Text, primary_key=True),
     Column("limits", Text, primary_key=True),  # JSON with sorted keys
-    Column("solver_version", Integer, nullable=False),
-    Column("source_hash", Text, nullable=False),
-    Column("compiler", Text, nullable=False),
+    Column("solver_version", Integer, primary_key=True, autoincrement=False),
+    Column("source_hash", Text, primary_key=True),
+    Column("compiler", Text, primary_key=True),
     Column("finished_at", Double, nullable=False),
+    Column("merged", Boolean, nullable=False, server_default=false()),
 )
 
 # The winner under no limits, as of the last write. It repeats the problem's facets, so that lists filter and sort
@@ -142,13 +149,14 @@ results = Table(
 CENSUS_COLUMNS = ("effort", "device_id", "library", "operation", "direction", "dtype", "layout", "solver")
 Index("ix_results_census", *results.c[CENSUS_COLUMNS])
 
-answers = Table(
-    "answers",
+# PyTorch's own time for a problem, or the reason that it has none.
+baselines = Table(
+    "baselines",
     metadata,
     *subject_columns(),
-    Column("fingerprint", Text, nullable=False),
-    Column("facts", JSON, nullable=False),
-    Column("body", LargeBinary, nullable=False),
+    Column("version", Text, primary_key=True),  # PyTorch's
+    Column("facts", JSON, nullable=False),  # a whole Baseline
+    Column("measured_at", Double, nullable=False),
 )
 
 code_objects = Table(

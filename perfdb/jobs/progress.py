@@ -55,6 +55,7 @@ class Progress:
                 return None
             job = JobTerms(**row)
             connection.execute(jobs.update().where(jobs.c.id == job.id).values(state="running"))
+            connection.execute(tasks.update().where(_is(turn), tasks.c.began_at.is_(None)).values(began_at=time.time()))
             if turn.state == "found" and (budget_s := _budget_s(connection, job)):
                 _allot(connection, turn, budget_s)
             row = connection.execute(tasks.select().where(_is(turn))).mappings().first()

@@ -26,6 +26,7 @@ class JobTerms(_Record):
     effort: Effort
     budget_s: float | None
     priority: int
+    baseline: bool
     created_at: float
     ended_at: float | None
 
@@ -43,6 +44,10 @@ class Job(JobTerms):
     before_us: float | None
     """Calls times time, summed over the problems that have been measured."""
     after_us: float | None
+    baseline_us: float | None
+    """PyTorch's calls times time, summed over the problems for which it has a time."""
+    baseline_speedup: float | None
+    """That sum over the winners' sum for the same problems."""
 
 
 class SkippedLine(_Record):
@@ -83,7 +88,10 @@ class Task(_Record):
     before_us: float | None
     solver: str | None
     after_us: float | None
+    baseline_us: float | None
+    """PyTorch's time."""
     error: str | None
+    began_at: float | None = Field(None, exclude=True)
     limit_s: float | None = Field(None, exclude=True)
 
 

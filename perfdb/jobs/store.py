@@ -32,7 +32,11 @@ _TOTALS = sa.select(
     sa.func.count().label("total"),
     *map(_count, ("found", "done", "failed")),
     *(sa.func.sum(tasks.c[name]).label(name) for name in ("trials", "spent_s")),
-    *(sa.func.sum(tasks.c.calls * tasks.c[name]).label(name) for name in ("before_us", "after_us")),
+    *(sa.func.sum(tasks.c.calls * tasks.c[name]).label(name) for name in ("before_us", "after_us", "baseline_us")),
+    (
+        sa.func.sum(tasks.c.calls * tasks.c.baseline_us)
+        / sa.func.sum(tasks.c.calls * tasks.c.after_us).filter(tasks.c.baseline_us.is_not(None))
+    ).label("baseline_speedup"),
 ).group_by(tasks.c.job_id)
 
 
@@ -46,7 +50,15 @@ class JobStore:
         self._database = database
 
     def create(
-        self, workload: Workload, *, name: str, device_key: str, effort: Effort, budget_s: float | None, priority: int
+        self,
+        workload: Workload,
+        *,
+        name: str,
+        device_key: str,
+        effort: Effort,
+        budget_s: float | None,
+        priority: int,
+        baseline: bool = False,
     ) -> str:
         job_id = secrets.token_hex(6)
         job = {
@@ -57,6 +69,7 @@ class JobStore:
             "effort": effort,
             "budget_s": budget_s,
             "priority": priority,
+            "baseline": baseline,
             "fingerprint": fingerprint(workload, device_key, effort, budget_s),
             "skipped": [skip._asdict() for skip in workload.skipped],
             "skipped_counts": dict(workload.skipped_counts),

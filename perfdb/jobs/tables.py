@@ -1,6 +1,6 @@
 """The tables of jobs and workers. They alone say what state a job is in."""
 
-from sqlalchemy import JSON, BigInteger, Column, Double, ForeignKey, Index, Integer, Table, Text
+from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, ForeignKey, Index, Integer, Table, Text, false
 
 from hipfind.perfdb.db.tables import metadata
 
@@ -19,6 +19,7 @@ jobs = Table(
     Column("skipped_counts", JSON, nullable=False),
     Column("created_at", Double, nullable=False),
     Column("ended_at", Double),
+    Column("baseline", Boolean, nullable=False, server_default=false()),
 )
 
 # One for each distinct problem of a job.
@@ -41,6 +42,8 @@ tasks = Table(
     Column("solver", Text),
     Column("after_us", Double),
     Column("error", Text),
+    Column("began_at", Double),  # the trials that were measured since then are the task's
+    Column("baseline_us", Double),
     Index("ix_job_tasks_order", "job_id", "state", "hope_us"),
 )
 

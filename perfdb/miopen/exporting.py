@@ -12,8 +12,8 @@ import sqlalchemy as sa
 from hipfind.perfdb.db import tables
 from hipfind.perfdb.db.database import Database
 from hipfind.perfdb.miopen.items import write_perf_items
-from hipfind.perfdb.miopen.lookup import shelf_of
-from hipfind.perfdb.miopen.merging import Shelf, Timing, merged, preferred, tuning_for
+from hipfind.perfdb.miopen.lookup import records_of
+from hipfind.perfdb.miopen.merging import ImportedRecords, Timing, merged, preferred, tuning_for
 from hipfind.perfdb.miopen.names import Backend, base_name, device_name, version_name, version_number
 from hipfind.perfdb.miopen.sqlite_db import SCHEMA_VERSION, write_sqlite_db
 from hipfind.solvers.conv.miopen_key import FIND_KEY, FindKey
@@ -44,14 +44,14 @@ def export_files(
     """Writes into an empty folder. With no version, the files get the names of the newest one that was imported."""
     device, asked = device_name(device), version and version_name(version)
     with database.read() as connection:
-        shelf = shelf_of(connection, device)
-        version = asked or max((file.version for file in shelf.files.values()), key=version_number) or None
+        imported = records_of(connection, device)
+        version = asked or max((file.version for file in imported.files.values()), key=version_number) or None
         number = version_number(version) if version else _TEXT_PERF_DB
-        backends = {file.backend for file in shelf.files.values() if file.kind == "find"}
+        backends = {file.backend for file in imported.files.values() if file.kind == "find"}
         backend = backend or ("OpenCL" if backends == {"OpenCL"} else "HIP")
         base = base_name(device)
         stem = ".".join(filter(None, (base, backend, version)))
-        merge = _Merge(shelf, asked, by_find_key=number < _SQLITE_PERF_DB)
+        merge = _Merge(imported, asked, by_find_key=number < _SQLITE_PERF_DB)
 
         lines = (f"{key}={_find_items(timings, number < _ITEMS_BY_SOLVER)}" for key, timings in merge.find_records())
         files = {f"{stem}.ufdb.txt": _write_lines(folder / f"{stem}.ufdb.txt", lines)}
@@ -62,10 +62,10 @@ def export_files(
             name = f"{stem}.udb.txt" if number >= _TEXT_PERF_DB else f"{base}.cd.updb.txt"
             _write_lines(folder / name, (f"{key}={write_perf_items(params[key])}" for key in sorted(params)))
         files[name] = len(params)
-        warnings = [*merge.warnings(), *_problems_sharing_a_key(connection, shelf, device)]
+        warnings = [*merge.warnings(), *_problems_sharing_a_key(connection, imported, device)]
     if len(warnings) > MAX_WARNINGS:
         warnings[MAX_WARNINGS:] = [f"{len(warnings) - MAX_WARNINGS} more keys stand for several problems"]
-    warnings += _doubts_about(version, {file.version for file in shelf.files.values()})
+    warnings += _doubts_about(version, {file.version for file in imported.files.values()})
     for name in [name for name, records in files.items() if not records]:
         (folder / name).unlink()
         del files[name]
@@ -85,9 +85,9 @@ def _doubts_about(version: str | None, imported: set[str]) -> Iterator[str]:
 class _Merge:
     """Chooses the find records first, since the times in them decide among the tuned parameters."""
 
-    def __init__(self, shelf: Shelf, version: str | None, by_find_key: bool) -> None:
-        self._shelf, self._version, self._by_find_key = shelf, version, by_find_key
-        self._tunings = shelf.tunings()
+    def __init__(self, imported: ImportedRecords, version: str | None, by_find_key: bool) -> None:
+        self._shelf, self._version, self._by_find_key = imported, version, by_find_key
+        self._tunings = imported.tunings()
         self._chosen: dict[str, dict[str, str | None]] = defaultdict(dict)
         self._find_keys: dict[str, set[str]] = defaultdict(set)
 
@@ -125,7 +125,7 @@ class _Merge:
                 yield f"the perf-db key {perf_key} merges {' and '.join(sorted(keys))}: they share tuned parameters"
 
 
-def _problems_sharing_a_key(connection: sa.Connection, shelf: Shelf, device: str) -> Iterator[str]:
+def _problems_sharing_a_key(connection: sa.Connection, imported: ImportedRecords, device: str) -> Iterator[str]:
     """Among the convolutions that this device was asked for or has measured, whose keys are being written."""
     its = sa.select(tables.devices.c.id).where(tables.devices.c.name == device)
     results, demand, problems = tables.results, tables.demand, tables.problems
@@ -138,7 +138,7 @@ def _problems_sharing_a_key(connection: sa.Connection, shelf: Shelf, device: str
     for network_config in connection.scalars(query.order_by(problems.c.network_config)).all():
         by_key[miopen_key(parse_problem(network_config))].append(network_config)
     for key, configs in by_key.items():
-        if key and len(configs) > 1 and list(shelf.timings([key])):
+        if key and len(configs) > 1 and list(imported.timings([key])):
             yield f"the find-db key {key} merges {' and '.join(configs)}: they share one record"
 
 

@@ -16,7 +16,7 @@ from hipfind.perfdb.db.tables import problems, results
 from hipfind.perfdb.miopen import sqlite_db, tables
 from hipfind.perfdb.miopen.facets import problem_row
 from hipfind.perfdb.miopen.items import FindItem
-from hipfind.perfdb.miopen.merging import Shelf, imported_files
+from hipfind.perfdb.miopen.merging import ImportedRecords, imported_files
 from hipfind.perfdb.miopen.names import FileName, MiopenError, device_name, version_name
 from hipfind.perfdb.miopen.text_db import FindRecord, PerfRecord, kind_of, read_text_db
 from hipfind.perfdb.results import rows
@@ -133,7 +133,7 @@ class _Import:
         files = [file for file in imported_files(connection, self._device) if file.kind == "find"]
         if len(files) == 1:
             return [record.winner for record in batch]
-        winners = Shelf(connection, files).winners([record.key for record in batch])
+        winners = ImportedRecords(connection, files).winners([record.key for record in batch])
         return [winners.get(record.key) for record in batch]
 
 

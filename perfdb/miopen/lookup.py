@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from hipfind.perfdb.miopen.merging import Shelf, Timing, Tuning, imported_files, merged, tuning_for
+from hipfind.perfdb.miopen.merging import ImportedRecords, Timing, Tuning, imported_files, merged, tuning_for
 from hipfind.perfdb.miopen.names import MiopenError
 from hipfind.solvers.conv.miopen_key import FindKey, forms_of, keys_of
 from hipfind.solvers.conv.problem import ConvProblem
@@ -19,14 +19,14 @@ class Result(NamedTuple):
     tuning: Tuning | None
 
 
-def shelf_of(connection: sa.Connection, device: str) -> Shelf:
+def records_of(connection: sa.Connection, device: str) -> ImportedRecords:
     """All of a device's files. Raises if it has none."""
     files = imported_files(connection, device)
     if not files:
         others = sorted({file.device for file in imported_files(connection)})
         hint = f"there are some for {', '.join(others)}" if others else "add some with `hipfind import`"
         raise MiopenError(f"no MIOpen database was imported for {device}: {hint}")
-    return Shelf(connection, files)
+    return ImportedRecords(connection, files)
 
 
 def keys_to_try(problem: Problem) -> list[FindKey]:
@@ -37,11 +37,11 @@ def keys_to_try(problem: Problem) -> list[FindKey]:
     return [form for key in keys for form in forms_of(problem, key)]
 
 
-def look_up(shelf: Shelf, keys: Sequence[FindKey]) -> list[Result]:
+def look_up(imported: ImportedRecords, keys: Sequence[FindKey]) -> list[Result]:
     """The merged record of the first key that has one: a result for each solver, fastest first."""
-    found = dict(shelf.timings(list(map(str, keys))))
+    found = dict(imported.timings(list(map(str, keys))))
     for key in keys:
         if timings := found.get(str(key)):
-            tunings = shelf.tunings([key.perf_key]).get(key.perf_key, {})
+            tunings = imported.tunings([key.perf_key]).get(key.perf_key, {})
             return [Result(timing, tuning_for(timing, timings, tunings)) for timing in merged(timings)]
     return []

@@ -60,7 +60,7 @@ def imported_files(connection: sa.Connection, device: str | None = None) -> list
     return [ImportedFile(**row) for row in connection.execute(query.order_by(tables.files.c.id)).mappings()]
 
 
-class Shelf:
+class ImportedRecords:
     """Reads the records of some files of one device."""
 
     def __init__(self, connection: sa.Connection, files: Iterable[ImportedFile]) -> None:
@@ -98,7 +98,7 @@ class Shelf:
             return len(self.find_keys())
         table, largest = tables.find_records, tables.find_records.alias()
         held = sa.exists().where(largest.c.file_id == finds[-1].id, largest.c.miopen_key == table.c.miopen_key)
-        others = Shelf(self._connection, finds[:-1])._find_keys().where(~held).subquery()
+        others = ImportedRecords(self._connection, finds[:-1])._find_keys().where(~held).subquery()
         return finds[-1].records + self._connection.execute(sa.select(sa.func.count()).select_from(others)).scalar_one()
 
     def _find_keys(self) -> sa.Select[Any]:

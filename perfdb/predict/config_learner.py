@@ -87,7 +87,7 @@ def _learn(lessons: list[_Lesson], device: Device | None) -> dict[str, Any]:
 
 
 def _lesson(store: Store, problem: Problem, device_key: str, device: Device) -> _Lesson:
-    stored = sorted(store.record(problem, device_key).trials, key=lambda each: each.measured_at)
+    stored = sorted(store.history(problem, device_key).trials, key=lambda each: each.measured_at)
     timed = [trial for trial in {each.trial.key: each.trial for each in stored}.values() if trial.ok and trial.time_us]
     lesson = _Lesson(problem, [], [])
     for trial in sorted(timed, key=lambda trial: trial.time_us or 0.0)[:_TRIALS_PER_PROBLEM]:

@@ -18,7 +18,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from hipfind.perfdb.db.database import Database
 from hipfind.perfdb.miopen.items import FindItem, is_naive
-from hipfind.perfdb.miopen.merging import ImportedFile, Shelf, imported_files, merged
+from hipfind.perfdb.miopen.merging import ImportedFile, ImportedRecords, imported_files, merged
 from hipfind.perfdb.predict.contest import Standing, fit_contests
 from hipfind.perfdb.predict.miopen_features import features, key_numbers, traits
 from hipfind.perfdb.predict.models import DataState, Subject
@@ -114,11 +114,11 @@ class RankingLearner:
     def train(self, database: Database, subject: Subject, checkpoint: Checkpoint) -> dict[str, Any]:
         examples = Examples(subject.topic)
         with database.read() as connection:
-            shelf = Shelf(connection, imported_files(connection, subject.device_key))
+            imported = ImportedRecords(connection, imported_files(connection, subject.device_key))
             for letter in filter(None, (subject.topic, _TWINS.get(subject.topic))):
                 if len(examples) >= _FEW_RECORDS:
                     break
-                for key, timings in shelf.timings(letter=letter):
+                for key, timings in imported.timings(letter=letter):
                     checkpoint()
                     examples.add(FindKey.read(key), [each.item for each in merged(timings) if each.item.time_us])
         return examples.fit(checkpoint)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 import time
 from dataclasses import dataclass
@@ -10,8 +11,13 @@ import sqlalchemy as sa
 
 from hipfind.perfdb.db import tables
 from hipfind.perfdb.db.database import Database, insert
+from hipfind.perfdb.db.location import StoreError
 from hipfind.perfdb.results import rows
 from hipfind.solvers.problem import Problem
+
+_SAVE_S = 10.0
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
@@ -22,12 +28,33 @@ class _Tally:
 
 
 class Demand:
-    """Counts are statistics: those since the last `flush` are lost if the process is killed or the write fails."""
+    """A thread saves the counts every few seconds, and when it is closed.
+
+    They are only statistics: those not yet saved are lost if the process is killed or the write fails.
+    """
 
     def __init__(self, database: Database) -> None:
         self._database = database
         self._lock = threading.Lock()
         self._tallies: dict[tuple[str, str, str], _Tally] = {}
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._keep_saving, name="demand", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join()
+
+    def _keep_saving(self) -> None:
+        is_last = False
+        while not is_last:
+            is_last = self._closing.wait(_SAVE_S)
+            try:
+                self.flush()
+            except Exception as error:
+                _log.error(
+                    "cannot save the counts of hits and misses: %s", error, exc_info=not isinstance(error, StoreError)
+                )
 
     def count(self, problem: Problem, subject: tuple[str, str, str], hit: bool) -> None:
         """`subject` is the problem's network config, the device's key and the library."""
@@ -39,7 +66,7 @@ class Demand:
     def flush(self) -> None:
         with self._lock:
             tallies, self._tallies = self._tallies, {}
-        if not tallies:
+        if not tallies or self._database.read_only:
             return
         now = time.time()
         with self._database.write() as connection:

@@ -51,7 +51,7 @@ class Neighbours:
         here, itself = _Point.of(problem), problem.network_config
         others = (point for key, point in self._points[problem.operation, problem.direction].items() if key != itself)
         nearest = heapq.nsmallest(_NEIGHBOURS, others, key=here.distance)
-        return [hint for point in nearest for hint in self._store.record(point.problem, self._device_key).hints()]
+        return [hint for point in nearest for hint in self._store.history(point.problem, self._device_key).hints()]
 
     def _catch_up(self) -> None:
         results = tables.results

@@ -1,4 +1,4 @@
-"""Between values and rows, and the writes that everything which adds results shares. All run in `Database.write`."""
+"""Turning values into rows and back. The functions that write must run inside `Database.write`."""
 
 from __future__ import annotations
 
@@ -11,20 +11,23 @@ from dataclasses import asdict, fields
 from typing import Any
 
 import sqlalchemy as sa
+from pydantic_core import from_json, to_jsonable_python
 
 from hipfind.kernels.device import Device, Matrix, Target
 from hipfind.kernels.tensor import AXIS_LETTERS
 from hipfind.perfdb.db import tables
-from hipfind.perfdb.db.database import insert, tick, upsert
-from hipfind.perfdb.results.records import EFFORTS, Search, StoredTrial
+from hipfind.perfdb.db.database import tick, upsert
+from hipfind.perfdb.results.history import FinishedSearch, StoredTrial
+from hipfind.solvers.find import Baseline
 from hipfind.solvers.find.trial import Outcome, Trial
 from hipfind.solvers.problem import Problem
 
 FACETS = ("operation", "direction", "dtype", "layout", "flops")
 MAX_MESSAGE_CHARS = 8000
 _KEYS_PER_QUERY = 500
-_UNSTORED = ("invoker", "codes", "alignment_bytes", "prepared_time_us", "margin_us")
-_TRIAL_FIELDS = [field.name for field in fields(Trial) if field.name not in _UNSTORED]
+TRIAL_FIELDS = tuple(field.name for field in fields(Trial) if field.name in tables.trials.c)
+TRIAL_COLUMNS = tables.trials.c[*TRIAL_FIELDS, *StoredTrial._fields[1:]]
+SEARCH_COLUMNS = tables.searches.c[tuple(field.name for field in fields(FinishedSearch))]
 
 
 def canonical_json(value: Mapping[str, Any]) -> str:
@@ -86,76 +89,74 @@ def ensure_problem(connection: sa.Connection, problem: Problem) -> int:
     return int(found or connection.execute(table.insert().returning(table.c.id), problem_row(problem)).scalar_one())
 
 
-def read_trial(row: Mapping[Any, Any]) -> StoredTrial:
-    values = {name: row[name] for name in _TRIAL_FIELDS}
-    values |= {"config": json.loads(row["config"]), "outcome": Outcome(row["outcome"])}
-    return StoredTrial(Trial(**values), row["driver"], row["compiler"], row["measured_at"])
+def read_trial(row: Sequence[Any]) -> StoredTrial:
+    """`row` has TRIAL_COLUMNS."""
+    values = dict(zip(TRIAL_FIELDS, row, strict=False))
+    values["config"], values["outcome"] = from_json(values["config"]), Outcome(values["outcome"])
+    return StoredTrial(Trial(**values), *row[len(TRIAL_FIELDS) :])
 
 
-def write_trials(connection: sa.Connection, problem_id: int, device_id: int, trials: Iterable[StoredTrial]) -> None:
-    """Each takes the place of an earlier measurement with its key, so repeating a write does no harm."""
-    rows = [{"problem_id": problem_id, "device_id": device_id, **_trial_row(stored)} for stored in trials]
-    if rows:
-        statement = insert(connection, tables.trials)
-        replacing = statement.on_conflict_do_update(
-            index_elements=tables.TRIAL_KEY,
-            set_={name: statement.excluded[name] for name in rows[0] if name not in tables.TRIAL_KEY},
-            where=statement.excluded.measured_at >= tables.trials.c.measured_at,
-        )
-        connection.execute(replacing, rows)
-
-
-def _trial_row(stored: StoredTrial) -> dict[str, Any]:
+def trial_row(stored: StoredTrial) -> dict[str, Any]:
     trial = stored.trial
-    return {name: getattr(trial, name) for name in _TRIAL_FIELDS} | {
+    row = {name: getattr(trial, name) for name in TRIAL_FIELDS} | {
         "config": canonical_json(trial.config),
         "outcome": trial.outcome.value,
         "message": trial.message[:MAX_MESSAGE_CHARS].replace("\0", ""),  # PostgreSQL's text cannot hold a NUL
         # JSON has no infinity or NaN, and a wrong result's message gives the values.
         "max_error": trial.max_error if math.isfinite(trial.max_error or 0.0) else None,
-        "driver": stored.driver,
-        "compiler": stored.compiler,
-        "measured_at": stored.measured_at,
     }
+    return row | {name: getattr(stored, name) for name in StoredTrial._fields[1:]}
 
 
-def read_search(row: Mapping[Any, Any]) -> Search:
-    stamp = (row["solver"], row["solver_version"], row["source_hash"], row["compiler"])
-    return Search(*stamp, effort=row["effort"], limits=json.loads(row["limits"]))
+def write_trials(connection: sa.Connection, problem_id: int, device_id: int, trials: Iterable[StoredTrial]) -> None:
+    """Each takes the place of any trial with its key, so repeating a write does no harm."""
+    rows = [{"problem_id": problem_id, "device_id": device_id, **trial_row(stored)} for stored in trials]
+    upsert(connection, tables.trials, rows, tables.TRIAL_KEY)
 
 
-def write_searches(connection: sa.Connection, problem_id: int, device_id: int, searches: Iterable[Search]) -> None:
-    shared = {"problem_id": problem_id, "device_id": device_id, "finished_at": time.time()}
-    rows = [asdict(search) | shared | {"limits": canonical_json(search.limits)} for search in searches]
-    upsert(connection, tables.searches, rows)
+def read_search(row: Sequence[Any]) -> FinishedSearch:
+    """`row` has SEARCH_COLUMNS."""
+    solver, solver_version, source_hash, compiler, effort, limits, merged = row
+    return FinishedSearch(solver, solver_version, source_hash, compiler, effort, from_json(limits), merged)
 
 
-def summarise(connection: sa.Connection, problem_id: int, device_id: int, complete: bool = True) -> None:
-    """Rewrites the row in `results`, which also tells running services. Call it after changing trials or searches."""
-    trials, searches, problems = tables.trials, tables.searches, tables.problems
-    shown = ("solver", "config", "time_us", "workspace_bytes")
-    stamp = ("solver_version", "source_hash", "compiler")
-    query = sa.select(*trials.c[*stamp, *shown, "outcome"]).where(about(trials, problem_id, device_id))
-    rows = connection.execute(query.order_by(trials.c.measured_at)).all()
-    latest = {row.solver: row[:3] for row in rows}  # a solver's latest trial shows which of its others are stale
-    valid = (row for row in rows if row.outcome == Outcome.OK and row[:3] == latest[row.solver])
-    winner = min(valid, key=lambda row: row.time_us, default=None)
-    searched = sa.select(*searches.c[*stamp, "solver", "effort"]).where(about(searches, problem_id, device_id))
-    efforts = [row.effort for row in connection.execute(searched) if row[:3] == latest.get(row.solver)]
-    facets = connection.execute(sa.select(*problems.c[FACETS]).where(problems.c.id == problem_id)).one()
-    summary = {
-        "problem_id": problem_id,
-        "device_id": device_id,
-        "library": tables.OWN_LIBRARY,
-        **facets._asdict(),
-        **{name: getattr(winner, name, None) for name in shown},
-        "effort": max(efforts, key=EFFORTS.index, default=None),
-        "complete": complete,
-        "updated_at": time.time(),
-        "tick": tick(connection),
-    }
-    upsert(connection, tables.results, [summary])
-    connection.execute(tables.answers.delete().where(about(tables.answers, problem_id, device_id)))
+def search_row(search: FinishedSearch, finished_at: float) -> dict[str, Any]:
+    return asdict(search) | {"limits": canonical_json(search.limits), "finished_at": finished_at}
+
+
+def write_searches(
+    connection: sa.Connection, problem_id: int, device_id: int, searches: Iterable[FinishedSearch]
+) -> None:
+    subject, now = {"problem_id": problem_id, "device_id": device_id}, time.time()
+    distinct = {(each.solver, each.effort, canonical_json(each.limits), each.compiler): each for each in searches}
+    upsert(connection, tables.searches, [subject | search_row(search, now) for search in distinct.values()])
+
+
+def read_baseline(facts: Mapping[str, Any]) -> Baseline:
+    return Baseline(**{field.name: facts[field.name] for field in fields(Baseline) if field.name in facts})
+
+
+def write_baselines(connection: sa.Connection, problem_id: int, device_id: int, baselines: Iterable[Baseline]) -> None:
+    subject = {"problem_id": problem_id, "device_id": device_id, "measured_at": time.time()}
+    rows = [
+        subject | {"version": each.version or "", "facts": to_jsonable_python(each, inf_nan_mode="null")}
+        for each in baselines
+    ]
+    upsert(connection, tables.baselines, rows)
+
+
+def write_code(connection: sa.Connection, codes: Mapping[str, bytes]) -> None:
+    """A code object that the perf db already holds is left as it is, unless it is damaged."""
+    table = tables.code_objects
+    for some in in_parts(list(codes)):
+        held = {row.id for row in connection.execute(table.select().where(table.c.id.in_(some))) if is_sound(row)}
+        new = {code_id: codes[code_id] for code_id in some if code_id not in held}
+        rows = [{"id": id_, "code": code, "sha256": hashlib.sha256(code).hexdigest()} for id_, code in new.items()]
+        upsert(connection, table, rows)
+
+
+def code_ids(invoker_json: str) -> set[str]:
+    return {launch["code"] for launch in from_json(invoker_json)["launches"]}
 
 
 def is_sound(code_object: sa.Row[Any]) -> bool:
@@ -163,6 +164,5 @@ def is_sound(code_object: sa.Row[Any]) -> bool:
 
 
 def reset_answers(connection: sa.Connection) -> None:
-    """Drops every saved answer, and those in running services' memory, after a change that `results` does not show."""
-    connection.execute(tables.answers.delete())
+    """Makes running engines drop every answer that they hold, after a change that `results` does not show."""
     connection.execute(tables.clock.update().values(reset_tick=tick(connection)))

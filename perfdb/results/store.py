@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-import hashlib
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
 from hipfind.kernels.device import Device
 from hipfind.perfdb.db import tables
-from hipfind.perfdb.db.database import Database, upsert
+from hipfind.perfdb.db.database import Database
 from hipfind.perfdb.results import rows
-from hipfind.perfdb.results.records import Record, Search, StoredTrial
+from hipfind.perfdb.results.adoption import adopt
+from hipfind.perfdb.results.history import FinishedSearch, History, StoredTrial
+from hipfind.perfdb.results.summary import read_histories, summarise, touch
+from hipfind.solvers.find import Baseline
 from hipfind.solvers.find.trial import Trial
-from hipfind.solvers.problem import Problem
+from hipfind.solvers.parse import parse_problem
+from hipfind.solvers.problem import Problem, ProblemError
+
+_HISTORIES_AT_ONCE = 200
 
 
 class KnownDevice(NamedTuple):
@@ -37,16 +44,6 @@ class Changes(NamedTuple):
     results: list[Change]
 
 
-def _of_subject(table: sa.Table) -> sa.Select[Any]:
-    problem = sa.select(tables.problems.c.id).where(tables.problems.c.network_config == sa.bindparam("network_config"))
-    device = sa.select(tables.devices.c.id).where(tables.devices.c.key == sa.bindparam("device_key"))
-    return table.select().where(
-        table.c.problem_id == problem.scalar_subquery(), table.c.device_id == device.scalar_subquery()
-    )
-
-
-_TRIALS = _of_subject(tables.trials).order_by(tables.trials.c.id)
-_SEARCHES = _of_subject(tables.searches)
 _CLOCK = sa.select(tables.clock.c.tick, tables.clock.c.reset_tick)
 _RESULTS = (
     sa.select(tables.problems.c.network_config, tables.devices.c.key, tables.results.c.tick)
@@ -62,8 +59,11 @@ class Store:
         self.database = database
 
     def add_device(self, device: Device) -> None:
-        if KnownDevice(rows.device_key(device), device.name, device) not in self.devices():
+        known, described = self.devices(), KnownDevice(rows.device_key(device), device.name, device)
+        has_former_id = device.chip_id and any(each.key == device.model_id for each in known)
+        if (described not in known or has_former_id) and not self.database.read_only:
             with self.database.write() as connection:
+                adopt(connection, device)
                 rows.ensure_device(connection, device)
 
     def devices(self) -> list[KnownDevice]:
@@ -73,35 +73,63 @@ class Store:
                 KnownDevice(row.key, row.name, row.description and rows.read_device(row.description)) for row in found
             ]
 
-    def add_trials(self, problem: Problem, device: Device, trials: Iterable[Trial]) -> None:
-        """Stores trials that were just measured on the device."""
-        stored = [StoredTrial(trial, device.driver, device.compiler, time.time()) for trial in trials]
-        with self.database.write() as connection:
-            subject = rows.ensure_problem(connection, problem), rows.ensure_device(connection, device)
-            rows.write_trials(connection, *subject, stored)
-            rows.summarise(connection, *subject, complete=False)
-
-    def finish(self, problem: Problem, device: Device, searches: Sequence[Search], code: Mapping[str, bytes]) -> None:
-        """Notes that a find has ended, and keeps the verified code objects that its answers can name."""
-        objects = [{"id": id_, "code": data, "sha256": hashlib.sha256(data).hexdigest()} for id_, data in code.items()]
-        with self.database.write() as connection:
-            subject = rows.ensure_problem(connection, problem), rows.ensure_device(connection, device)
-            table = tables.code_objects
-            kept = connection.execute(table.select().where(table.c.id.in_(code)))
-            held = {row.id for row in kept if rows.is_sound(row)}
-            upsert(connection, table, [row for row in objects if row["id"] not in held])
-            rows.write_searches(connection, *subject, searches)
-            rows.summarise(connection, *subject)
-
-    def record(self, problem: Problem, device_key: str) -> Record:
-        subject = {"network_config": problem.network_config, "device_key": device_key}
-        with self.database.read() as connection:
-            return Record(
-                problem,
-                connection.execute(_CLOCK).one().tick,
-                [rows.read_trial(row) for row in connection.execute(_TRIALS, subject).mappings()],
-                [rows.read_search(row) for row in connection.execute(_SEARCHES, subject).mappings()],
+    def add_trials(self, problem: Problem, device: Device, trials: Sequence[Trial]) -> None:
+        """Stores trials that were just measured. One that has an invoker is stored together with it and its code."""
+        stored = [
+            StoredTrial(
+                each,
+                device.driver,
+                device.compiler,
+                time.time(),
+                each.invoker.model_dump_json() if each.invoker else None,
             )
+            for each in trials
+        ]
+        with self.database.write() as connection:
+            subject = rows.ensure_problem(connection, problem), rows.ensure_device(connection, device)
+            for trial in trials:
+                if trial.invoker:
+                    rows.write_code(connection, {code_id: trial.codes[code_id] for code_id in trial.invoker.code_ids})
+            rows.write_trials(connection, *subject, stored)
+            # Most trials of a long search cannot change the winner, and reading all the others for each is slow.
+            listed = touch(connection, *subject, complete=False)
+            if listed is None or any(
+                each.invoker or rows.canonical_json(each.config) == listed.config for each in trials
+            ):
+                summarise(connection, problem, device, complete=False)
+
+    def finish(self, problem: Problem, device: Device, searches: Iterable[FinishedSearch]) -> None:
+        """Notes that a find has ended."""
+        with self.database.write() as connection:
+            subject = rows.ensure_problem(connection, problem), rows.ensure_device(connection, device)
+            rows.write_searches(connection, *subject, searches)
+            summarise(connection, problem, device)
+
+    def add_baseline(self, problem: Problem, device: Device, baseline: Baseline) -> None:
+        with self.database.write() as connection:
+            subject = rows.ensure_problem(connection, problem), rows.ensure_device(connection, device)
+            rows.write_baselines(connection, *subject, [baseline])
+            touch(connection, *subject)
+
+    def history(self, problem: Problem, device_key: str) -> History:
+        with self.database.read() as connection:
+            return read_histories(connection, [problem], device_key)[0]
+
+    def histories(self, problems: Iterable[Problem], device_key: str) -> Iterator[History]:
+        """One for each problem, in order. They are read a few hundred at a time."""
+        remaining = iter(problems)
+        while some := list(islice(remaining, _HISTORIES_AT_ONCE)):
+            with self.database.read() as connection:
+                found = read_histories(connection, some, device_key)
+            yield from found
+
+    def problems(self, device_key: str) -> Iterator[Problem]:
+        """Those that have trials on the device, but for any that only a later release can read."""
+        with self.database.read() as connection:
+            names = connection.scalars(_RESULTS.where(tables.devices.c.key == device_key)).all()
+        for name in sorted(names):
+            with suppress(ProblemError):
+                yield parse_problem(name)
 
     def code(self, code_id: str) -> bytes | None:
         """A kept code object. One that no longer matches its digest is never served."""

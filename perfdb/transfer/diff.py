@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from hipfind.kernels.errors import HipfindError
 from hipfind.perfdb.db import tables
 from hipfind.perfdb.miopen.facets import problem_row
-from hipfind.perfdb.miopen.merging import Shelf, imported_files
+from hipfind.perfdb.miopen.merging import ImportedRecords, imported_files
 from hipfind.perfdb.miopen.names import MiopenError, device_name
 from hipfind.perfdb.miopen.tables import LIBRARY
 from hipfind.solvers.conv.miopen_key import FindKey
@@ -187,7 +187,7 @@ def _no_version(side: Wanted, library: str) -> HipfindError:
     return HipfindError(f"{side.device} has no times of the version {shown(side.version)}: it has {', '.join(known)}")
 
 
-def _shelf(side: Wanted) -> Shelf:
+def _shelf(side: Wanted) -> ImportedRecords:
     """A version stands for all that start with it: 3.5 for 3_5_2_9d056e8e328."""
     files = [file for file in imported_files(side.connection, side.device) if file.kind == "find"]
     if side.version:
@@ -195,19 +195,21 @@ def _shelf(side: Wanted) -> Shelf:
         files = [file for file in files if f"{file.version or SYSTEM}_".replace(".", "_").startswith(start)]
     if not files:
         raise _no_version(side, LIBRARY)
-    return Shelf(side.connection, files)
+    return ImportedRecords(side.connection, files)
 
 
-def _miopen_winners(old: Shelf, new: Shelf) -> tuple[Winners, Winners]:
+def _miopen_winners(old: ImportedRecords, new: ImportedRecords) -> tuple[Winners, Winners]:
     """A side can have 200,000 records and share few with the other, so only the shared ones are read."""
-    small, large = sorted((old, new), key=lambda shelf: sum(file.records for file in shelf.files.values()))
+    small, large = sorted((old, new), key=lambda imported: sum(file.records for file in imported.files.values()))
     best = {large: large.winners(small.find_keys())}
     best[small] = small.winners(list(best[large]))
     names = {key: problem_row(key, FindKey.read(key))["network_config"] for key in best[small]}
 
-    def winners(shelf: Shelf) -> Winners:
-        timed = {name: Winner((it := best[shelf][key]).solver, None, it.time_us or 0.0) for key, name in names.items()}
-        return Winners(shelf.count_find_keys(), timed)
+    def winners(imported: ImportedRecords) -> Winners:
+        timed = {
+            name: Winner((it := best[imported][key]).solver, None, it.time_us or 0.0) for key, name in names.items()
+        }
+        return Winners(imported.count_find_keys(), timed)
 
     return winners(old), winners(new)
 

@@ -1,6 +1,6 @@
 """hipfind's own results as JSON Lines: one line for each device, trial and finished search.
 
-Code objects stay behind. Each is built again from its solver and config, so a file can never bring code in.
+A file holds no code and no launches, only a digest of each invoker. `merging` builds them again from the solver.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ import json
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import closing
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -19,9 +20,10 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from hipfind.kernels.device import CPU_FORMS, Device, Target, amd_target, cpu_target, nvidia_target
 from hipfind.kernels.errors import HipfindError
 from hipfind.perfdb.db import tables
-from hipfind.perfdb.db.database import Database, upsert
+from hipfind.perfdb.db.database import Database
 from hipfind.perfdb.results import rows
-from hipfind.perfdb.results.records import StoredTrial
+from hipfind.perfdb.results.history import FinishedSearch, StoredTrial
+from hipfind.perfdb.transfer.merging import ForeignResults, ForeignSearch, ForeignTrial, Merger, invoker_digest
 from hipfind.perfdb.transfer.reading import ImportReport, numbered_lines
 from hipfind.solvers.find import Effort
 from hipfind.solvers.find.trial import Outcome, Trial
@@ -60,6 +62,7 @@ class _DeviceLine(_Line):
     l2_bytes: _Count
     driver: _Text
     compiler: _Text
+    chip_id: Annotated[str, Field(pattern=r"^[0-9a-f]{0,8}$")] = ""
 
     def device(self) -> Device:
         return Device(self._target(), **self.model_dump(exclude={"type", "arch", "lds_bytes"}))
@@ -100,10 +103,14 @@ class _TrialLine(_ResultLine):
     compile_s: _Amount
     driver: _Text
     measured_at: _Amount
+    prepared_time_us: _Amount | None = None
+    margin_us: _Amount = 0.0
+    alignment_bytes: Annotated[int, Field(ge=1, lt=2**31)] = Trial.alignment_bytes
+    invoker_digest: _Text | None = None
 
-    def stored(self) -> StoredTrial:
-        trial = Trial(**{name: getattr(self, name) for name in Trial.__dataclass_fields__})
-        return StoredTrial(trial, self.driver, self.compiler, self.measured_at)
+    def foreign(self) -> ForeignTrial:
+        trial = Trial(**{name: getattr(self, name) for name in rows.TRIAL_FIELDS})
+        return ForeignTrial(StoredTrial(trial, self.driver, self.compiler, self.measured_at), self.invoker_digest)
 
 
 class _SearchLine(_ResultLine):
@@ -111,6 +118,10 @@ class _SearchLine(_ResultLine):
     effort: Effort
     limits: Annotated[dict[_Text, int | float], Field(max_length=10)]
     finished_at: _Amount
+
+    def foreign(self) -> ForeignSearch:
+        stamp = self.solver, self.solver_version, self.source_hash, self.compiler
+        return ForeignSearch(FinishedSearch(*stamp, self.effort, self.limits), self.finished_at)
 
 
 _AnyLine = Annotated[_Header | _DeviceLine | _TrialLine | _SearchLine, Field(discriminator="type")]
@@ -130,11 +141,14 @@ def export_results(database: Database, device: str | None = None) -> Iterator[st
             yield _line(type="device", arch=target["arch"], lds_bytes=target["lds_bytes"], **description)
         for kind, table in (("trial", tables.trials), ("search", tables.searches)):
             subject = devices.c.key.label("device"), tables.problems.c.network_config
-            facts = [column for column in table.c if column.name not in ("id", "problem_id", "device_id")]
+            facts = [column for column in table.c if column.name not in ("id", "problem_id", "device_id", "merged")]
             query = sa.select(*subject, *facts).select_from(table.join(tables.problems).join(devices)).where(wanted)
             ordered = query.order_by(*subject, *table.primary_key).execution_options(yield_per=_BATCH)
             for row in connection.execute(ordered).mappings():
-                yield _line(type=kind, **{k: json.loads(v) if k in _JSON_COLUMNS else v for k, v in row.items()})
+                values = {name: json.loads(value) if name in _JSON_COLUMNS else value for name, value in row.items()}
+                if invoker_json := values.pop("invoker_json", None):
+                    values["invoker_digest"] = invoker_digest(invoker_json)
+                yield _line(type=kind, **values)
 
 
 def _is_named(device: str) -> sa.ColumnElement[bool]:
@@ -150,8 +164,15 @@ def is_results_file(path: Path) -> bool:
 
 
 def import_results(database: Database, path: Path, name: str) -> ImportReport:
-    """Of two measurements of one config, the later one is kept, so the order of merging does not matter."""
+    """Adds a file's trials and searches. `Merger` has the rules."""
     report = ImportReport(name, "results")
+    with closing(Merger(database)) as merger:
+        _read(path, merger, report)
+    report.require_records()
+    return report
+
+
+def _read(path: Path, merger: Merger, report: ImportReport) -> None:
     reader: TypeAdapter[_AnyLine] = TypeAdapter(_AnyLine)
     devices: dict[str, Device] = {}
     batch: dict[tuple[str, str], list[_TrialLine | _SearchLine]] = defaultdict(list)
@@ -177,10 +198,8 @@ def import_results(database: Database, path: Path, name: str) -> ImportReport:
             batch[line.network_config, line.device].append(line)
             report.records += 1
             if report.records % _BATCH == 0 or len(batch) > _BATCH // 10:
-                _write(database, batch, problems, devices, report)
-    _write(database, batch, problems, devices, report)
-    report.require_records()
-    return report
+                _write(merger, batch, problems, devices, report)
+    _write(merger, batch, problems, devices, report)
 
 
 def _check(line: _TrialLine | _SearchLine, devices: dict[str, Device]) -> None:
@@ -190,53 +209,28 @@ def _check(line: _TrialLine | _SearchLine, devices: dict[str, Device]) -> None:
         if line.outcome is Outcome.OK and not line.time_us:
             raise HipfindError("an ok trial needs a time_us above 0")
         if line.measured_at > time.time() + _CLOCK_SKEW_S:
-            raise HipfindError("its measured_at lies in the future, so no later measurement could replace it")
+            raise HipfindError("its measured_at lies in the future, so no later file could replace it")
 
 
 def _write(
-    database: Database,
+    merger: Merger,
     batch: dict[tuple[str, str], list[_TrialLine | _SearchLine]],
     problems: dict[str, Problem],
     devices: dict[str, Device],
     report: ImportReport,
 ) -> None:
     """Stores what is new in the batch, and empties it."""
-    if not batch:
-        return
-    with database.write() as connection:
-        described = set(
-            connection.scalars(sa.select(tables.devices.c.key).where(tables.devices.c.description.is_not(None)))
+    parts = [
+        ForeignResults(
+            problems[network_config],
+            devices[key],
+            [line.foreign() for line in lines if isinstance(line, _TrialLine)],
+            [line.foreign() for line in lines if isinstance(line, _SearchLine)],
         )
-        for (network_config, key), lines in batch.items():
-            device_id = rows.ensure_device(connection, key if key in described else devices[key])
-            subject = {"problem_id": rows.ensure_problem(connection, problems[network_config]), "device_id": device_id}
-            trials = _newer(connection, tables.trials, subject, [it for it in lines if isinstance(it, _TrialLine)])
-            searches = _newer(connection, tables.searches, subject, [it for it in lines if isinstance(it, _SearchLine)])
-            rows.write_trials(connection, **subject, trials=[line.stored() for line in trials])
-            upsert(connection, tables.searches, [_row(line, tables.searches) | subject for line in searches])
-            if trials or searches:
-                rows.summarise(connection, subject["problem_id"], device_id)
-                report.unchanged = False
-            report.devices = sorted({*report.devices, key})
+        for (network_config, key), lines in batch.items()
+    ]
+    if merger.merge(parts):
+        report.unchanged = False
+    report.devices = sorted({*report.devices, *(key for _, key in batch)})
     batch.clear()
     problems.clear()
-
-
-def _row(line: _ResultLine, table: sa.Table) -> dict[str, Any]:
-    values = {name: value for name, value in vars(line).items() if name in table.c}
-    return values | {name: rows.canonical_json(values[name]) for name in _JSON_COLUMNS if name in values}
-
-
-def _newer(connection: sa.Connection, table: sa.Table, subject: dict[str, int], lines: list[Any]) -> list[Any]:
-    """The lines that are later than whatever the table, or another line, holds under their key."""
-    is_trial = table is tables.trials
-    key = [name for name in (tables.TRIAL_KEY if is_trial else table.primary_key.columns.keys()) if name not in subject]
-    date = "measured_at" if is_trial else "finished_at"
-    query = sa.select(*(table.c[name] for name in (*key, date))).filter_by(**subject)
-    dates = {tuple(row[:-1]): row[-1] for row in connection.execute(query)} if lines else {}
-    newer = {}
-    for line in lines:
-        row = _row(line, table)
-        if row[date] > dates.get(its_key := tuple(row[name] for name in key), -1):
-            dates[its_key], newer[its_key] = row[date], line
-    return list(newer.values())

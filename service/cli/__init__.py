@@ -9,7 +9,21 @@ from typing import Any
 import click
 
 from hipfind.kernels.errors import HipfindError
-from hipfind.service.cli import compare, coverage, db, find, jobs, listing, parse, selftest, serve, transfer, worker
+from hipfind.service.cli import (
+    bundle,
+    compare,
+    coverage,
+    db,
+    find,
+    jobs,
+    listing,
+    parse,
+    refresh,
+    selftest,
+    serve,
+    transfer,
+    worker,
+)
 
 for _command in (compare.diff, transfer.export_results, transfer.merge):
     db.group.add_command(_command)
@@ -24,6 +38,8 @@ COMMANDS = (
     transfer.import_files,
     transfer.export,
     coverage.coverage,
+    refresh.refresh,
+    bundle.bundle,
     listing.devices,
     listing.solvers,
     selftest.selftest,

@@ -13,7 +13,7 @@ import httpx
 
 from hipfind.engine.settings import NO_DEVICE
 from hipfind.kernels.errors import HipfindError
-from hipfind.service.cli.options import Target
+from hipfind.service.cli.options import Connection
 from hipfind.service.logs import start_logging
 
 _DEVICE_NAME = re.compile(r"gfx|sm[0-9]|cpu:[0-9]")
@@ -66,7 +66,7 @@ def given(values: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def connect(target: Target) -> Iterator[Api]:
+def connect(target: Connection) -> Iterator[Api]:
     start_logging("warning", "text")
     with ExitStack() as stack:
         if target.url:
@@ -78,10 +78,10 @@ def connect(target: Target) -> Iterator[Api]:
                 raise HipfindError(f"--url or --token cannot be used: {error}") from None
             yield Api(stack.enter_context(client))
         else:
-            from hipfind.engine.context import Context
+            from hipfind.engine.engine import Engine
             from hipfind.service.http.server import private_service
 
             settings = target.settings
             if settings.device != NO_DEVICE and _DEVICE_NAME.match(settings.device):  # a name, and not a selector
                 settings = replace(settings, device="auto")
-            yield Api(stack.enter_context(private_service(stack.enter_context(Context(settings)))))
+            yield Api(stack.enter_context(private_service(stack.enter_context(Engine(settings)))))

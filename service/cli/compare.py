@@ -14,7 +14,7 @@ import click
 
 from hipfind.engine.settings import Limits
 from hipfind.kernels.errors import HipfindError
-from hipfind.service.cli.options import Target, json_option, target_options
+from hipfind.service.cli.options import Connection, json_option, target_options
 from hipfind.service.cli.output import duration, plain, print_json, print_table
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def diff(
     library: str | None,
     check: bool,
     as_json: bool,
-    target: Target,
+    target: Connection,
     **terms: Any,
 ) -> None:
     """Compare the winners of two databases, devices or versions.
@@ -82,7 +82,7 @@ def diff(
         raise HipfindError(f"{answer['slower']} of {answer['compared']} problems are slower")
 
 
-def _ask(target: Target, old: _Operand, new: _Operand, library: str | None, terms: dict[str, Any]) -> Any:
+def _ask(target: Connection, old: _Operand, new: _Operand, library: str | None, terms: dict[str, Any]) -> Any:
     from hipfind.service.cli.api import connect
 
     sides = {"old_device": old.device, "old_version": old.version, "new_device": new.device, "new_version": new.version}

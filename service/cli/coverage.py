@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import IO, Any
 
 import click
 
-from hipfind.service.cli.options import Target, json_option, target_options
+from hipfind.service.cli.options import Connection, json_option, target_options
 from hipfind.service.cli.output import duration, plain, print_json, print_table
 from hipfind.service.cli.workloads import read_files
 
@@ -18,8 +19,10 @@ from hipfind.service.cli.workloads import read_files
 @click.option("--commands", is_flag=True, help="Print only the MIOpenDriver lines that would tune MIOpen's gaps.")
 @json_option
 @target_options(device=True)
-def coverage(files: Sequence[IO[bytes]], library: str | None, commands: bool, as_json: bool, target: Target) -> None:
-    """Say which of a workload's problems are stored, fall to a naive solver, or are missing.
+def coverage(
+    files: Sequence[IO[bytes]], library: str | None, commands: bool, as_json: bool, target: Connection
+) -> None:
+    """Say which of a workload's problems are stored, fall to a naive solver, are outdated or are missing.
 
     FILE is a log or a list of problems, or - for standard input. --device may be a name such as gfx942:304. The
     problems are ordered by calls times cost, and nothing is measured.
@@ -64,6 +67,8 @@ def _print(report: Any, with_files: bool) -> None:
         f"{count} {state} ({_share_of_state(report, state)})" for state, count in report["counts"].items() if count
     )
     click.echo("\n" + plain(f"{report['library']} on {report['device']}: {states}"))
+    for reason, count in Counter(it["reason"] for it in report["problems"] if it["reason"]).items():
+        click.echo(plain(f"{count} outdated, because {reason}: `hipfind refresh` measures their best configs again"))
     if report["note"]:
         click.echo(plain(report["note"]))
 

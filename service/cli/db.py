@@ -56,25 +56,26 @@ def check(db: str, as_json: bool) -> None:
 @click.option(
     "--older-than-days",
     type=click.FloatRange(0),
-    help="Also remove the trials of problems that were neither measured nor asked for in this time.",
+    help="Also remove the problems that were neither measured nor asked for in this time.",
 )
 @click.option("--dry-run", is_flag=True, help="Only say what would be removed.")
 @db_option
 @json_option
 def prune(older_than_days: float | None, dry_run: bool, db: str, as_json: bool) -> None:
-    """Remove stale trials and unused code objects."""
-    from hipfind.perfdb.db import maintenance
+    """Remove obsolete trials and unused code objects. What an upgrade or another host still needs is kept."""
+    from hipfind.perfdb.db import maintenance, pruning
     from hipfind.perfdb.db.database import Database
 
     with Database(db, create=False) as database:
-        pruned = maintenance.prune(database, older_than_days, dry_run)
-        if not dry_run and (pruned.trials or pruned.code_objects):
+        pruned = pruning.prune(database, older_than_days, dry_run)
+        if not dry_run and (pruned.trials or pruned.code_objects or pruned.misses):
             maintenance.compact(database)
     if as_json:
         return print_json(asdict(pruned))
-    click.echo(f"{'would remove' if dry_run else 'removed'} {pruned.trials} trials, {pruned.code_objects} code objects")
+    removed = f"{pruned.trials} trials, {pruned.code_objects} code objects, {pruned.misses} missed problems"
+    click.echo(f"{'would remove' if dry_run else 'removed'} {removed}")
     if pruned.unknown_trials:
-        click.echo(f"kept {pruned.unknown_trials} trials of solvers that are not installed, and so all sound code")
+        click.echo(f"kept {pruned.unknown_trials} trials of solvers that are not installed")
 
 
 @group.command()

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from hipfind.kernels.errors import HipfindError
-from hipfind.service.cli.options import Target, json_option, target_options
+from hipfind.service.cli.options import Connection, baseline_option, json_option, target_options
 from hipfind.service.cli.output import duration, plain, print_json, print_table, size
 from hipfind.service.cli.workloads import spelled
 
@@ -32,10 +33,14 @@ _SOURCES = {
 @click.option("--deterministic", is_flag=True, help="Allow only kernels that always give the same bits.")
 @click.option("--expected-calls", type=int, help="Rank by compile time plus this many runs.")
 @click.option("--library", type=click.Choice(["hipfind", "miopen"]), help="[default: hipfind]")
+@click.option("--solver", "solvers", multiple=True, metavar="ID", help="Only this solver; may be repeated.")
+@click.option("--constant-weights", is_flag=True, help="Rank without the launches that only prepare the weights.")
+@click.option("--alignment-bytes", type=int, help="Allow only kernels that take tensors with this alignment.")
+@baseline_option
 @click.option("--trials", is_flag=True, help="List every trial too.")
 @json_option
 @target_options(device=True)
-def find(words: tuple[str, ...], as_json: bool, target: Target, **terms: Any) -> None:
+def find(words: tuple[str, ...], as_json: bool, target: Connection, **terms: Any) -> None:
     """Rank the kernels for a problem.
 
     PROBLEM is an MIOpenDriver line, a network config or a JSON object. A line that names several directions gets
@@ -52,7 +57,10 @@ def find(words: tuple[str, ...], as_json: bool, target: Target, **terms: Any) ->
             raise
         problems = [text]
     problems = problems if len(problems) > 1 else [text]  # one of MIOpen's keys is looked up as it is written
-    terms = given({**terms, "device": target.device, "queue_miss": bool(target.url)})
+    terms |= {"device": target.device, "queue_miss": bool(target.url), "solvers": terms["solvers"] or None}
+    if terms["baseline"] is None:
+        terms["baseline"] = find_spec("torch") is not None and terms["library"] != "miopen"
+    terms = given(terms)
     with connect(target) as api:
         for index, problem in enumerate(problems):
             answer = _watch(api, {"problem": problem, **terms})
@@ -104,6 +112,8 @@ def _print_answer(answer: dict[str, Any]) -> None:
             for place, each in enumerate(answer["candidates"], 1)
         ),
     )
+    if baseline := answer.get("baseline"):
+        click.echo("\n" + plain(_against(baseline, best_us)))
     if answer["rejected"]:
         click.echo()
         print_table(("rejected", "why"), ((each["solver"], each["reason"]) for each in answer["rejected"]))
@@ -111,6 +121,13 @@ def _print_answer(answer: dict[str, Any]) -> None:
         click.echo()
         rows = ((t["solver"], t["outcome"], duration(t.get("time_us")), _config(t["config"])) for t in trials)
         print_table(("trial of", "outcome", ">time", "config"), rows)
+
+
+def _against(baseline: dict[str, Any], best_us: float | None) -> str:
+    if not (best_us and baseline.get("time_us")):
+        return f"no gain over PyTorch can be given: {baseline.get('reason', 'the winner has no time')}"
+    name = " with ".join(filter(None, (f"PyTorch {baseline['version']}", baseline["library"])))
+    return f"{name} takes {duration(baseline['time_us'])}: the winner is {baseline['time_us'] / best_us:.2f}x as fast"
 
 
 def _config(config: dict[str, int] | str | None) -> str:

@@ -9,7 +9,7 @@ from typing import IO, TYPE_CHECKING, Any
 import click
 
 from hipfind.kernels.errors import HipfindError
-from hipfind.service.cli.options import Target, json_option, target_options
+from hipfind.service.cli.options import Connection, baseline_option, json_option, target_options
 from hipfind.service.cli.output import duration, plain, print_json, print_table
 from hipfind.service.cli.workloads import file_name, read_files
 
@@ -26,11 +26,12 @@ detach_option = click.option("--detach", is_flag=True, help="Queue the job for a
 @click.option("--budget-s", type=float, help="Seconds of measuring in all.  [default: 3.5 a problem, 180 at least]")
 @click.option("--priority", type=int, help="Higher goes first.  [default: 0]")
 @click.option("--name", help="What lists call the job.  [default: the files' names]")
+@baseline_option
 @detach_option
 @json_option
 @target_options(device=True)
 def tune(
-    files: Sequence[IO[bytes]], name: str | None, detach: bool, as_json: bool, target: Target, **terms: Any
+    files: Sequence[IO[bytes]], name: str | None, detach: bool, as_json: bool, target: Connection, **terms: Any
 ) -> None:
     """Tune the problems in logs or lists, and report their times before and after.
 
@@ -101,12 +102,13 @@ def _print(report: Any, as_json: bool) -> None:
                 duration(p["before_us"]),
                 duration(p["after_us"]),
                 _gain(p),
+                f"{p['baseline_us'] / p['after_us']:.2f}x" if p["baseline_us"] else "",
                 p["solver"],
             )
             for p in measured
         ]
         print_table(
-            (">line", ">calls", ">before", ">after", ">gain", "solver", "problem"),
+            (">line", ">calls", ">before", ">after", ">gain", ">vs PyTorch", "solver", "problem"),
             ((*row, problem["network_config"]) for row, problem in zip(rows, measured, strict=True)),
         )
         click.echo()
@@ -118,6 +120,10 @@ def _print(report: Any, as_json: bool) -> None:
         times = f"{duration(report['before_us'])} before, {duration(report['after_us'])} after"
         on_cpu = "; cpu times say nothing about a GPU" if report["device"].startswith("cpu") else ""
         click.echo(f"whole workload: {times} ({_gain(report)}){on_cpu}")
+        click.echo("Before is hipfind's own stored winner, or its default config where it had none.")
+    if report["baseline_speedup"]:
+        theirs = duration(report["baseline_us"])
+        click.echo(f"PyTorch takes {theirs}: the winners are {report['baseline_speedup']:.2f}x as fast")
 
 
 def _conclude(report: Any, as_json: bool) -> None:
@@ -139,7 +145,7 @@ def jobs() -> None:
 @jobs.command("list")
 @json_option
 @target_options()
-def list_jobs(as_json: bool, target: Target) -> None:
+def list_jobs(as_json: bool, target: Connection) -> None:
     """The latest jobs, newest first."""
     from hipfind.service.cli.api import connect
 
@@ -162,7 +168,7 @@ def list_jobs(as_json: bool, target: Target) -> None:
 @click.option("--watch", is_flag=True, help="Wait for it to end. Ctrl-C leaves it running.")
 @json_option
 @target_options()
-def show(job_id: str, watch: bool, as_json: bool, target: Target) -> None:
+def show(job_id: str, watch: bool, as_json: bool, target: Connection) -> None:
     """A job's report so far."""
     from hipfind.service.cli.api import connect
 
@@ -175,7 +181,7 @@ def show(job_id: str, watch: bool, as_json: bool, target: Target) -> None:
 @click.argument("job_id", metavar="ID")
 @json_option
 @target_options()
-def cancel(job_id: str, as_json: bool, target: Target) -> None:
+def cancel(job_id: str, as_json: bool, target: Connection) -> None:
     """Stop a job. What it measured is kept."""
     from hipfind.service.cli.api import connect
 
@@ -189,7 +195,7 @@ def cancel(job_id: str, as_json: bool, target: Target) -> None:
 @detach_option
 @json_option
 @target_options(device=True)
-def resume(job_id: str, retry: bool, detach: bool, as_json: bool, target: Target) -> None:
+def resume(job_id: str, retry: bool, detach: bool, as_json: bool, target: Connection) -> None:
     """Carry on with a job."""
     from hipfind.service.cli.api import connect
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import click
 
-from hipfind.service.cli.options import Target, json_option, target_options
+from hipfind.service.cli.options import Connection, json_option, target_options
 from hipfind.service.cli.output import print_json, print_table, size
 
 
 @click.command()
 @json_option
 @target_options(device=True)
-def devices(as_json: bool, target: Target) -> None:
+def devices(as_json: bool, target: Connection) -> None:
     """List the attached devices and those in the perf db."""
     from hipfind.service.cli.api import connect
 
@@ -40,7 +40,7 @@ def devices(as_json: bool, target: Target) -> None:
 @click.command()
 @json_option
 @target_options()
-def solvers(as_json: bool, target: Target) -> None:
+def solvers(as_json: bool, target: Connection) -> None:
     """List the solvers, those of installed plug-ins included."""
     if target.url:
         from hipfind.service.cli.api import connect

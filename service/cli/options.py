@@ -30,6 +30,12 @@ def options(*decorators: Decorator) -> Decorator:
 
 db_option = setting("--db", default=Settings.db, metavar="PATH_OR_URL", help="A SQLite file or a postgresql:// URL.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print what the API answers.")
+baseline_option = click.option(
+    "--baseline/--no-baseline",
+    default=None,
+    envvar="HIPFIND_BASELINE",
+    help="Also time PyTorch's own operation.  [default: where PyTorch is installed]",
+)
 device_options = options(
     setting("--device", default="auto", metavar="DEVICE", help="auto, cpu, hip:N or cuda:N."),
     setting("--cache-dir", type=click.Path(path_type=Path), help="The compile cache.  [default: ~/.cache/hipfind]"),
@@ -44,7 +50,7 @@ log_options = options(
 
 
 @dataclass(frozen=True)
-class Target:
+class Connection:
     """What a command talks to: the service at a URL, or else a private one with these settings."""
 
     url: str | None
@@ -70,7 +76,9 @@ def target_options(device: bool = False) -> Decorator:
                 url = None
             names = ("device", "cache_dir", "cache_bytes", "compile_jobs") if device else ()
             measuring: dict[str, Any] = {"device": NO_DEVICE} | {name: arguments.pop(name) for name in names}
-            command(target=Target(url, token, Settings(db=db, drain_s=0, background=False, **measuring)), **arguments)
+            command(
+                target=Connection(url, token, Settings(db=db, drain_s=0, background=False, **measuring)), **arguments
+            )
 
         return options(
             *([device_options] if device else []),

@@ -8,7 +8,7 @@ import click
 
 from hipfind.engine.settings import Limits
 from hipfind.kernels.errors import HipfindError
-from hipfind.service.cli.options import Target, json_option, target_options
+from hipfind.service.cli.options import Connection, json_option, target_options
 from hipfind.service.cli.output import plain, print_json
 
 
@@ -16,7 +16,7 @@ from hipfind.service.cli.output import plain, print_json
 @click.argument("file", type=click.File("rb"))
 @json_option
 @target_options()
-def parse(file: IO[bytes], as_json: bool, target: Target) -> None:
+def parse(file: IO[bytes], as_json: bool, target: Connection) -> None:
     """Print the network config of each problem in a file.
 
     FILE is a log or a list of problems in any spelling, plain or compressed, or - for standard input. Lines that

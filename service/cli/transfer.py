@@ -16,7 +16,7 @@ from typing import IO, TYPE_CHECKING, Any
 import click
 
 from hipfind.kernels.errors import HipfindError
-from hipfind.service.cli.options import Target, json_option, target_options
+from hipfind.service.cli.options import Connection, json_option, target_options
 from hipfind.service.cli.output import plain, print_json
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def import_files(
     miopen_version: str | None,
     origin: str | None,
     as_json: bool,
-    target: Target,
+    target: Connection,
 ) -> None:
     """Import MIOpen's find-dbs and perf-dbs, or hipfind's JSON Lines.
 
@@ -108,7 +108,7 @@ def _conclude(reports: list[Any], as_json: bool) -> None:
 @_force_option
 @json_option
 @target_options()
-def export(folder: Path, force: bool, as_json: bool, target: Target, **terms: str | None) -> None:
+def export(folder: Path, force: bool, as_json: bool, target: Connection, **terms: str | None) -> None:
     """Write a device's imported records as MIOpen's user find-db and perf-db.
 
     Point MIOPEN_USER_DB_PATH at DIR. For hipfind's own results, see `hipfind db export`.
@@ -136,7 +136,7 @@ def export(folder: Path, force: bool, as_json: bool, target: Target, **terms: st
 @click.option("--device", help="Only this one's, such as gfx942:304.")
 @_force_option
 @target_options()
-def export_results(file: Path, device: str | None, force: bool, target: Target) -> None:
+def export_results(file: Path, device: str | None, force: bool, target: Connection) -> None:
     """Write hipfind's own results as JSON Lines, to FILE or standard output.
 
     `hipfind import` merges them into another perf db.
@@ -154,14 +154,14 @@ def export_results(file: Path, device: str | None, force: bool, target: Target) 
 @click.argument("others", metavar="PATH_OR_URL...", nargs=-1, required=True)
 @json_option
 @target_options()
-def merge(others: Sequence[str], as_json: bool, target: Target) -> None:
+def merge(others: Sequence[str], as_json: bool, target: Connection) -> None:
     """Add hipfind's own results from other perf dbs. Of two measurements of one config, the later is kept."""
     from hipfind.perfdb.db.location import database_url, shown_url
     from hipfind.service.cli.api import connect
 
     reports = []
     for other in others:
-        source = Target(None, None, replace(target.settings, db=other))
+        source = Connection(None, None, replace(target.settings, db=other))
         name = shown_url(database_url(other))
         with _download(source, "/v1/export") as lines, connect(target) as api:
             reports.append(_tell(name, _upload(api, lines, name), as_json))
@@ -169,7 +169,7 @@ def merge(others: Sequence[str], as_json: bool, target: Target) -> None:
 
 
 @contextmanager
-def _download(target: Target, route: str, **params: str | None) -> Iterator[IO[bytes]]:
+def _download(target: Connection, route: str, **params: str | None) -> Iterator[IO[bytes]]:
     """The whole answer, so that a broken connection leaves no half-written file."""
     from hipfind.perfdb.db.database import Database
     from hipfind.service.cli.api import connect, given

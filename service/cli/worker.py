@@ -22,7 +22,7 @@ def worker(log_level: str, log_format: str, **arguments: Any) -> None:
 
     Run one for each GPU. Stopping or losing one loses no work.
     """
-    from hipfind.engine.context import Context
+    from hipfind.engine.engine import Engine
     from hipfind.service.logs import start_logging
 
     if arguments["device"] == NO_DEVICE:
@@ -30,7 +30,7 @@ def worker(log_level: str, log_format: str, **arguments: Any) -> None:
     start_logging(log_level, log_format)
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, lambda *_: sys.exit(0))  # being told to stop is no failure
-    with Context(Settings(background=False, **arguments)) as context:
+    with Engine(Settings(background=False, **arguments)) as context:
         context.node.serve_all()
         assert context.measurer
         facts = {"db": context.database.name, "device": context.measurer.device.id}

@@ -8,20 +8,21 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from hipfind.engine.context import Context
-from hipfind.engine.models import AnswerModel, Candidate, Rejected
+from hipfind.engine.engine import Engine
+from hipfind.engine.models import AnswerModel, BaselineEntry, CandidateEntry, FindTerms, Rejected
 from hipfind.engine.parsing import spellings
+from hipfind.engine.stored import StoredResults
 from hipfind.kernels.device import Device
 from hipfind.perfdb.browse import listing
 from hipfind.perfdb.browse.ceilings import Ceilings, ceilings, traffic_bytes
 from hipfind.perfdb.browse.importance import Parameter, importance
 from hipfind.perfdb.browse.listing import Result, Selection
 from hipfind.perfdb.db.tables import OWN_LIBRARY
-from hipfind.perfdb.miopen.lookup import keys_to_try, look_up, shelf_of
-from hipfind.perfdb.results.records import StoredTrial, best_of_each_solver
+from hipfind.perfdb.miopen.lookup import keys_to_try, look_up, records_of
+from hipfind.perfdb.results.history import StoredTrial, best_of_each_solver
 from hipfind.perfdb.results.rows import device_key
 from hipfind.solvers.conv.miopen_key import FIND_KEY, FindKey
-from hipfind.solvers.find import FindOptions, rank, rejections
+from hipfind.solvers.find import FindOptions, rejections
 from hipfind.solvers.find.trial import Outcome, Trial
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.problem import Problem, ProblemError
@@ -73,8 +74,11 @@ class ResultDetails(AnswerModel):
     """Null if none was named and the service has none."""
     library: str = OWN_LIBRARY
     state: Literal["stored", "stale", "missing"] = "missing"
-    """Stale trials were measured with other kernels or another compiler. They are shown, but never served."""
-    candidates: list[Candidate] = Field(default_factory=list)
+    """`stale` is what coverage calls outdated: the best trial was measured with other kernels or another compiler."""
+    note: str | None = None
+    """Why it is stale, or that its find is unfinished."""
+    baseline: BaselineEntry | None = None
+    candidates: list[CandidateEntry] = Field(default_factory=list)
     rejected: list[Rejected] = Field(default_factory=list)
     trials: list[TrialDetails] = Field(default_factory=list)
     """In the order in which they were first measured."""
@@ -86,7 +90,7 @@ class ResultDetails(AnswerModel):
     """The problem's results on every device and in every library."""
 
 
-def result_details(service: Context, spelling: str, device: str | None, library: str | None) -> ResultDetails:
+def result_details(service: Engine, spelling: str, device: str | None, library: str | None) -> ResultDetails:
     """Without a device or a library it takes those of a stored result: hipfind's own, on the default device, first."""
     spelling = spelling.strip()
     try:
@@ -117,42 +121,44 @@ def result_details(service: Context, spelling: str, device: str | None, library:
     return details
 
 
-def _add_imported(service: Context, details: ResultDetails, problem: Problem | None, device: str) -> None:
+def _add_imported(service: Engine, details: ResultDetails, problem: Problem | None, device: str) -> None:
     with service.database.read() as connection:
         keys = keys_to_try(problem) if problem else [FindKey.read(details.network_config)]
-        found = look_up(shelf_of(connection, device), keys)
+        found = look_up(records_of(connection, device), keys)
     for (item, file), tuning in found:
         if item.time_us is None:
             details.rejected.append(Rejected(solver=item.solver, reason="its time is 0, which is no measurement"))
             continue
         details.state = "stored"
         facts: dict[str, Any] = {"time_us": item.time_us, "workspace_bytes": item.workspace_bytes}
-        details.candidates.append(Candidate(solver=item.solver, config=tuning and tuning.params, **facts))
+        details.candidates.append(CandidateEntry(solver=item.solver, config=tuning and tuning.params, **facts))
         source = {"origin": file.origin, "file": file.name, "version": file.version}
         details.origins.append(Origin(solver=item.solver, imported_at=file.imported_at, **source))
 
 
-def _add_own(service: Context, details: ResultDetails, problem: Problem, device: Device) -> None:
+def _add_own(service: Engine, details: ResultDetails, problem: Problem, device: Device) -> None:
     details.device = key = device_key(device)
-    record = service.store.record(problem, key)
-    if not service.devices.is_local(device):
-        device = record.as_measured(device)
-    trials = record.current_trials(device)
+    counted = service.devices.count(history := service.store.history(problem, key), device)
+    results = StoredResults(counted, device, FindTerms(), is_local=False, is_final=False)
+    trials, leader = counted.trials, counted.leader()
     reasons = rejections(problem, device, _NO_LIMITS, trials)
     details.rejected = [Rejected(solver=solver, reason=reason) for solver, reason in reasons]
-    if rank(trials, _NO_LIMITS):
-        details.state = "stored"
-        details.candidates = service.answers.stored(problem, device, _NO_LIMITS, trials).candidates
-    elif record.trials and not trials:
-        details.state = "stale"
-        trials = _latest_version(record.trials)
-        details.candidates = [Candidate.model_validate(asdict(trial)) for trial in best_of_each_solver(trials)]
-
+    details.baseline = BaselineEntry.of(results.baseline) if results.baseline else None
+    if leader and leader[1]:
+        details.state, details.note, trials = (
+            "stale",
+            f"it is outdated, because {leader[1]}",
+            _latest_version(history.trials),
+        )
+        details.candidates = [CandidateEntry.model_validate(asdict(trial)) for trial in best_of_each_solver(trials)]
+    elif results.ranked:
+        answer = results.answer(key)
+        details.state, details.note, details.candidates = "stored", answer.note, answer.candidates
     shown = set(map(id, trials))
     details.trials = [
-        TrialDetails(**vars(trial), driver=driver, compiler=compiler, measured_at=measured_at)
-        for trial, driver, compiler, measured_at in record.trials
-        if id(trial) in shown
+        TrialDetails(**vars(each.trial), driver=each.driver, compiler=each.compiler, measured_at=each.measured_at)
+        for each in history.trials
+        if id(each.trial) in shown
     ]
     by_solver = defaultdict(list)
     for trial in trials:

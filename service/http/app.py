@@ -6,11 +6,12 @@ from importlib.metadata import version
 
 from fastapi import FastAPI
 
-from hipfind.engine.context import Context
+from hipfind.engine.engine import Engine
 from hipfind.service.dashboard import files as dashboard
 from hipfind.service.http.errors import handle_errors
+from hipfind.service.http.finding import AsyncFinds
 from hipfind.service.http.guard import Guard
-from hipfind.service.http.metrics import Observed
+from hipfind.service.http.metrics import Metrics, Observed
 from hipfind.service.http.routes import databases, find, jobs, overview, results, system
 from hipfind.service.http.shortcut import Shortcut
 
@@ -26,7 +27,7 @@ ROUTERS = (
 )
 
 
-def create_app(context: Context) -> FastAPI:
+def create_app(context: Engine) -> FastAPI:
     app = FastAPI(
         title="hipfind",
         summary="For this problem on this GPU, which kernel is fastest and right, and how do I launch it?",
@@ -35,12 +36,12 @@ def create_app(context: Context) -> FastAPI:
         redoc_url=None,
         redirect_slashes=False,
     )
-    app.state.context = context
+    app.state.context, app.state.finds, app.state.metrics = context, AsyncFinds(context), Metrics(context)
     handle_errors(app)
     for router in ROUTERS:
         app.include_router(router)
     # The last one added sees a request first.
-    app.add_middleware(Shortcut, finds=context.finds)
+    app.add_middleware(Shortcut, finds=app.state.finds)
     app.add_middleware(Guard, settings=context.settings)
-    app.add_middleware(Observed, metrics=context.metrics)
+    app.add_middleware(Observed, metrics=app.state.metrics)
     return app

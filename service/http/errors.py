@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
-from http import HTTPStatus
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from hipfind.engine.errors import ErrorDetails, StatusError
 from hipfind.kernels.errors import DeviceError, HipfindError
 from hipfind.perfdb.db.location import StoreError
 
@@ -22,51 +21,30 @@ _FAULTS_SHOWN = 5
 _log = logging.getLogger(__name__)
 
 
-class ErrorDetails(BaseModel):
-    type: str = "about:blank"
-    title: str
-    status: int
-    detail: str
-
-
-class ApiError(HipfindError):
-    """An error with its own HTTP status. Any other HipfindError is a 422, or a 503 if the device or the db failed."""
+class ApiError(StatusError):
+    """A refusal that comes from HTTP itself, and may need headers."""
 
     def __init__(self, status: int, detail: str, headers: Mapping[str, str] | None = None) -> None:
-        super().__init__(detail)
-        self.status = status
+        super().__init__(status, detail)
         self.headers = dict(headers or {})
-
-
-class BusyError(ApiError):
-    """Too much work is queued."""
-
-    def __init__(self, detail: str) -> None:
-        super().__init__(429, detail, {"Retry-After": str(_RETRY_AFTER_S)})
 
 
 def error_details(error: Exception) -> ErrorDetails:
     match error:
-        case ApiError():
-            status, detail = error.status, str(error)
-        case HipfindError():
-            status, detail = 503 if isinstance(error, StoreError | DeviceError) else 422, str(error)
         case HTTPException():
-            status, detail = error.status_code, error.detail
+            error = StatusError(error.status_code, error.detail)
         case RequestValidationError():
             faults = [(".".join(map(str, fault["loc"][1:] or fault["loc"])), fault["msg"]) for fault in error.errors()]
-            status, detail = 422, "; ".join(f"{where[:80]}: {what}" for where, what in faults[:_FAULTS_SHOWN])
+            error = StatusError(422, "; ".join(f"{where[:80]}: {what}" for where, what in faults[:_FAULTS_SHOWN]))
         case ClientDisconnect():
-            status, detail = 400, "the client disconnected before it had sent the whole body"
-        case _:
-            status, detail = 500, f"hipfind failed with {type(error).__name__}; the service's log has the traceback"
-    printable = detail.encode(errors="backslashreplace").decode()
-    return ErrorDetails(title=HTTPStatus(status).phrase, status=status, detail=printable)
+            error = StatusError(400, "the client disconnected before it had sent the whole body")
+    return ErrorDetails.of(error)
 
 
 def error_response(error: Exception) -> Response:
     details = error_details(error)
-    return Response(details.model_dump_json(), details.status, getattr(error, "headers", None), MEDIA_TYPE)
+    headers = {"Retry-After": str(_RETRY_AFTER_S)} if details.status == 429 else getattr(error, "headers", None)
+    return Response(details.model_dump_json(), details.status, headers, MEDIA_TYPE)
 
 
 def handle_errors(app: FastAPI) -> None:

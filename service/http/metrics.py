@@ -7,14 +7,13 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import get_args
 
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from hipfind.engine.models import Source
+from hipfind.engine.engine import Engine
 from hipfind.perfdb.predict.pace import Pace
 from hipfind.solvers.find.trial import Outcome
 
@@ -29,10 +28,10 @@ _log = logging.getLogger("hipfind.requests")
 class Metrics(Collector):
     """Each service has its own registry. What is counted for every stored find is a plain number until it is read."""
 
-    def __init__(self) -> None:
+    def __init__(self, engine: Engine) -> None:
         self.registry = prometheus.CollectorRegistry()
-        self.answers: Counter[str] = Counter(dict.fromkeys(get_args(Source), 0))
-        self.trials: Counter[str] = Counter(dict.fromkeys(Outcome, 0))
+        self.answers = engine.finds.sources
+        self.trials = engine.measurer.outcomes if engine.measurer else Counter(dict.fromkeys(Outcome, 0))
         labels = ("method", "route", "status")
         requests = prometheus.Histogram(
             "hipfind_request_seconds", "HTTP requests", labels, buckets=_BUCKETS_S, registry=self.registry
@@ -40,6 +39,9 @@ class Metrics(Collector):
         self.requests: Callable[[str, str, int], prometheus.Histogram] = cache(requests.labels)
         prometheus.ProcessCollector(registry=self.registry)
         self.registry.register(self)
+        self.gauge("held_answer_bytes", "Stored answers held in memory", lambda: engine.cache.size_bytes)
+        if measurer := engine.measurer:
+            self.gauge("queued_finds", "Finds that wait for the device or run on it", lambda: len(measurer.queue))
 
     def gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
         prometheus.Gauge(f"hipfind_{name}", meaning, registry=self.registry).set_function(read)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
@@ -10,8 +11,9 @@ from fastapi.responses import StreamingResponse
 from fastapi.routing import APIRoute
 from pydantic_core import from_json
 
-from hipfind.engine.context import Context
-from hipfind.service.http.errors import MEDIA_TYPE, ApiError, ErrorDetails
+from hipfind.engine.engine import Engine
+from hipfind.engine.errors import ErrorDetails
+from hipfind.service.http.errors import MEDIA_TYPE, ApiError
 from hipfind.service.http.guard import MAY_WRITE_KEY
 from hipfind.service.http.metrics import ROUTE_KEY
 
@@ -22,15 +24,16 @@ _ERROR = {"description": "An error", "content": {MEDIA_TYPE: {"schema": ErrorDet
 _EVENT = {"type": "object", "properties": {"event": {"type": "string"}, "data": {"type": "string"}}}
 _JSON_TYPES = ("application/json", "application/x-www-form-urlencoded", "")
 """`curl -d` sends the second unless told otherwise. The guard keeps web pages' forms out by their Origin."""
+_VALUES_PER_PROBLEM = 100
 _PARSER_DEPTH_FAULT = "recursion limit"
 
 
-async def _context(request: Request) -> Context:
-    context: Context = request.app.state.context
+async def _context(request: Request) -> Engine:
+    context: Engine = request.app.state.context
     return context
 
 
-Service = Annotated[Context, Depends(_context)]
+Service = Annotated[Engine, Depends(_context)]
 """The type of a route's parameter that is given the service's context."""
 
 
@@ -67,7 +70,7 @@ class _LimitedRoute(APIRoute):
             if self.body_field is None:
                 return await handle(_LimitedRequest(request, "max_upload_bytes", limits.max_upload_bytes))
             checked = _LimitedRequest(request, "max_body_bytes", limits.max_body_bytes)
-            await checked.read_json(limits.max_json_depth)
+            await checked.read_json(limits)
             return await handle(checked)
 
         return limited
@@ -86,7 +89,7 @@ class _LimitedRequest(Request):
             self._check_size(size_bytes := size_bytes + len(chunk))
             yield chunk
 
-    async def read_json(self, max_depth: int) -> None:
+    async def read_json(self, limits: Limits) -> None:
         """Parses the body now, because FastAPI would hide the cause of a refusal."""
         media_type = self.headers.get("content-type", "").partition(";")[0].strip().lower()
         if media_type not in _JSON_TYPES:
@@ -98,6 +101,13 @@ class _LimitedRequest(Request):
         del self._headers
         if not (body := await self.body()):
             return
+        max_depth, max_values = limits.max_json_depth, _VALUES_PER_PROBLEM * max(limits.max_batch_problems, 1000)
+        if len(body) > max_values and await asyncio.to_thread(_has_more_values, body, max_values):
+            raise ApiError(
+                413,
+                f"the body holds over {max_values} JSON values, more than a batch of {limits.max_batch_problems}"
+                " problems needs (max_batch_problems)",
+            )
         too_deep = ApiError(400, f"the body's JSON passes the limit of {max_depth} levels of nesting (max_json_depth)")
         try:
             self._json = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
@@ -110,6 +120,15 @@ class _LimitedRequest(Request):
     def _check_size(self, size_bytes: int) -> None:
         if size_bytes > self._limit_bytes:
             raise ApiError(413, f"the body passes the limit of {self._limit_bytes} bytes ({self._limit_name})")
+
+
+def _has_more_values(body: bytes, limit: int) -> bool:
+    """It counts without parsing, since tiny values take fifty times their size once they are objects."""
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if unescaped.count(b'"') > 4 * limit:  # a value may have a name
+        return True
+    outside_strings = b"".join(unescaped.split(b'"')[::2])
+    return sum(map(outside_strings.count, (b",", b"[", b"{"))) > limit
 
 
 def _is_deeper(value: object, max_depth: int) -> bool:

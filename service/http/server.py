@@ -14,7 +14,7 @@ from contextlib import contextmanager
 import httpx
 import uvicorn
 
-from hipfind.engine.context import Context
+from hipfind.engine.engine import Engine
 from hipfind.engine.settings import Settings
 from hipfind.kernels.errors import HipfindError
 from hipfind.service.http.app import create_app
@@ -28,7 +28,7 @@ _log = logging.getLogger(__name__)
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Engine) -> None:
         config = uvicorn.Config(
             create_app(context),
             backlog=_BACKLOG,
@@ -59,7 +59,7 @@ class _Server(uvicorn.Server):
 
 def serve(settings: Settings) -> None:
     """Serves until SIGINT or SIGTERM, drains, and raises that signal again."""
-    with _listen(settings) as listener, Context(settings) as context:
+    with _listen(settings) as listener, Engine(settings) as context:
         server = _Server(context)
         address, port = listener.getsockname()[:2]
         url = f"http://[{address}]:{port}" if listener.family == socket.AF_INET6 else f"http://{address}:{port}"
@@ -85,7 +85,7 @@ def _listen(settings: Settings) -> socket.socket:
 
 
 @contextmanager
-def private_service(context: Context) -> Iterator[httpx.Client]:
+def private_service(context: Engine) -> Iterator[httpx.Client]:
     """A client of the application, which a thread serves on a socket that only this user can open."""
     with tempfile.TemporaryDirectory(prefix="hipfind-") as folder, socket.socket(socket.AF_UNIX) as listener:
         listener.bind(path := f"{folder}/api")

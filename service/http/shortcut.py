@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from hipfind.engine.finds import Finds
+from hipfind.service.http.finding import REQUEST_KEY, AsyncFinds, request_key
 from hipfind.service.http.metrics import ROUTE_KEY
 
 FIND_PATH = "/v1/find"
 
 
 class Shortcut:
-    def __init__(self, app: ASGIApp, finds: Finds) -> None:
+    def __init__(self, app: ASGIApp, finds: AsyncFinds) -> None:
         self._app = app
         self._finds = finds
 
@@ -19,7 +19,9 @@ class Shortcut:
         if scope.get("path") != FIND_PATH or scope.get("method") != "POST":
             return await self._app(scope, receive, send)
         first = await receive()
-        if not first.get("more_body") and (answer := self._finds.recall(first.get("body"))):
+        key = scope[REQUEST_KEY] = None if first.get("more_body") else request_key(scope, first.get("body", b""))
+        if reply := await self._finds.recall(key):
+            answer = reply.to_json()
             scope[ROUTE_KEY] = FIND_PATH
             headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(answer))]
             await send({"type": "http.response.start", "status": 200, "headers": headers})

@@ -8,8 +8,6 @@ from hipfind.solvers.find.proposals import (
     RefusedError,
     Rejection,
     applicable,
-    current,
-    is_current,
     plan_for,
     refusal,
     shortlist,
@@ -17,7 +15,6 @@ from hipfind.solvers.find.proposals import (
 from hipfind.solvers.find.ranking import rank, rejections, run_time_us, unsettled
 from hipfind.solvers.find.runner import ClosedError
 from hipfind.solvers.find.schedule import TUNE_TRIALS
-
 
 __all__ = [
     "TUNE_TRIALS",
@@ -31,8 +28,6 @@ __all__ = [
     "RefusedError",
     "Rejection",
     "applicable",
-    "current",
-    "is_current",
     "plan_for",
     "rank",
     "refusal",

@@ -21,7 +21,9 @@ REPORT_WORDS = 6 + 2 * REPORT_SLOTS
 _FRACTION_BITS = {DType.FP16: 10, DType.BF16: 7, DType.FP32: 23, DType.FP64: 52}
 """In the order of the kernels' `Kind`, where signed and unsigned integers follow."""
 _VIEW = struct.Struct("11q4d3q")
-_JOBS = {name: struct.Struct(form) for name, form in {"fill": "q", "audit": "5qd", "gather": "5q", "sweep": "q"}.items()}
+_JOBS = {
+    name: struct.Struct(form) for name, form in {"fill": "q", "audit": "5qd", "gather": "5q", "sweep": "q"}.items()
+}
 _MOST_LAUNCHERS = 256
 
 

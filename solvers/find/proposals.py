@@ -201,21 +201,6 @@ def _offer(
     return str(offers[0]) if offers else "none of its configs fits this problem and device"
 
 
-def is_current(problem: Problem, device: Device, trial: Trial) -> bool:
-    """Whether a stored trial still describes what its solver would build today."""
-    solver = solver_for(problem, trial.solver)
-    return (
-        solver is not None
-        and (trial.solver_version, trial.source_hash) == (solver.version, solver.source_hash(device))
-        and solver.accepts(problem, device, trial.config)
-    )
-
-
-def current(problem: Problem, device: Device, trials: Iterable[Trial]) -> list[Trial]:
-    """The trials that are current, and of several with one key the last."""
-    return list({trial.key: trial for trial in trials if is_current(problem, device, trial)}.values())
-
-
 def plan_for(problem: Problem, device: Device, solver_id: str, config: Config) -> Plan:
     """The plan of a current trial, or of any config that the solver accepts."""
     solver = solver_for(problem, solver_id)

@@ -80,16 +80,19 @@ def defended(incumbent: Trial, rivals: Sequence[Trial], options: FindOptions) ->
     return replace(incumbent, margin_us=lead_us + time_us * 1e-6, message=message)
 
 
-def unsettled(problem: Problem, device: Device, options: FindOptions, trials: Collection[Trial]) -> frozenset[str]:
-    """The solvers that a find must still measure before the trials answer these options. Empty for a stored answer.
+def unsettled(
+    problem: Problem, device: Device, options: FindOptions, trials: Collection[Trial], searched: Collection[str]
+) -> frozenset[str]:
+    """The solvers that apply, and that a find must still measure before the trials answer these options.
 
-    A solver is open if it has no trial that the options allow, if it was given up against a winner that they rule out,
-    or if the machine failed during one of its trials.
+    Even one of those that were `searched` is open if it has no trial that the options allow, if it was given up against
+    a winner that they rule out, or if the machine failed during one of its trials.
     """
     best_us, counted = best_cost_us(trials, options), allowed(trials, options)
     settled = {trial.solver for trial in counted if trial.ok or cost_us(trial, options) >= best_us}
     settled -= {trial.solver for trial in counted if trial.outcome is Outcome.MACHINE_FAILURE}
-    return frozenset(each.solver.id for each in _offers_but(settled, problem, device, options, trials)[0])
+    offers = _offers_but(settled.intersection(searched), problem, device, options, trials)[0]
+    return frozenset(each.solver.id for each in offers)
 
 
 def rejections(
@@ -97,10 +100,11 @@ def rejections(
 ) -> list[Rejection]:
     """The solvers that do not apply, and those that have trials but no ok one, each with its reason."""
     ranked = {trial.solver for trial in rank(trials, options)}
-    reasons = dict(_offers_but(ranked, problem, device, options, trials)[1])
+    reasons: dict[str, str] = {}
     for trial in allowed(trials, options):
         if trial.solver not in ranked:
             reasons.setdefault(trial.solver, f"{trial.outcome.replace('_', ' ')}: {trial.message}")
+    reasons |= _offers_but(ranked | reasons.keys(), problem, device, options, trials)[1]
     return [Rejection(*item) for item in reasons.items()]
 
 

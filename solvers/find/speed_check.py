@@ -77,7 +77,9 @@ def layers(device: Device, checked: Iterable[tuple[Problem, Trial]]) -> list[Lay
     for problem, _ in sorted(passed, key=lambda each: -each[0].moved_bytes):
         if all(layer.problem.operation != problem.operation for layer in chosen):
             configs = tuple(Hint(trial.solver, trial.config) for other, trial in passed if other == problem)
-            chosen.append(Layer(f"a {problem.operation} example", problem, frozenset(each.solver for each in configs), configs))
+            chosen.append(
+                Layer(f"a {problem.operation} example", problem, frozenset(each.solver for each in configs), configs)
+            )
     return chosen
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from hipfind.kernels.dtypes import DType
 from hipfind.solvers.groupnorm.problem import GroupnormProblem
 from hipfind.solvers.spelling.driver_line import DriverLine, Flag, FlagTable
@@ -30,7 +32,7 @@ _FLAGS = FlagTable(
 
 def read_line(line: DriverLine) -> list[GroupnormProblem]:
     # The library logs only the axes that the tensor has, although the driver would give the others a length of 14.
-    absent = {"in_d": 0, "in_h": 0} if line.tag else {}
+    absent: dict[str, Any] = {"in_d": 0, "in_h": 0} if line.tag else {}
     flags = _FLAGS.read(line) | absent | _FLAGS.given(line)
     outer = [] if not flags["in_h"] else [flags["in_d"], flags["in_h"]] if flags["in_d"] else [flags["in_h"]]
     x = make_tensor("x", [flags["batchsize"], flags["in_channels"], *outer, flags["in_w"]], line.variant(_BASES))

@@ -37,7 +37,7 @@ _TENSOR_LETTERS = {"input": "W", "output": "O", "dinput": "D", "doutput": "H"}
 _NEW = FlagTable(
     _IGNORED, "--input -F|-t", **_OPTIONS, **{name: Flag(letter, None, str) for name, letter in _TENSOR_LETTERS.items()}
 )
-_WRITTEN = FlagTable("", **_OPTIONS, **{name: Flag("", None, str) for name in _TENSOR_LETTERS})
+_WRITTEN = FlagTable("", "", **_OPTIONS, **{name: Flag("", None, str) for name in _TENSOR_LETTERS})
 _OLD = FlagTable(
     _IGNORED,
     "-n -c -H -W -F|-t",

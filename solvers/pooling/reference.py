@@ -97,14 +97,16 @@ class PoolingReference(Reference):
         return inputs.take(name, where), where, spans
 
     def _maximum(self, name: str, selection: Selection, x: Values, spans: list[list[slice]]) -> Expected:
-        """Axis by axis from the fastest, so that the first in row-major order wins."""
+        """Axis by axis from the fastest, so that in row-major order the first maximum wins, or the last NaN."""
         problem, index, weight = self._problem, np.zeros(x.shape, np.int64), 1
         for axis in reversed(range(len(spans))):
             image = problem.index_mode == "image"
             values, indices = [], []
             for output, span in zip(selection[axis + 2], spans[axis], strict=True):
                 part = (slice(None),) * (axis + 2) + (span,)
-                best = x[part].argmax(axis + 2, keepdims=True)
+                best, nans = x[part].argmax(axis + 2, keepdims=True), np.flip(np.isnan(x[part]), axis + 2)
+                last_nan = nans.shape[axis + 2] - 1 - nans.argmax(axis + 2, keepdims=True)
+                best = np.where(nans.any(axis + 2, keepdims=True), last_nan, best)
                 position = self._lows[axis][output] + best - (0 if image else self._starts[axis][output])
                 values.append(np.take_along_axis(x[part], best, axis + 2))
                 indices.append(np.take_along_axis(index[part], best, axis + 2) + position * weight)

@@ -33,7 +33,7 @@ class ReduceReference(Reference):
             wide, extreme = Uniform(0.5, 1, either_sign=True, doublings=10), -2048.0 if problem.op == "min" else 2048.0
         special = replace(wide, nan_share=rare, infinity_share=rare)
         sets = [
-            HardData("values of a wide range", {"x": wide}, scalars={"alpha": -0.5}),
+            HardData("values of a wide range", {"x": wide}),
             HardData("a lone extreme in each row", {"x": wide}, {"x": self._one_in_each_row(extreme, 1, random)}),
             HardData("NaNs and infinities", {"x": special}, {"x": self._one_in_each_row(np.nan, 3, random)}),
         ]

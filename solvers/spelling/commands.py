@@ -62,7 +62,8 @@ def words_of(arguments: str) -> list[str]:
     if _LIST_START.match(arguments):  # the arguments of subprocess.run, or of a container
         arguments = _LIST_SEPARATOR.sub(" ", arguments).lstrip("\\\"'")
     text = " " + _COLOUR.sub("", arguments)
-    words, end = [], 0
+    words: list[str] = []
+    end = 0
     while match := _WORD.match(text, end):
         word = f"-{match['punctuation']}" if match["punctuation"] else match["bare"] or match["quoted"]
         end = match.end()

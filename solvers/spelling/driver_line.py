@@ -117,7 +117,7 @@ class FlagTable:
 
     def _pairs(self, line: DriverLine) -> list[tuple[str, str]]:
         """Each flag with the text of its value, up to where other text starts."""
-        pairs = []
+        pairs: list[tuple[str, str]] = []
         for index in range(0, len(line.words), 2):
             word, *rest = line.words[index:]
             if word not in self._names:

@@ -18,10 +18,10 @@ def test_pytorch_agrees_with_the_reference_wherever_it_has_the_operation(operati
     reasons = {key: each.reason for key, each in baselines.items() if each.time_us is None}
     assert not {key: reason for key, reason in reasons.items() if "does not compute" not in reason}
     assert len(reasons) <= len(problems) // 3, reasons
-    assert {each.version for each in baselines.values()} == {torch.__version__.partition("+")[0]}
+    assert {each.version for each in baselines.values()} == {torch.__version__}
 
 
 def test_a_stall_is_given_up_and_the_next_baseline_is_measured():
-    stalled = finder().baseline(parse_problem(SMALL), limit_s=0)
+    stalled = finder().baseline(parse_problem("conv -n 8 -c 64 -H 56 -W 56 -k 64 -F 1"), limit_s=0)
     assert (stalled.time_us, stalled.reason) == (None, "PyTorch stalled, and was given up after 0 s")
     assert finder().baseline(parse_problem(SMALL)).time_us > 0

@@ -28,7 +28,6 @@ def test_the_kernel_is_right_without_a_fault(problem):
         (Fault.IGNORES_NAN, MINIMUM, "NaNs"),
         (Fault.FINITE_START, "reduce -D 64,20 -R 1 -O 3 -N 1", "infinities"),
         (Fault.CLAMPS, SUM, "a wide range"),
-        (Fault.FIXED_ALPHA, SUM, "a wide range"),
         (Fault.KEEPS_ITS_RESULT, SUM, "a wide range"),
         (Fault.NEEDS_MORE_ALIGNMENT, SUM, "a wide range"),
         (Fault.EVERY_FOURTH_LAUNCH, SUM, "y"),

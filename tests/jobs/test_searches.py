@@ -4,9 +4,9 @@ from concurrent.futures import Future
 
 import pytest
 
-from hipfind.engine.measuring import Priority
+from hipfind.engine.queue import Priority
+from hipfind.perfdb.results.history import FinishedSearch, limits_met, limits_of
 from hipfind.perfdb.results.neighbours import Neighbours
-from hipfind.perfdb.results.records import Search, limits_met, limits_of
 from hipfind.perfdb.results.rows import device_key
 from hipfind.solvers.find import TUNE_TRIALS, FindOptions
 from hipfind.solvers.find.trial import Outcome, Trial
@@ -48,7 +48,7 @@ def test_an_interactive_find_waits_for_at_most_one_trial_of_a_job(context):
     assert after.result(120) <= before + 1
     assert not batch[-1].done.done()
     for each in batch:
-        context.measurer.withdraw(each)
+        context.measurer.queue.withdraw(each)
 
 
 def test_a_find_starts_from_the_best_configs_of_the_nearest_tuned_problems(context):
@@ -57,7 +57,7 @@ def test_a_find_starts_from_the_best_configs_of_the_nearest_tuned_problems(conte
     for width, (pace, effort) in tuned.items():
         problem, best = parse_problem(line(width)), trial(device, pace)
         store.add_trials(problem, device, [best])
-        store.finish(problem, device, [Search(Paced.id, 1, best.source_hash, device.compiler, effort, {})], {})
+        store.finish(problem, device, [FinishedSearch(Paced.id, 1, best.source_hash, device.compiler, effort, {})])
     hints = Neighbours(store, device_key(device)).hints(parse_problem(line(4000)))
     assert [hint.config["pace"] for hint in hints] == [3, 4, 5]
 
@@ -80,4 +80,4 @@ def test_a_find_starts_from_the_best_configs_of_the_nearest_tuned_problems(conte
 def test_a_search_goes_on_only_for_a_caller_who_allows_more(context, had_s, trials, wants_s, is_covered):
     met = limits_met(FindOptions(effort="tune", budget_s=had_s), [trial(context.measurer.device, 0)] * trials)
     wanted = limits_of(FindOptions(effort="tune", budget_s=wants_s))
-    assert any(Search("", 1, "", "", "tune", limits).covers("tune", wanted) for limits in met) == is_covered
+    assert any(FinishedSearch("", 1, "", "", "tune", limits).covers("tune", wanted) for limits in met) == is_covered

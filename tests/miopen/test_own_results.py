@@ -8,7 +8,7 @@ import pytest
 
 from hipfind.kernels.device import Device, amd_target
 from hipfind.perfdb.db.database import Database
-from hipfind.perfdb.results.records import Search
+from hipfind.perfdb.results.history import FinishedSearch
 from hipfind.perfdb.results.store import Store
 from hipfind.solvers.find.trial import Outcome, Trial
 from hipfind.solvers.parse import parse_problem
@@ -25,16 +25,19 @@ def add(db, batch, time_us, device=GPU):
         Trial(**STAMP, config={"tile": 1}, outcome=Outcome.OK, time_us=time_us, spread_us=1 / 3, max_error=1e-7),
         Trial(**STAMP, config={"tile": 2}, outcome=Outcome.COMPILE_ERROR, message='"é"\n\u2028error'),
     ]
-    search = Search(**STAMP, compiler=device.compiler, effort="tune", limits={"budget_s": 1.5, "expected_calls": 2})
+    search = FinishedSearch(
+        **STAMP, compiler=device.compiler, effort="tune", limits={"budget_s": 1.5, "expected_calls": 2}
+    )
     with Database(db) as database:
         Store(database).add_trials(parse_problem(line(batch)), device, trials)
-        Store(database).finish(parse_problem(line(batch)), device, [search], {})
+        Store(database).finish(parse_problem(line(batch)), device, [search])
 
 
 def stored(db, batch):
     with Database(db) as database:
-        record = Store(database).record(parse_problem(line(batch)), GPU.id)
-        return record.trials, record.searches, Store(database).devices()
+        record = Store(database).history(parse_problem(line(batch)), GPU.id)
+        trials = [each._replace(merged=False) for each in record.trials]
+        return trials, [replace(each, merged=False) for each in record.searches], Store(database).devices()
 
 
 def test_export_and_import_lose_nothing_even_through_windows(cli):

@@ -20,7 +20,8 @@ from hipfind.perfdb.db.location import StoreError, database_url, shown_url
 from hipfind.perfdb.db.schema import metadata
 from hipfind.perfdb.results.store import Store
 from support import killed_writer
-from support.row_sums import line, store_times
+from support.made_up import store_times
+from support.row_sums import line
 
 
 def execute(path, statement):

@@ -36,4 +36,6 @@ def test_a_perf_db_of_each_format_opens_whole(revision, tmp_path):
         assert problem["after_us"] == min(trial["time_us"] for trial in trials if trial["time_us"])
         winner = find(http, line(), device=DEVICE, library="miopen")["winner"]
         assert (winner["time_us"], winner["config"]) == (12, "16,16,32,32,2,2,8,2,1")
-        assert find(http, ROW_SUMS, device="cpu:1", mode="fast")["winner"]["solver"] == problem["solver"]
+        answer = find(http, ROW_SUMS, device="cpu:1", mode="fast")
+        assert (answer["source"], answer["winner"]["solver"]) == ("stored", problem["solver"])
+        assert http.get(f"/v1/code/{answer['winner']['invoker']['launches'][0]['code']}").status_code == 200

@@ -8,10 +8,11 @@ import pytest
 from hipfind.kernels.device import Device, amd_target
 from hipfind.perfdb.predict import models
 from hipfind.perfdb.predict.tables import models as models_table
-from hipfind.perfdb.results.records import Search
+from hipfind.perfdb.results.history import FinishedSearch
 from hipfind.solvers.find.trial import Outcome
 from hipfind.solvers.parse import parse_problem
-from support.row_sums import line, row_sums, trial_of
+from support.made_up import trial_of, with_code
+from support.row_sums import line, row_sums
 from support.services import find, metric, service, wait_for
 
 
@@ -40,10 +41,10 @@ def http(tmp_path, solvers):
 
 def store(http, device, spelling, trials):
     problem = parse_problem(spelling)
-    searches = {t.solver: Search(t.solver, 1, t.source_hash, device.compiler, "tune", {}) for t in trials}
-    http.context.store.add_trials(problem, device, trials)
-    http.context.store.finish(problem, device, list(searches.values()), {})
-    http.context.stored.memory.follow()
+    searches = {t.solver: FinishedSearch(t.solver, 1, t.source_hash, device.compiler, "tune", {}) for t in trials}
+    http.context.store.add_trials(problem, device, [with_code(problem, device, each) for each in trials])
+    http.context.store.finish(problem, device, list(searches.values()))
+    http.context.cache.check()
 
 
 def teach(http, solvers, device=GPU, widths=WIDTHS):

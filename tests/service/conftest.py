@@ -3,7 +3,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from support.row_sums import HOLD_FILE, line, row_sums, store_times
+from support.made_up import store_times
+from support.row_sums import HOLD_FILE, line, row_sums
 from support.services import service
 
 _widths = itertools.count(100)

@@ -13,7 +13,8 @@ from hipfind.perfdb.db.database import Database
 from hipfind.perfdb.results.store import Store
 from hipfind.solvers.find.trial import Outcome
 from hipfind.solvers.parse import parse_problem
-from support.row_sums import line, store_times, trial_of
+from support.made_up import store_times, trial_of
+from support.row_sums import line
 from support.services import find, metric, refusal, service, wait_for
 
 
@@ -26,7 +27,7 @@ def reasons(answer):
 
 
 def measured_at(http, problem):
-    record = http.context.store.record(parse_problem(problem), http.context.measurer.device.id)
+    record = http.context.store.history(parse_problem(problem), http.context.measurer.device.id)
     return {stored.trial.solver: stored.measured_at for stored in record.trials}
 
 
@@ -122,31 +123,38 @@ def test_a_wrong_result_is_listed_and_never_wins(http, solvers, known):
 
 
 @pytest.mark.parametrize("change", [{"version": 2}, {"variants": (1,)}, {"source_hash": lambda device: "edited"}])
-def test_a_stale_record_is_never_served_and_only_its_solver_is_measured_again(
-    http, solvers, known, monkeypatch, change
-):
+def test_only_a_changed_solver_is_measured_again(http, solvers, known, monkeypatch, change):
     before = measured_at(http, known)
     for name, value in change.items():
         monkeypatch.setattr(solvers["static"], name, value)
-    assert ranking(find(http, known, mode="fast")) == ["roomy", "plain"]
     answer = find(http, known, trials=True)
     [again] = [trial for trial in answer["trials"] if trial["solver"] == "static"]
     assert (answer["source"], again["config"]["variant"]) == ("measured", solvers["static"].variants[0])
     assert again.get("time_us") != 1.0
     assert measured_at(http, known)["static"] > before["static"]
-    record = http.context.store.record(parse_problem(known), http.context.measurer.device.id)
+    record = http.context.store.history(parse_problem(known), http.context.measurer.device.id)
     assert len(record.trials) == 4
 
 
-def test_a_saved_answer_serves_after_a_restart_unless_its_solver_has_changed(tmp_path, solvers, new, monkeypatch):
-    with service(tmp_path / "db") as first:
-        answer = find(first, new) | {"source": "stored"}
-    with service(tmp_path / "db", device="none") as second:
-        assert len(second.context.stored.saved.load(first.context.measurer.device.id, [answer["network_config"]])) == 1
-        assert find(second, new) == answer
-    monkeypatch.setattr(solvers[answer["winner"]["solver"]], "variants", (1,))
-    with service(tmp_path / "db", device="none") as third:
-        assert find(third, new, mode="fast")["winner"] != answer["winner"]
+def test_a_repeated_request_is_validated_as_a_new_one_is(http, known):
+    body = json.dumps({"problem": known})
+    for _ in range(2):
+        assert http.post("/v1/find", content=body).status_code == 200
+        assert http.post("/v1/find", content=body, headers={"Content-Type": "text/plain"}).status_code == 415
+
+
+def test_improving_a_stored_answer_is_neither_a_hit_nor_a_miss(http, known):
+    before = http.get("/v1/overview").json()
+    find(http, known, mode="normal")
+    after = http.get("/v1/overview").json()
+    assert (after["hits"], after["misses"]) == (before["hits"], before["misses"])
+
+
+def test_a_huge_batch_of_tiny_values_is_refused_before_it_is_parsed(http):
+    response = http.post("/v1/find/batch", content=b'{"problems":[' + b"{}," * 2_000_000 + b"not JSON")
+    assert "max_batch_problems" in refusal(response, 413)
+    text = json.dumps({"workload": '{"a", [\\' * 1_500_000})
+    assert "max_batch_problems" not in http.post("/v1/coverage", content=text).text
 
 
 def test_64_identical_finds_share_one_measurement_while_stored_answers_flow(http, new, known, held):
@@ -154,7 +162,7 @@ def test_64_identical_finds_share_one_measurement_while_stored_answers_flow(http
     with ThreadPoolExecutor(64) as pool:
         with held():
             asked = [pool.submit(find, http, new) for _ in range(64)]
-            wait_for(lambda: [task.measurement.askers for task in measurer._tasks.copy().values()] == [64])
+            wait_for(lambda: [each.askers for each in measurer.queue.in_order()] == [64])
             assert find(http, known)["source"] == "stored"
             assert not any(each.done() for each in asked)
         answers = [each.result() for each in asked]

@@ -4,10 +4,11 @@ import random
 from dataclasses import replace
 
 from hipfind.kernels.device import Device, amd_target
-from hipfind.perfdb.results.records import Search
+from hipfind.perfdb.results.history import FinishedSearch
 from hipfind.solvers.find.trial import Outcome, Trial
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.registry import solver_for
+from support.made_up import with_code
 
 GPU = Device(amd_target("gfx942"), 304, "Made Up", 2**36, 2**22, "driver 1", "compiler 1")
 TUNED = "convfp16 -n 8 -c 64 -H 56 -W 56 -k 64 -y 3 -x 3 -p 1 -q 1 -F 1"
@@ -50,8 +51,8 @@ def made_up_trial(problem, solver_id, config, time_us, **facts):
 
 def store_find(store, problem, trials, effort="find"):
     stamps = {(trial.solver, trial.solver_version, trial.source_hash) for trial in trials}
-    store.add_trials(problem, GPU, trials)
-    store.finish(problem, GPU, [Search(*stamp, GPU.compiler, effort, {}) for stamp in stamps], {})
+    store.add_trials(problem, GPU, [with_code(problem, GPU, trial) for trial in trials])
+    store.finish(problem, GPU, [FinishedSearch(*stamp, GPU.compiler, effort, {}) for stamp in stamps])
 
 
 def store_gpu_results(store):

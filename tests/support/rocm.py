@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 
 from amdcode import building
-from hipfind.solvers.find import Proposal, FindOptions
+from hipfind.solvers.find import FindOptions, Proposal
 from hipfind.solvers.find.proposals import propose
 from hipfind.solvers.parse import parse_problems
 from hipfind.solvers.registry import examples

@@ -15,12 +15,9 @@ import hipfind.solvers.conv.solvers
 import hipfind.solvers.reduce.solvers
 from hipfind.kernels.build import BuildParams, Program
 from hipfind.kernels.dtypes import DType
-from hipfind.perfdb.results.records import Search
 from hipfind.service.cli import main
 from hipfind.solvers import registry
 from hipfind.solvers.conv.naive import ConvNaive
-from hipfind.solvers.find.trial import Outcome, Trial
-from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.plan import Plan, Step, integers, tensor_arg
 from hipfind.solvers.solver import Solver
 
@@ -74,22 +71,6 @@ def row_sums():
             yield {solver.id: solver for solver in solvers}
         finally:
             registry._solvers.cache_clear()
-
-
-def trial_of(solver, device, time_us, **facts):
-    """A trial with a made-up time, so that a test of ranking does not depend on the machine's load."""
-    stamp = {"solver": solver.id, "solver_version": solver.version, "source_hash": solver.source_hash(device)}
-    usual = {"config": {"variant": 0}, "outcome": Outcome.OK, "max_error": 0.0, "compile_s": 1.0, **solver.traits}
-    return Trial(**stamp, time_us=time_us, dynamic=solver.dynamic, **usual | facts)
-
-
-def store_times(store, device, spelling, **times_us):
-    """Stores a whole find, in which each solver that is named took that time."""
-    problem = parse_problem(spelling)
-    trials = [trial_of(registry.solver_for(problem, name), device, time_us) for name, time_us in times_us.items()]
-    searches = [Search(t.solver, t.solver_version, t.source_hash, device.compiler, "find", {}) for t in trials]
-    store.add_trials(problem, device, trials)
-    store.finish(problem, device, searches, {})
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import httpx
 
-from hipfind.engine.context import Context
+from hipfind.engine.engine import Engine
 from hipfind.engine.settings import Settings
 from hipfind.service.http.server import private_service
 
@@ -19,7 +19,7 @@ HIPFIND = [sys.executable, "-m", "hipfind.service.cli"]
 @contextmanager
 def service(db, **settings):
     """An httpx client of a service in this process, on the cpu device. Its `context` holds the service's parts."""
-    with Context(Settings(db=str(db), **{"device": "cpu", **settings})) as context, private_service(context) as http:
+    with Engine(Settings(db=str(db), **{"device": "cpu", **settings})) as context, private_service(context) as http:
         http.context = context
         yield http
 

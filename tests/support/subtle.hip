@@ -1,6 +1,6 @@
 // A reduction of each row of a matrix that goes subtly wrong on request. subtle.py names the faults, in this order.
 enum Fault {
-    NONE, HALF_OF_THE_ROW, SKIPS_THE_LAST, SKIPS_THE_FIRST, IGNORES_NAN, FINITE_START, CLAMPS, FIXED_ALPHA,
+    NONE, HALF_OF_THE_ROW, SKIPS_THE_LAST, SKIPS_THE_FIRST, IGNORES_NAN, FINITE_START, CLAMPS,
     EVERY_FOURTH_LAUNCH, FIRST_LAUNCH_ONLY, IDLE_AFTER_THE_FIRST, CHANGING_BITS, KEEPS_ITS_RESULT, NEEDS_MORE_ALIGNMENT
 };
 enum Op { ADD, MIN, MAX };
@@ -8,7 +8,7 @@ enum Op { ADD, MIN, MAX };
 // The host is the only device that runs this, so the counts last as long as the runner's process.
 static int launches[16][64];
 
-HF_KERNEL(subtle, 1, const T* x, T* y, float* workspace, int width, int op, int fault, float alpha) {
+HF_KERNEL(subtle, 1, const T* x, T* y, float* workspace, int width, int op, int fault) {
     const int row = blockIdx.x, launch = launches[fault][row]++;
     const int end = fault == HALF_OF_THE_ROW ? width / 2 : fault == SKIPS_THE_LAST ? width - 1 : width;
     const float largest = fault == FINITE_START ? 60000.f : hf::infinity();
@@ -25,7 +25,6 @@ HF_KERNEL(subtle, 1, const T* x, T* y, float* workspace, int width, int op, int 
         if (workspace[row] == workspace[row]) result = workspace[row];
         workspace[row] = result;
     }
-    if (fault != FIXED_ALPHA) result *= alpha;
     if (fault == EVERY_FOURTH_LAUNCH && launch % 4 == 3 && row == 1) result += 1;
     if (fault == FIRST_LAUNCH_ONLY && launch) result = 0;
     if (fault == CHANGING_BITS && launch % 2) result *= 1 + 0x1p-22;

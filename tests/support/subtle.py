@@ -5,13 +5,12 @@ from pathlib import Path
 
 from hipfind.kernels.build import BuildParams, Program
 from hipfind.kernels.dtypes import DType
-from hipfind.kernels.invoker import ScalarArg
 from hipfind.solvers.plan import Plan, Step, Workspace, integers, tensor_arg
 from hipfind.solvers.solver import Solver
 
 Fault = IntEnum(
     "Fault",
-    "NONE HALF_OF_THE_ROW SKIPS_THE_LAST SKIPS_THE_FIRST IGNORES_NAN FINITE_START CLAMPS FIXED_ALPHA"
+    "NONE HALF_OF_THE_ROW SKIPS_THE_LAST SKIPS_THE_FIRST IGNORES_NAN FINITE_START CLAMPS"
     " EVERY_FOURTH_LAUNCH FIRST_LAUNCH_ONLY IDLE_AFTER_THE_FIRST CHANGING_BITS KEEPS_ITS_RESULT NEEDS_MORE_ALIGNMENT",
     start=0,
 )
@@ -31,6 +30,6 @@ class Subtle(Solver):
     def plan(self, problem, device, config):
         (rows, width), workspace = problem.x.lengths, Workspace()
         numbers = (integers(DType.INT32, each) for each in (width, ("add", "min", "max").index(problem.op), self.fault))
-        args = [*map(tensor_arg, "xy"), workspace.take(4 * rows), *numbers, ScalarArg(dtype=DType.FP32, scalar="alpha")]
+        args = [*map(tensor_arg, "xy"), workspace.take(4 * rows), *numbers]
         step = Step(Program(self.files[0], BuildParams(T=problem.dtype)), "subtle", (rows,), 1, args)
         return Plan([step], workspace.size_bytes, deterministic=self.deterministic)

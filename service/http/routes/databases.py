@@ -18,12 +18,11 @@ from fastapi.responses import StreamingResponse
 from pydantic import Field
 
 from hipfind.engine import coverage
-from hipfind.engine.context import Context
 from hipfind.engine.models import AnswerModel, RequestModel
 from hipfind.kernels.errors import HipfindError
 from hipfind.perfdb.db.location import StoreError
 from hipfind.perfdb.miopen.exporting import export_files
-from hipfind.perfdb.miopen.merging import ImportedFile, Shelf, imported_files
+from hipfind.perfdb.miopen.merging import ImportedFile, ImportedRecords, imported_files
 from hipfind.perfdb.miopen.names import Backend
 from hipfind.perfdb.transfer import diff, exchange
 from hipfind.perfdb.transfer.files import import_path
@@ -95,13 +94,8 @@ async def import_upload(
             raise
         except HipfindError as error:
             raise ApiError(413 if isinstance(error, TooLargeError) else 422, f"{name}: {error}") from None
-    await anyio.to_thread.run_sync(_notice_import, service)
+    await anyio.to_thread.run_sync(service.cache.check)
     return report
-
-
-def _notice_import(service: Context) -> None:
-    service.devices.refresh()
-    service.stored.memory.follow()
 
 
 @router.get("/miopen/files")
@@ -150,14 +144,22 @@ def workload_coverage(service: Service, body: CoverageRequest) -> coverage.Cover
         imported = sorted({file.device for file in files if file.kind == "find"})
         if body.library == "miopen":
             name = service.miopen.device(body.device, files)
-            findings = coverage.miopen_findings(Shelf(connection, (it for it in files if it.device == name)), workload)
+            findings = coverage.miopen_findings(
+                ImportedRecords(connection, (it for it in files if it.device == name)), workload
+            )
             note = f"no MIOpen find-db was imported for {name}, only for: {', '.join(imported) or 'none'}"
             return coverage.report(workload, name, body.library, findings, None if name in imported else note)
     device = service.devices.resolve(body.device)
-    findings = coverage.own_findings(service.store, device, service.devices.is_local(device))
+    findings = coverage.own_findings(service.store, service.devices, device)
     note = "these are hipfind's own results: the library miopen has the databases that were imported for this device"
     label = service.devices.label(device)
     return coverage.report(workload, label, body.library, findings, note if device.name in imported else None)
+
+
+@router.get("/outdated")
+def outdated(service: Service, device: MaybeWord = None) -> coverage.OutdatedReport:
+    """The problems that must be measured again after an upgrade. A plain find of each does that in a few trials."""
+    return coverage.outdated(service.store, service.devices, service.devices.resolve(device))
 
 
 @router.get("/diff/sides")

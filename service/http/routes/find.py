@@ -8,27 +8,26 @@ import hashlib
 from collections.abc import AsyncIterator
 from typing import Annotated, Any
 
-from fastapi import Path, Request, Response
+from fastapi import Depends, Path, Request, Response
 from pydantic import TypeAdapter
 
-from hipfind.engine.finds import Ask, Pending
-from hipfind.engine.memory import MAX_REQUEST_BYTES
+from hipfind.engine.finds import FindCall, Pending
 from hipfind.engine.models import (
     Answer,
     AnswerModel,
     BatchAnswer,
     BatchRequest,
     FindRequest,
-    FindTerms,
     ProblemSpelling,
     RequestModel,
 )
 from hipfind.engine.parsing import spellings
 from hipfind.kernels.errors import HipfindError
 from hipfind.service.http.errors import ApiError, error_details
+from hipfind.service.http.finding import REQUEST_KEY, AsyncFinds
 from hipfind.service.http.routing import EventStream, Service, api_router, event, may_write
 from hipfind.solvers.find.trial import Trial
-from hipfind.solvers.parse import parse_problems
+from hipfind.solvers.parse import notes_on, parse_problems
 
 router = api_router("find")
 
@@ -51,40 +50,48 @@ class ParsedProblem(AnswerModel):
 
 class Parsed(AnswerModel):
     problems: list[ParsedProblem]
+    notes: list[str]
+    """What to know about how it was read, such as that a bias is a separate step."""
 
 
 @router.post("/parse")
 def parse(body: ParseRequest) -> Parsed:
     """Every spelling of a problem, for each direction that the given one names."""
-    return Parsed(problems=[ParsedProblem(**spellings(problem)) for problem in parse_problems(body.problem)])
+    problems = [ParsedProblem(**spellings(problem)) for problem in parse_problems(body.problem)]
+    return Parsed(problems=problems, notes=notes_on(body.problem))
+
+
+def _finds(request: Request) -> AsyncFinds:
+    finds: AsyncFinds = request.app.state.finds
+    return finds
+
+
+async def _limit_batch(request: Request, service: Service) -> None:
+    """It runs before the body is validated, which takes long for very many problems."""
+    body, limit = await request.body() and await request.json(), service.settings.limits.max_batch_problems
+    if isinstance(body, dict) and isinstance(problems := body.get("problems"), list) and len(problems) > limit:
+        raise ApiError(413, f"the batch has {len(problems)} problems, and the limit is {limit} (max_batch_problems)")
 
 
 @router.post("/find", response_model=Answer)
-async def find(body: FindRequest, request: Request, service: Service) -> Response:
+async def find(body: FindRequest, request: Request) -> Response:
     """The fastest right kernel for a problem, with its invoker. A measurement goes on if the client disconnects."""
-    sent = await request.body()
-    ask = Ask(body.problem, body, may_write(request), key=sent if len(sent) <= MAX_REQUEST_BYTES else None)
-    answer = service.finds.recall(ask.key) or await service.finds.finish(await service.finds.begin(ask))
-    return Response(answer, media_type=_JSON)
+    finds = _finds(request)
+    call = FindCall(body.problem, body.terms(), may_write(request), key=request.scope[REQUEST_KEY])
+    return Response((await finds.finish(await finds.begin(call))).to_json(), media_type=_JSON)
 
 
-@router.post("/find/batch", response_model=BatchAnswer)
-async def find_batch(body: BatchRequest, request: Request, service: Service) -> Response:
+@router.post("/find/batch", response_model=BatchAnswer, dependencies=[Depends(_limit_batch)])
+async def find_batch(body: BatchRequest, request: Request) -> Response:
     """Many finds under the same terms."""
-    limit = service.settings.limits.max_batch_problems
-    if len(body.problems) > limit:
-        raise ApiError(
-            413, f"the batch has {len(body.problems)} problems, and the limit is {limit} (max_batch_problems)"
-        )
-    terms = FindTerms(**body.model_dump(exclude={"problems"}))
-    results = await service.finds.batch(body.problems, terms, may_write(request))
+    results = await _finds(request).batch(body, may_write(request))
     return Response(b'{"results":[%s]}' % b",".join(results), media_type=_JSON)
 
 
 @router.post("/find/watch", response_class=EventStream, responses=EventStream.DESCRIBED)
-async def find_watch(body: FindRequest, request: Request, service: Service) -> EventStream:
+async def find_watch(body: FindRequest, request: Request) -> EventStream:
     """A find with progress, as server-sent events: a `trial` for each one measured, then `answer` or `error`."""
-    begun = await service.finds.begin(Ask(body.problem, body, may_write(request)))
+    begun = await _finds(request).begin(FindCall(body.problem, body.terms(), may_write(request)))
 
     async def events() -> AsyncIterator[bytes]:
         sent, running = 0, isinstance(begun, Pending)
@@ -95,7 +102,7 @@ async def find_watch(body: FindRequest, request: Request, service: Service) -> E
                 yield event("trial", _TRIAL.dump_json(trial, exclude_none=True, exclude={"invoker", "codes"}))
             await asyncio.sleep(_PROGRESS_S if running else 0)
         try:
-            yield event("answer", await service.finds.finish(begun))
+            yield event("answer", (await _finds(request).finish(begun)).to_json())
         except HipfindError as error:
             yield event("error", error_details(error).model_dump_json().encode())
 

@@ -11,14 +11,15 @@ from typing import Annotated
 from fastapi import Query, Response
 from pydantic import Field
 
-from hipfind.engine.context import Context
+from hipfind.engine.engine import Engine
+from hipfind.engine.errors import BusyError
 from hipfind.engine.jobs.node import MAX_PRIORITY
 from hipfind.engine.models import AnswerModel, RequestModel
 from hipfind.kernels.errors import HipfindError
 from hipfind.perfdb.jobs.records import ACTIVE, Job, JobDetails, JobState, Report
 from hipfind.perfdb.jobs.store import fingerprint
 from hipfind.perfdb.results.rows import device_key
-from hipfind.service.http.errors import ApiError, BusyError
+from hipfind.service.http.errors import ApiError
 from hipfind.service.http.routing import EventStream, Service, api_router, event
 from hipfind.solvers.find import Effort
 from hipfind.solvers.spelling.values import shown
@@ -44,6 +45,8 @@ class JobRequest(RequestModel):
     """
     priority: Annotated[int, Field(strict=True, ge=-MAX_PRIORITY, le=MAX_PRIORITY)] = 0
     """Higher goes first."""
+    baseline: Annotated[bool, Field(strict=True)] = True
+    """Also times PyTorch's own operations, on workers that have PyTorch."""
     carry_on: Annotated[bool, Field(strict=True)] = False
     """If the last job with these problems, device, effort and budget did not finish, resumes that one instead."""
 
@@ -67,6 +70,7 @@ class WorkerList(AnswerModel):
 @router.post("/jobs", status_code=202)
 def submit_job(request: JobRequest, service: Service, response: Response) -> JobDetails:
     """Queues a workload for tuning. A job for a device whose workers are all away waits for one."""
+    service.database.require_writable()
     device, jobs = service.devices.resolve(request.device), service.node.jobs
     if not (service.devices.is_attached(device) or device.model):
         raise HipfindError(f"no worker has ever had a {device.name}: start `hipfind worker` on a machine that has one")
@@ -87,7 +91,13 @@ def submit_job(request: JobRequest, service: Service, response: Response) -> Job
     else:
         _check_room(service)
         job_id = jobs.create(
-            workload, name=request.name, device_key=key, effort=effort, budget_s=budget_s, priority=request.priority
+            workload,
+            name=request.name,
+            device_key=key,
+            effort=effort,
+            budget_s=budget_s,
+            priority=request.priority,
+            baseline=request.baseline,
         )
         service.node.serve(job_id)
     response.headers["Location"] = f"/v1/jobs/{job_id}"
@@ -165,19 +175,19 @@ def list_workers(service: Service) -> WorkerList:
     return WorkerList(workers=list(map(WorkerInfo.model_validate, rows)))
 
 
-def _job(service: Context, job_id: str) -> Job:
+def _job(service: Engine, job_id: str) -> Job:
     if job := re.fullmatch(r"[0-9a-f]+", job_id) and service.node.jobs.get(job_id):
         return job
     raise ApiError(404, f"there is no job {shown(job_id)}")
 
 
-def _check_room(service: Context) -> None:
+def _check_room(service: Engine) -> None:
     limit = service.settings.limits.max_queued_jobs
     if len(service.node.jobs.active()) >= limit:
         raise BusyError(f"the limit of {limit} jobs that have not ended is reached (max_queued_jobs)")
 
 
-def _reopen(service: Context, job_id: str, retry: bool = False, priority: int | None = None) -> Job:
+def _reopen(service: Engine, job_id: str, retry: bool = False, priority: int | None = None) -> Job:
     job = _job(service, job_id)
     if job.state not in ACTIVE:
         _check_room(service)

@@ -9,7 +9,7 @@ from typing import Annotated
 
 from fastapi import Query
 
-from hipfind.engine.context import Context
+from hipfind.engine.engine import Engine
 from hipfind.engine.models import AnswerModel
 from hipfind.perfdb.browse.census import Cell, census
 from hipfind.perfdb.browse.misses import Miss, costly_misses, hits_and_misses
@@ -96,7 +96,7 @@ def list_misses(
     return MissPage(total=total, misses=misses)
 
 
-def _save_counts(service: Context) -> None:
+def _save_counts(service: Engine) -> None:
     """The latest finds are counted in memory only. A perf db that cannot be written can still be looked at."""
     with _saving, suppress(StoreError):
         service.demand.flush()

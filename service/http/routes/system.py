@@ -9,6 +9,7 @@ from fastapi import Request
 from fastapi.responses import PlainTextResponse
 
 from hipfind.engine.models import AnswerModel
+from hipfind.service.http.errors import ApiError
 from hipfind.service.http.routing import Service, api_router, may_write
 from hipfind.solvers.registry import all_solvers
 
@@ -47,7 +48,7 @@ class SolverList(AnswerModel):
     solvers: list[SolverInfo]
 
 
-class Access(AnswerModel):
+class Permissions(AnswerModel):
     needs_token: bool
     may_write: bool
 
@@ -85,21 +86,23 @@ def solvers() -> SolverList:
 
 
 @router.get("/access")
-async def access(request: Request, service: Service) -> Access:
+async def access(request: Request, service: Service) -> Permissions:
     """What the request's token allows."""
     needs_token = bool(service.settings.read_tokens or service.settings.write_tokens)
-    return Access(needs_token=needs_token, may_write=may_write(request))
+    return Permissions(needs_token=needs_token, may_write=may_write(request))
 
 
 @root_router.get("/healthz")
-async def healthz() -> dict[str, str]:
-    """200 once the service can serve. It needs no token."""
+async def healthz(service: Service) -> dict[str, str]:
+    """200 while the service can serve finds and run jobs. It needs no token."""
+    if service.node.fault:
+        raise ApiError(503, "jobs cannot go on for now: the service's log has the cause")
     return {"status": "ok"}
 
 
 @root_router.get("/metrics", response_class=PlainTextResponse)
-def metrics(service: Service) -> PlainTextResponse:
+def metrics(request: Request) -> PlainTextResponse:
     """Prometheus metrics."""
     return PlainTextResponse(
-        prometheus.generate_latest(service.metrics.registry), media_type="text/plain; version=0.0.4"
+        prometheus.generate_latest(request.app.state.metrics.registry), media_type="text/plain; version=0.0.4"
     )

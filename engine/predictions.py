@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
-from hipfind.engine.answers import Answers
+from hipfind.engine.answers import answer_of
+from hipfind.engine.cache import AnswerCache
+from hipfind.engine.code import CodeObjects
 from hipfind.engine.devices import Devices
-from hipfind.engine.memory import Memory
-from hipfind.engine.models import Answer, Source
+from hipfind.engine.models import Answer, CandidateEntry, Source
 from hipfind.kernels.device import Device
 from hipfind.perfdb.predict.config_learner import ConfigLearner
 from hipfind.perfdb.predict.config_model import Trust
@@ -17,7 +18,7 @@ from hipfind.perfdb.predict.models import Models, Subject
 from hipfind.perfdb.predict.siblings import teachers
 from hipfind.perfdb.results.rows import device_key
 from hipfind.perfdb.results.store import Store
-from hipfind.solvers.find import Proposal, FindOptions, Hint, Rejection, rejections, shortlist
+from hipfind.solvers.find import FindOptions, Hint, Proposal, rejections, shortlist
 from hipfind.solvers.find.proposals import propose
 from hipfind.solvers.find.ranking import compile_share_us
 from hipfind.solvers.find.trial import Outcome, Trial, trial_key
@@ -32,9 +33,9 @@ _MOST_PREDICTED = 3
 """Solvers in a predicted answer. Each one's invoker costs a twentieth of the time that the answer may take."""
 
 
-class Guesses:
-    def __init__(self, store: Store, devices: Devices, answers: Answers, memory: Memory, background: bool) -> None:
-        self._store, self._devices, self._answers, self._memory = store, devices, answers, memory
+class Predictions:
+    def __init__(self, store: Store, devices: Devices, code: CodeObjects, cache: AnswerCache, background: bool) -> None:
+        self._store, self._devices, self._code, self._cache = store, devices, code, cache
         learner = ConfigLearner()
         self._ledger = learner.ledger
         self.models = Models(store.database, learner, background)
@@ -44,7 +45,7 @@ class Guesses:
 
     def answer(self, problem: Problem, device: Device, options: FindOptions, trials: Sequence[Trial]) -> Answer:
         """`trials` are the problem's current ones on the device."""
-        if self._ledger.tick != self._memory.tick:
+        if self._ledger.tick != self._cache.tick:
             with self._store.database.read() as connection:
                 self._ledger.catch_up(connection)
         failed = {trial.key for trial in trials if trial.outcome in _FAULTY}
@@ -78,7 +79,7 @@ class Guesses:
             ranked, reasons = model.rank(problem, device, options, is_trusted)
             note = f"predicted from {model.problems} {problem.operation} problems measured on {teacher}"
             if self._ledger.has(subject, problem.network_config):
-                ranked = [*self._store.record(problem, teacher).hints(), *ranked]
+                ranked = [*self._store.history(problem, teacher).hints(), *ranked]
                 note += ", this one among them"
             if chosen := _fitting(problem, device, options, ranked, is_trusted, reasons):
                 answer = self._answer("predicted", problem, device, chosen, reasons)
@@ -89,7 +90,18 @@ class Guesses:
     def _answer(
         self, source: Source, problem: Problem, device: Device, chosen: list[Proposal], reasons: dict[str, str]
     ) -> Answer:
-        return self._answers.unmeasured(source, problem, device, chosen, map(Rejection._make, reasons.items()))
+        candidates = [self._candidate(problem, device, each) for each in chosen]
+        return answer_of(source, problem, self._devices.label(device), candidates, reasons.items())
+
+    def _candidate(self, problem: Problem, device: Device, chosen: Proposal) -> CandidateEntry:
+        self._code.offer(chosen.plan, device)
+        return CandidateEntry(
+            solver=chosen.solver.id,
+            config=dict(sorted(chosen.config.items())),
+            workspace_bytes=chosen.plan.workspace_bytes,
+            deterministic=chosen.plan.deterministic,
+            invoker=chosen.plan.invoker(problem, device),
+        )
 
     def _still_holds(self, wrong: WrongResult, solver: Solver[Problem]) -> bool:
         """A solver that has been changed since then may well have been mended."""
@@ -110,7 +122,7 @@ def _fitting(
     """Each solver's first hint that suits the exact problem and the caller. `reasons` gains why the others do not."""
     chosen: dict[str, Proposal] = {}
     for name, config in hints:
-        if name in chosen or (solver := solver_for(problem, name)) is None:
+        if name in chosen or not options.takes(name) or (solver := solver_for(problem, name)) is None:
             continue
         if len(chosen) == _MOST_PREDICTED:
             reasons.setdefault(name, f"it is not predicted to be among the fastest {_MOST_PREDICTED}")

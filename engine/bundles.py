@@ -1,0 +1,48 @@
+"""Making a bundle for a workload: measuring what is missing, and putting the file in place."""
+
+from __future__ import annotations
+
+import logging
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from hipfind.engine.engine import Engine
+from hipfind.engine.errors import ErrorDetails
+from hipfind.engine.models import FindTerms
+from hipfind.kernels.errors import HipfindError
+from hipfind.perfdb.db.database import is_bundle
+from hipfind.perfdb.results.counting import count
+from hipfind.perfdb.results.rows import device_key
+from hipfind.perfdb.transfer.bundling import BundleReport, write_bundle
+from hipfind.solvers.find import torch_version
+from hipfind.solvers.problem import Problem
+
+_log = logging.getLogger(__name__)
+
+
+def make_bundle(engine: Engine, problems: Sequence[Problem], path: Path) -> BundleReport:
+    """It replaces an earlier bundle, and no other file."""
+    if path.exists() and not is_bundle(path.absolute()):
+        raise HipfindError(f"{path} exists and is not a bundle, so it was left as it is: name another file")
+    devices = [known.device for known in engine.store.devices() if known.device]
+    if engine.measurer:
+        unanswered = {problem.network_config for problem in problems}
+        for device in devices:
+            for history in engine.store.histories(problems, device_key(device)):
+                counted = count(history, device, compiler=None)
+                if counted.servable or counted.fallbacks:
+                    unanswered.discard(history.problem.network_config)
+        begun = engine.finds.begin_batch(sorted(unanswered), FindTerms(baseline=torch_version() is not None))
+        for result in map(engine.finds.finish_entry, begun):
+            if isinstance(result, ErrorDetails):
+                _log.warning("%s", result.detail)
+    try:
+        with tempfile.TemporaryDirectory(prefix=".hipfind-", dir=path.parent) as folder:
+            report = write_bundle(engine.store, problems, devices, Path(folder, "bundle"))
+            if not report.problems:
+                raise HipfindError(f"{engine.database.name} has no winner for any of the problems: tune them first")
+            Path(folder, "bundle").replace(path)
+    except OSError as error:
+        raise HipfindError(f"cannot write {path}: {error.strerror}") from None
+    return report

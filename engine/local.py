@@ -1,0 +1,99 @@
+"""The client that needs no service."""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from hipfind.client.base import BaseClient
+from hipfind.client.errors import ServiceError
+from hipfind.client.forks import renew_in_children
+from hipfind.client.loading import open_runtime
+from hipfind.engine.engine import Engine
+from hipfind.engine.errors import ErrorDetails
+from hipfind.engine.finds import FindCall
+from hipfind.engine.models import BatchRequest, FindRequest, FindTerms
+from hipfind.engine.settings import NO_DEVICE, Settings
+from hipfind.kernels.errors import HipfindError
+
+Request = TypeVar("Request", bound=FindTerms)
+
+
+class LocalClient(BaseClient):
+    """`find` and `find_batch` as on `Client`, answered in this process. Threads can share it.
+
+    `db` is a perf db or a bundle, by default HIPFIND_DB or else hipfind.db. Kernels are compiled and measured in
+    child processes, which start at the first find that needs them.
+    """
+
+    def __init__(self, db: str | os.PathLike[str] | None = None, device: str = "auto") -> None:
+        location = os.fspath(db or os.environ.get("HIPFIND_DB") or Settings.db)
+        location = location if "://" in location else str(Path(location).expanduser().absolute())
+        self._settings = Settings(db=location, device=device, background=False)
+        self._device = None if device == NO_DEVICE else open_runtime(device).device
+        self._is_closed = False
+        self._opening = threading.Lock()
+        self._inherited: list[Engine | None] = []
+        self._opened: Engine | None = Engine(self._settings, self._device)
+        renew_in_children(self)
+
+    def release(self) -> None:
+        """Gives back the device memory that measuring took. A later find takes it again."""
+        if self._opened and self._opened.measurer:
+            self._opened.measurer.release()
+
+    def close(self) -> None:
+        with self._opening:
+            engine, self._opened, self._is_closed = self._opened, None, True
+        if engine:
+            engine.close()
+
+    def _renew(self) -> None:
+        """The parent's engine is kept untouched, since closing its files here would harm the parent."""
+        self._inherited.append(self._opened)
+        self._opening, self._opened = threading.Lock(), None
+
+    @contextmanager
+    def _engine(self) -> Iterator[Engine]:
+        """Raises what `Client` would, so that either can stand in for the other."""
+        with self._opening:
+            if self._is_closed:
+                raise ServiceError("the client is closed")
+            engine = self._opened = self._opened or Engine(self._settings, self._device)
+        try:
+            yield engine
+        except HipfindError as error:
+            raise ServiceError(str(error), ErrorDetails.of(error).status) from error
+
+    def _find(self, body: dict[str, Any]) -> dict[str, Any]:
+        with self._engine() as engine:
+            request = _read(FindRequest, body)
+            reply = engine.finds.finish(engine.finds.begin(FindCall(request.problem, request.terms())))
+        return dict(json.loads(reply.to_json()))
+
+    def _find_batch(self, body: dict[str, Any]) -> list[dict[str, Any]]:
+        with self._engine() as engine:
+            request = _read(BatchRequest, body)
+            results = map(engine.finds.finish_entry, engine.finds.begin_batch(request.problems, request.terms()))
+            return [
+                each.model_dump() if isinstance(each, ErrorDetails) else json.loads(each.to_json()) for each in results
+            ]
+
+    def _code(self, code_id: str) -> bytes:
+        with self._engine() as engine:
+            return engine.code.get(code_id)
+
+
+def _read(model: type[Request], body: dict[str, Any]) -> Request:
+    try:
+        return model.model_validate(body)
+    except ValidationError as error:
+        faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()[:5])
+        raise HipfindError("; ".join(faults)) from None
