@@ -5,4 +5,6 @@ EXAMPLES = (
     "bnormfp16 -n 4 -c 13 -H 22 -W 17 -m 1 -F 1 -s 1 -r 1 -L NHWC",  # columns that only a split can read in vectors
     "bnorm -n 5 -c 12 -D 3 -H 7 -W 9 -m 1 -F 0 -b 1 -s 1 -L NDHWC",
     "bnormbfp16 -n 3 -c 5 -H 7 -W 9 -m 1 -F 2 -r 1",
+    '{"operation": "batchnorm", "direction": "backward", "residual": true, "activation": "relu",'
+    ' "x": {"lengths": [3, 8, 7, 9], "layout": "NHWC", "dtype": "bf16"}}',
 )

@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from enum import StrEnum
 from functools import cached_property
 
 from hipfind.kernels.build import SOURCE_ROOT, BuildParams, Program
 from hipfind.kernels.device import Device
 from hipfind.kernels.dtypes import DType
-from hipfind.kernels.invoker import Arg, ScalarArg
-from hipfind.solvers.batchnorm.layout import Kind, Layout, has_sums
+from hipfind.kernels.invoker import Arg
+from hipfind.solvers.batchnorm.layout import Kind, Layout, has_sums, read_tensors
 from hipfind.solvers.batchnorm.problem import BatchnormProblem
+from hipfind.solvers.common.norms.launches import (
+    DEFAULT_STREAM,
+    MOST_LDS_BYTES,
+    Method,
+    arithmetic_params,
+    cleared_counters,
+    pipeline_lag,
+    pointer_args,
+    scalar_args,
+)
 from hipfind.solvers.common.shape import (
     DYNAMIC_THREADS,
     DYNAMIC_UNROLL,
@@ -33,33 +42,13 @@ from hipfind.solvers.plan import (
 from hipfind.solvers.solver import Config
 
 FILE = SOURCE_ROOT / "batchnorm" / "batchnorm.hip"
-DEFAULT_STREAM = 3
-_CLEAR_THREADS = 256
 _MERGE_COLUMNS = 4
 """Per block of the merging launch. Few, because that launch is all latency."""
 
-# The kernels' pointers, in order. Each is the first of its operands that the problem has.
 _POINTERS = (
-    ("x",),
-    ("dy",),
-    ("y", "dx"),
-    ("scale",),
-    ("bias", "dbias"),
-    ("dscale",),
-    ("saved_mean", "mean"),
-    ("saved_inv_variance", "variance"),
-    ("running_mean",),
-    ("running_variance",),
+    *("x", "dy", "residual", "y dx", "dresidual", "scale", "bias", "dscale", "dbias"),
+    *("saved_mean", "saved_inv_variance", "running_mean mean", "running_variance variance"),
 )
-
-
-class Method(StrEnum):
-    DIRECT = "direct"
-    """One launch and no workspace. Where there are sums, a block has its channels to itself."""
-    SPLIT = "split"
-    """Blocks share a channel: one launch sums slices of it, and the next applies the result."""
-    PIPELINED = "pipelined"
-    """The same in one launch, applying each channel while it is still in L2."""
 
 
 @dataclass(frozen=True)
@@ -125,7 +114,7 @@ class Launches:
 
     @property
     def lds_bytes(self) -> int:
-        layout, line_bytes = self.layout, 4 * self.problem.accumulator.size
+        layout, line_bytes = self.layout, (5 if self.problem.dx else 4) * self.problem.accumulator.size
         if layout.kind == Kind.FLAT:
             return (self.threads * self.unroll * layout.vector // layout.reduced[0].length + 2) * line_bytes
         if layout.kind == Kind.PLANES:
@@ -135,13 +124,13 @@ class Launches:
 
     @property
     def fits_lds(self) -> bool:
-        return self.lds_bytes <= min(self.device.target.lds_bytes, 64 * 1024)
+        return self.lds_bytes <= min(self.device.target.lds_bytes, MOST_LDS_BYTES)
 
     @property
     def most_unroll(self) -> int:
         """The most loads per tensor that a thread has both items and registers for."""
         layout = self.layout
-        room = (16 if layout.kind == Kind.PLANES and self.threads <= 512 else 8) // (len(self.problem.data) - 1)
+        room = (16 if layout.kind == Kind.PLANES and self.threads <= 512 else 8) // read_tensors(self.problem)
         return room if layout.kind == Kind.FLAT else min(room, max(2, power_of_two(ceil_div(layout.items, self.lanes))))
 
     @cached_property
@@ -153,12 +142,10 @@ class Launches:
     def _program(self) -> Program:
         problem, layout, static = self.problem, self.layout, not self.dynamic
         params = BuildParams(
-            T=problem.x.dtype,
-            SCALE=problem.scale_type,
-            ACC=problem.accumulator,
+            **arithmetic_params(problem),
+            RESIDUAL=problem.residual,
+            RUNNING=problem.running_type or problem.accumulator,
             INDEX=self._index,
-            BACKWARD=problem.direction == "backward",
-            MOMENTS=not problem.statistics_given,
             STATIC=static,
             LAYOUT=static and layout.kind,
             SHAPE=static and layout.fields(self._index),
@@ -178,12 +165,11 @@ class Launches:
         """A kernel's arguments. It `reads` so many rows of partial sums, and `writes` a row or else applies them."""
         problem, index, unused = self.problem, self._index, tensor_arg("x")
         partials, rows = reads or (unused, 0)
-        lag = min(self.tiles * self.slices, self.slices + self.device.compute_units * self.config.get("lag", 0))
-        factor = "average_factor" if "average_factor" in problem.scalars else "epsilon"
+        lag = pipeline_lag(self.device, self.config, self.tiles * self.slices, self.slices)
         return [
-            *(tensor_arg(next((name for name in names if name in problem.operands), "x")) for names in _POINTERS),
+            *pointer_args(problem, _POINTERS),
             *(partials, writes or unused, counters or unused),
-            *(ScalarArg(dtype=problem.accumulator, scalar=name) for name in ("epsilon", factor)),
+            *scalar_args(problem, "epsilon", "average_factor", "slope"),
             integers(index, problem.count),
             *(integers(DType.INT32, int(flag)) for flag in (problem.saved, problem.running)),
             integers(index, self.per_slice, self.slices, rows, int(not writes), self.across, lag),
@@ -207,13 +193,11 @@ class Launches:
         return [*steps, self._step(self._args(reads=(partials, rows)))]
 
     def _pipeline(self, partials: Arg, workspace: Workspace) -> list[Step]:
-        count = 1 + self.problem.channels
-        counters = workspace.take(count * DType.INT32.size)
-        clear: list[Arg] = [counters, integers(DType.INT32, count)]
+        counters, clear = cleared_counters(self._program, workspace, self.problem.channels)
         both = self._args(reads=(partials, self.slices), writes=partials, counters=counters)
         blocks = grid(2 * self.tiles * self.slices)
         return [
-            Step(self._program, "batchnorm_clear", (ceil_div(count, _CLEAR_THREADS),), _CLEAR_THREADS, clear),
+            clear,
             Step(self._program, "batchnorm_pipeline", blocks, self.threads, both, self.lds_bytes),
         ]
 

@@ -103,6 +103,11 @@ def has_sums(problem: BatchnormProblem) -> bool:
     return problem.direction == "backward" or not problem.statistics_given
 
 
+def read_tensors(problem: BatchnormProblem) -> int:
+    """How many tensors as large as x are read."""
+    return sum(name in problem.operands for name in ("x", "dy", "residual"))
+
+
 @lru_cache(maxsize=256)
 def layout_of(problem: BatchnormProblem, dynamic: bool, may_fold: bool) -> Layout:
     """The fastest kernel that fits. A dynamic program has only vectors of the full width."""

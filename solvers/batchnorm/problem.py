@@ -44,7 +44,7 @@ class BatchnormProblem(Problem):
     """In the backward direction, dy."""
     mode: Mode
     scale_type: DType
-    """The type of scale, bias and their gradients. Statistics always have the accumulator's type."""
+    """The type of scale, bias and their gradients. Saved statistics have the accumulator's type."""
     saved: bool = False
     """Whether the mean and 1 / sqrt(variance + epsilon) are operands: training writes them, the others read them."""
     running: bool = False
@@ -53,6 +53,8 @@ class BatchnormProblem(Problem):
     residual: bool = False
     """Whether a residual is added. It and its gradient have the strides of the output: y, or dx."""
     activation: Activation = "none"
+    running_type: DType | None = None
+    """The type of the running statistics, if they have the 16 bits of x and not the accumulator's type."""
 
     def __post_init__(self) -> None:
         check_choices(self.direction, DIRECTIONS, self.activation)
@@ -62,6 +64,10 @@ class BatchnormProblem(Problem):
             raise ProblemError("the backward direction uses saved statistics or none, not running ones")
         if self.running and self.saved and self.direction == "inference":
             raise ProblemError("inference uses running statistics or saved ones, not both")
+        if self.running_type == self.accumulator:
+            object.__setattr__(self, "running_type", None)
+        if self.running_type and not (self.running and self.running_type == self.x.dtype):
+            raise ProblemError(f"running_type {self.running_type} needs running statistics, and must be the type of x")
         check_data(self.direction, self.data)
 
     @property
@@ -127,15 +133,17 @@ class BatchnormProblem(Problem):
         trains = self.direction == "training"
         if self.saved:
             statistics["saved_mean"] = statistics["saved_inv_variance"] = "out" if trains else "in"
+        running: dict[str, Access] = {}
         if self.running and trains:
-            statistics["running_mean"] = statistics["running_variance"] = "inout"
+            running["running_mean"] = running["running_variance"] = "inout"
         elif self.running:
-            statistics["mean"] = statistics["variance"] = "in"
+            running["mean"] = running["variance"] = "in"
         return (
             {name: Operand(tensor, "out" if name == self.output else "in") for name, tensor in self.data.items()}
             | {name: Operand(self.dx or self.y, access) for name, access in residuals.items()}
             | {name: Operand(self.parameter(self.scale_type), access) for name, access in scales.items()}
             | {name: Operand(self.parameter(self.accumulator), access) for name, access in statistics.items()}
+            | {name: Operand(self.parameter(self.running_type or self.accumulator), it) for name, it in running.items()}
         )
 
     @property
@@ -148,6 +156,10 @@ class BatchnormProblem(Problem):
         return self.x.elements * ((9 if self.dx else 3) + (0 if self.statistics_given else 4))
 
     def unsupported(self) -> str | None:
+        if self.activation != "none" and self.x.dtype == DType.FP64:
+            return "activations are computed in fp32, so they are unsupported in an fp64 batchnorm"
+        if self.activation != "none" and self.dx and not self.saved:
+            return "the backward direction with an activation is unsupported without saved statistics"
         return unsupported_types(self.operation, self.data, self.scale_type, SUPPORTED_TYPES)
 
     def features(self) -> dict[str, float]:
@@ -164,10 +176,11 @@ class BatchnormProblem(Problem):
         return {name: log2(size) for name, size in sizes.items()} | {name: float(on) for name, on in flags.items()}
 
     @property
-    def _fusion(self) -> dict[str, Any]:
+    def _rare_fields(self) -> dict[str, Any]:
         """The fields that a spelling has only when they are set."""
         activation = {} if self.activation == "none" else {"activation": self.activation}
-        return ({"residual": True} if self.residual else {}) | activation
+        running_type = {"running_type": self.running_type.value} if self.running_type else {}
+        return running_type | ({"residual": True} if self.residual else {}) | activation
 
     @cached_property
     def network_config(self) -> str:
@@ -179,7 +192,7 @@ class BatchnormProblem(Problem):
             scale_type=self.scale_type,
             saved=self.saved,
             running=self.running,
-            **self._fusion,
+            **self._rare_fields,
         )
 
     @classmethod
@@ -188,12 +201,12 @@ class BatchnormProblem(Problem):
         direction: Any
         direction, fields = read_network_config(
             text,
-            ("residual", "activation"),
+            ("running_type", "residual", "activation"),
             **dict.fromkeys(("x", "dy", "dx") if backward else ("x", "y"), read_tensor),
             **dict.fromkeys(("saved", "running", "residual"), read_switch),
             activation=one_of({name: name for name in ACTIVATIONS}),
             mode=one_of({mode: mode for mode in get_args(Mode)}),
-            scale_type=read_dtype,
+            **dict.fromkeys(("scale_type", "running_type"), read_dtype),
         )
         return cls(direction, y=fields.pop("dy" if backward else "y"), **fields)
 
@@ -206,7 +219,7 @@ class BatchnormProblem(Problem):
             "scale_type": self.scale_type.value,
             "saved": self.saved,
             "running": self.running,
-            **self._fusion,
+            **self._rare_fields,
         }
 
     @classmethod
@@ -218,7 +231,19 @@ class BatchnormProblem(Problem):
         usually_running = given.direction == "training" or not (backward or saved)
         running = usually_running if given.running is None else given.running
         scale_type = given.scale_type or accumulator_for(x.dtype)
-        return cls(given.direction, x, y, given.mode, scale_type, saved, running, dx, given.residual, given.activation)
+        return cls(
+            given.direction,
+            x,
+            y,
+            given.mode,
+            scale_type,
+            saved,
+            running,
+            dx,
+            given.residual,
+            given.activation,
+            given.running_type,
+        )
 
 
 class _JsonBatchnorm(JsonNormData):
@@ -226,6 +251,7 @@ class _JsonBatchnorm(JsonNormData):
     direction: Direction
     mode: Mode = "spatial"
     scale_type: DType | None = None
+    running_type: DType | None = None
     saved: StrictBool | None = None
     running: StrictBool | None = None
     residual: StrictBool = False

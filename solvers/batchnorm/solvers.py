@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from hipfind.kernels.device import Device
 from hipfind.solvers import roofline
-from hipfind.solvers.batchnorm.launches import DEFAULT_STREAM, FILE, Launches, Method
-from hipfind.solvers.batchnorm.layout import Kind, Layout, has_sums, layout_of
+from hipfind.solvers.batchnorm.launches import FILE, Launches
+from hipfind.solvers.batchnorm.layout import Kind, Layout, has_sums, layout_of, read_tensors
 from hipfind.solvers.batchnorm.problem import BatchnormProblem
+from hipfind.solvers.common.norms.launches import DEFAULT_STREAM, STREAMS, Method, nearest_config, traffic_us
 from hipfind.solvers.common.shape import DYNAMIC_THREADS, distinct, latency_us, power_of_two, powers_of_two
 from hipfind.solvers.plan import Plan, ceil_div
 from hipfind.solvers.solver import Config, Solver, Space
@@ -26,6 +27,7 @@ _PURPOSES = {
 class Batchnorm(Solver[BatchnormProblem]):
     operation = "batchnorm"
     files = (FILE,)
+    takes_fused = True
 
     def __init__(self, method: Method, dynamic: bool) -> None:
         self.id = f"batchnorm_{method}_{'dynamic' if dynamic else 'static'}"
@@ -69,7 +71,7 @@ class Batchnorm(Solver[BatchnormProblem]):
         elif layout.has_columns and not has_sums(problem):
             space["batches"] = (1, 2, 4, 8, 16)
         if not self.dynamic:
-            space |= {"unroll": powers_of_two(1 if layout.kind == Kind.FLAT else 2, 16), "stream": (0, 1, 3)}
+            space |= {"unroll": powers_of_two(1 if layout.kind == Kind.FLAT else 2, 16), "stream": STREAMS}
             if layout.kind == Kind.PLANES and layout.plane_alignment == layout.vector // 2:
                 space["vector"] = (layout.plane_alignment, layout.vector)
         return space
@@ -89,7 +91,7 @@ class Batchnorm(Solver[BatchnormProblem]):
         configs = []
         for wish in self._wishes(problem, device, layout):
             wish = {"stream": DEFAULT_STREAM, "vector": layout.vector, "merge": 0} | wish
-            config = {name: min(values, key=lambda value: abs(value - wish[name])) for name, values in space.items()}
+            config = nearest_config(space, wish)
             while not (launches := self._launches(problem, device, config)).fits_lds:
                 config["threads"] //= 2
                 if "across" in config:
@@ -104,7 +106,7 @@ class Batchnorm(Solver[BatchnormProblem]):
 
     def _wishes(self, problem: BatchnormProblem, device: Device, layout: Layout) -> list[dict[str, int]]:
         """Good values by rule of thumb, which may lie outside the space."""
-        deep = 8 // (len(problem.data) - 1)
+        deep = max(8 // power_of_two(read_tensors(problem)), 2) * (2 if problem.residual and not problem.dx else 1)
         if layout.kind == Kind.FLAT:
             return [{"threads": 256, "unroll": 4}, {"threads": 128, "unroll": 2}]
         if self._method == Method.PIPELINED:
@@ -135,13 +137,9 @@ class Batchnorm(Solver[BatchnormProblem]):
     def estimate_us(self, problem: BatchnormProblem, device: Device, config: Config) -> float:
         launches = self._launches(problem, device, config)
         blocks, passes = launches.tiles * launches.slices, 1 + has_sums(problem)
-        read_bytes = (len(problem.data) - 1) * problem.x.elements * problem.x.dtype.size
-        # What is read between an element's two reads. Up to half of L2, it stays there.
-        between = read_bytes if self._method == Method.SPLIT else read_bytes * min(1, device.compute_units / blocks)
-        missed = max(0, 1 - device.l2_bytes / 2 / between) * (passes - 1)
-        memory_us = roofline.memory_us(device, problem.moved_bytes + missed * read_bytes)
-        # One compute unit can draw about three times its share of the bandwidth.
-        memory_us *= max(1, device.compute_units / (3 * blocks))
+        reread_bytes = (passes - 1) * (len(problem.data) - 1) * problem.x.elements * problem.x.dtype.size
+        share = 1 if self._method == Method.SPLIT else min(1, device.compute_units / blocks)
+        memory_us = traffic_us(problem, device, self._method, blocks, reread_bytes, share)
         busy_us = max(memory_us, latency_us(device, blocks, launches.threads, passes * launches.batches - passes + 1))
         count = 1 + (self._method != Method.DIRECT) + config.get("merge", 0)
         return roofline.LAUNCH_US * count + busy_us * (1.02 if self.dynamic else 1)

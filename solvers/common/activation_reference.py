@@ -12,6 +12,8 @@ from hipfind.solvers.common.reference import Expected, Values
 _erfc = np.vectorize(math.erfc, otypes=[np.float64])
 _TANH_LINEAR = 2 * math.sqrt(2 / math.pi)
 _TANH_CUBIC = 0.044715 * _TANH_LINEAR
+_PIECEWISE_LINEAR = ("relu", "relu6", "leaky_relu")
+_KINKED = (*_PIECEWISE_LINEAR, "hardswish")
 _STEEPEST = 1.5
 """Hardswish's slope just below 3. No other activation is as steep."""
 _KERNEL_ERROR = 2.0**-20
@@ -61,3 +63,14 @@ def activated(activation: Activation, before: Expected, slope: float = 0.0) -> E
     values = value(activation, before.values, slope)
     own_error = _KERNEL_ERROR * np.maximum(np.abs(before.values), np.abs(values))
     return Expected(values, max(_STEEPEST, abs(slope)) * before.tolerance + own_error)
+
+
+def gated(activation: Activation, before: Expected, dy: Values, slope: float = 0.0) -> Expected:
+    """The gradient at the activation's input. Within its tolerance of a kink, either side's derivative is right."""
+    x, reach = before.values, before.tolerance
+    error = _KERNEL_ERROR * (1 + np.abs(x))
+    if activation in _KINKED:
+        error = error + np.abs(derivative(activation, x + reach, slope) - derivative(activation, x - reach, slope))
+    if activation not in _PIECEWISE_LINEAR:
+        error = error + reach  # no second derivative passes 1
+    return Expected(dy * derivative(activation, x, slope), np.abs(dy) * error)

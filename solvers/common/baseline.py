@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
     from hipfind.solvers.common.activation import Activation
@@ -38,3 +39,29 @@ def activate(activation: Activation, x: Tensor, slope: float = 0.0) -> Tensor:
     if activation == "gelu_tanh":
         return functional.gelu(x, approximate="tanh")
     return getattr(functional, activation)(x)
+
+
+def activation_gradient(activation: Activation, dy: Tensor, x: Tensor, slope: float = 0.0) -> Tensor:
+    """What PyTorch's autograd runs for an activation whose input was x."""
+    import torch
+
+    aten = torch.ops.aten
+    gradients: dict[str, Callable[[], Tensor]] = {
+        "none": lambda: dy,
+        "relu": lambda: aten.threshold_backward(dy, x, 0),
+        "relu6": lambda: aten.hardtanh_backward(dy, x, 0, 6),
+        "leaky_relu": lambda: aten.leaky_relu_backward(dy, x, slope, False),
+        "silu": lambda: aten.silu_backward(dy, x),
+        "gelu": lambda: aten.gelu_backward(dy, x),
+        "gelu_tanh": lambda: aten.gelu_backward(dy, x, approximate="tanh"),
+        "hardswish": lambda: aten.hardswish_backward(dy, x),
+        "sigmoid": lambda: aten.sigmoid_backward(dy, x.sigmoid()),
+    }
+    return gradients[activation]()
+
+
+def narrowed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy in the type in which a PyTorch model would hold it. The tensor itself is rounded to the same values."""
+    copy = tensor.to(dtype)
+    tensor.copy_(copy)
+    return copy

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from hipfind.solvers.common.baseline import Peer, activate
+from hipfind.solvers.common.baseline import Peer, activate, narrowed
 from hipfind.solvers.conv.problem import ConvProblem
 
 
@@ -41,9 +41,7 @@ def peer(problem: ConvProblem, tensors: Mapping[str, Tensor]) -> Peer:
     if problem.direction == "forward":
         inputs = {name: tensor for name, tensor in tensors.items() if name != "y"}
         for name in inputs.keys() & {"scale", "bias"}:
-            # A PyTorch model holds these in its own type, so both sides get values that the type can hold.
-            term = tensors[name].to(tensors["x"].dtype)
-            tensors[name].copy_(term)
+            term = narrowed(tensors[name], tensors["x"].dtype)
             inputs[name] = term.view(-1, *[1] * (problem.x.rank - 2)) if problem.scale else term
         return Peer(forward, inputs)
     return Peer(backward_data if problem.direction == "backward_data" else backward_weights, tensors)

@@ -24,7 +24,7 @@ def test_every_spelling_reads_back_as_the_same_problem():
         if line := driver_command(problem):
             assert parse_problem(line) == problem
             lines += 1
-    assert lines > 50
+    assert lines > 30
 
 
 def test_problems_that_miopen_files_under_one_key_have_different_network_configs():

@@ -1,4 +1,4 @@
-"""Random batchnorms and reductions, and running a solver on data of a test's own choosing."""
+"""Random norms and reductions, and running a solver on data of a test's own choosing."""
 
 from math import prod
 
@@ -9,6 +9,8 @@ from hipfind.kernels.device import Device, amd_target
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.tensor import Tensor
 from hipfind.solvers.batchnorm.problem import DIRECTIONS, BatchnormProblem, accumulator_for
+from hipfind.solvers.common.activation import ACTIVATIONS
+from hipfind.solvers.groupnorm.problem import GroupnormProblem
 from hipfind.solvers.reduce.problem import FLOAT_TYPES, OPS, SELECTING_OPS, ReduceProblem
 from support.solver_checks import finder
 
@@ -65,7 +67,28 @@ def random_batchnorm(rng, **fixed):
     }[direction]
     mode = "spatial" if rng.random() < 0.75 else "per_activation"
     scale_type = accumulator_for(dtype) if fixed or rng.random() < 0.7 else dtype
-    return BatchnormProblem(direction, x, y, mode, scale_type, saved, running, dx if direction == "backward" else None)
+    fusion = {} if fixed else {"residual": rng.random() < 0.4, "activation": rng.choice(["none"] * 6 + [*ACTIVATIONS])}
+    if dtype == DType.FP64 or (direction == "backward" and not saved):
+        fusion.pop("activation", None)
+    running_type = scale_type if running else None
+    dx = dx if direction == "backward" else None
+    return BatchnormProblem(direction, x, y, mode, scale_type, saved, running, dx, running_type=running_type, **fusion)
+
+
+def random_groupnorm(rng):
+    rank, dtype = rng.randint(3, 5), rng.choice(FLOAT_TYPES[:3])
+    groups, lengths = rng.choice((1, 2, 3, 8)), random_lengths(rng, rank, most=4000)
+    lengths[1] = groups * rng.choice((1, 2, 3, 4, 8, 10))
+    order = rng.choice([list(range(rank))] * 3 + [[0, *range(2, rank), 1]] * 3 + [None])
+    x = y = dx = random_tensor(rng, lengths, dtype, order, gaps=rng.random() < 0.2)
+    if rng.random() < 0.15:
+        y, dx = (random_tensor(rng, lengths, dtype, gaps=True) for _ in range(2))
+    options = (groups, rng.choice(ACTIVATIONS), rng.choice((DType.FP32, dtype)), rng.random() < 0.6)
+    return (
+        GroupnormProblem("backward", x, y, *options, dx)
+        if rng.random() < 0.5
+        else GroupnormProblem("forward", x, y, *options)
+    )
 
 
 def run(problem, solver, config=None, **given):

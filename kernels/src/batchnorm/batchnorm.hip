@@ -5,7 +5,9 @@
 // accesses per tensor in flight. The bits of STREAM mark the last reads, and the writes, as not worth caching.
 #include "reduce/shape.h"
 #include "reduce/merge.h"
-#include "sums.h"
+#include "norm/sums.h"
+#include "norm/slice.h"
+#include "job.h"
 
 #define FLAT 0
 #define PLANES 1
@@ -13,16 +15,15 @@
 #define STRIDED 3
 #define HAS(layout) (!STATIC || LAYOUT == layout)
 
-constexpr bool stream_loads = STREAM & 1, stream_stores = STREAM & 2;
-
 #define BATCHNORM_KERNEL(name, Shape, ...)                                                                           \
-    HF_KERNEL(name, THREADS, const T* __restrict__ x, const T* __restrict__ dy, T* __restrict__ out,                 \
-              const SCALE* scale, SCALE* bias, SCALE* dscale, Acc* mean, Acc* spread, Acc* running_mean,             \
-              Acc* running_variance, const Sums* partials_in, Sums* partials_out, int* counters, Acc epsilon,        \
-              Acc average_factor, Index count, int saved, int running, Pass pass, Shape given) {                     \
-        const Job job{x, dy, out, partials_in, partials_out,                                                         \
-                      {scale, bias, dscale, mean, spread, running_mean, running_variance, epsilon, average_factor,   \
-                       count, saved != 0, running != 0}};                                                            \
+    HF_KERNEL(name, THREADS, const T* __restrict__ x, const T* __restrict__ dy, const T* __restrict__ residual,      \
+              T* __restrict__ out, T* __restrict__ dresidual, const SCALE* scale, const SCALE* bias, SCALE* dscale,  \
+              SCALE* dbias, Acc* saved_mean, Acc* saved_inverse, RUNNING* running_mean, RUNNING* running_variance,   \
+              const Sums* partials_in, Sums* partials_out, int* counters, Acc epsilon, Acc average_factor,           \
+              Acc slope, Index count, int saved, int running, Pass pass, Shape given) {                              \
+        const Job job{{x, dy, residual, out, dresidual, slope}, partials_in, partials_out,                           \
+                      {scale, bias, dscale, dbias, saved_mean, saved_inverse, running_mean, running_variance,        \
+                       epsilon, average_factor, count, saved != 0, running != 0}};                                   \
         SHAPE_OF(Shape, given);                                                                                      \
         __VA_ARGS__;                                                                                                 \
     }
@@ -39,11 +40,6 @@ BATCHNORM_KERNEL(batchnorm_planes, PlaneShape, normalise_planes(job, shape, pass
 #endif
 #if PIPELINED
 BATCHNORM_KERNEL(batchnorm_pipeline, PlaneShape, pipeline_planes(job, shape, pass, counters))
-
-HF_KERNEL(batchnorm_clear, 256, int* counters, int count) {
-    const int i = blockIdx.x * 256 + threadIdx.x;
-    if (i < count) counters[i] = 0;
-}
 #endif
 #endif
 

@@ -7,22 +7,22 @@ struct FlatShape {
 };
 
 HF_DEVICE void normalise_flat(const Job& job, const FlatShape& shape) {
-    const int threads = STATIC ? THREADS : blockDim.x;
+    const int threads = block_threads();
     const Index first = (block_number() * UNROLL * threads + threadIdx.x) * VECTOR;
-    Loaded<T, VECTOR> held[UNROLL];
+    Loaded<T, VECTOR> held[UNROLL], residuals[UNROLL];
     HF_UNROLL for (int u = 0; u < UNROLL; ++u) {
         const Index offset = first + u * threads * VECTOR;
-        held[u].load_if<stream_loads>(offset < shape.elements, job.x + offset);
+        held[u].load_if<stream_loads>(offset < shape.elements, job.data.x + offset);
+        residuals[u].load_if<stream_loads>(RESIDUAL && offset < shape.elements, job.data.residual + offset);
     }
     // The lines are worked out in LDS, once for each plane that the block touches.
     const Index block_start = first - threadIdx.x * VECTOR, first_plane = shape.plane.divide(block_start);
     const int planes = shape.plane.divide(block_start + UNROLL * threads * VECTOR - 1) - first_plane + 1;
     Line* lines = hf::lds<Line>();
-    HF_NO_UNROLL for (int i = threadIdx.x; i < planes; i += threads) {
-        const Index channel = first_plane + i - shape.channels.divide(first_plane + i) * shape.channels.value;
-        lines[i] = job.parameters.line(channel, {}, false);
-    }
+    HF_NO_UNROLL for (int i = threadIdx.x; i < planes; i += threads)
+        lines[i] = job.parameters.line(shape.channels.remainder(first_plane + i), {}, false);
     __syncthreads();
+    hf::await_loads();
     HF_UNROLL for (int u = 0; u < UNROLL; ++u) {
         const Index offset = first + u * threads * VECTOR, plane = shape.plane.divide(offset);
         if (offset >= shape.elements) return;
@@ -30,19 +30,15 @@ HF_DEVICE void normalise_flat(const Job& job, const FlatShape& shape) {
         const bool straddles = shape.ragged && left < VECTOR;
         const Line line = lines[plane - first_plane];
         auto values = held[u].as<Acc>();
+        const auto residual = residuals[u].as<Acc>();
         if (straddles) {
             const Line next = lines[plane - first_plane + 1];
             HF_UNROLL for (int e = 0; e < VECTOR; ++e)
-                values[e] = e < left ? line.at(values[e], 0) : next.at(values[e], 0);
+                values[e] = job.data.y(e < left ? Line(line) : Line(next), values[e], residual[e]);
         } else {
-            HF_UNROLL for (int e = 0; e < VECTOR; ++e) values[e] = line.at(values[e], 0);
+            HF_UNROLL for (int e = 0; e < VECTOR; ++e) values[e] = job.data.y(line, values[e], residual[e]);
         }
-        const auto results = hf::convert<T>(values);
-        if (shape.elements % VECTOR == 0 || offset + VECTOR <= shape.elements) {
-            hf::store<stream_stores>(job.out + offset, results);
-        } else {
-            HF_UNROLL for (int e = 0; e < VECTOR; ++e)
-                if (offset + e < shape.elements) job.out[offset + e] = results[e];
-        }
+        const int inside = shape.elements % VECTOR ? hf::min<Index>(shape.elements - offset, VECTOR) : VECTOR;
+        Place<VECTOR>::of(Window<VECTOR>{offset, 0, inside}).store<stream_stores>(job.data.out, hf::convert<T>(values));
     }
 }

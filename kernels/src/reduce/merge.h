@@ -33,3 +33,16 @@ template <class State, int Count>
 struct alignas(sizeof(State) * Count % 16 ? alignof(State) : 16) States {
     State at[Count];
 };
+
+// One thread's merge of `term(i)` for every `step`th i from `first` to below `count`, with several loads in flight.
+template <class State, class Term>
+HF_DEVICE State merge_terms(Index first, Index count, int step, Term term) {
+    State state{};
+    HF_NO_UNROLL for (Index i = first; i < count; i += 4 * step) {
+        State parts[4] = {};
+        HF_UNROLL for (int u = 0; u < 4; ++u)
+            if (i + u * step < count) parts[u] = term(i + u * step);
+        state = merge(state, merge(merge(parts[0], parts[1]), merge(parts[2], parts[3])));
+    }
+    return state;
+}

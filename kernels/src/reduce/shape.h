@@ -1,4 +1,4 @@
-// How the reduction and batchnorm kernels find their elements. solvers/reduce/shape.py writes these structs.
+// How the reduction and norm kernels find their elements. solvers/common/shape.py writes these structs.
 //
 // INDEX is the type of every offset. With STATIC, a kernel's shape is the constant SHAPE and its argument is ignored.
 
@@ -18,6 +18,8 @@ struct Length {
         else if (STATIC && multiplier == 1) return hf::u32(n) >> shift;
         else return hf::Divisor{int(value), int(multiplier), int(shift)}.divide(n);
     }
+
+    HF_DEVICE Index remainder(Index n) const { return n - divide(n) * value; }
 };
 
 template <int Count>
@@ -48,6 +50,7 @@ struct Axes {
 
 // Blocks are counted along x and then z, since one dimension cannot hold them all. y counts the slices of a split.
 HF_DEVICE Index block_number() { return Index(blockIdx.z) * gridDim.x + blockIdx.x; }
+HF_DEVICE int block_threads() { return STATIC ? THREADS : blockDim.x; }
 
 // `Count` elements as they were loaded. They stay whole words until used, so that a load waits for no other.
 template <class Elem, int Count>
@@ -60,6 +63,8 @@ struct Loaded {
         word = Word{};
         if (wanted) word = hf::load<1, Once>(reinterpret_cast<const Word*>(from))[0];
     }
+
+    HF_DEVICE void hold(const hf::Vec<Elem, Count>& values) { word = hf::bit_cast<Word>(values); }
 
     template <class To>
     HF_DEVICE hf::Vec<To, Count> as() const { return hf::convert<To>(hf::bit_cast<hf::Vec<Elem, Count>>(word)); }
