@@ -35,6 +35,10 @@ class Client(BaseClient):
         self._connections: httpx.Client | None = self._connect()
         renew_in_children(self)
 
+    def network_configs(self, device: str | None = None) -> list[str]:
+        query = f"?device={quote(device, safe='')}" if device else ""
+        return list(self._json("GET", f"/v1/network-configs{query}"))
+
     def close(self) -> None:
         self._is_closed = True
         if self._connections:
@@ -57,14 +61,14 @@ class Client(BaseClient):
         return self._connections
 
     def _find(self, body: dict[str, Any]) -> dict[str, Any]:
-        return dict(self._post("/v1/find", body))
+        return dict(self._json("POST", "/v1/find", body))
 
     def _find_batch(self, body: dict[str, Any]) -> list[dict[str, Any]]:
-        return list(self._post("/v1/find/batch", body)["results"])
+        return list(self._json("POST", "/v1/find/batch", body)["results"])
 
-    def _post(self, path: str, body: Mapping[str, Any]) -> Any:
+    def _json(self, method: str, path: str, body: Mapping[str, Any] | None = None) -> Any:
         try:
-            return self._request("POST", path, body).json()
+            return self._request(method, path, body).json()
         except ValueError as error:
             raise ServiceError(f"{self._http.base_url} did not answer with JSON: is it a hipfind service?") from error
 

@@ -113,6 +113,10 @@ class BaseClient(ABC):
         self.close()
 
     @abstractmethod
+    def network_configs(self, device: str | None = None) -> list[str]:
+        """Of every problem that has been measured on a device, by default the one that finds run on."""
+
+    @abstractmethod
     def close(self) -> None: ...
 
     @abstractmethod

@@ -21,6 +21,7 @@ from hipfind.kernels.cache import CodeCache
 from hipfind.kernels.device import Device
 from hipfind.perfdb.db.database import Database
 from hipfind.perfdb.results.demand import Demand
+from hipfind.perfdb.results.rows import device_key
 from hipfind.perfdb.results.store import Store
 from hipfind.solvers.find import Finder
 
@@ -62,6 +63,10 @@ class Engine:
         self.finds = Finds(self.store, self.cache, self.predictions, self.devices, self.demand)
         self.miopen = MiopenAnswers(self.database, self.devices, self.demand, settings.background)
         self.finds.libraries["miopen"] = stack.enter_context(closing(self.miopen))
+
+    def network_configs(self, device: str | None) -> list[str]:
+        """Of the problems that have been measured on a device."""
+        return self.store.network_configs(device_key(self.devices.resolve(device)))
 
     def close(self) -> None:
         self.stopping.set()

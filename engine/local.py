@@ -44,6 +44,10 @@ class LocalClient(BaseClient):
         self._opened: Engine | None = Engine(self._settings, self._device)
         renew_in_children(self)
 
+    def network_configs(self, device: str | None = None) -> list[str]:
+        with self._engine() as engine:
+            return engine.network_configs(device)
+
     def release(self) -> None:
         """Gives back the device memory that measuring took. A later find takes it again."""
         if self._opened and self._opened.measurer:

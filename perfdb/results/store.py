@@ -125,11 +125,14 @@ class Store:
 
     def problems(self, device_key: str) -> Iterator[Problem]:
         """Those that have trials on the device, but for any that only a later release can read."""
-        with self.database.read() as connection:
-            names = connection.scalars(_RESULTS.where(tables.devices.c.key == device_key)).all()
-        for name in sorted(names):
+        for name in self.network_configs(device_key):
             with suppress(ProblemError):
                 yield parse_problem(name)
+
+    def network_configs(self, device_key: str) -> list[str]:
+        """Of the problems that have trials on the device, sorted."""
+        with self.database.read() as connection:
+            return sorted(connection.scalars(_RESULTS.where(tables.devices.c.key == device_key)))
 
     def code(self, code_id: str) -> bytes | None:
         """A kept code object. One that no longer matches its digest is never served."""

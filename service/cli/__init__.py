@@ -19,6 +19,7 @@ from hipfind.service.cli import (
     listing,
     parse,
     refresh,
+    run,
     selftest,
     serve,
     transfer,
@@ -29,6 +30,7 @@ for _command in (compare.diff, transfer.export_results, transfer.merge):
     db.group.add_command(_command)
 
 COMMANDS = (
+    run.run,
     serve.serve,
     find.find,
     jobs.tune,

@@ -24,7 +24,8 @@ _START_TIMEOUT_S = 120.0
 _EXIT_TIMEOUT_S = 10.0
 _CLOSING_GRACE_S = 2.0
 # The reference's products are small: more threads would only take cores from the compilers.
-_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+# And under `hipfind run`, the baseline must still be PyTorch's own.
+_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "HIPFIND_RUN": ""}
 
 
 class DeadlineError(DeviceError):

@@ -13,7 +13,7 @@ require(find_spec("torch"), "needs PyTorch")
 import torch  # noqa: E402
 from torch import nn  # noqa: E402
 
-from hipfind.client.record import Recorder, record_workload  # noqa: E402
+from hipfind.client.record import LeftOutWarning, Recorder, record_fused_workload, record_workload  # noqa: E402
 
 
 def small_network():
@@ -80,3 +80,34 @@ def test_one_dimensional_and_transposed_convolutions_are_recorded():
     flat, transposed = problems_of(recorder.workload)
     assert flat.y.lengths == (1, 4, 1, 5)
     assert (transposed.transposed, transposed.output_pads) == (True, (1, 1))
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_bias_and_a_group_norm_are_recorded_in_the_layout_of_their_input(device):
+    model = nn.Sequential(nn.Conv2d(4, 8, 3), nn.GroupNorm(2, 8)).to(device, memory_format=torch.channels_last)
+    x = torch.rand(2, 4, 6, 9, device=device).to(memory_format=torch.channels_last)
+    conv, norm, backward, weights = problems_of(record_workload(model, x))
+    assert (conv.bias, conv.layouts, weights.layouts[1]) == (True, ("NHWC",) * 3, "NHWC")
+    assert [(each.operation, each.direction, each.groups) for each in (norm, backward)] == [
+        ("groupnorm", "forward", 2),
+        ("groupnorm", "backward", 2),
+    ]
+
+
+def test_fused_recording_joins_the_steps_that_nothing_else_reads():
+    from support.torch_models import Decoder, Residual, image
+
+    with torch.no_grad():
+        stem, body, _ = problems_of(record_fused_workload(Residual().eval(), image()))
+    assert [(each.scale, each.bias, each.residual, each.activation) for each in (stem, body)] == [
+        (True, True, False, "relu"),
+        (True, True, True, "relu"),
+    ]
+    norms = [each for each in problems_of(record_fused_workload(Decoder(), image())) if each.operation == "groupnorm"]
+    assert [(each.direction, each.activation) for each in norms] == [("forward", "silu"), ("backward", "silu")]
+
+
+def test_what_is_left_out_is_listed_with_the_reason():
+    model = nn.Sequential(nn.MaxPool2d(2, dilation=2), nn.MaxPool2d(2, ceil_mode=True), nn.AdaptiveMaxPool2d(2))
+    with pytest.warns(LeftOutWarning, match="dilated.*ceil_mode.*adaptive_max_pool2d: hipfind has no such operation"):
+        assert record_workload(model, torch.rand(1, 2, 12, 12)) == ""

@@ -166,7 +166,13 @@ def test_it_all_works_on_postgresql(postgres_url, open_home):
         home.upload(USER_FIND, RECORD)
         home.upload(USER_PERF, perf_record(perf_key(), Fast="4,2"))
     assert home.ranking()[0] == ("Fast", 250, "4,2")
-    assert home.coverage(f"{line()}\n{line(3)}")["counts"] == {"stored": 1, "naive": 0, "outdated": 0, "missing": 1, "unsupported": 0}
+    assert home.coverage(f"{line()}\n{line(3)}")["counts"] == {
+        "stored": 1,
+        "naive": 0,
+        "outdated": 0,
+        "missing": 1,
+        "unsupported": 0,
+    }
     assert set(home.export()[0][USER_FIND]) == {key(1), key(2)}
     assert home.get("/v1/diff", old_device=DEVICE, old_version="system", new_version="3.5")["ratio"] == 0.25
     assert home.get("/v1/diff", old_device=DEVICE, new_device="gfx90a")["ratio"] == 0.5

@@ -14,7 +14,7 @@ def test_parse_gives_every_spelling_of_each_direction(http):
     assert [each["miopen_key"][-1] for each in problems] == ["F", "B", "W"]
     for each in problems:
         for name in ("network_config", "problem", "driver_command"):
-            assert http.post("/v1/parse", json={"problem": each[name]}).json() == {"problems": [each]}
+            assert http.post("/v1/parse", json={"problem": each[name]}).json() == {"problems": [each], "notes": []}
 
 
 def test_the_lists_of_devices_and_solvers(http):

@@ -60,7 +60,7 @@ def test_a_read_only_token_gets_stored_answers_and_starts_nothing(locked, new):
     assert "read-only" in refusal(locked.post("/v1/find", json=body, headers=READER), 403)
     assert locked.post("/v1/find", json=body | {"mode": "fast"}, headers=READER).status_code == 200
     assert locked.post("/v1/find/batch", json={"problems": [new]}, headers=READER).json()["results"][0]["status"] == 403
-    assert locked.context.measurer.queued == locked.context.metrics.trials.total() == 0
+    assert len(locked.context.measurer.queue) == locked.context.measurer.outcomes.total() == 0
     assert locked.post("/v1/find", json=body, headers=WRITER).json()["source"] == "measured"
     assert locked.post("/v1/find", json=body, headers=READER).json()["source"] == "stored"
     refusal(locked.post("/v1/find", json=body), 401)  # though the answer is now in memory

@@ -156,6 +156,12 @@ def workload_coverage(service: Service, body: CoverageRequest) -> coverage.Cover
     return coverage.report(workload, label, body.library, findings, note if device.name in imported else None)
 
 
+@router.get("/network-configs")
+def network_configs(service: Service, device: MaybeWord = None) -> list[str]:
+    """Of every problem that has been measured on a device. A client that has them need not ask about any other."""
+    return service.network_configs(device)
+
+
 @router.get("/outdated")
 def outdated(service: Service, device: MaybeWord = None) -> coverage.OutdatedReport:
     """The problems that must be measured again after an upgrade. A plain find of each does that in a few trials."""

@@ -1,0 +1,86 @@
+"""Adding nodes to a graph that is already traced, each with the fake value that Inductor expects it to have."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node, map_arg
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from hipfind.client.chains import value
+
+_INHERITED = ("stack_trace", "nn_module_stack", "seq_nr", "partitioner_tag", "recompute", "ac_graph_id", "custom")
+
+
+class Builder:
+    """New nodes go before the anchor. They belong to the pass, forward or backward, and to the checkpoint of `like`."""
+
+    def __init__(self, anchor: Node, like: Node | None = None) -> None:
+        self._anchor, self._meta = anchor, (like or anchor).meta
+
+    def __call__(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+        with self._anchor.graph.inserting_before(self._anchor):
+            node = self._anchor.graph.call_function(target, args, kwargs)
+        node.meta.update({key: self._meta[key] for key in _INHERITED if key in self._meta})
+        evaluate(node)
+        return node
+
+    def item(self, node: Node, index: int) -> Node:
+        return self(operator.getitem, node, index)
+
+    def cast(self, node: Node, dtype: torch.dtype) -> Node:
+        return node if value(node).dtype == dtype else self(torch.ops.prims.convert_element_type.default, node, dtype)
+
+    def inline(self, function: Callable[..., Any], *nodes: Node | None, decompositions: Mapping[Any, Any]) -> Any:
+        """Adds the operators that `function` calls on these nodes' values, and returns its result as nodes."""
+        given = [node for node in nodes if node is not None]
+
+        def traced(*values: Any) -> Any:
+            remaining = iter(values)
+            return function(*(None if node is None else next(remaining) for node in nodes))
+
+        # Aliases, since the tracer tells its inputs apart by identity.
+        inputs = [each.detach() if isinstance(each, torch.Tensor) else each for each in map(value, given)]
+        graph = make_fx(traced, decompositions)(*inputs).graph
+        graph.eliminate_dead_code()
+        copies = dict(zip(graph.find_nodes(op="placeholder"), given, strict=True))
+        for node in graph.nodes:
+            if node.op == "call_function":
+                args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
+                copies[node] = self(node.target, *args, **kwargs)
+        return map_arg(graph.output_node().args[0], copies.__getitem__)
+
+
+def evaluate(node: Node) -> None:
+    args, kwargs = map_arg((node.args, node.kwargs), value)
+    node.meta["val"] = node.target(*args, **kwargs)
+    node.meta.pop("tensor_meta", None)
+    node.meta.pop("eager_input_vals", None)
+
+
+def decompose(
+    graph: Graph, decompositions: Mapping[Any, Any], targets: Mapping[Any, Any], before: dict[Node, Any]
+) -> None:
+    """Replaces the nodes with these targets by what Inductor would have been given. `before` follows the change."""
+    for node in list(graph.nodes):
+        if node.op != "call_function" or node.target not in targets:
+            continue
+        inputs = node.all_input_nodes
+
+        def call(*values: Any, node: Node = node, inputs: list[Node] = inputs) -> Any:
+            args, kwargs = map_arg((node.args, node.kwargs), dict(zip(inputs, values, strict=True)).__getitem__)
+            return node.target(*args, **kwargs)
+
+        new = Builder(node).inline(call, *inputs, decompositions=decompositions)
+        olds = [node] if isinstance(new, Node) else list(node.users)
+        for old in olds:
+            successor = new if old is node else new[old.args[1]]
+            if successor is not None:
+                old.replace_all_uses_with(successor)
+                before.setdefault(successor, before.get(old, value(old)))
+            graph.erase_node(old)
+        if node not in olds:
+            graph.erase_node(node)

@@ -1,0 +1,1 @@
+"""Eager mode: PyTorch's own operators, replaced below autograd and autocast."""

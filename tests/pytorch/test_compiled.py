@@ -1,0 +1,114 @@
+"""torch.compile(backend="hipfind")."""
+
+import copy
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from torch import nn  # noqa: E402
+
+import hipfind.torch  # noqa: E402
+from support.torch_models import Decoder, Residual, assert_same, image, ran, step  # noqa: E402
+
+pytestmark = pytest.mark.usefixtures("unmeasured")
+
+
+@pytest.fixture(autouse=True)
+def no_compiled_graphs():
+    torch._dynamo.reset()
+
+
+def compiled(model, **options):
+    return torch.compile(model, backend="hipfind", fullgraph=True, **options)
+
+
+def steps_of(operation):
+    problems = [each for each in ran() if each.operation == operation]
+    return {(each.direction, getattr(each, "residual", False), each.activation) for each in problems}
+
+
+@torch.no_grad()
+def test_inference_fuses_whole_layers_and_sees_new_weights():
+    model, x = Residual().eval(), image()
+    fast = compiled(model)
+    assert_same(fast(x), model(x))
+    assert steps_of("conv") == {("forward", False, "relu"), ("forward", True, "relu")}
+    assert all(problem.scale and problem.bias for problem in ran())
+
+    model.load_state_dict(Residual().state_dict())
+    assert_same(fast(x), model(x))
+
+
+def test_training_fuses_the_norms_and_updates_the_running_statistics():
+    model, x = nn.Sequential(Residual(), nn.GroupNorm(2, 8), nn.SiLU()), image()
+    assert_same(step(model, x, compiled), step(model, x))
+    assert steps_of("batchnorm") >= {
+        ("training", True, "relu"),
+        ("training", False, "relu"),
+        ("backward", False, "relu"),
+    }
+    assert steps_of("groupnorm") == {("forward", False, "silu"), ("backward", False, "silu")}
+    assert len(steps_of("conv")) == 3
+
+
+class Viewing(Decoder):
+    """Its outputs and its last steps all depend on the strides."""
+
+    def forward(self, x):
+        y = super().forward(x)
+        return y, y[:, 2:5], (y * 2).view(2, -1), (y + 1).as_strided((5, 7), (3, 11))
+
+
+@torch.no_grad()
+def test_the_graph_works_channels_last_and_its_caller_cannot_tell():
+    model, x = Viewing().bfloat16(), image().bfloat16()
+    with torch._inductor.config.patch(freezing=True):
+        assert_same(compiled(model)(x), model(x), 3e-2)
+    assert {problem.x.layout for problem in ran()} == {"NHWC"}
+    assert steps_of("groupnorm") == {("forward", False, "silu")}
+
+
+@torch.no_grad()
+def test_one_graph_serves_every_length():
+    model = nn.Sequential(nn.Conv1d(4, 8, 3), nn.LeakyReLU(0.3), nn.ConvTranspose1d(8, 4, 4, 2)).bfloat16()
+    fast = compiled(model, dynamic=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for length in (17, 30, 45):
+            x = image(2, 4, length).bfloat16()
+            assert_same(fast(x), model(x), 3e-2)
+    assert len(ran()) == 6
+
+
+def test_a_value_that_is_read_twice_is_not_fused_away():
+    class Shared(Decoder):
+        def forward(self, x):
+            y = self.first(x)
+            return y.relu() + self.second(y).sigmoid()
+
+    model, x = Shared(), image()
+    assert_same(step(model, x, compiled), step(model, x))
+    assert {activation for _, _, activation in steps_of("conv")} == {"none", "sigmoid"}
+
+
+def test_every_operation_gives_the_same_result_when_it_falls_back(monkeypatch):
+    model, x = nn.Sequential(Residual(), nn.GroupNorm(2, 8), nn.SiLU()), image()
+    monkeypatch.setattr("hipfind.torch.launching.TorchLauncher.launch", lambda *_: False)
+    assert_same(step(model, x, compiled), step(model, x))
+    with torch.no_grad():
+        assert_same(compiled(model.eval()[0])(x), model[0](x))
+    assert not ran()
+
+
+@torch.no_grad()
+def test_a_graph_is_measured_as_it_compiles_and_comes_from_inductors_cache_next_time(monkeypatch, tmp_path):
+    monkeypatch.delenv("HIPFIND_MODE")
+    model, x = nn.Sequential(nn.Conv2d(4, 8, 3), nn.ReLU()), image()
+    counters = torch._dynamo.utils.counters["inductor"]
+    assert_same(compiled(model)(x), model(x))
+    assert [row.reason for row in hipfind.torch.report().rows] == ["measured"]
+
+    torch._dynamo.reset()
+    hits = counters["fxgraph_cache_hit"]
+    assert_same(compiled(copy.deepcopy(model))(x), model(x))
+    assert counters["fxgraph_cache_hit"] == hits + 1

@@ -1,0 +1,50 @@
+"""PyTorch's own sample inputs for these operations (its OpInfo database), through eager mode."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from torch.utils._pytree import tree_leaves  # noqa: E402
+
+import hipfind.torch  # noqa: E402
+from support.torch_models import assert_same, ran  # noqa: E402
+
+LAYERS = [
+    *(f"{name}{axes}d" for name in ("conv", "conv_transpose", "max_pool", "avg_pool") for axes in (1, 2, 3)),
+    *("batch_norm", "group_norm", "instance_norm"),
+]
+NAMES = [*(f"nn.functional.{name}" for name in LAYERS), "native_batch_norm", "sum", "mean", "amax", "amin"]
+MOST_SAMPLES = 40
+"""The max poolings have over a thousand each."""
+
+
+@pytest.fixture(scope="module")
+def operations():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return {operation.name: operation for operation in reversed(op_db)}
+
+
+def results(operation, sample):
+    given = tree_leaves((sample.input, sample.args, sample.kwargs))
+    inputs = [each for each in given if isinstance(each, torch.Tensor) and each.requires_grad]
+    outputs = tree_leaves(operation(sample.input, *sample.args, **sample.kwargs))
+    y = outputs[0]
+    dy = torch.linspace(-1, 1, y.numel()).view(y.shape)
+    gradients = torch.autograd.grad(y, inputs, dy, allow_unused=True)
+    return outputs, [each.contiguous() for each in gradients if each is not None]
+
+
+@pytest.mark.usefixtures("unmeasured")
+@pytest.mark.parametrize("name", NAMES)
+def test_every_sample_matches_pytorch(name, operations, monkeypatch):
+    monkeypatch.setattr("hipfind.torch.eager.reductions.LEAST_ELEMENTS", 0)
+    operation = operations[name]
+    samples = list(operation.sample_inputs("cpu", torch.float32, requires_grad=True))
+    samples = samples[:: len(samples) // MOST_SAMPLES | 1]
+    expected = [results(operation, sample) for sample in samples]
+    with hipfind.torch.enable():
+        got = [results(operation, sample) for sample in samples]
+    for ours, theirs in zip(got, expected, strict=True):
+        assert_same(ours, theirs, 1e-3)
+    assert ran()

@@ -1,0 +1,69 @@
+"""Small models, and ways to compare what they compute."""
+
+import copy
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+import hipfind.torch
+from hipfind.solvers.parse import parse_problem
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(4, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8), nn.ReLU(inplace=True))
+        self.body = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8))
+        self.pool = nn.MaxPool2d(3, 2, 1)
+        for norm in (self.stem[1], self.body[1]):
+            for vector in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+                nn.init.uniform_(vector, 0.5, 1.5)
+
+    def forward(self, x):
+        x = self.stem(x)
+        y = self.body(x)
+        y += x
+        return self.pool(y.relu())
+
+
+class Decoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Conv2d(4, 8, 3, padding=1), nn.Conv2d(8, 8, 3, padding=1)
+        self.norm = nn.GroupNorm(2, 8)
+        for vector in self.norm.parameters():
+            nn.init.uniform_(vector, 0.5, 1.5)
+
+    def forward(self, x):
+        x = self.first(x)
+        return (x + self.second(nn.functional.silu(self.norm(x)))) / 1.0
+
+
+def image(*lengths):
+    return torch.randn(lengths or (2, 4, 6, 10))
+
+
+def step(model, x, run=None):
+    """The output, every gradient and the buffers after one pass of a copy of the model."""
+    model, x = copy.deepcopy(model), x.clone().requires_grad_()
+    y = (run(model) if run else model)(x)
+    y.backward(torch.linspace(-1, 1, y.numel()).view(y.shape).to(y.dtype))
+    return [y.detach(), x.grad, *(each.grad for each in model.parameters()), *model.buffers()]
+
+
+def assert_same(got, expected, tolerance=1e-4):
+    """Values, relative to each tensor's largest, and strides."""
+    for ours, theirs in zip(tree_leaves(got), tree_leaves(expected), strict=True):
+        largest = float(theirs.detach().abs().max()) if theirs.numel() else 0.0
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance * max(largest, 1), check_stride=True)
+
+
+def ran():
+    """The problems that hipfind's kernels have run."""
+    rows = hipfind.torch.report().rows
+    return [parse_problem(row.network_config) for row in rows if row.ran != "pytorch" and row.calls]
+
+
+def kinds():
+    return {(problem.operation, problem.direction) for problem in ran()}
