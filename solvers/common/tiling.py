@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from hipfind.kernels.chips import SIMDS_PER_CU, Feature
 from hipfind.kernels.device import Device, Matrix, Target
 from hipfind.kernels.dtypes import DType
 from hipfind.solvers import roofline
@@ -14,16 +15,58 @@ from hipfind.solvers.solver import Config, Space
 
 FRAGMENT = 16
 
-# Cycles, and bytes per cycle of one compute unit. They were fitted to trials on an H100, and only order candidates.
+# The model's own terms, in cycles or per cycle of one compute unit. They were fitted to trials on an H100, and only
+# order candidates. The rates that differ between architectures are in `Target.chip`.
 _STORE_BYTES_PER_CYCLE = 16
 _GATHERS_PER_CYCLE = 16
 _GROUP_SPEED_UP = 1.65
 _BARRIER_CYCLES = 20
 _START_CYCLES = 1430
+_LONE_WAVE_COST = 1.6
+"""Where data passes through registers, a SIMD with one wave idles at each barrier and each write to LDS. A guess."""
+_PLAIN_ORDER_COST = 1.02
+"""Of blocks in their plain order, on a GPU of several dies. Only a measurement can tell, so it just breaks the tie."""
 
 
-def on_cores(target: Target, dtype: DType) -> bool:
-    return dtype.size == 2 and target.matrix != Matrix.NONE
+def on_cores(target: Target, dtype: DType, tf32: bool = False) -> bool:
+    """Whether the matrix cores multiply this type, given whether the problem allows TF32."""
+    if dtype.size == 2:
+        return target.matrix != Matrix.NONE
+    return target.has(Feature.MATRIX_FP32) or (tf32 and target.has(Feature.MATRIX_TF32))
+
+
+def step_granules(target: Target) -> int:
+    """How many 16-byte pieces deep a fragment of the matrix cores is."""
+    return 4 if target.matrix == Matrix.MFMA else 2
+
+
+def pipeline_space(device: Device, deepest: int) -> Space:
+    """The buffers in LDS and, where there are several dies, whether each die takes one range of the tiles.
+
+    Without asynchronous copies one more stage waits in registers, so a single buffer works too.
+    """
+    stages = tuple(range(2, deepest + 1)) if device.target.has(Feature.ASYNC_COPY) else (1, 2)
+    return {"stages": stages, "by_die": (0, 1)} if device.dies > 1 else {"stages": stages}
+
+
+def usual_order(device: Device) -> Space:
+    """The part of `pipeline_space` with the order of blocks that is tried first."""
+    return {"by_die": (1,)} if device.dies > 1 else {}
+
+
+def pipeline_params(device: Device, config: Config) -> dict[str, int]:
+    return {"STAGES": config["stages"], "DIES": device.dies if config.get("by_die") else 1}
+
+
+def with_other_sides(ranked: list[Config], chosen: list[Config], resident: Callable[[Config], int]) -> list[Config]:
+    """Adds to a short list the other side of each trade that only a measurement on an AMD GPU can settle.
+
+    Those are one buffer or two, one block on a compute unit or more, and the order of the blocks.
+    """
+    for kind in (lambda config: config["stages"] > 1, lambda config: resident(config) > 1):
+        listed = {kind(config) for config in chosen}
+        chosen = chosen + [config for config in best_of_each(ranked, kind, 2) if kind(config) not in listed]
+    return chosen + [{**config, "by_die": 0} for config in chosen[:1] if config.get("by_die")]
 
 
 def line_tiles(lines: int, sizes: Iterable[int]) -> tuple[int, ...]:
@@ -49,6 +92,8 @@ class StageLoad:
     gathered_elements: int
     address_cycles: int = 0
     """For each wave, where the shape is not compiled in."""
+    first_conflicts: float = 1.0
+    """LDS cycles to read the first operand, over those with no bank conflict."""
 
 
 @dataclass(frozen=True)
@@ -62,10 +107,31 @@ class Tiling:
     waves: int
     waves_n: int
     layers: int = 1
+    tf32: bool = False
+    """Whether the problem allows TF32."""
+    second_line_major: bool = False
 
     @classmethod
-    def of(cls, target: Target, dtype: DType, config: Config, layers: int = 1) -> Tiling:
-        return cls(target, dtype, config["tile_m"], config["tile_n"], config["waves"], config["waves_n"], layers)
+    def of(cls, target: Target, dtype: DType, config: Config, layers: int = 1, **options: bool) -> Tiling:
+        sizes = (config["tile_m"], config["tile_n"], config["waves"], config["waves_n"])
+        return cls(target, dtype, *sizes, layers, **options)
+
+    @cached_property
+    def on_cores(self) -> bool:
+        return on_cores(self.target, self.dtype, self.tf32)
+
+    @property
+    def _in_tf32(self) -> bool:
+        return self.tf32 and self.target.has(Feature.MATRIX_TF32)
+
+    @property
+    def _macs_per_cycle(self) -> float:
+        chip = self.target.chip
+        if not self.on_cores:
+            return 0.86 * chip.vector_macs_per_cycle
+        if self.dtype.size == 4 and not self._in_tf32:
+            return chip.fp32_macs_per_cycle
+        return chip.half_macs_per_cycle * 2 / self.dtype.size * (_GROUP_SPEED_UP if self.grouped else 1)
 
     @property
     def waves_m(self) -> int:
@@ -85,20 +151,24 @@ class Tiling:
 
     @cached_property
     def grouped(self) -> bool:
-        return self.target.has_group_product and self.dtype.size == 2 and self.waves_m % 4 == 0
+        takes_type = self.dtype.size == 2 or (self._in_tf32 and not self.second_line_major)
+        return self.target.has_group_product and takes_type and self.waves_m % 4 == 0
 
     @property
     def build_params(self) -> dict[str, int]:
-        return {"TILE_M": self.tile_m, "TILE_N": self.tile_n, "WAVES_M": self.waves_m, "WAVES_N": self.waves_n}
+        sizes = {"TILE_M": self.tile_m, "TILE_N": self.tile_n, "WAVES_M": self.waves_m, "WAVES_N": self.waves_n}
+        return {**sizes, "TF32": self._in_tf32}
 
     @cached_property
     def registers(self) -> int:
         """Per thread, for the sums, the fragments of two steps and the addresses that any kernel needs."""
         sums = self.layers * self.wave_m * self.wave_n // self.target.wave_size
         rows, columns = self.wave_m // FRAGMENT, self.wave_n // FRAGMENT
-        if not on_cores(self.target, self.dtype):
+        if not self.on_cores:
             return sums + 256 // self.target.wave_size * rows + 16 * min(columns, 2) + 32
-        fragment = {Matrix.MFMA: 2, Matrix.WMMA_GFX11: 8}.get(self.target.matrix, 4)
+        if self.target.matrix == Matrix.MFMA:  # it reads a whole step ahead
+            return sums + 4 * (2 * rows + columns + 1) + 28
+        fragment = 8 if self.target.matrix == Matrix.WMMA_GFX11 else 4
         return sums + fragment * (2 * rows + (0 if self.grouped else min(columns, 4))) + 28
 
     def misfit(self, load_registers: int, lds_bytes: int) -> str | None:
@@ -107,7 +177,7 @@ class Tiling:
             return "a wave's share of the tile is not whole fragments"
         if lds_bytes > self.target.lds_bytes:
             return f"it needs {lds_bytes} bytes of LDS, and a block may have {self.target.lds_bytes}"
-        # MFMA's sums may lie in a second file of registers, which nothing else can use.
+        # HF_MATRIX_KERNEL leaves a thread 256 registers at most.
         limit = min(self.target.registers_per_thread, self.target.registers_per_cu // self.threads, 256)
         if self.registers + load_registers > limit:
             return f"it needs about {self.registers + load_registers} registers, and a thread may have {limit}"
@@ -124,28 +194,34 @@ class Tiling:
         by_lds = self.target.lds_bytes_per_cu // (lds_bytes + self.target.chip.lds_overhead_bytes)
         return max(1, min(self.target.registers_per_cu // registers, by_lds, 32 // self.waves))
 
-    def time_us(self, device: Device, blocks: int, resident: int, stages: float, ahead: int, load: StageLoad) -> float:
-        """For blocks that each work through `stages` stages, loading `ahead` of them early."""
-        size, chip = self.dtype.size, self.target.chip
-        if on_cores(self.target, self.dtype):
-            rate = roofline.matrix_macs_per_cu_cycle(device) * (_GROUP_SPEED_UP if self.grouped else 1)
-            second_readers = self.waves_m / 4 if self.grouped else self.waves_m
-        else:
-            rate, second_readers = 0.86 * chip.vector_macs_per_cycle, 2 * self.waves_m
+    def time_us(
+        self, device: Device, blocks: int, resident: int, stages: float, config: Config, load: StageLoad
+    ) -> float:
+        """For blocks that each work through `stages` stages, in the pipeline that the config describes."""
+        size, chip, ahead = self.dtype.size, self.target.chip, max(1, config["stages"] - 1)
+        second_readers = self.waves_m / 4 if self.grouped else self.waves_m * (1 if self.on_cores else 2)
         loaded = load.copied_bytes + load.gathered_elements * size
-        read = (self.tile_m * self.waves_n + self.tile_n * second_readers) * load.depth * size
-        busy = self.tile_m * self.tile_n * load.depth / rate + (read + loaded) / chip.lds_bytes_per_cycle
+        read = (self.tile_m * self.waves_n * load.first_conflicts + self.tile_n * second_readers) * load.depth * size
+        busy = (
+            self.tile_m * self.tile_n * load.depth / self._macs_per_cycle + (read + loaded) / chip.lds_bytes_per_cycle
+        )
         busy += load.gathered_elements / _GATHERS_PER_CYCLE + self.waves * load.address_cycles
         writing = self.layers * self.tile_m * self.tile_n * size / _STORE_BYTES_PER_CYCLE
         latency = (chip.latency_cycles + loaded / chip.load_bytes_per_cycle) / (1 if load.gathered_elements else ahead)
-        alone = _START_CYCLES + stages * max(busy + _BARRIER_CYCLES, latency) + 0.5 * writing
+        barriers = 2 if config["stages"] == 1 else 1
+        alone = _START_CYCLES + stages * max(busy + barriers * _BARRIER_CYCLES, latency) + 0.5 * writing
 
         def together(count: int) -> float:
             shared = count * (stages * busy + writing)
             return max(alone, shared) + min(alone, shared) / (6 * count) if count else 0
 
         rounds, rest = divmod(ceil_div(blocks, device.compute_units), resident)
-        return roofline.cycles_us(device, rounds * together(resident) + together(rest))
+        cycles = rounds * together(resident) + together(rest)
+        if Feature.ASYNC_COPY not in chip.features:
+            cycles += stages * barriers * _BARRIER_CYCLES
+            cycles *= _LONE_WAVE_COST if resident * self.waves < 2 * SIMDS_PER_CU else 1
+            cycles *= _PLAIN_ORDER_COST if config.get("by_die") == 0 else 1
+        return roofline.cycles_us(device, cycles)
 
 
 def overlapped_us(device: Device, busy_us: float, moved_bytes: float) -> float:

@@ -11,6 +11,12 @@ _FUSED = (
     ' "w": {"lengths": [6, 1, 3, 3], "dtype": "fp16"}, "pads": [1, 1], "groups": 6,'
     ' "bias": true, "residual": true, "activation": "leaky_relu"}',
 )
+_TF32 = tuple(
+    f'{{"operation": "conv", "direction": "{direction}", "x": {{"lengths": [2, 20, 7, 9], "dtype": "fp32",'
+    f' "layout": "{layout}"}}, "w": {{"lengths": [24, 20, 3, 3], "dtype": "fp32", "layout": "{layout}"}},'
+    ' "pads": [1, 1], "math": "tf32"}'
+    for direction, layout in (("forward", "NCHW"), ("backward_weights", "NHWC"))
+)
 
 EXAMPLES = (
     f"convfp16 -n 2 -c 40 -H 9 -W 11 -k 72 -y 3 -x 3 -p 1 -q 1 {_NHWC} -F 1",
@@ -21,4 +27,5 @@ EXAMPLES = (
     "conv -n 1 -c 16 -H 7 -W 10 -k 18 -y 3 -x 3 -p 1 -q 1 -F 2",
     *DIRECT_EXAMPLES,
     *_FUSED,
+    *_TF32,
 )

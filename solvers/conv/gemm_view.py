@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from itertools import chain
+from itertools import chain, pairwise
 from math import gcd, prod
 from typing import Literal, NamedTuple
 
+from hipfind.kernels.chips import Feature
+from hipfind.kernels.device import Target
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.tensor import Tensor
 from hipfind.solvers.conv.geometry import Geometry
@@ -116,6 +118,11 @@ def access_width(dtype: DType, digits: Sequence[tuple[int, int]], multiples: Seq
     return gcd(ACCESS_BYTES // dtype.size, extent, *(stride for _, stride in rest), *multiples)
 
 
+def is_buffered(target: Target, reach_bytes: int) -> bool:
+    """Whether tensors of that size are read through buffer descriptors, as in the platform's buffer.h."""
+    return target.has(Feature.BUFFER_LOAD) and index_type(reach_bytes) == DType.INT32
+
+
 @dataclass(frozen=True)
 class GemmView:
     geometry: Geometry
@@ -138,6 +145,10 @@ class GemmView:
     @property
     def depth_axis(self) -> Axis:
         return "pixel" if self.weight_gradient else "window"
+
+    @property
+    def b_role(self) -> Role:
+        return "result" if self.weight_gradient else "filter"
 
     @cached_property
     def dimensions(self) -> tuple[Dimension, ...]:
@@ -167,11 +178,15 @@ class GemmView:
         return self.geometry.groups * self.operands.channels * self.counts["window"]
 
     @cached_property
-    def index(self) -> DType:
+    def reach(self) -> int:
+        """No offset in any of the tensors is larger. One is computed before it is known to lie in the padding."""
         g = self.geometry
-        # An offset is computed before it is known to lie in the padding.
         overhang = sum(2 * pad * stride for pad, stride in zip(g.pads, g.x.strides[2:], strict=True))
-        return index_type(g.x.span + overhang, g.y.span, g.w.span, self.repacked_elements)
+        return max(g.x.span + overhang, g.y.span, g.w.span, self.repacked_elements)
+
+    @property
+    def index(self) -> DType:
+        return index_type(self.reach)
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:
@@ -197,6 +212,16 @@ class GemmView:
         taps = [(d.filter_length, s * (d.tap_step if role == "image" else 1)) for d, s in spatial]
         channels = (self.radix, strides.channel)
         return [channels, *taps] if self.channels_outer else [*taps, channels]
+
+    def depth_stride(self, role: Role) -> int:
+        """The distance in a tensor between any two neighbouring depths, or 0 if a kernel must work out each place."""
+        shifted = role == "image" and any(dim.checked or dim.origin for dim in self.dimensions)
+        padded = self.depth_axis == "window" and self.radix != self.operands.reduced
+        digits = [digit for digit in self._digits(role, self.depth_axis) if digit[0] > 1]
+        if self.dynamic or self.phases > 1 or shifted or padded or not digits:
+            return 0
+        even = all(stride == length * inner for (_, stride), (length, inner) in pairwise(digits))
+        return digits[-1][1] if even else 0
 
     def _contiguous(self, role: Role) -> Access:
         """The widest runs that are contiguous in the tensor. Of equal widths, those whose elements lie closest."""
@@ -235,7 +260,7 @@ class GemmView:
 
     @cached_property
     def b(self) -> Access:
-        return self._load("result" if self.weight_gradient else "filter")
+        return self._load(self.b_role)
 
     @cached_property
     def out(self) -> Access:

@@ -21,6 +21,8 @@ from hipfind.solvers.conv.problem import ConvProblem
 Indices = NDArray[np.int64]
 
 _FP32_ROUNDING = 2.0**-24
+_TF32_ERROR = 2.0**-8
+"""Cutting both factors to TF32 shrinks a product by up to 2^-9. A short sum can be off by somewhat more of its size."""
 _HALF_ROUNDING = {DType.FP16: 2.0**-11, DType.BF16: 2.0**-8}
 _FP16_SUBNORMALS = 2.0**-13
 """Some matrix cores read fp16 inputs below 2^-14 as zero."""
@@ -82,12 +84,14 @@ class ConvReference(Reference):
         """The error allowed where partial sums are about `size`.
 
         In any order of fp32 additions the roundings add up like a random walk, so they grow as the root of the number
-        of terms. That refuses TF32, which is off by 3e-4 of the size, and one missing term is far larger still. Matrix
-        cores cut their sums of 16-bit products towards zero, which adds an error that grows linearly. In fp32 there
-        is twice the room, which Winograd's transforms need.
+        of terms. That refuses TF32, which is off by 3e-4 of the size, unless the problem allows it. One missing term is
+        far larger still. Matrix cores cut their sums of 16-bit and TF32 products towards zero, which adds an error that
+        grows linearly. In exact fp32 there is twice the room, which Winograd's transforms need.
         """
         dtype = self._geometry.x.dtype
         roundings = 16 + 6 * sqrt(self._terms)
+        if self._problem.math == "tf32":
+            return size * (_TF32_ERROR + (roundings + self._terms / 2) * _FP32_ROUNDING)
         roundings += roundings if dtype == DType.FP32 else self._terms / 2
         return size * (roundings * _FP32_ROUNDING) + (_FP16_SUBNORMALS if dtype == DType.FP16 else 0.0)
 

@@ -6,6 +6,8 @@
 //
 // A block computes a TILE_M x TILE_N tile over its share of the depth. With more than one share (gridDim.y) it leaves
 // fp32 partial sums, which `sum_splits` adds in a fixed order.
+#include "tile/block_order.h"
+#include "tile/pipeline.h"
 #include "tile/write_sums.h"
 #include "igemm_loader.h"
 
@@ -13,12 +15,16 @@ constexpr AxisName first_axis = WEIGHT_GRADIENT ? Window : Pixel, depth_axis = W
 constexpr Role b_role = WEIGHT_GRADIENT ? Result : Filter, out_role = WEIGHT_GRADIENT ? Filter : Result;
 constexpr int threads = WAVES_M * WAVES_N * HF_WAVE, wave_m = TILE_M / WAVES_M, wave_n = TILE_N / WAVES_N;
 
-using TileB = LdsTile<T, TILE_N, TILE_K, B_LINE_MAJOR, B_LINE_MAJOR ? wave_n : TILE_K>;
-using Sums = Product<T, 1, wave_m / 16, wave_n / 16, A_LINE_MAJOR, TileB, WAVES_M>;
+// An operand that is contiguous along its lines stays so in LDS if the tile operation can read that, and else is turned.
+template <int Lines, bool AlongLines, int LineUnit, bool LineMajor = AlongLines && hf::matrix::reads_line_major<T>>
+using OperandTile = LdsTile<T, Lines, TILE_K, LineMajor, LineMajor ? LineUnit : TILE_K, AlongLines && !LineMajor>;
+
+using TileB = OperandTile<TILE_N, B_ALONG_LINES, wave_n>;
+using Sums = Product<T, 1, wave_m / 16, wave_n / 16, OperandTile<TILE_M, A_ALONG_LINES, 64>::line_major, TileB, WAVES_M, TF32>;
 // Queuing a whole stage delays the next loads, which only a third buffer makes up for.
-constexpr bool queued = Sums::grouped && STAGES > 2;
-constexpr int woven = queued ? Sums::rows : 1;
-using TileA = LdsTile<T, TILE_M, TILE_K, A_LINE_MAJOR, !A_LINE_MAJOR ? TILE_K : queued ? 64 : wave_m>;
+constexpr bool queued = Sums::queues && STAGES > 2;
+constexpr int woven = queued ? Sums::rows : 1, steps = TILE_K / Sums::Op::depth;
+using TileA = OperandTile<TILE_M, A_ALONG_LINES, queued ? 64 : wave_m>;
 
 #if DYNAMIC
 #define SHAPE_ARGUMENTS , Sizes sizes, Strides strides
@@ -54,16 +60,23 @@ HF_DEVICE int partial_index(int first, int second) {
     return OUT_ALONG_FIRST ? second * TILE_M + first : first * TILE_N + second;
 }
 
-HF_KERNEL_FITTING(igemm, threads, RESIDENT, const T* __restrict__ a, const T* __restrict__ b, void* __restrict__ out
-                  SHAPE_ARGUMENTS EPILOGUE_PARAMETERS) {
+HF_MATRIX_KERNEL(igemm, threads, RESIDENT, const T* __restrict__ a, const T* __restrict__ b, void* __restrict__ out
+                 SHAPE_ARGUMENTS EPILOGUE_PARAMETERS) {
     Shape shape = GIVEN_SHAPE;
-    const Block block(shape, blockIdx.x);
-    Loader<Image, first_axis, depth_axis, TileA, threads, A_WIDTH, A_GATHERED, woven> load_a(
+    const unsigned splits = SPLIT ? gridDim.y : 1;
+    unsigned tile = blockIdx.x, split = SPLIT ? blockIdx.y : 0;
+    if constexpr (DIES > 1) {
+        const unsigned number = tile_of_block<DIES>(tile + split * gridDim.x, splits * gridDim.x);
+        split = SPLIT ? number / gridDim.x : 0;
+        tile = number - split * gridDim.x;
+    }
+    const Block block(shape, tile);
+    Loader<Image, first_axis, depth_axis, TileA, threads, A_WIDTH, A_GATHERED, A_DEPTH_STRIDE, woven> load_a(
         shape, a, block.group, block.first);
-    Loader<b_role, Channel, depth_axis, TileB, threads, B_WIDTH, B_GATHERED> load_b(shape, b, block.group, block.second);
+    Loader<b_role, Channel, depth_axis, TileB, threads, B_WIDTH, B_GATHERED, B_DEPTH_STRIDE> load_b(
+        shape, b, block.group, block.second);
 
     const unsigned stages = hf::ceil_div(shape.count<depth_axis>(), TILE_K);
-    const unsigned splits = SPLIT ? gridDim.y : 1, split = SPLIT ? blockIdx.y : 0;
     const int first_stage = split * (stages / splits) + hf::min(split, stages % splits);
     const int own_stages = stages / splits + (split < stages % splits);
 
@@ -79,7 +92,7 @@ HF_KERNEL_FITTING(igemm, threads, RESIDENT, const T* __restrict__ a, const T* __
     if (split == 0) writer.prefetch(epilogue);
 
     Sums product;
-    run_pipeline<STAGES, TILE_K / Sums::Op::depth, queued>(
+    run_pipeline<STAGES, steps, queued>(
         product, own_stages,
         [&](int stage, int buffer) {
             load_a.start(shape, tile_a(buffer), (first_stage + stage) * TILE_K);
@@ -90,19 +103,20 @@ HF_KERNEL_FITTING(igemm, threads, RESIDENT, const T* __restrict__ a, const T* __
             load_b.finish(tile_b(buffer));
         },
         [&](int buffer, int step) {
-            const int depth = step * Sums::Op::depth;
+            constexpr int depth = Sums::Op::depth;
             if constexpr (queued) {
                 const int group_m = own_m / (4 * wave_m) * (4 * wave_m);
-                product.queue_step<TileA>(tile_a(buffer), group_m, tile_b(buffer), own_n, depth);
+                product.queue_step<TileA>(tile_a(buffer), group_m, tile_b(buffer), own_n, step * depth);
             } else {
-                const T* own = tile_a(buffer) + TileA::index(0, 0, own_m, 0);
-                const auto at = [&](int row, int i, int k) { return own + TileA::index(i, k, row * 16, depth); };
-                product.step(0, at, tile_b(buffer), own_n, depth);
+                const auto at = [&](int i, int row, int line, int k) {
+                    return TileA::in_fragment(tile_a(buffer), own_m, row, i * depth, line, k);
+                };
+                product.step<steps>(step, [](int) { return 0; }, at, tile_b(buffer), own_n);
             }
         });
 
     if (SPLIT && (!DYNAMIC || splits > 1)) {
-        float* partials = static_cast<float*>(out) + (hf::i64(blockIdx.x) * splits + split) * (TILE_M * TILE_N);
+        float* partials = static_cast<float*>(out) + (hf::i64(tile) * splits + split) * (TILE_M * TILE_N);
         constexpr int run = OUT_ALONG_FIRST ? 1 : Sums::Op::run;
         HF_UNROLL for (int row = 0; row < Sums::rows; ++row)
             HF_UNROLL for (int r = 0; r < Sums::columns * Sums::results; r += run) {

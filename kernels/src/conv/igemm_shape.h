@@ -80,8 +80,12 @@ struct Shape : Sizes {
         return Of == Image ? strides.image : Of == Filter ? strides.filter : strides.result;
     }
 
+    template <AxisName Name>
+    HF_DEVICE int fastest_radix() const { return (Name == Pixel ? pixels : window).radix[2]; }
+
+    // The place of `index + more`, where adding `more` must change only the fastest digit.
     template <Role Of, AxisName Name>
-    HF_DEVICE Place place(int index) const {
+    HF_DEVICE Place place(int index, int more = 0) const {
         const TensorStrides& stride = of<Of>();
         if constexpr (Name == Channel) return {index * (Of == Filter ? stride.outer : stride.channel), channels - index, {}};
         const Axis& axis = Name == Pixel ? pixels : window;
@@ -94,6 +98,7 @@ struct Shape : Sizes {
             index = rest;
         }
         digits[0] = index;
+        digits[3] += more;
 
         constexpr int spatial = Name == Pixel || CHANNELS_OUTER;
         Place place{digits[spatial ? 0 : 3] * (Name == Pixel ? stride.outer : stride.channel), axis.fastest - digits[3], {}};

@@ -3,12 +3,14 @@
 // A block takes TILE_M consecutive pixels, counted along rows of a strip, then down the strip, then over slices
 // (image, depth, strip). The input that they need is one range of *positions*, counted the same way over strips with
 // their halo, so a tap is a constant shift. LDS holds that range in planes of 16-byte granules: one plane for each
-// 8 channels and, with a stride, for each residue of the row and the column. Whatever the tensor's layout, the
-// channels end up innermost. A stage is GRANULES granules of channels at one tap in depth.
+// granule of channels and, with a stride, for each residue of the row and the column. Whatever the tensor's layout,
+// the channels end up innermost. A stage is GRANULES granules of channels at one tap in depth.
 //
 // Small groups are merged into one with a block-diagonal filter. With few channels, a granule holds FOLD neighbouring
 // columns. Backward data with a stride keeps one layer of sums for each phase (result coordinate mod stride).
 // solvers/conv/patch/layout.py works out the tables.
+#include "tile/block_order.h"
+#include "tile/pipeline.h"
 #include "tile/write_sums.h"
 
 // The image is read at pixel * step + origin + offset. Offsets are a shift in steps plus a residue.
@@ -21,12 +23,13 @@ constexpr Strides image_strides{IMAGE_STRIDES}, filter_strides{FILTER_STRIDES}, 
 constexpr Channels merged{MERGED_CHANNELS}, original{CHANNELS};
 
 constexpr int threads = WAVES_M * WAVES_N * HF_WAVE, wave_m = TILE_M / WAVES_M, wave_n = TILE_N / WAVES_N;
-constexpr int granule_channels = 8 / FOLD, stage_channels = GRANULES * granule_channels;
+constexpr int granule_size = 16 / sizeof(T), step_granules = hf::matrix::depth_bytes / 16;
+constexpr int granule_channels = granule_size / FOLD, stage_channels = GRANULES * granule_channels;
 constexpr int chunks = (merged.reduced + stage_channels - 1) / stage_channels, stages = deep.residues * chunks;
 constexpr int tiles_n = (merged.written + TILE_N - 1) / TILE_N;
 
-using Weights = LdsTile<T, TILE_N, STEPS * 16, false, 16>;
-using Sums = Product<T, down.phases * across.phases, wave_m / 16, wave_n / 16, false, Weights, WAVES_M>;
+using Weights = LdsTile<T, TILE_N, STEPS * step_granules * granule_size, false, step_granules * granule_size>;
+using Sums = Product<T, down.phases * across.phases, wave_m / 16, wave_n / 16, false, Weights, WAVES_M, TF32, true>;
 
 // A pixel or a position, by slice and by its row and column in the strip.
 struct Point {
@@ -50,10 +53,10 @@ struct PatchLoader {
     static constexpr int sharing = Gathered ? 1 : GRANULES, own_granules = GRANULES / sharing;
     static constexpr int items = down.residues * SPAN * across.residues * sharing, slots = (items + threads - 1) / threads;
 
-    const T* image;
+    hf::Readable<T, BUFFERED> image;
     INDEX offsets[slots];
     unsigned exists[slots];  // bit j: folded column j is inside the image; bit FOLD + z: so is tap z in depth
-    hf::Either<Gathered, hf::Gather<T, 8>, hf::Copy<T, 8>> copies[slots][own_granules];
+    hf::Either<Gathered, hf::Gather<T, granule_size>, hf::Copy<T, granule_size>> copies[slots][own_granules];
 
     struct Item {
         unsigned granule, column_residue, position, row_residue;
@@ -68,13 +71,13 @@ struct PatchLoader {
 
         HF_DEVICE T* in(T* patch, int more_granules) const {
             const unsigned plane = (granule + more_granules) * GRANULE_PITCH + column_residue * COLUMN_RESIDUE_PITCH;
-            return patch + 8 * (plane + row_residue * ROW_RESIDUE_PITCH + position);
+            return patch + granule_size * (plane + row_residue * ROW_RESIDUE_PITCH + position);
         }
     };
 
     static HF_DEVICE bool has(int slot) { return (slot + 1) * threads <= items || slot * threads + threadIdx.x < items; }
 
-    HF_DEVICE PatchLoader(const T* group, int first_position, int last_position) : image(group) {
+    HF_DEVICE PatchLoader(const T* group, int first_position, int last_position) : image(hf::readable<BUFFERED>(group)) {
         HF_UNROLL for (int slot = 0; slot < slots; ++slot) {
             const Item item(slot);
             const int position = first_position + item.position;
@@ -83,7 +86,7 @@ struct PatchLoader {
             const int h = at.row * down.step + down.origin + item.row_residue * down.residue_step;
             const int w = at.whole_column() * across.step + across.origin + item.column_residue * across.residue_step;
             offsets[slot] = at.image() * image_strides.outer + d * image_strides.depth + h * image_strides.height +
-                            w * image_strides.width + INDEX(item.granule * 8);
+                            w * image_strides.width + INDEX(item.granule * granule_size);
             unsigned bits = 0;
             HF_UNROLL for (int j = 0; j < FOLD; ++j) bits |= unsigned(unsigned(w + j * FOLD_STEP) < across.image_length) << j;
             HF_UNROLL for (int z = 0; z < deep.residues; ++z)
@@ -101,48 +104,70 @@ struct PatchLoader {
         };
         HF_UNROLL for (int slot = 0; slot < slots; ++slot) {
             const unsigned columns = exists[slot] >> (FOLD + z) & 1 ? exists[slot] : 0;
-            const T* from = image + (offsets[slot] + shared);
+            const auto from = image + (offsets[slot] + shared);
             if constexpr (Gathered) {
-                HF_UNROLL for (int e = 0; e < 8 * GRANULES; ++e) {
-                    const int j = e % 8 / granule_channels, channel = e / 8 * granule_channels + e % granule_channels;
-                    const T* at = from + (channel * image_strides.channel + j * FOLD_STEP * image_strides.width);
-                    copies[slot][e / 8].start(e % 8, at, (columns >> j & 1) && has_channel(channel));
+                HF_UNROLL for (int e = 0; e < granule_size * GRANULES; ++e) {
+                    const int g = e / granule_size, j = e % granule_size / granule_channels;
+                    const int channel = g * granule_channels + e % granule_channels;
+                    copies[slot][g].start(e % granule_size, from + j * FOLD_STEP * image_strides.width,
+                                          channel * image_strides.channel, (columns >> j & 1) && has_channel(channel));
                 }
-            } else if (has(slot)) {
+            } else if (BUFFERED || has(slot)) {
                 const Item item(slot);
-                copies[slot][0].start(item.in(patch, 0), from, (columns & 1) && has_channel(item.granule * 8));
+                copies[slot][0].start(item.in(patch, 0), from, (columns & 1) && has_channel(item.granule * granule_size));
             }
         }
     }
 
     HF_DEVICE void finish(T* patch) const {
         HF_UNROLL for (int slot = 0; slot < slots; ++slot)
-            HF_UNROLL for (int g = 0; g < own_granules; ++g)
+            HF_UNROLL for (int g = 0; g < own_granules; ++g) {
+                if (BUFFERED && (slot + 1) * threads > items) copies[slot][g].arrive();
                 if (has(slot)) copies[slot][g].finish(Item(slot).in(patch, g));
+            }
     }
 };
 
 // `pack_weights` has laid each stage's tile out as LDS wants it.
 struct WeightLoader {
-    static constexpr int slots = (Weights::elements / 8 + threads - 1) / threads;
-    hf::Copy<T, 8> copies[slots];
+    static constexpr int slots = (Weights::elements / granule_size + threads - 1) / threads;
+    hf::Copy<T, granule_size> copies[slots];
 
-    static HF_DEVICE int own(int slot) { return 8 * (slot * threads + threadIdx.x % threads); }
+    static HF_DEVICE int own(int slot) { return granule_size * (slot * threads + threadIdx.x % threads); }
+    static HF_DEVICE bool has(int slot) { return own(slot) < Weights::elements; }
 
-    HF_DEVICE void start(T* tile, const T* from) {
+    HF_DEVICE void start(T* tile, hf::Readable<T, BUFFERED> from) {
         HF_UNROLL for (int slot = 0; slot < slots; ++slot)
-            if (own(slot) < Weights::elements) copies[slot].start(tile + own(slot), from + own(slot), true);
+            if (BUFFERED || has(slot)) copies[slot].start(tile + own(slot), from + own(slot), !BUFFERED || has(slot));
     }
 
     HF_DEVICE void finish(T* tile) const {
-        HF_UNROLL for (int slot = 0; slot < slots; ++slot)
-            if (own(slot) < Weights::elements) copies[slot].finish(tile + own(slot));
+        HF_UNROLL for (int slot = 0; slot < slots; ++slot) {
+            if (BUFFERED && (slot + 1) * threads * granule_size > Weights::elements) copies[slot].arrive();
+            if (has(slot)) copies[slot].finish(tile + own(slot));
+        }
     }
 };
 
-HF_KERNEL_FITTING(patch, threads, RESIDENT, const T* __restrict__ image, const T* __restrict__ packed, T* __restrict__ result
-                  EPILOGUE_PARAMETERS) {
-    const int column_tile = blockIdx.x % (GROUPS * tiles_n), first_pixel = blockIdx.x / (GROUPS * tiles_n) * TILE_M;
+// Where one of a step's granules of depth lies in the patch: its plane, and the shift of its tap.
+HF_DEVICE int shift_of(int step, int granule) {
+    constexpr int shifts[] = {SHIFTS};
+    return shifts[step * step_granules + granule];
+}
+
+// The same, less that of the step's first granule, for a `granule` that differs between lanes. Most steps have the
+// same distances, and so share this value.
+HF_DEVICE int further_shift(int step, unsigned granule) {
+    const int gap = shift_of(step, 1) - shift_of(step, 0);
+    int shift = granule * gap;
+    HF_UNROLL for (int g = 2; g < step_granules; ++g) shift += granule >= g ? shift_of(step, g) - shift_of(step, g - 1) - gap : 0;
+    return shift;
+}
+
+HF_MATRIX_KERNEL(patch, threads, RESIDENT, const T* __restrict__ image, const T* __restrict__ packed, T* __restrict__ result
+                 EPILOGUE_PARAMETERS) {
+    const unsigned tile = tile_of_block<DIES>(blockIdx.x, gridDim.x);
+    const int column_tile = tile % (GROUPS * tiles_n), first_pixel = tile / (GROUPS * tiles_n) * TILE_M;
     const int group = column_tile / tiles_n, first_position = position_of(first_pixel);
     const int own_m = hf::wave() % WAVES_M * wave_m, own_n = hf::wave() / WAVES_M % WAVES_N * wave_n;
     PatchLoader<GATHERED> load_patch(image + group * image_strides.group, first_position, position_of(first_pixel + TILE_M - 1) + REACH);
@@ -150,7 +175,7 @@ HF_KERNEL_FITTING(patch, threads, RESIDENT, const T* __restrict__ image, const T
 
     int own_positions[Sums::rows];
     HF_UNROLL for (int row = 0; row < Sums::rows; ++row)
-        own_positions[row] = position_of(first_pixel + own_m + row * 16 + hf::matrix::own_line()) - first_position;
+        own_positions[row] = position_of(first_pixel + own_m + row * 16 + Sums::Op::own_line()) - first_position;
 
     const auto weights = [](int buffer) { return hf::lds<T>() + buffer * BUFFER_ELEMENTS; };
     const auto planes = [&](int buffer) { return weights(buffer) + Weights::elements; };
@@ -178,20 +203,23 @@ HF_KERNEL_FITTING(patch, threads, RESIDENT, const T* __restrict__ image, const T
         product, stages,
         [&](int stage, int buffer) {
             load_patch.start(planes(buffer), stage);
-            load_weights.start(weights(buffer), packed + INDEX(column_tile * stages + stage) * Weights::elements);
+            load_weights.start(weights(buffer),
+                               hf::readable<BUFFERED>(packed) + INDEX(column_tile * stages + stage) * Weights::elements);
         },
         [&](int buffer) {
             load_patch.finish(planes(buffer));
             load_weights.finish(weights(buffer));
         },
         [&](int buffer, int step) {
-            // A step is two granules deep, each a plane and a shift.
-            constexpr int shifts[] = {SHIFTS}, layers[] = {LAYERS};
-            const int low = shifts[2 * step], gap = shifts[2 * step + 1] - low;
-            const auto at = [&](int row, int, unsigned k) {
-                return planes(buffer) + int(8 * (own_positions[row] + k / 8 * gap) + k % 8) + 8 * low;
+            const auto layer = [](int i) {
+                constexpr int layers[] = {LAYERS};
+                return layers[i];
             };
-            product.step(layers[step], at, weights(buffer), own_n, step * 16);
+            const auto at = [&](int i, int row, int, unsigned k) {
+                return planes(buffer) + int(granule_size * (own_positions[row] + further_shift(i, k / granule_size)) + k % granule_size) +
+                       granule_size * shift_of(i, 0);
+            };
+            product.step<STEPS>(step, layer, at, weights(buffer), own_n);
         });
 
     HF_UNROLL for (int phase = 0; phase < down.phases; ++phase)
@@ -203,20 +231,21 @@ HF_KERNEL_FITTING(patch, threads, RESIDENT, const T* __restrict__ image, const T
 __device__ const short granule_taps[] = {GRANULE_TAPS};
 
 HF_KERNEL(pack_weights, 256, const T* __restrict__ filter, T* __restrict__ packed) {
-    const unsigned index = blockIdx.x * 256 + threadIdx.x, granule = index % (2 * STEPS), line = index / (2 * STEPS) % TILE_N;
-    const unsigned tile = index / (2 * STEPS * TILE_N), stage = tile % stages, column_tile = tile / stages;
+    constexpr int granules = STEPS * step_granules;
+    const unsigned index = blockIdx.x * 256 + threadIdx.x, granule = index % granules, line = index / granules % TILE_N;
+    const unsigned tile = index / (granules * TILE_N), stage = tile % stages, column_tile = tile / stages;
     if (column_tile >= GROUPS * tiles_n) return;
     const int written = column_tile % tiles_n * TILE_N + line, member = written / original.written;
     const int y = granule_taps[3 * granule], first_x = granule_taps[3 * granule + 1];
     const int first_channel = stage % chunks * stage_channels + granule_taps[3 * granule + 2] * granule_channels;
     const T* from = filter + ((column_tile / tiles_n * (merged.written / original.written) + member) * filter_strides.group +
                               written % original.written * filter_strides.outer + stage / chunks * filter_strides.depth);
-    hf::Vec<T, 8> values;
-    HF_UNROLL for (int e = 0; e < 8; ++e) {
+    hf::Vec<T, granule_size> values;
+    HF_UNROLL for (int e = 0; e < granule_size; ++e) {
         const int x = first_x + e / granule_channels * FOLD_DIRECTION;
         const int channel = first_channel + e % granule_channels - member * original.reduced;
         const bool wanted = y >= 0 && written < merged.written && unsigned(x) < FILTER_WIDTH && unsigned(channel) < original.reduced;
         values[e] = hf::load_if<1>(wanted, from + (channel * filter_strides.channel + y * filter_strides.height + x * filter_strides.width))[0];
     }
-    hf::store(packed + INDEX(tile) * Weights::elements + Weights::index(line, 8 * granule), values);
+    hf::store(packed + INDEX(tile) * Weights::elements + Weights::index(line, granule_size * granule), values);
 }

@@ -3,6 +3,9 @@
 // A thread calls `start` on each copy, `commit_copies` to close a batch, and `finish` on each copy as late as it can.
 // The data is in LDS after `finish` and a `wait_copies` that covers its batch; other threads see it after a barrier.
 // Where the hardware has no such copy, the data waits in registers between `start` and `finish`.
+// A source is a pointer, or what `readable` gives.
+#include "buffer.h"
+
 namespace hf {
 
 #if HF_HAS_ASYNC_COPY && HF_NVIDIA
@@ -72,19 +75,47 @@ HF_DEVICE void commit_copies() {}
 template <int Pending> HF_DEVICE void wait_copies() {}
 #endif
 
+// Makes a load be waited for here by all lanes. AMD's compiler would else move it down into a branch that stores it.
+template <class Part>
+HF_DEVICE void await(const Part& loaded) {
+#if HF_AMD
+    asm volatile("" :: "v"(loaded));
+#endif
+}
+
+// The low halves of two words as one word, or their high halves.
+HF_DEVICE u32 pair_halves(u32 first, u32 second, bool high) {
+#if HF_AMD
+    return __builtin_amdgcn_perm(second, first, high ? 0x07060302 : 0x05040100);
+#else
+    return high ? first >> 16 | (second & 0xffff0000) : (first & 0xffff) | second << 16;
+#endif
+}
+
 // One copy of `Count` elements, 16 bytes at most. One that is not `wanted` reads nothing and writes zeros.
 template <class Elem, int Count>
 struct Copy {
     static constexpr bool async = has_async_copy && sizeof(Elem) * Count >= 4;
-    Vec<Elem, Count> held;
+    using Part = Word<sizeof(Elem) * Count>;
+    Part held;
 
-    HF_DEVICE void start(Elem* to, const Elem* from, bool wanted) {
+    template <class Source>
+    HF_DEVICE void start(Elem* to, Source from, bool wanted) {
         if constexpr (async) copy_async<sizeof(Elem) * Count>(to, from, wanted);
-        else held = load_if<Count>(wanted, from);
+        else held = read_if<Part>(wanted, from);
     }
 
+    // For a copy that all lanes start and only some finish: all call this first.
+    HF_DEVICE void arrive() const { await(held); }
+
     HF_DEVICE void finish(Elem* to) const {
-        if constexpr (!async) store(to, held);
+        if constexpr (!async) write_word(reinterpret_cast<Part*>(to), held);
+    }
+
+    // In place of `finish`, where 16-bit data waits in registers: one element of this copy and of another, as a word.
+    HF_DEVICE u32 paired_with(const Copy& other, int element) const {
+        using Words = Vec<u32, Count / 2>;
+        return pair_halves(bit_cast<Words>(held)[element / 2], bit_cast<Words>(other.held)[element / 2], element % 2);
     }
 };
 
@@ -93,9 +124,19 @@ template <class Elem, int Count>
 struct Gather {
     u32 held[Count];
 
-    HF_DEVICE void start(int element, const Elem* from, bool wanted) {
-        held[element] = 0;
-        if (wanted) held[element] = *reinterpret_cast<const Word<sizeof(Elem)>*>(from);
+    // The element is at `from + shared`, as for `read_if`.
+    template <class Source, class Offset>
+    HF_DEVICE void start(int element, Source from, Offset shared, bool wanted) {
+        if constexpr (same<Source, const Elem*>) {
+            held[element] = 0;
+            if (wanted) held[element] = *reinterpret_cast<const Word<sizeof(Elem)>*>(from + shared);
+        } else {
+            held[element] = read_if<Word<sizeof(Elem)>>(wanted, from, shared);
+        }
+    }
+
+    HF_DEVICE void arrive() const {
+        HF_UNROLL for (int i = 0; i < Count; ++i) await(held[i]);
     }
 
     HF_DEVICE void finish(Elem* to) const {
@@ -109,6 +150,8 @@ struct Gather {
             store(reinterpret_cast<u32*>(to), pairs);
         }
     }
+
+    HF_DEVICE u32 paired_with(const Gather& other, int element) const { return held[element] + (other.held[element] << 16); }
 };
 
 // Orders the LDS accesses of one wave's lanes, as __syncthreads does those of a block.

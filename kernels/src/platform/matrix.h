@@ -9,26 +9,40 @@
 //     multiply(sums, a, b)     on float sums[results], this lane's share of the tile
 //     first(r), second(r)      where this lane's result r lies; each `run` results are neighbours along `second`
 //
-// All of a wave's lanes take part. It runs on the matrix cores for 16-bit types, and else as fp32 multiply-adds.
+// All of a wave's lanes take part. It runs on the matrix cores where they take the type, and else as fp32
+// multiply-adds. On the matrix cores, a 16-bit operand can be line-major only with HF_HAS_TRANSPOSING_READ.
 #include "async_copy.h"
+
+// HF_KERNEL_FITTING for a kernel that uses the tile operation. Where a wave could have 512 registers, it gets 256.
+// Otherwise AMD's compiler keeps the sums in the upper half, and moves them in and out on every pass of a loop.
+#if HF_AMD && HF_MATRIX_MFMA && !defined(__gfx908__)
+#define HF_MATRIX_KERNEL(name, ...) HF_KERNEL_FITTING(__attribute__((amdgpu_waves_per_eu(2))) name, __VA_ARGS__)
+#else
+#define HF_MATRIX_KERNEL HF_KERNEL_FITTING
+#endif
 
 namespace hf::matrix {
 
 enum Side { First, Second };
 
+// In place of an element type: floats of which the product may ignore the last 13 bits.
+struct tf32 { u32 bits; };
+
+// A lane's share of a fragment, and how deep a fragment is. MFMA's are two instructions deep, so that a lane reads 16
+// bytes: a narrower read would use half of the banks.
 #if HF_MATRIX_MFMA
-constexpr int held = 4, run = 4;
+constexpr int held_words = 4, depth_bytes = 64, run = 4;
 #elif HF_MATRIX_WMMA_GFX11
-constexpr int held = 16, run = 1;
+constexpr int held_words = 8, depth_bytes = 32, run = 1;
 #elif HF_MATRIX_WMMA_GFX12
-constexpr int held = 8, run = 8;
+constexpr int held_words = 4, depth_bytes = 32, run = 8;
 #else
-constexpr int held = 8, run = 2;
+constexpr int held_words = 4, depth_bytes = 32, run = 2;
 #endif
 constexpr int results = 256 / HF_WAVE;
 
-// A lane's `held` elements of a 16 x 16 operand.
-using Registers = Vec<u32, held / 2>;
+// Words, since AMD's compiler reads part of a vector of 16-bit structs twice.
+using Registers = Vec<u32, held_words>;
 
 }  // namespace hf::matrix
 
@@ -51,50 +65,80 @@ HF_DEVICE void pin(float& sum) {
 #endif
 }
 
-// Ends one of an unrolled run of steps. AMD's compiler would else load all their fragments first, and spill.
-HF_DEVICE void end_step() {
+// Keeps AMD's compiler from moving any instruction across this point. Left alone, it loads the fragments of all
+// unrolled steps first, and spills, or puts a load just before its use.
+HF_DEVICE void keep_order() {
 #if HF_AMD
     __builtin_amdgcn_sched_barrier(0);
 #endif
 }
 
-// The one line of a depth-major first operand whose address this lane asks for, on the matrix cores.
-HF_DEVICE int own_line() { return lane() % 16; }
-
-template <class Half, bool FirstLineMajor, bool SecondLineMajor>
+// `Alternating` suits a first operand whose lines lie 16 bytes apart, and whose 16-byte pieces of depth lie an even
+// number of lines apart. MFMA's lanes then take the lines in an order that meets no bank twice.
+template <class Kind, bool FirstLineMajor, bool SecondLineMajor, bool Alternating>
 struct CoreOp {
-    static constexpr int depth = 16, run = matrix::run;
+    static constexpr int depth = depth_bytes / sizeof(Kind), piece = 16 / sizeof(Kind), run = matrix::run;
+    // Whether a step's fragments are read during the step before. It pays where few waves share a SIMD.
+    static constexpr bool reads_ahead = depth_bytes == 64;
     template <Side> using Fragment = Registers;
+    template <Side Which> static constexpr bool line_major = Which == First ? FirstLineMajor : SecondLineMajor;
+
+    template <class Elem>
+    static HF_DEVICE u32 word_at(const Elem* at) { return *reinterpret_cast<const u32*>(at); }
 
 #if HF_MATRIX_MMA
+    // The one line of a depth-major first operand whose address this lane asks for.
+    static HF_DEVICE int own_line() { return lane() % 16; }
     static HF_DEVICE int first(int r) { return lane() / 4 + r / 2 % 2 * 8; }
     static HF_DEVICE int second(int r) { return lane() % 4 * 2 + r % 2 + r / 4 * 8; }
 
-    // Four 8 x 8 quarters, each addressed by eight lanes, in the order in which the instruction takes its registers.
+    // Four quarters of 8 lines by 16 bytes, in the order in which the instruction takes its registers.
     template <Side Which, class At>
     static HF_DEVICE Registers load(At at) {
-        const int row = lane() % 8, low = lane() / 8 % 2 * 8, high = lane() / 16 * 8;
-        const int line = Which == First ? low : high, deep = Which == First ? high : low;
-        if constexpr (Which == First ? FirstLineMajor : SecondLineMajor) return load_quarters<true>(at(line, deep + row));
-        else return load_quarters<false>(at(line + row, deep));
+        if constexpr (line_major<Which> && sizeof(Kind) == 4) {
+            // Any order of the depths gives the same sum, and if both operands can follow it, one has no conflicts.
+            constexpr bool paired = FirstLineMajor && SecondLineMajor;
+            Registers words;
+            HF_UNROLL for (int i = 0; i < 4; ++i) {
+                const int line = Which == First ? i % 2 : i / 2, deep = Which == First ? i / 2 : i % 2;
+                words[i] = word_at(at(lane() / 4 + 8 * line, paired ? lane() % 4 * 2 + deep : lane() % 4 + 4 * deep));
+            }
+            return words;
+        } else {
+            const int row = lane() % 8, low = lane() / 8 % 2, high = lane() / 16;
+            const int line = (Which == First ? low : high) * 8, deep = (Which == First ? high : low) * piece;
+            if constexpr (line_major<Which>) return load_quarters<true>(at(line, deep + row));
+            else return load_quarters<false>(at(line + row, deep));
+        }
     }
 
-    static HF_DEVICE void multiply(float* sums, const Registers& a, const Registers& b) { instruction<Half>(sums, a, b); }
+    static HF_DEVICE void multiply(float* sums, const Registers& a, const Registers& b) { instruction<Kind>(sums, a, b); }
 #else
-    static HF_DEVICE int first(int) { return lane() % 16; }
+    static HF_DEVICE int own_line() {
+        const int line = lane() % 16;
+        return Alternating && depth_bytes == 64 ? line / 8 * 8 + line % 4 * 2 + (line / 4 ^ line / 8) % 2 : line;
+    }
+    static HF_DEVICE int first(int) { return own_line(); }
     static HF_DEVICE int second(int r) { return run == 1 ? 2 * r + lane() / 16 : lane() / 16 * run + r; }
 
     template <Side Which, class At>
     static HF_DEVICE Registers load(At at) {
-        constexpr int width = (Which == First ? FirstLineMajor : SecondLineMajor) ? 1 : min(held, 8);
-        Vec<Vec<Half, width>, held / width> parts;
-        HF_UNROLL for (int i = 0; i < held / width; ++i)
-            parts[i] = hf::load<width>(at(lane() % 16, lane() / 16 * held % 16 + i * width));
-        return bit_cast<Registers>(parts);
+        static_assert(!line_major<Which> || sizeof(Kind) == 4, "a 16-bit operand is transposed on its way into LDS");
+        const int line = Which == First ? own_line() : lane() % 16, deep = lane() / 16 * (held_words / 4 * piece) % depth;
+        Registers words;
+        HF_UNROLL for (int i = 0; i < held_words; i += line_major<Which> ? 1 : 4) {
+            if constexpr (line_major<Which>) {
+                words[i] = word_at(at(line, deep + i));
+            } else {
+                const auto part = hf::load<4>(reinterpret_cast<const u32*>(at(line, deep + i / 4 * piece)));
+                HF_UNROLL for (int j = 0; j < 4; ++j) words[i + j] = part[j];
+            }
+        }
+        return words;
     }
 
     // AMD's results run along the instruction's A operand, so that is the second one here.
-    static HF_DEVICE void multiply(float* sums, const Registers& a, const Registers& b) { instruction<Half>(sums, b, a); }
+    static HF_DEVICE void multiply(float* sums, const Registers& a, const Registers& b) { instruction<Kind>(sums, b, a); }
 #endif
 };
 
@@ -102,6 +146,7 @@ struct CoreOp {
 template <class Elem, bool FirstLineMajor, bool SecondLineMajor>
 struct VectorOp {
     static constexpr int depth = 4, run = 2, firsts = results / 4;
+    static constexpr bool reads_ahead = false;
     template <Side Which> struct Fragment { float at[Which == First ? firsts : 4][depth]; };
 
     // In each four lanes, two share their first lines and two their second: NVIDIA's LDS serves such pairs at once.
@@ -136,14 +181,30 @@ struct VectorOp {
     }
 };
 
-#if HF_MATRIX_NONE
-template <class Elem> constexpr bool on_cores = false;
-#else
-template <class Elem> constexpr bool on_cores = is_half<Elem>;
+template <class Kind> constexpr bool on_cores = false;
+#if !HF_MATRIX_NONE
+template <> constexpr bool on_cores<f16> = true;
+template <> constexpr bool on_cores<bf16> = true;
+#endif
+#if HF_HAS_MATRIX_FP32
+template <> constexpr bool on_cores<float> = true;
+#endif
+#if HF_HAS_MATRIX_TF32
+template <> constexpr bool on_cores<tf32> = true;
 #endif
 
-template <class Elem, bool FirstLineMajor, bool SecondLineMajor>
-using TileOp = Either<on_cores<Elem>, CoreOp<Elem, FirstLineMajor, SecondLineMajor>,
-                      VectorOp<Elem, FirstLineMajor, SecondLineMajor>>;
+// Whether the tile operation can read a line-major operand of this type.
+#if HF_HAS_TRANSPOSING_READ
+template <class Elem> constexpr bool reads_line_major = true;
+#else
+template <class Elem> constexpr bool reads_line_major = !(is_half<Elem> && on_cores<Elem>);
+#endif
+
+// How elements are multiplied. TF32 is a permission: a target without it computes in full fp32.
+template <class Elem, bool Tf32> using KindOf = Either<Tf32 && same<Elem, float> && on_cores<tf32>, tf32, Elem>;
+
+template <class Kind, bool FirstLineMajor, bool SecondLineMajor, bool Alternating = false>
+using TileOp = Either<on_cores<Kind>, CoreOp<Kind, FirstLineMajor, SecondLineMajor, Alternating>,
+                      VectorOp<Kind, FirstLineMajor, SecondLineMajor>>;
 
 }  // namespace hf::matrix

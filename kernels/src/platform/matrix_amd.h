@@ -1,28 +1,53 @@
-// The 16 x 16 x 16 matrix instruction of each AMD family.
+// The product of two fragments in each AMD family's matrix instructions.
+//
+// A fragment of MFMA takes one, two or four instructions. Each gets the same part of both operands' registers, so it
+// does not matter which depths those are.
 namespace hf::matrix {
 
-template <class Half>
+template <class Number, int Count> using Native = Number __attribute__((ext_vector_type(Count)));
+
+// Calls `multiply(part of a, part of b)` for each part of `Count` numbers.
+template <class Number, int Count, class Multiply>
+HF_DEVICE void for_each_part(const Registers& a, const Registers& b, Multiply multiply) {
+    constexpr int words = sizeof(Number) * Count / 4;
+    using Part = Either<Count == 1, Number, Native<Number, Count>>;
+    HF_UNROLL for (int first = 0; first < held_words; first += words) {
+        Native<u32, words> x, y;
+        HF_UNROLL for (int i = 0; i < words; ++i) x[i] = a[first + i], y[i] = b[first + i];
+        multiply(__builtin_bit_cast(Part, x), __builtin_bit_cast(Part, y));
+    }
+}
+
+#define HF_MFMA(Number, count, name) \
+    for_each_part<Number, count>(a, b, [&](auto x, auto y) { tile = __builtin_amdgcn_mfma_f32_##name(x, y, tile, 0, 0, 0); })
+#define HF_WMMA(Number, name) \
+    for_each_part<Number, 2 * held_words>(a, b, [&](auto x, auto y) { tile = __builtin_amdgcn_wmma_f32_##name(x, y, tile); })
+
+template <class Kind>
 HF_DEVICE void instruction(float* sums, const Registers& a, const Registers& b) {
-    using Sums = float __attribute__((ext_vector_type(results)));
-    using Floats = _Float16 __attribute__((ext_vector_type(held)));
-    using Shorts = short __attribute__((ext_vector_type(held)));
-    const auto x = bit_cast<Either<same<Half, f16>, Floats, Shorts>>(a);
-    const auto y = bit_cast<Either<same<Half, f16>, Floats, Shorts>>(b);
-    Sums tile;
+    Native<float, results> tile;
     HF_UNROLL for (int r = 0; r < results; ++r) tile[r] = sums[r];
 #if HF_MATRIX_MFMA
-    if constexpr (same<Half, f16>) tile = __builtin_amdgcn_mfma_f32_16x16x16f16(x, y, tile, 0, 0, 0);
-#ifdef __gfx908__
-    else tile = __builtin_amdgcn_mfma_f32_16x16x8bf16(x.hi, y.hi, __builtin_amdgcn_mfma_f32_16x16x8bf16(x.lo, y.lo, tile, 0, 0, 0), 0, 0, 0);
+    if constexpr (same<Kind, float>) HF_MFMA(float, 1, 16x16x4f32);
+#if HF_HAS_MATRIX_TF32
+    if constexpr (same<Kind, tf32>) HF_MFMA(float, 2, 16x16x8_xf32);
+#endif
+#if defined(__gfx950__)
+    if constexpr (same<Kind, f16>) HF_MFMA(_Float16, 8, 16x16x32_f16);
+    if constexpr (same<Kind, bf16>) HF_MFMA(__bf16, 8, 16x16x32_bf16);
+#elif defined(__gfx908__)
+    if constexpr (same<Kind, f16>) HF_MFMA(_Float16, 4, 16x16x16f16);
+    if constexpr (same<Kind, bf16>) HF_MFMA(short, 2, 16x16x8bf16);
 #else
-    else tile = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(x, y, tile, 0, 0, 0);
+    if constexpr (same<Kind, f16>) HF_MFMA(_Float16, 4, 16x16x16f16);
+    if constexpr (same<Kind, bf16>) HF_MFMA(short, 4, 16x16x16bf16_1k);
 #endif
 #elif HF_MATRIX_WMMA_GFX11
-    if constexpr (same<Half, f16>) tile = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(x, y, tile);
-    else tile = __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(x, y, tile);
+    if constexpr (same<Kind, f16>) HF_WMMA(_Float16, 16x16x16_f16_w32);
+    else HF_WMMA(short, 16x16x16_bf16_w32);
 #elif HF_MATRIX_WMMA_GFX12
-    if constexpr (same<Half, f16>) tile = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(x, y, tile);
-    else tile = __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(x, y, tile);
+    if constexpr (same<Kind, f16>) HF_WMMA(_Float16, 16x16x16_f16_w32_gfx12);
+    else HF_WMMA(short, 16x16x16_bf16_w32_gfx12);
 #endif
     HF_UNROLL for (int r = 0; r < results; ++r) sums[r] = tile[r];
 }

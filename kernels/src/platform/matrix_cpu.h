@@ -4,40 +4,50 @@ namespace hf::matrix {
 
 struct Cell { int row, column; };
 
-// D[row][column] += A[row][k] * B[k][column]. Each function places a lane's element i.
+// D[row][column] += A[row][k] * B[k][column]. Each function places a lane's element i, of which a word has `packed`.
 #if HF_MATRIX_MMA
-inline Cell cell_of_a(int lane, int i) { return {lane / 4 + (i & 2) * 4, lane % 4 * 2 + (i & 1) + (i & 4) * 2}; }
-inline Cell cell_of_b(int lane, int i) { return {lane % 4 * 2 + (i & 1) + (i & 2) * 4, lane / 4 + (i & 4) * 2}; }
-inline Cell cell_of_d(int lane, int i) { return cell_of_a(lane, i); }
+inline Cell cell_of_a(int lane, int i, int packed) {
+    return {lane / 4 + i / packed % 2 * 8, (lane % 4 + i / packed / 2 * 4) * packed + i % packed};
+}
+inline Cell cell_of_b(int lane, int i, int packed) {
+    return {(lane % 4 + i / packed % 2 * 4) * packed + i % packed, lane / 4 + i / packed / 2 * 8};
+}
+inline Cell cell_of_d(int lane, int i) { return cell_of_a(lane, i, 2); }
 #elif HF_MATRIX_WMMA_GFX11
-inline Cell cell_of_a(int lane, int i) { return {lane % 16, i}; }
-inline Cell cell_of_b(int lane, int i) { return {i, lane % 16}; }
+inline Cell cell_of_a(int lane, int i, int) { return {lane % 16, i}; }
+inline Cell cell_of_b(int lane, int i, int) { return {i, lane % 16}; }
 inline Cell cell_of_d(int lane, int i) { return {2 * i + lane / 16, lane % 16}; }
 #else
-inline Cell cell_of_a(int lane, int i) { return {lane % 16, held * (lane / 16) + i}; }
-inline Cell cell_of_b(int lane, int i) { return {held * (lane / 16) + i, lane % 16}; }
-inline Cell cell_of_d(int lane, int i) { return cell_of_b(lane, i); }
+inline Cell cell_of_a(int lane, int i, int packed) { return {lane % 16, 4 * packed * (lane / 16) + i}; }
+inline Cell cell_of_b(int lane, int i, int packed) { return {4 * packed * (lane / 16) + i, lane % 16}; }
+inline Cell cell_of_d(int lane, int i) { return {results * (lane / 16) + i, lane % 16}; }
 #endif
 
-template <class Half>
+inline float factor(f16 value) { return widen(value); }
+inline float factor(bf16 value) { return widen(value); }
+inline float factor(float value) { return value; }
+inline float factor(tf32 value) { return bit_cast<float>(value.bits & ~0x1fffu); }
+
+template <class Kind>
 inline void instruction(float* sums, const Registers& a, const Registers& b) {
-    struct Post { float* sums; const Half *a, *b; };
-    Post mine{sums, reinterpret_cast<const Half*>(&a), reinterpret_cast<const Half*>(&b)};
+    struct Post { float* sums; const Kind *a, *b; };
+    Post mine{sums, reinterpret_cast<const Kind*>(&a), reinterpret_cast<const Kind*>(&b)};
     fibers::wave_collective(&mine, [](void** lanes) {
         using Floats = float __attribute__((vector_size(16)));
+        constexpr int packed = 4 / sizeof(Kind), depth = depth_bytes / sizeof(Kind);
         Post** posts = reinterpret_cast<Post**>(lanes);
-        float left[16][16];
-        Floats right[16][4], product[16][4] = {};
+        float left[16][depth];
+        Floats right[depth][4], product[16][4] = {};
         for (int lane = 0; lane < HF_WAVE; ++lane) {
             if (!posts[lane]) fibers::fail("a lane is missing from a matrix instruction");
-            for (int i = 0; i < held; ++i) {
-                const Cell in_a = cell_of_a(lane, i), in_b = cell_of_b(lane, i);
-                left[in_a.row][in_a.column] = widen(posts[lane]->a[i]);
-                right[in_b.row][in_b.column / 4][in_b.column % 4] = widen(posts[lane]->b[i]);
+            for (int i = 0; i < held_words * packed; ++i) {
+                const Cell in_a = cell_of_a(lane, i, packed), in_b = cell_of_b(lane, i, packed);
+                left[in_a.row][in_a.column] = factor(posts[lane]->a[i]);
+                right[in_b.row][in_b.column / 4][in_b.column % 4] = factor(posts[lane]->b[i]);
             }
         }
         for (int row = 0; row < 16; ++row)
-            for (int k = 0; k < 16; ++k)
+            for (int k = 0; k < depth; ++k)
                 for (int part = 0; part < 4; ++part) product[row][part] += left[row][k] * right[k][part];
         for (int lane = 0; lane < HF_WAVE; ++lane)
             for (int i = 0; i < results; ++i) {

@@ -1,4 +1,4 @@
-// NVIDIA's fragment load, and the 16 x 16 x 16 product as two of its m16n8k16 instructions.
+// NVIDIA's fragment load, and the product of two fragments as two of its instructions, each for 8 second lines.
 #if HF_MATRIX_MMA
 namespace hf::matrix {
 
@@ -14,23 +14,24 @@ HF_DEVICE Registers load_quarters(const void* row) {
     return got;
 }
 
-#define HF_MMA(type)                                                                                        \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                      \
+#define HF_MMA(depth, type)                                                                                 \
+    asm("mma.sync.aligned.m16n8k" depth ".row.col.f32." type "." type ".f32 "                               \
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                   \
         : "+f"(sums[4 * half]), "+f"(sums[4 * half + 1]), "+f"(sums[4 * half + 2]), "+f"(sums[4 * half + 3]) \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[2 * half]), "r"(b[2 * half + 1]))
 
-template <class Half>
+template <class Kind>
 HF_DEVICE void instruction(float* sums, const Registers& a, const Registers& b) {
     HF_UNROLL for (int half = 0; half < 2; ++half) {
-        if constexpr (same<Half, f16>) HF_MMA("f16");
-        else HF_MMA("bf16");
+        if constexpr (same<Kind, f16>) HF_MMA("16", "f16");
+        else if constexpr (same<Kind, bf16>) HF_MMA("16", "bf16");
+        else HF_MMA("8", "tf32");
     }
 }
 
 }  // namespace hf::matrix
 #else
 namespace hf::matrix {
-template <class Half> HF_DEVICE void instruction(float*, const Registers&, const Registers&) {}
+template <class Kind> HF_DEVICE void instruction(float*, const Registers&, const Registers&) {}
 }
 #endif

@@ -4,8 +4,12 @@ namespace hf {
 HF_DEVICE float widen(bf16 value) { return bit_cast<float>(u32(value.bits) << 16); }
 
 HF_DEVICE bf16 to_bf16(float value) {
+#ifdef HF_ROUND_TO_BF16
+    return bit_cast<bf16>(HF_ROUND_TO_BF16(value));
+#else
     const u32 bits = bit_cast<u32>(value);
     return {u16(value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+#endif
 }
 
 HF_DEVICE f16 to_f16(float value);

@@ -3,9 +3,12 @@
 // The contiguous axis is cut into panels whose rows have 32, 64 or 128 bytes. Within a row the 16-byte pieces are
 // permuted by the row's number, so that one piece from each of eight neighbouring rows covers every bank once.
 // A tile must start on a multiple of 8 rows' bytes. No panel is wider than the largest power of two in `Unit`.
-template <class Elem, int Lines, int Depth, bool LineMajor, int Unit = LineMajor ? Lines : Depth>
+//
+// A `Turned` tile is depth-major, but is filled from runs of 8 lines, so neighbouring threads write lines that are 8
+// apart. Its pieces are permuted by the number of the run as well. It must have rows of 64 or 128 bytes.
+template <class Elem, int Lines, int Depth, bool LineMajor, int Unit = LineMajor ? Lines : Depth, bool Turned = false>
 struct LdsTile {
-    static constexpr bool line_major = LineMajor;
+    static constexpr bool line_major = LineMajor, turned = Turned;
     static constexpr int rows = LineMajor ? Depth : Lines, columns = LineMajor ? Lines : Depth;
     static constexpr int row_bytes = hf::min(128, (Unit & -Unit) * int(sizeof(Elem)));
     static constexpr int panel_bytes = rows * row_bytes;
@@ -22,8 +25,23 @@ struct LdsTile {
     // address costs a constant offset and at most one xor.
     static HF_DEVICE unsigned index(unsigned line, unsigned depth, unsigned more_lines = 0, unsigned more_depth = 0) {
         const unsigned own = swizzle(plain_bytes(line, depth)), more = swizzle(plain_bytes(more_lines, more_depth));
-        return ((own ^ more % row_bytes) + more / row_bytes * row_bytes) / unsigned(sizeof(Elem));
+        constexpr unsigned permuted = Turned ? 128 : row_bytes;
+        return ((own ^ more % permuted) + more / permuted * permuted) / unsigned(sizeof(Elem));
     }
 
-    static HF_DEVICE unsigned swizzle(unsigned bytes) { return bytes ^ (bytes >> 3 & (row_bytes - 16)); }
+    // The element at (line, depth) of the fragment that starts `fragment` fragments after `first_line`,
+    // a multiple of 16, and at `first_depth`.
+    static HF_DEVICE const Elem* in_fragment(const Elem* tile, int first_line, int fragment, int first_depth, int line, int depth) {
+        if constexpr (Turned) return tile + index(first_line + fragment * 16 + line, depth, 0, first_depth);
+        else return tile + index(0, 0, first_line, 0) + index(line, depth, fragment * 16, first_depth);
+    }
+
+    static HF_DEVICE unsigned swizzle(unsigned bytes) {
+        const unsigned by_row = bytes >> 3 & (row_bytes - 16);
+        if constexpr (!Turned) return bytes ^ by_row;
+        // This order of the run's three bits also keeps the reads of fragments free of conflicts, with 32 or 64 banks.
+        static_assert(!Turned || (!LineMajor && row_bytes >= 64 && row_bytes == Depth * sizeof(Elem)), "one wide panel");
+        const unsigned run = bytes / (8 * row_bytes);
+        return bytes ^ by_row ^ (row_bytes == 128 ? run % 4 << 5 : run % 2 << 6 | (run & 2) << 4) ^ (run & 4) << 2;
+    }
 };

@@ -2,12 +2,20 @@
 #include "platform/matrix_group.h"
 #include "lds_tile.h"
 
-// `Sharing` is how many consecutive waves have the same second lines.
-template <class Elem, int Layers, int Rows, int Columns, bool FirstLineMajor, class SecondTile, int Sharing>
+// `Sharing` is how many consecutive waves have the same second lines. `Tf32` allows products of floats in TF32, and
+// `Alternating` is described in platform/matrix.h.
+template <class Elem, int Layers, int Rows, int Columns, bool FirstLineMajor, class SecondTile, int Sharing,
+          bool Tf32 = false, bool Alternating = false>
 struct Product {
-    using Op = hf::matrix::TileOp<Elem, FirstLineMajor, SecondTile::line_major>;
+    using Kind = hf::matrix::KindOf<Elem, Tf32>;
+    using Op = hf::matrix::TileOp<Kind, FirstLineMajor, SecondTile::line_major, Alternating>;
+    using FirstFragment = typename Op::template Fragment<hf::matrix::First>;
+    using SecondFragment = typename Op::template Fragment<hf::matrix::Second>;
     static constexpr int rows = Rows, columns = Columns, results = hf::matrix::results;
-    static constexpr bool grouped = hf::matrix::has_group_product && hf::is_half<Elem> && Sharing % 4 == 0;
+    static constexpr bool grouped = hf::matrix::has_group_product && Sharing % 4 == 0 &&
+                                    (hf::is_half<Elem> || (hf::same<Kind, hf::matrix::tf32> && !SecondTile::line_major));
+    // Whether `queue_step` can be used.
+    static constexpr bool queues = grouped && (hf::is_half<Elem> || !FirstLineMajor);
 
     float sums[Layers][Rows][Columns * results];
 
@@ -16,29 +24,45 @@ struct Product {
         if constexpr (grouped) for_each([](float& sum) { hf::matrix::pin(sum); });
     }
 
-    // Adds Op::depth deep to a layer. first(row, line, depth) is an address in that row's fragment of the first
-    // operand. The second operand is `tile`, from `line` and `depth` on.
-    template <class At>
-    HF_DEVICE void step(int layer, At first, const Elem* tile, int line, int depth) {
+    // Step `i` of a stage's `Steps`, each of which adds Op::depth deep to the layer `layer(i)`.
+    //
+    // first(i, row, line, depth) is an address in that row's fragment of the first operand. The second operand is
+    // `tile`, from `line` on. With Op::reads_ahead, a step multiplies what the one before has read, so a stage has one
+    // more call, with i = Steps.
+    template <int Steps, class Layer, class At>
+    HF_DEVICE void step(int i, Layer layer, At first, const Elem* tile, int line) {
         using namespace hf::matrix;
-        typename Op::template Fragment<First> firsts[Rows];
-        HF_UNROLL for (int row = 0; row < Rows; ++row)
-            firsts[row] = Op::template load<First>([&](int i, int k) { return first(row, i, k); });
+        const auto read_second = [&](int column) {
+            return Op::template load<Second>(
+                [&](int j, int k) { return SecondTile::in_fragment(tile, line, column, i * Op::depth, j, k); });
+        };
+        FirstFragment firsts[Rows];
+        if (i < Steps) {
+            HF_UNROLL for (int row = 0; row < Rows; ++row)
+                firsts[row] = Op::template load<First>([&](int j, int k) { return first(i, row, j, k); });
+        }
         if constexpr (grouped) {
             open_group_batch();
             HF_UNROLL for (int row = 0; row < Rows; ++row)
-                group_multiply<Elem, SecondTile, Columns * 16>(sums[layer][row], firsts[row], tile, line, depth);
+                group_multiply<Kind, SecondTile, Columns * 16>(sums[layer(i)][row], firsts[row], tile, line, i * Op::depth);
             close_group_batch();
             wait_group_batches<1>();
-        } else {
-            const Elem* own = tile + SecondTile::index(0, 0, line, 0);
+        } else if constexpr (Op::reads_ahead) {
             HF_UNROLL for (int column = 0; column < Columns; ++column) {
-                const auto second = Op::template load<Second>(
-                    [&](int j, int k) { return own + SecondTile::index(j, k, column * 16, depth); });
-                HF_UNROLL for (int row = 0; row < Rows; ++row)
-                    Op::multiply(sums[layer][row] + column * results, firsts[row], second);
+                SecondFragment second;
+                if (i < Steps) second = read_second(column);
+                keep_order();
+                if (i > 0) multiply_column(layer(i - 1), column, read_firsts, read_seconds[column]);
+                keep_order();
+                if (i < Steps) read_seconds[column] = second;
             }
-            end_step();
+            if (i < Steps) {
+                HF_UNROLL for (int row = 0; row < Rows; ++row) read_firsts[row] = firsts[row];
+            }
+        } else {
+            HF_UNROLL for (int column = 0; column < Columns; ++column)
+                multiply_column(layer(i), column, firsts, read_second(column));
+            keep_order();
         }
     }
 
@@ -47,7 +71,7 @@ struct Product {
     template <class FirstTile>
     HF_DEVICE void queue_step(const Elem* first_tile, int first_line, const Elem* tile, int line, int depth) {
         HF_UNROLL for (int row = 0; row < Rows; ++row)
-            hf::matrix::group_multiply<Elem, SecondTile, Columns * 16>(
+            hf::matrix::group_multiply<Kind, SecondTile, Columns * 16>(
                 sums[0][row], hf::matrix::GroupLines<FirstTile>{first_tile, first_line + 64 * row}, tile, line, depth);
     }
 
@@ -63,46 +87,12 @@ struct Product {
             HF_UNROLL for (int row = 0; row < Rows; ++row)
                 HF_UNROLL for (int r = 0; r < Columns * results; ++r) action(sums[layer][row][r]);
     }
-};
 
-// The main loop: `count` stages pass through `Stages` buffers, each loaded while earlier ones are multiplied.
-//
-// start(stage, buffer) and finish(buffer) move a stage's operands (see platform/async_copy.h), and
-// step(buffer, i) multiplies part i < Steps of a buffer. Afterwards LDS is free for other uses.
-// With `Queued`, the steps are `queue_step`s, and those of one stage still run while the next stage's are queued.
-template <int Stages, int Steps, bool Queued = false, class Sums, class Start, class Finish, class Step>
-HF_DEVICE void run_pipeline(Sums& product, int count, Start start, Finish finish, Step step) {
-    HF_NO_UNROLL for (int stage = 0; stage < Stages - 1; ++stage) {
-        if (stage < count) start(stage, stage), finish(stage);
-        hf::commit_copies();
+private:
+    FirstFragment read_firsts[Op::reads_ahead ? Rows : 1];
+    SecondFragment read_seconds[Op::reads_ahead ? Columns : 1];
+
+    HF_DEVICE void multiply_column(int layer, int column, const FirstFragment* firsts, const SecondFragment& second) {
+        HF_UNROLL for (int row = 0; row < Rows; ++row) Op::multiply(sums[layer][row] + column * results, firsts[row], second);
     }
-    int reading = 0, writing = Stages - 1;
-    HF_NO_UNROLL for (int stage = 0; stage < count; ++stage) {
-        const bool more = stage + Stages - 1 < count;
-        hf::wait_copies<Stages - 2>();
-        __syncthreads();
-        if constexpr (Queued) {
-            hf::matrix::open_group_batch();
-            HF_UNROLL for (int i = 0; i < Steps; ++i) step(reading, i);
-            hf::matrix::close_group_batch();
-            hf::matrix::wait_group_batches<1>();
-            __syncthreads();
-            if (more) start(stage + Stages - 1, writing);
-            hf::commit_copies();
-            if (more) finish(writing);
-        } else {
-            // The first step goes ahead of the loads, so that the matrix cores work while addresses are computed.
-            step(reading, 0);
-            if (more) start(stage + Stages - 1, writing);
-            hf::commit_copies();
-            HF_UNROLL for (int i = 1; i < Steps; ++i) step(reading, i);
-            if constexpr (!Sums::grouped) product.settle();
-            if (more) finish(writing);
-            if constexpr (Sums::grouped) product.settle();
-        }
-        writing = reading;
-        reading = reading + 1 == Stages ? 0 : reading + 1;
-    }
-    if constexpr (Queued) product.settle();
-    __syncthreads();
-}
+};

@@ -1,4 +1,4 @@
-"""Implicit GEMM: every direction and layout, on the matrix cores for 16-bit types and in true fp32 for fp32."""
+"""Implicit GEMM: every direction and layout, on the matrix cores wherever they take the type."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from itertools import chain
 from math import prod
 
 from hipfind.kernels.build import SOURCE_ROOT, BuildParams, BuildValue, Program
-from hipfind.kernels.device import Device, Matrix
+from hipfind.kernels.chips import Feature
+from hipfind.kernels.device import Device
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.invoker import Arg
 from hipfind.solvers.common.tiling import (
@@ -19,12 +20,16 @@ from hipfind.solvers.common.tiling import (
     line_tiles,
     on_cores,
     overlapped_us,
+    pipeline_params,
+    pipeline_space,
+    usual_order,
     usual_tilings,
+    with_other_sides,
 )
 from hipfind.solvers.conv.epilogue import epilogue_args, epilogue_params
-from hipfind.solvers.conv.gemm_view import Access, GemmView, gemm_view
+from hipfind.solvers.conv.gemm_view import Access, GemmView, Role, gemm_view, is_buffered
 from hipfind.solvers.conv.problem import ConvProblem
-from hipfind.solvers.plan import ACCESS_BYTES, Plan, Step, Workspace, ceil_div, integers, tensor_arg
+from hipfind.solvers.plan import ACCESS_BYTES, Plan, Step, Workspace, ceil_div, integers, round_up, tensor_arg
 from hipfind.solvers.solver import Config, Solver, Space
 
 _FILE = SOURCE_ROOT / "conv" / "igemm.hip"
@@ -36,7 +41,7 @@ _DYNAMIC_ADDRESS_CYCLES = 31
 
 
 class ConvIgemm(Solver[ConvProblem]):
-    """Pipelined implicit GEMM in every direction and layout, on the matrix cores or in true fp32.
+    """Pipelined implicit GEMM in every direction and layout, on the matrix cores or with fp32 multiply-adds.
 
     A config's `fill` splits the depth until each compute unit has that many blocks, and 0 never splits it.
     """
@@ -55,7 +60,7 @@ class ConvIgemm(Solver[ConvProblem]):
 
     def space(self, problem: ConvProblem, device: Device) -> Space:
         view = self._view(problem, repacked=False)
-        cores, lines = on_cores(device.target, problem.dtype), view.counts[view.first_axis]
+        cores, lines = _on_cores(problem, device), view.counts[view.first_axis]
         tiles_m = (64, 128, 256) if self.dynamic else line_tiles(lines, (64, 128, 192, 256))
         tiles_n = line_tiles(view.counts["channel"], (16, 32, 64, 96, 128, 160, 256) if cores else (16, 32, 64, 128))
         few_tiles = self.dynamic or lines * view.counts["channel"] < 2**15 * device.compute_units
@@ -63,7 +68,7 @@ class ConvIgemm(Solver[ConvProblem]):
             "tile_m": tiles_m,
             "tile_n": tiles_n[-4:],
             "tile_k": (32, 64) if problem.dtype.size == 2 else (16, 32),
-            "stages": (2, 3, 4) if device.target.matrix == Matrix.MMA else (2,),
+            **pipeline_space(device, 4),
             "waves": (4, 8),
             "waves_n": (1, 2),
             "fill": (0, 1, 2, 3, 4) if few_tiles else (0,),
@@ -78,14 +83,14 @@ class ConvIgemm(Solver[ConvProblem]):
             config["fill"] > launch.resident or launch.splits == launch.splits_at(config["fill"] - 1)
         ):
             return "it splits the depth no further than a lower fill"
-        if not self.dynamic and config["stages"] > max(2, launch.stages + 1):
+        if not self.dynamic and config["stages"] > launch.stages + device.target.has(Feature.ASYNC_COPY):
             return "the pipeline is deeper than the product"
         return None
 
     def estimate_us(self, problem: ConvProblem, device: Device, config: Config) -> float:
         launch = self._launch(problem, device, config)
-        tiling, blocks, ahead = launch.tiling, launch.tiles * launch.splits, config["stages"] - 1
-        busy_us = tiling.time_us(device, blocks, launch.resident, launch.stages / launch.splits, ahead, launch.load)
+        blocks, stages = launch.tiles * launch.splits, launch.stages / launch.splits
+        busy_us = launch.tiling.time_us(device, blocks, launch.resident, stages, config, launch.load)
         total_us = overlapped_us(device, busy_us, problem.moved_bytes)
         if launch.splits > 1:
             total_us += helper_us(device, launch.partial_bytes)
@@ -94,8 +99,11 @@ class ConvIgemm(Solver[ConvProblem]):
         return total_us
 
     def shortlist(self, problem: ConvProblem, device: Device) -> list[Config]:
-        ranked = sorted(self.configs(problem, device), key=lambda config: self.estimate_us(problem, device, config))
+        configs = self._configs_in(problem, device, {**self.space(problem, device), **usual_order(device)})
+        ranked = sorted(configs, key=lambda config: self.estimate_us(problem, device, config))
         tiles = best_of_each(ranked, lambda config: (config["tile_m"], config["tile_n"], config["waves"]), 4)
+        if not device.target.has(Feature.ASYNC_COPY):
+            return with_other_sides(ranked, tiles[:3], lambda config: self._launch(problem, device, config).resident)
         depths = best_of_each(ranked, lambda config: config["stages"] > 2, 2)
         return tiles + [config for config in depths if config not in tiles]
 
@@ -104,7 +112,8 @@ class ConvIgemm(Solver[ConvProblem]):
         stages = ceil_div(view.counts[view.depth_axis], space["tile_k"][-1] * view.phases)
         usual = {
             "tile_k": (space["tile_k"][stages >= 3],),
-            "stages": (space["stages"][:2][-1] if stages >= 2 else 2,),
+            "stages": (3 if stages >= 2 and 3 in space["stages"] else space["stages"][0],),
+            **usual_order(device),
             "fill": space["fill"][:4],
             "repack": space["repack"][-1:],
         }
@@ -143,14 +152,15 @@ class ConvIgemm(Solver[ConvProblem]):
         return gemm_view(problem.geometry, self.dynamic, repacked)
 
     def _launch(self, problem: ConvProblem, device: Device, config: Config) -> _Launch:
-        return _Launch(self._view(problem, bool(config["repack"])), device, config)
+        return _Launch(self._view(problem, bool(config["repack"])), device, config, problem.math == "tf32")
 
     def _repacking_helps(self, problem: ConvProblem, device: Device) -> bool:
         view = self._view(problem, repacked=False)
         if view.weight_gradient:
             return False
-        # Only NVIDIA has a fragment load that transposes.
-        transposes = view.b.axis == "channel" and device.target.matrix != Matrix.MMA
+        # A filter that is contiguous along its lines costs nothing extra only where a fragment's read transposes.
+        reads_either = device.target.has(Feature.TRANSPOSING_READ) and problem.math != "tf32"
+        transposes = view.b.axis == "channel" and not reads_either
         return view.b.gathered or transposes or view.b.width < self._view(problem, repacked=True).b.width
 
 
@@ -165,12 +175,14 @@ class ConvIgemmDynamic(ConvIgemm):
 
     def shortlist(self, problem: ConvProblem, device: Device) -> list[Config]:
         """A large tile and a small one. Only `fill`, which needs no compile, depends on the image's size."""
-        space, cores = self.space(problem, device), on_cores(device.target, problem.dtype)
+        space, cores = self.space(problem, device), _on_cores(problem, device)
         view = self._view(problem, repacked=bool(space["repack"][-1]))
         # Deep stages pay where loads bypass the registers, and the product has enough of them.
-        deep = cores and len(space["stages"]) > 1 and not (view.a.gathered or view.b.gathered)
+        deep = cores and device.target.has(Feature.ASYNC_COPY) and not (view.a.gathered or view.b.gathered)
         deep &= view.weight_gradient or view.counts[view.depth_axis] >= 3 * space["tile_k"][-1]
-        fixed = {"tile_k": space["tile_k"][deep], "stages": space["stages"][:2][-1], "repack": space["repack"][-1]}
+        stages = 3 if 3 in space["stages"] else space["stages"][0]
+        fixed = {"tile_k": space["tile_k"][deep], "stages": stages, "repack": space["repack"][-1]}
+        fixed |= {name: values[0] for name, values in usual_order(device).items()}
         chosen: list[Config] = []
         for tile_m, widest in ((128, 128), (64, 128 if deep else 64)):
             # The counts of waves to try: in all, and along tile_n.
@@ -194,10 +206,13 @@ class _Launch:
     view: GemmView
     device: Device
     config: Config
+    tf32: bool
 
     @cached_property
     def tiling(self) -> Tiling:
-        return Tiling.of(self.device.target, self.view.geometry.x.dtype, self.config)
+        view, target = self.view, self.device.target
+        line_major = view.b.axis != view.depth_axis
+        return Tiling.of(target, view.geometry.x.dtype, self.config, tf32=self.tf32, second_line_major=line_major)
 
     @cached_property
     def tiles(self) -> int:
@@ -229,6 +244,11 @@ class _Launch:
         depth = self.config["tile_k"]
         return (self.view.a, self.config["tile_m"] * depth), (self.view.b, self.config["tile_n"] * depth)
 
+    def _is_turned(self, access: Access) -> bool:
+        """Whether the operand is transposed in registers on its way into LDS."""
+        reads_either = self.device.target.has(Feature.TRANSPOSING_READ) or self.tiling.dtype.size > 2
+        return access.axis != self.view.depth_axis and self.tiling.on_cores and not reads_either
+
     @property
     def load(self) -> StageLoad:
         # A narrow copy costs as much as a wide one, and a gather whose lanes lie apart several times a close one.
@@ -244,7 +264,8 @@ class _Launch:
         total = 24 if self.view.dynamic else 0
         for access, count in self._operands:
             runs = ceil_div(count, access.width * self.tiling.threads)
-            waits_in_registers = self.device.target.matrix != Matrix.MMA
+            runs = round_up(runs, 2) if self._is_turned(access) else runs
+            waits_in_registers = not self.device.target.has(Feature.ASYNC_COPY)
             held = access.width if access.gathered else ceil_div(access.width * self.tiling.dtype.size, 4)
             total += runs * (2 + self.view.dynamic + (held if access.gathered or waits_in_registers else 0))
         return total
@@ -271,7 +292,8 @@ class _Launch:
             "T": self.tiling.dtype,
             "INDEX": view.index,
             "TILE_K": self.config["tile_k"],
-            "STAGES": self.config["stages"],
+            **pipeline_params(self.device, self.config),
+            "BUFFERED": is_buffered(self.device.target, view.reach * self.tiling.dtype.size),
             "RESIDENT": self.resident,
             "DYNAMIC": view.dynamic,
             "SPLIT": view.dynamic or self.splits > 1,
@@ -281,11 +303,17 @@ class _Launch:
             "OUT_ALONG_FIRST": view.out.axis == view.first_axis,
             "OUT_WIDTH": view.out.width,
         }
-        for name, access in (("A", view.a), ("B", view.b)):
-            params[f"{name}_LINE_MAJOR"] = access.axis != view.depth_axis
+        operands: tuple[tuple[str, Role, Access], ...] = (("A", "image", view.a), ("B", view.b_role, view.b))
+        for name, role, access in operands:
+            params[f"{name}_ALONG_LINES"] = access.axis != view.depth_axis
+            params[f"{name}_DEPTH_STRIDE"] = view.depth_stride(role)
             params[f"{name}_WIDTH"] = access.width
             params[f"{name}_GATHERED"] = access.gathered
         return params
+
+
+def _on_cores(problem: ConvProblem, device: Device) -> bool:
+    return on_cores(device.target, problem.dtype, problem.math == "tf32")
 
 
 def _repack(view: GemmView, packed: Arg) -> Step:

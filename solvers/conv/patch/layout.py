@@ -11,10 +11,10 @@ from typing import NamedTuple
 from hipfind.kernels.build import BuildValue
 from hipfind.solvers.conv.gemm_view import Dimension, Operands, access_width, dimensions_of
 from hipfind.solvers.conv.geometry import Geometry
-from hipfind.solvers.plan import ceil_div, round_up
+from hipfind.solvers.plan import ACCESS_BYTES, ceil_div, round_up
 
-GRANULE = 8
-"""Elements in 16 bytes."""
+_BANK_GRANULES = 8
+"""How many granules of 16 bytes cover each bank of LDS once."""
 
 
 class Tap(NamedTuple):
@@ -76,7 +76,7 @@ def strip_width(pixels: int, most: int) -> int:
     """A width of at most `most` that wastes few pixels and, next to that, allows wide stores."""
     if pixels <= most:
         return pixels
-    return min(range(most, most // 2, -1), key=lambda width: round_up(pixels, width) * (1 + 0.1 / gcd(width, GRANULE)))
+    return min(range(most, most // 2, -1), key=lambda width: round_up(pixels, width) * (1 + 0.1 / gcd(width, 8)))
 
 
 @dataclass(frozen=True)
@@ -88,6 +88,13 @@ class PatchLayout:
     granules: int
     """Of channels, in a stage."""
     tile_m: int
+    step_granules: int
+    """How many granules deep one product of fragments is."""
+
+    @property
+    def granule(self) -> int:
+        """Elements in 16 bytes."""
+        return ACCESS_BYTES // self.geometry.x.dtype.size
 
     @cached_property
     def operands(self) -> Operands:
@@ -112,7 +119,7 @@ class PatchLayout:
     @cached_property
     def fold(self) -> int:
         columns = self.dimensions[2]
-        most = 1 if columns.phases > 1 else min(GRANULE // self.reduced, 2 * columns.filter_length - 1)
+        most = 1 if columns.phases > 1 else min(self.granule // self.reduced, 2 * columns.filter_length - 1)
         return 1 << max(most.bit_length() - 1, 0)
 
     @cached_property
@@ -145,13 +152,13 @@ class PatchLayout:
 
     @cached_property
     def stages(self) -> int:
-        return self.geometry.filter[0] * ceil_div(self.reduced, self.granules * GRANULE // self.fold)
+        return self.geometry.filter[0] * ceil_div(self.reduced, self.granules * self.granule // self.fold)
 
     @cached_property
     def gathered(self) -> bool:
         image = self.operands.image
         others = (image.group, image.outer, *image[3:])
-        return access_width(self.geometry.x.dtype, [(self.reduced, image.channel)], others) < GRANULE
+        return access_width(self.geometry.x.dtype, [(self.reduced, image.channel)], others) < self.granule
 
     @property
     def _pitch(self) -> int:
@@ -182,9 +189,22 @@ class PatchLayout:
 
     @cached_property
     def plane_pitch(self) -> int:
-        """In granules, and such that the planes which eight neighbouring threads fill start in different banks."""
+        """In granules, and such that the planes which eight neighbouring threads fill start in different banks.
+
+        Where a step has four granules, lanes read two planes at once, and those must be an even distance apart.
+        """
         together = self.columns.residues * (1 if self.gathered else self.granules)
-        return self.span if together == 1 else self.span + (max(1, 8 // together) - self.span) % 8
+        least = self.step_granules // 2
+        if together == 1:
+            return round_up(self.span, least)
+        return self.span + (max(least, _BANK_GRANULES // together) - self.span) % _BANK_GRANULES
+
+    def read_conflicts(self, banks: int) -> float:
+        """LDS cycles to read the patch, over those with no conflict. Lanes on both sides of a row's end conflict."""
+        lanes = banks // 4
+        if self.step_granules == 2 or self.columns.halo % lanes == 0:
+            return 1.0
+        return 2.0 if self.granules == 1 else 1 + min(1.0, (lanes - gcd(lanes, self.strip)) / self.strip)
 
     @cached_property
     def _pitches(self) -> tuple[int, int, int]:
@@ -195,7 +215,7 @@ class PatchLayout:
 
     @cached_property
     def _granule_taps(self) -> list[tuple[int, int, tuple[int, int, int]]]:
-        """A stage's granules of depth, two to a step: the layer, the shift in LDS, and the filter's part in it."""
+        """A stage's granules of depth, in whole steps: the layer, the shift in LDS, and the filter's part in it."""
         by_layer: dict[int, list[tuple[int, int, tuple[int, int, int]]]] = {}
         for row, column, granule in product(self.rows.taps, self.columns.taps, range(self.granules)):
             plane = sum(map(int.__mul__, (granule, column.residue, row.residue), self._pitches))
@@ -203,15 +223,14 @@ class PatchLayout:
             shift = plane + row.shift * self._pitch + column.shift
             by_layer.setdefault(layer, []).append((layer, shift, (row.index, column.index, granule)))
         for taps in by_layer.values():
-            if len(taps) % 2:
-                taps.append((*taps[-1][:2], (-1, 0, 0)))
+            taps += [(*taps[-1][:2], (-1, 0, 0))] * (-len(taps) % self.step_granules)
         return list(chain(*by_layer.values()))
 
     @cached_property
     def steps(self) -> int:
-        if self.granules % 2 == 0:
-            return len(self.rows.taps) * len(self.columns.taps) * self.granules // 2
-        return len(self._granule_taps) // 2
+        if self.layers == 1 or self.granules % self.step_granules == 0:
+            return ceil_div(len(self.rows.taps) * len(self.columns.taps) * self.granules, self.step_granules)
+        return len(self._granule_taps) // self.step_granules
 
     @cached_property
     def out(self) -> tuple[bool, int]:
@@ -257,7 +276,7 @@ class PatchLayout:
             "REACH": self._reach,
             **dict(zip(("GRANULE_PITCH", "COLUMN_RESIDUE_PITCH", "ROW_RESIDUE_PITCH"), self._pitches, strict=True)),
             "STEPS": self.steps,
-            "LAYERS": tuple(layer for layer, _, _ in self._granule_taps[::2]),
+            "LAYERS": tuple(layer for layer, _, _ in self._granule_taps[:: self.step_granules]),
             "SHIFTS": tuple(shift for _, shift, _ in self._granule_taps),
             "GRANULE_TAPS": tuple(chain(*(tap for _, _, tap in self._granule_taps))),
             "OUT_ALONG_PIXELS": self.out[0],

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from hipfind.kernels.build import SOURCE_ROOT, BuildParams, Program
-from hipfind.kernels.device import Device, Matrix
+from hipfind.kernels.chips import Feature
+from hipfind.kernels.device import Device
 from hipfind.kernels.invoker import Arg
 from hipfind.solvers.common.tiling import (
     StageLoad,
@@ -17,20 +18,26 @@ from hipfind.solvers.common.tiling import (
     line_tiles,
     on_cores,
     overlapped_us,
+    pipeline_params,
+    pipeline_space,
+    step_granules,
+    usual_order,
     usual_tilings,
+    with_other_sides,
 )
 from hipfind.solvers.conv.epilogue import epilogue_args, epilogue_params
-from hipfind.solvers.conv.gemm_view import dimensions_of, gemm_view
+from hipfind.solvers.conv.gemm_view import dimensions_of, gemm_view, is_buffered
 from hipfind.solvers.conv.geometry import Geometry
-from hipfind.solvers.conv.patch.layout import GRANULE, PatchLayout, merge_factor, strip_width
+from hipfind.solvers.conv.patch.layout import PatchLayout, merge_factor, strip_width
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.plan import ACCESS_BYTES, Plan, Step, Workspace, ceil_div, index_type, round_up, tensor_arg
 from hipfind.solvers.solver import Config, Solver, Space
 
 _FILE = SOURCE_ROOT / "conv" / "patch.hip"
 _PACK_THREADS = 256
-_MOST_STEPS = 64
-"""A stage's steps are unrolled."""
+_MOST_GRANULES = 128
+"""Of depth in a stage, whose steps are unrolled."""
+_MOST_TAPS = 512
 _MOST_DEPTH_TAPS = 16
 _MOST_LAYERS = 9
 _MOST_POSITIONS = 2**31 - 2**20
@@ -52,12 +59,12 @@ class ConvPatch(Solver[ConvProblem]):
         deep, down, across = dimensions_of(g)
         if g.direction == "backward_weights":
             return "it computes forward and backward data only"
-        if not on_cores(device.target, problem.dtype):
-            return "it needs a 16-bit type and matrix cores"
+        if not on_cores(device.target, problem.dtype, problem.math == "tf32"):
+            return f"it needs matrix cores that take {problem.dtype}"
         if deep.phases > 1 or down.phases * across.phases > _MOST_LAYERS:
             return f"backward data may have no stride in depth, and strides whose product is at most {_MOST_LAYERS}"
-        if g.filter[0] > _MOST_DEPTH_TAPS or g.filter[1] * g.filter[2] > GRANULE * _MOST_STEPS:
-            return f"its filters are at most {_MOST_DEPTH_TAPS} deep, with {GRANULE * _MOST_STEPS} taps at each depth"
+        if g.filter[0] > _MOST_DEPTH_TAPS or g.filter[1] * g.filter[2] > _MOST_TAPS:
+            return f"its filters are at most {_MOST_DEPTH_TAPS} deep, with {_MOST_TAPS} taps at each depth"
         if max(*g.pads, *g.strides, *g.dilations) > 2**10:
             return "its pads, strides and dilations are at most 1024"
         return None
@@ -65,47 +72,54 @@ class ConvPatch(Solver[ConvProblem]):
     def space(self, problem: ConvProblem, device: Device) -> Space:
         g = problem.geometry
         merges = _distinct((16, 32), lambda most: merge_factor(g, most))
-        widest = _layout(g, merges[-1], 16, 1, 64)
-        written = {_layout(g, most, 16, 1, 64).written for most in merges}
+        widest = _layout(g, merges[-1])
+        written = {_layout(g, most).written for most in merges}
         tiles_n = {size for lines in written for size in line_tiles(lines, (16, 32, 64, 96, 128, 160))[-3:]}
         many_granules = (2, 4, 8) if g.filter[1] * g.filter[2] <= 4 else (2, 4)
-        granules = _distinct((1, *many_granules), lambda count: min(count, ceil_div(widest.reduced, GRANULE)))
+        granules = _distinct((1, *many_granules), lambda count: min(count, ceil_div(widest.reduced, widest.granule)))
         return {
             "tile_m": (64, 128, 192, 256, 512),
             "tile_n": sorted(tiles_n | {min(*tiles_n, 32)} if widest.layers > 1 else tiles_n),
             "granules": granules[1:] if widest.reduced > 32 and g.filter[1] * g.filter[2] < 25 else granules,
             "strip": _distinct((16, 32, 64, 128), lambda most: strip_width(widest.dimensions[2].pixels, most)),
             "merge": merges,
-            "stages": (2, 3) if device.target.matrix == Matrix.MMA else (2,),
+            **pipeline_space(device, 3),
             "waves": (4, 8),
             "waves_n": (1, 2),
         }
 
     def prune(self, problem: ConvProblem, device: Device, config: Config) -> str | None:
-        launch = _Launch.of(problem.geometry, device, config)
+        launch = _Launch.of(problem, device, config)
         layout = launch.layout
-        if config["stages"] > max(2, layout.stages):
+        if config["stages"] > max(1 + device.target.has(Feature.ASYNC_COPY), layout.stages):
             return "the pipeline is deeper than the product"
-        if config["tile_n"] >= 2 * max(layout.written, 16) or (config["granules"] - 1) * GRANULE >= 2 * layout.reduced:
+        if (
+            config["tile_n"] >= 2 * max(layout.written, 16)
+            or (config["granules"] - 1) * layout.granule >= 2 * layout.reduced
+        ):
             return "most of the tile would be padding"
         if layout.fold > 1 and config["granules"] > 1:
             return "one granule holds all the channels"
-        if layout.steps > _MOST_STEPS:
-            return f"a stage has {layout.steps} steps, and the limit is {_MOST_STEPS}"
-        if max(layout.positions, launch.packed_elements // GRANULE) > _MOST_POSITIONS:
+        if layout.steps * layout.step_granules > _MOST_GRANULES:
+            return f"a stage has {layout.steps} steps, and the limit is {_MOST_GRANULES // layout.step_granules}"
+        if max(layout.positions, launch.packed_granules) > _MOST_POSITIONS:
             return "its positions cannot be counted in 31 bits"
         return launch.tiling.misfit(launch.load_registers, launch.lds_bytes)
 
     def estimate_us(self, problem: ConvProblem, device: Device, config: Config) -> float:
-        launch = _Launch.of(problem.geometry, device, config)
-        stages, ahead = launch.layout.stages, config["stages"] - 1
-        busy_us = launch.tiling.time_us(device, launch.blocks, launch.resident, stages, ahead, launch.load)
+        launch = _Launch.of(problem, device, config)
+        stages = launch.layout.stages
+        busy_us = launch.tiling.time_us(device, launch.blocks, launch.resident, stages, config, launch.load)
         packing_us = helper_us(device, 4 * launch.packed_elements)
         return overlapped_us(device, busy_us, problem.moved_bytes) + packing_us
 
     def shortlist(self, problem: ConvProblem, device: Device) -> list[Config]:
-        ranked = sorted(self.configs(problem, device), key=lambda config: self.estimate_us(problem, device, config))
-        return best_of_each(ranked, lambda config: (config["tile_m"], config["tile_n"], config["waves"]), 4)
+        configs = self._configs_in(problem, device, {**self.space(problem, device), **usual_order(device)})
+        ranked = sorted(configs, key=lambda config: self.estimate_us(problem, device, config))
+        tiles = best_of_each(ranked, lambda config: (config["tile_m"], config["tile_n"], config["waves"]), 4)
+        if device.target.has(Feature.ASYNC_COPY):
+            return tiles
+        return with_other_sides(ranked, tiles[:3], lambda config: _Launch.of(problem, device, config).resident)
 
     def favourites(self, problem: ConvProblem, device: Device) -> list[Config]:
         space = self.space(problem, device)
@@ -113,28 +127,31 @@ class ConvPatch(Solver[ConvProblem]):
             "granules": [count for count in space["granules"] if count <= 2][-1:],
             "strip": space["strip"][:1] if problem.x.is_channels_last else space["strip"][-3:],
             "merge": space["merge"][:1],
-            "stages": (2,),
+            "stages": space["stages"][:1],
+            **usual_order(device),
         }
-        parts = usual_tilings({**space, **usual}, _layout(problem.geometry, 16, 16, 1, 64).written, (128, 256))
+        parts = usual_tilings({**space, **usual}, _layout(problem.geometry, 16).written, (128, 256))
         return self._best_in_each(problem, device, parts)
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
         g, workspace = problem.geometry, Workspace()
-        launch = _Launch.of(g, device, config)
+        launch = _Launch.of(problem, device, config)
+        reach = max(gemm_view(g, False, False).reach, launch.packed_elements)
         params = BuildParams(
             **launch.layout.build_params,
             **launch.tiling.build_params,
             **epilogue_params(problem),
             T=problem.dtype,
-            INDEX=max(gemm_view(g, False, False).index, index_type(launch.packed_elements)),
-            STAGES=config["stages"],
+            **pipeline_params(device, config),
+            INDEX=index_type(reach),
+            BUFFERED=is_buffered(device.target, reach * problem.dtype.size),
             RESIDENT=launch.resident,
             BUFFER_ELEMENTS=launch.buffer_elements,
         )
         program, operands = Program(_FILE, params), launch.layout.operands
         packed_bytes = launch.packed_elements * problem.dtype.size
         packed = workspace.take(packed_bytes)
-        packers = ceil_div(launch.packed_elements // GRANULE, _PACK_THREADS)
+        packers = ceil_div(launch.packed_granules, _PACK_THREADS)
         args: list[Arg] = [tensor_arg(operands.image_name), packed, tensor_arg(operands.result_name)]
         args += epilogue_args(problem)
         pack = Step(program, "pack_weights", (packers,), _PACK_THREADS, [tensor_arg(g.w_name), packed])
@@ -159,9 +176,11 @@ class _Launch:
     stages: int
 
     @classmethod
-    def of(cls, g: Geometry, device: Device, config: Config) -> _Launch:
-        layout = _layout(g, config["merge"], config["strip"], config["granules"], config["tile_m"])
-        return cls(layout, Tiling.of(device.target, g.x.dtype, config, layout.layers), config["stages"])
+    def of(cls, problem: ConvProblem, device: Device, config: Config) -> _Launch:
+        sizes = (config["merge"], config["strip"], config["granules"], config["tile_m"])
+        layout = _layout(problem.geometry, *sizes, step_granules(device.target))
+        tiling = Tiling.of(device.target, problem.dtype, config, layout.layers, tf32=problem.math == "tf32")
+        return cls(layout, tiling, config["stages"])
 
     @property
     def _column_tiles(self) -> int:
@@ -173,16 +192,20 @@ class _Launch:
 
     @property
     def _weight_granules(self) -> int:
-        return 2 * self.layout.steps * self.tiling.tile_n
+        return self.layout.step_granules * self.layout.steps * self.tiling.tile_n
+
+    @property
+    def packed_granules(self) -> int:
+        return self._column_tiles * self.layout.stages * self._weight_granules
 
     @property
     def packed_elements(self) -> int:
-        return self._column_tiles * self.layout.stages * self._weight_granules * GRANULE
+        return self.packed_granules * self.layout.granule
 
     @property
     def buffer_elements(self) -> int:
         # A buffer starts with the weights' tile, whose swizzle repeats every 16 granules.
-        return round_up(self._weight_granules + self.layout.planes * self.layout.plane_pitch, 16) * GRANULE
+        return round_up(self._weight_granules + self.layout.planes * self.layout.plane_pitch, 16) * self.layout.granule
 
     @cached_property
     def lds_bytes(self) -> int:
@@ -192,10 +215,10 @@ class _Launch:
     @cached_property
     def load_registers(self) -> int:
         layout, threads = self.layout, self.tiling.threads
-        waiting = 0 if self.tiling.target.matrix == Matrix.MMA else 4
+        waiting = 0 if self.tiling.target.has(Feature.ASYNC_COPY) else 4
         if layout.gathered:
             slots = ceil_div(layout.planes // layout.granules * layout.span, threads)
-            patch = slots * (2 + layout.granules * GRANULE)
+            patch = slots * (2 + layout.granules * layout.granule)
         else:
             patch = ceil_div(layout.planes * layout.span, threads) * (3 + waiting)
         total = patch + ceil_div(self._weight_granules, threads) * waiting
@@ -210,12 +233,21 @@ class _Launch:
     def load(self) -> StageLoad:
         layout = self.layout
         patch = round(layout.planes * layout.typical_span)
-        copied, gathered = (0, patch * GRANULE) if layout.gathered else (patch * ACCESS_BYTES, 0)
+        copied, gathered = (0, patch * layout.granule) if layout.gathered else (patch * ACCESS_BYTES, 0)
         if layout.strips > 1:  # a wave's gather then touches several rows
             gathered = round(gathered * (1 + 32 / layout.strip))
-        return StageLoad(2 * GRANULE * layout.steps, self._weight_granules * ACCESS_BYTES + copied, gathered)
+        depth, copied = (
+            layout.steps * layout.step_granules * layout.granule,
+            copied + self._weight_granules * ACCESS_BYTES,
+        )
+        return StageLoad(
+            depth, copied, gathered, first_conflicts=layout.read_conflicts(self.tiling.target.chip.lds_banks)
+        )
 
 
 @lru_cache(maxsize=1024)
-def _layout(g: Geometry, merge: int, strip: int, granules: int, tile_m: int) -> PatchLayout:
-    return PatchLayout(g, merge_factor(g, merge), strip_width(dimensions_of(g)[2].pixels, strip), granules, tile_m)
+def _layout(
+    g: Geometry, merge: int, strip: int = 16, granules: int = 1, tile_m: int = 64, step: int = 2
+) -> PatchLayout:
+    width = strip_width(dimensions_of(g)[2].pixels, strip)
+    return PatchLayout(g, merge_factor(g, merge), width, granules, tile_m, step)

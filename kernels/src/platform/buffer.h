@@ -1,0 +1,73 @@
+// Reads of a tensor that are skipped for some lanes, such as those of a convolution's padding.
+//
+// `readable<Buffered>(tensor)` gives something like a pointer, to which offsets are added and which `read_if` takes.
+// With `Buffered`, it is AMD's buffer descriptor and a 32-bit offset. The hardware gives zeros for an offset out of
+// range, so a skipped read needs no branch. That needs HF_HAS_BUFFER_LOAD, a tensor of under 2 GiB, and an address
+// `tensor` that is the same in all lanes.
+namespace hf {
+
+// The word at `from + shared`, or zeros with no access. `shared` is the same in all lanes, and is not negative.
+template <class Part, class Elem, class Offset = int>
+HF_DEVICE Part read_if(bool wanted, const Elem* from, Offset shared = 0) {
+    Part part{};
+    if (wanted) part = read_word(reinterpret_cast<const Part*>(from + shared));
+    return part;
+}
+
+#if HF_HAS_BUFFER_LOAD
+constexpr u32 buffer_bytes = 0x7ffffffe, outside_buffer = 0x80000000;
+
+template <class Elem>
+struct BufferPointer {
+    const Elem* tensor;
+    u32 bytes;
+
+    HF_DEVICE BufferPointer operator+(int elements) const { return {tensor, bytes + u32(elements) * u32(sizeof(Elem))}; }
+};
+
+#if HF_AMD
+// By their names in LLVM, since compilers before ROCm 6.4 have no builtins for them.
+__device__ u16 buffer_read_2(Quad, u32, u32, u32) __asm("llvm.amdgcn.raw.buffer.load.i16");
+__device__ u32 buffer_read_4(Quad, u32, u32, u32) __asm("llvm.amdgcn.raw.buffer.load.i32");
+__device__ Pair buffer_read_8(Quad, u32, u32, u32) __asm("llvm.amdgcn.raw.buffer.load.v2i32");
+__device__ Quad buffer_read_16(Quad, u32, u32, u32) __asm("llvm.amdgcn.raw.buffer.load.v4i32");
+
+template <class Part>
+HF_DEVICE Part read_buffer(const void* tensor, u32 own_bytes, u32 shared_bytes) {
+    // The last word asks for 32-bit data and, on RDNA, for the check of a buffer that has no records.
+#if defined(__GFX9__)
+    constexpr u32 format = 0x00020000;
+#elif defined(__GFX10__)
+    constexpr u32 format = 0x31014000;
+#else
+    constexpr u32 format = 0x31004000;
+#endif
+    const u64 address = reinterpret_cast<u64>(tensor);
+    const Quad descriptor = {u32(address), u32(address >> 32) & 0xffff, buffer_bytes, format};
+    if constexpr (sizeof(Part) == 2) return buffer_read_2(descriptor, own_bytes, shared_bytes, 0);
+    else if constexpr (sizeof(Part) == 4) return buffer_read_4(descriptor, own_bytes, shared_bytes, 0);
+    else if constexpr (sizeof(Part) == 8) return buffer_read_8(descriptor, own_bytes, shared_bytes, 0);
+    else return buffer_read_16(descriptor, own_bytes, shared_bytes, 0);
+}
+#else
+template <class Part>
+inline Part read_buffer(const void* tensor, u32 own_bytes, u32 shared_bytes) {
+    if (own_bytes >= buffer_bytes) return {};
+    return read_word(reinterpret_cast<const Part*>(static_cast<const u8*>(tensor) + own_bytes + shared_bytes));
+}
+#endif
+
+template <class Part, class Elem>
+HF_DEVICE Part read_if(bool wanted, BufferPointer<Elem> from, int shared = 0) {
+    return read_buffer<Part>(from.tensor, wanted ? from.bytes : outside_buffer, u32(shared) * u32(sizeof(Elem)));
+}
+#else
+template <class Elem> struct BufferPointer;
+#endif
+
+template <class Elem, bool Buffered> using Readable = Either<Buffered, BufferPointer<Elem>, const Elem*>;
+
+template <bool Buffered, class Elem>
+HF_DEVICE Readable<Elem, Buffered> readable(const Elem* tensor) { return Readable<Elem, Buffered>{tensor}; }
+
+}  // namespace hf
