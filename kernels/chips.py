@@ -27,6 +27,8 @@ class Feature(Flag):
     MATRIX_FP32 = auto()
     """Matrix instructions in full fp32."""
     MATRIX_TF32 = auto()
+    BULK_COPY = auto()
+    """Copies of whole boxes of a tensor that one thread starts, with the rest of platform/bulk.h."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,8 @@ _NVIDIA = Chip(
 @cache
 def chip_of(arch: str) -> Chip:
     """An architecture that is not listed gets a close relative's entry, or else one with no features."""
+    if arch == "sm90":
+        return replace(_NVIDIA, features=_NVIDIA.features | Feature.BULK_COPY)
     if found := re.fullmatch(r"sm(\d+)", arch):
         return _NVIDIA if int(found[1]) >= 80 else replace(_NVIDIA, features=Feature.NONE, half_macs_per_cycle=128)
     return _AMD.get(arch) or _AMD.get(_RELATIVES.get(arch[:-1], ""), _OTHER_AMD)

@@ -52,6 +52,18 @@ class WorkspacePart(_Value):
     size_bytes: PositiveInt
 
 
+class TensorMap(_Value):
+    """How a kernel copies boxes of a 16-bit tensor (see platform/bulk.h). The contiguous axis is first."""
+
+    lengths: tuple[PositiveInt, ...]
+    strides: tuple[NonNegativeInt, ...]
+    """In bytes."""
+    box: tuple[PositiveInt, ...]
+    """How many elements one copy takes along each axis."""
+    steps: tuple[PositiveInt, ...]
+    """How far apart they lie."""
+
+
 class Launch(_Value):
     code: str
     kernel: str
@@ -63,6 +75,10 @@ class Launch(_Value):
     prepares: WorkspacePart | None = None
     """Set on a launch that depends on the weights alone: the part of the workspace that it fills, and that no other
     launch writes. A caller whose weights do not change may run it once (see `constant_weights`)."""
+    tensor_maps: tuple[TensorMap, ...] = ()
+    """One for each of the first arguments, which the kernel then gets as a map of that address."""
+    starts_early: bool = False
+    """Whether the kernel itself waits for earlier launches before it touches memory, and so may overlap them."""
 
 
 class TensorSlot(_Value):
@@ -76,7 +92,8 @@ class TensorSlot(_Value):
 
 
 class Invoker(_Value):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 1
+    """2 where a launch has tensor maps, so that a client which does not know them refuses the invoker."""
     backend: BackendName
     arch: str
     tensors: dict[str, TensorSlot]

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from hipfind.kernels.backends.base import Runtime
 from hipfind.kernels.dtypes import DType
-from hipfind.kernels.invoker import Arg, ConstantArg, Invoker, ScalarArg, TensorArg
+from hipfind.kernels.invoker import Arg, ConstantArg, Invoker, ScalarArg, TensorArg, TensorMap
 
 _CTYPES: dict[DType, Any] = {
     DType.INT32: ctypes.c_int32,
@@ -33,14 +33,22 @@ class LoadedInvoker:
         self._pack = struct.Struct(f"{len(self._bases)}Q").pack_into
         self._offsets: list[tuple[Any, int, int]] = []
         self._scalars: list[tuple[Any, str]] = []
+        self._maps: list[tuple[Callable[[int], None], Any]] = []
         self._has_defaults = False
         self._keep_alive: list[object] = []
         self._launchers = []
         for launch in invoker.launches:
             cells = [self._cell(arg) for arg in launch.args]
+            for number, tensor_map in enumerate(launch.tensor_maps):
+                cells[number] = self._map_cell(runtime, tensor_map, cells[number])
             params = (ctypes.c_void_p * len(cells))(*map(ctypes.addressof, cells))
             self._keep_alive += [cells, params]
             self._launchers.append(runtime.launcher(modules[launch.code], launch, ctypes.addressof(params)))
+
+    def _map_cell(self, runtime: Runtime, tensor_map: TensorMap, address: Any) -> Any:
+        cell, point_at = runtime.map_cell(tensor_map)
+        self._maps.append((point_at, address))
+        return cell
 
     def _cell(self, arg: Arg) -> Any:
         """The memory from which the driver reads one argument."""
@@ -75,6 +83,8 @@ class LoadedInvoker:
         self._pack(self._bases, 0, workspace, *addresses)
         for cell, base, offset in self._offsets:
             cell.value = self._bases[base] + offset
+        for point_at, address in self._maps:
+            point_at(address.value)
         if scalars or not self._has_defaults:
             self._has_defaults = not scalars
             for cell, name in self._scalars:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from contextlib import AbstractContextManager, ExitStack
 
 from hipfind.torch.settings import TorchSettings, require_pytorch
@@ -36,10 +37,10 @@ def enable(
 
 def disable() -> None:
     """PyTorch runs its own kernels again. Models that were compiled with hipfind's back end stay as they are."""
-    require_pytorch()
-    from hipfind.torch.eager.overrides import switch
+    if "torch" in sys.modules:
+        from hipfind.torch.eager.overrides import switch
 
-    switch(None)
+        switch(None)
 
 
 def report() -> Report:

@@ -15,6 +15,7 @@ from hipfind.kernels.invoker import (
     Invoker,
     Launch,
     TensorArg,
+    TensorMap,
     TensorSlot,
     WorkspaceArg,
     WorkspacePart,
@@ -37,6 +38,8 @@ class Step:
     lds_bytes: int = 0
     prepares: WorkspacePart | None = None
     """For a launch that reads only the weights: the part of the workspace that it fills for the other launches."""
+    tensor_maps: tuple[TensorMap, ...] = ()
+    starts_early: bool = False
 
     def preparing(self, place: WorkspaceArg, size_bytes: int) -> Step:
         """This launch, marked as one that reads only the weights and fills that part of the workspace."""
@@ -68,6 +71,7 @@ class Plan:
 
     def invoker(self, problem: Problem, device: Device) -> Invoker:
         return Invoker(
+            format=2 if any(step.tensor_maps for step in self.steps) else 1,
             backend=device.target.backend,
             arch=device.target.arch,
             tensors={
@@ -91,6 +95,8 @@ class Plan:
                     lds_bytes=step.lds_bytes,
                     args=tuple(step.args),
                     prepares=step.prepares,
+                    tensor_maps=step.tensor_maps,
+                    starts_early=step.starts_early,
                 )
                 for step in self.steps
             ),

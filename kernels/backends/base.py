@@ -7,11 +7,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
 from hipfind.kernels.device import Device, Target
+from hipfind.kernels.errors import DeviceError
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from hipfind.kernels.invoker import Launch
+    from hipfind.kernels.invoker import Launch, TensorMap
 
 Launcher = Callable[[int], None]
 """Queues one launch on a stream, given as its handle. 0 is the default stream."""
@@ -66,6 +67,10 @@ class Runtime(ABC):
     @abstractmethod
     def launcher(self, module: Any, launch: Launch, params_address: int) -> Launcher:
         """Prepares a launch. `params_address` is an array of pointers to the argument values, read at each call."""
+
+    def map_cell(self, tensor_map: TensorMap) -> tuple[Any, Callable[[int], None]]:
+        """The ctypes memory from which a launch reads a tensor map, and a function that points it at an address."""
+        raise DeviceError(f"{self.target.arch} has no tensor maps")
 
     @abstractmethod
     def synchronize(self) -> None: ...

@@ -26,7 +26,7 @@ from hipfind.kernels.errors import STOPPING_SIGNALS, CompileError, CompilerStopp
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from hipfind.kernels.invoker import Launch
+    from hipfind.kernels.invoker import Launch, TensorMap
 
 # No -march=native: a client on another machine loads the same library. Kernels read memory as several types.
 _FLAGS = ["-std=c++20", "-O1", "-fPIC", "-shared", "-pipe", "-s", "-w", "-fvisibility=hidden", "-fno-strict-aliasing"]
@@ -157,6 +157,11 @@ class CpuRuntime(Runtime):
                 raise DeviceError(f"{launch.kernel}: {record.fault.decode()}")
 
         return run
+
+    def map_cell(self, tensor_map: TensorMap) -> tuple[Any, Callable[[int], None]]:
+        fields = (0, *tensor_map.lengths, *tensor_map.strides, *tensor_map.box, *tensor_map.steps)
+        cell = (ctypes.c_int64 * len(fields))(*fields)
+        return cell, lambda address: cell.__setitem__(0, address)
 
     def synchronize(self) -> None:
         pass

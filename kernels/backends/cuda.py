@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import importlib
 import logging
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hipfind.kernels.backends.cuda_maps import EncodedMap
 from hipfind.kernels.backends.gpu import GpuRuntime, Module, compiler_or_none
 from hipfind.kernels.device import KIB, Device, Target, nvidia_target
 from hipfind.kernels.errors import CompileError, DeviceError, OutOfMemoryError
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from numpy.typing import NDArray
 
     from hipfind.kernels.backends.base import Launcher, Runtime
-    from hipfind.kernels.invoker import Launch
+    from hipfind.kernels.invoker import Launch, TensorMap
 
 # NVRTC's own cache would start the driver in every compiling process, and the driver starts one process at a time.
 _OPTIONS = [b"--std=c++17", b"--no-cache", b"--minimal", b"--disable-warnings"]
@@ -175,7 +178,11 @@ class CudaRuntime(GpuRuntime):
         function = _checked(reply, f"finding the kernel {launch.kernel}")
         self._allow_lds(function, launch.lds_bytes)
         current_context, context = self._cu.cuCtxGetCurrent, int(self._context)
-        launch_on = partial(self._cu.cuLaunchKernel, function, *launch.grid, *launch.block, launch.lds_bytes)
+        launch_on: Callable[..., Any] = partial(
+            self._cu.cuLaunchKernel, function, *launch.grid, *launch.block, launch.lds_bytes
+        )
+        if launch.starts_early:
+            launch_on = self._early_launch(function, launch)
 
         def run(stream: int) -> None:
             if int(current_context()[1] or 0) == context:
@@ -186,6 +193,27 @@ class CudaRuntime(GpuRuntime):
                 _checked(reply, f"launching {launch.kernel}")
 
         return run
+
+    def _early_launch(self, function: Any, launch: Launch) -> Callable[..., Any]:
+        """A programmatic dependent launch. Its configuration names the stream, so each stream gets one."""
+        cu = self._cu
+
+        @lru_cache(maxsize=64)
+        def config_on(stream: int) -> Any:
+            attribute, config = cu.CUlaunchAttribute(), cu.CUlaunchConfig()
+            attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+            config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
+            config.blockDimX, config.blockDimY, config.blockDimZ = launch.block
+            config.sharedMemBytes, config.hStream = launch.lds_bytes, cu.CUstream(stream)
+            config.attrs, config.numAttrs = [attribute], 1
+            return config
+
+        return lambda stream, params, extra: cu.cuLaunchKernelEx(config_on(stream), function, params, extra)
+
+    def map_cell(self, tensor_map: TensorMap) -> tuple[Any, Callable[[int], None]]:
+        encoded = EncodedMap(tensor_map, self._in_context)
+        return encoded.cell, encoded.point_at
 
     def _allow_lds(self, function: Any, lds_bytes: int) -> None:
         """The limit belongs to the kernel, which other launches share, so it is raised as far as it goes."""

@@ -5,6 +5,8 @@ from functools import lru_cache
 
 from hipfind.kernels.tensor import Tensor, channels_last
 from hipfind.solvers.common.transposing import Transposing
+from hipfind.solvers.conv.boxes.data import ConvBoxes
+from hipfind.solvers.conv.boxes.weights import ConvBoxesWeights
 from hipfind.solvers.conv.direct.solver import ConvDirect, ConvDirectWeights
 from hipfind.solvers.conv.igemm.solver import ConvIgemm, ConvIgemmDynamic
 from hipfind.solvers.conv.naive import ConvNaive
@@ -25,10 +27,14 @@ SOLVERS = (
     ConvIgemm(),
     ConvIgemmDynamic(),
     ConvPatch(),
+    ConvBoxes(),
+    ConvBoxesWeights(),
     ConvDirect(),
     ConvDirectWeights(),
     ConvWinograd("conv_winograd", ConvIgemm(), listed=2),
     Transposing("conv_igemm_transposed", ConvIgemm(), _channels_last, listed=2),
+    Transposing("conv_boxes_transposed", ConvBoxes(), _channels_last, listed=2),
+    Transposing("conv_boxes_weights_transposed", ConvBoxesWeights(), _channels_last, listed=2),
     ConvNaive(),
 )
 FUSING_WRAPPER = ThenEpilogue

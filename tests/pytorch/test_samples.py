@@ -40,11 +40,15 @@ def results(operation, sample):
 def test_every_sample_matches_pytorch(name, operations, monkeypatch):
     monkeypatch.setattr("hipfind.torch.eager.reductions.LEAST_ELEMENTS", 0)
     operation = operations[name]
-    samples = list(operation.sample_inputs("cpu", torch.float32, requires_grad=True))
-    samples = samples[:: len(samples) // MOST_SAMPLES | 1]
-    expected = [results(operation, sample) for sample in samples]
+
+    def all_results():
+        """The samples are seeded, and made anew because batchnorm writes to some."""
+        samples = list(operation.sample_inputs("cpu", torch.float32, requires_grad=True))
+        return [results(operation, sample) for sample in samples[:: len(samples) // MOST_SAMPLES | 1]]
+
+    expected = all_results()
     with hipfind.torch.enable():
-        got = [results(operation, sample) for sample in samples]
+        got = all_results()
     for ours, theirs in zip(got, expected, strict=True):
         assert_same(ours, theirs, 1e-3)
     assert ran()

@@ -49,7 +49,7 @@ def step(model, x, run=None):
     model, x = copy.deepcopy(model), x.clone().requires_grad_()
     y = (run(model) if run else model)(x)
     y.backward(torch.linspace(-1, 1, y.numel()).view(y.shape).to(y.dtype))
-    return [y.detach(), x.grad, *(each.grad for each in model.parameters()), *model.buffers()]
+    return [y.detach(), x.grad, *(each.grad for each in model.parameters() if each.grad is not None), *model.buffers()]
 
 
 def assert_same(got, expected, tolerance=1e-4):

@@ -1,0 +1,157 @@
+"""How forward and backward data cut the result's pixels into boxes, and what each box reads (see conv/boxes.hip)."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from math import gcd, prod
+from typing import NamedTuple
+
+from hipfind.kernels.tensor import Tensor
+from hipfind.solvers.conv.boxes.common import MOST_SPAN, even_sizes, flattened
+from hipfind.solvers.conv.geometry import Geometry
+from hipfind.solvers.plan import ceil_div, round_up
+
+MOST_PHASES = 4
+MOST_COLUMNS = 256
+_MOST_PATCH_ROWS = 400
+
+
+class PhaseTaps(NamedTuple):
+    count: int
+    origin: int
+    first_tap: int
+
+
+class PixelAxis(NamedTuple):
+    axis: int
+    """Of the tensors."""
+    pixels: int
+    """In each phase."""
+    image_step: int
+    tap_step: int
+    filter_step: int
+    phases: tuple[PhaseTaps, ...]
+
+    @property
+    def most_taps(self) -> int:
+        return max(taps.count for taps in self.phases)
+
+    @property
+    def mean_taps(self) -> float:
+        return sum(taps.count for taps in self.phases) / len(self.phases)
+
+
+class PixelBox(NamedTuple):
+    sizes: tuple[int, ...]
+    count: int
+    """How many cover one phase of the result."""
+    period: int
+    """Along the last axis, taps that are this far apart share a patch."""
+    patch_length: int
+    """Along that axis."""
+
+    @property
+    def inner_rows(self) -> int:
+        return prod(self.sizes[:3])
+
+    @property
+    def patch_rows(self) -> int:
+        return self.inner_rows * self.patch_length
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """Forward and backward data are one sum, with x and y swapped: an image and a filter give a result."""
+
+    geometry: Geometry
+
+    @property
+    def is_backward(self) -> bool:
+        return self.geometry.direction == "backward_data"
+
+    @property
+    def image_and_result(self) -> tuple[Tensor, Tensor]:
+        g = self.geometry
+        return (g.y, g.x) if self.is_backward else (g.x, g.y)
+
+    @property
+    def reduced_and_written(self) -> tuple[int, int]:
+        """The channels of each group."""
+        g = self.geometry
+        return (g.k_per_group, g.c_per_group) if self.is_backward else (g.c_per_group, g.k_per_group)
+
+    @cached_property
+    def axes(self) -> tuple[PixelAxis, ...]:
+        """Two spatial ones, the batch, and last the one with the most taps."""
+        depth, height, width = (self._spatial(axis) for axis in (2, 3, 4))
+        last = max((height, depth, width), key=lambda each: each.most_taps / each.image_step * (each.pixels > 1))
+        batch = PixelAxis(0, self.geometry.batch, 1, 1, 1, (PhaseTaps(1, 0, 0),))
+        return *(each for each in (width, height, depth) if each is not last), batch, last
+
+    @cached_property
+    def phases(self) -> int:
+        return prod(len(each.phases) for each in self.axes)
+
+    @property
+    def shift(self) -> int:
+        """In pixels of the last axis, between taps that share a patch."""
+        last = self.axes[3]
+        return last.tap_step // gcd(last.tap_step, last.image_step)
+
+    @cached_property
+    def boxes(self) -> dict[int, PixelBox]:
+        """The best box for each width of product that needs fewer boxes than every narrower one."""
+        last, best = self.axes[3], {}
+        for box in self._all_boxes():
+            columns = round_up(box.inner_rows * box.sizes[3], 8)
+            loaded = box.patch_rows * min(box.period, last.most_taps) / last.most_taps
+            key = (box.count * (2 * columns + loaded + 128), -box.sizes[0])
+            if columns not in best or key < best[columns][0]:
+                best[columns] = (key, box)
+        useful: dict[int, PixelBox] = {}
+        for columns, (_, box) in sorted(best.items()):
+            if all(box.count < other.count for other in useful.values()):
+                useful[columns] = box
+        return useful
+
+    def _all_boxes(self) -> Iterator[PixelBox]:
+        partial: list[tuple[tuple[int, ...], int, int]] = [((), 1, 1)]
+        for each in self.axes:
+            choices = even_sizes(each.pixels, MOST_SPAN // max(each.image_step, len(each.phases)))
+            partial = [
+                ((*sizes, size), rows * size, count * ceil_div(each.pixels, size))
+                for sizes, rows, count in partial
+                for size in choices
+                if rows * size <= MOST_COLUMNS
+            ]
+        last = self.axes[3]
+        period = last.image_step // gcd(last.tap_step, last.image_step)
+        halo = self.shift * (ceil_div(last.most_taps, period) - 1)
+        for sizes, rows, count in partial:
+            length = sizes[3] + halo
+            fits = length * last.image_step <= MOST_SPAN and rows // sizes[3] * length <= _MOST_PATCH_ROWS
+            if fits and self.shift < sizes[3]:
+                yield PixelBox(sizes, count, period, length)
+            else:
+                yield PixelBox(sizes, count, last.most_taps, sizes[3])
+
+    def _spatial(self, axis: int) -> PixelAxis:
+        g = self.geometry
+        taps, pad, stride, dilation = (values[axis - 2] for values in (g.filter, g.pads, g.strides, g.dilations))
+        if not self.is_backward:
+            return PixelAxis(axis, g.y.lengths[axis], stride, dilation, 1, (PhaseTaps(taps, -pad, 0),))
+        # The filter is read backwards, so that the image is read forwards.
+        phases = []
+        for phase in range(stride):
+            used = [tap for tap in range(taps) if (phase + pad - tap * dilation) % stride == 0]
+            first = max(used, default=0)
+            phases.append(PhaseTaps(len(used), (phase + pad - first * dilation) // stride, first))
+        common, pixels = gcd(stride, dilation), ceil_div(g.x.lengths[axis], stride)
+        return PixelAxis(axis, pixels, 1, dilation // common, -stride // common, tuple(phases))
+
+
+@lru_cache(maxsize=256)
+def pixels_of(g: Geometry) -> Pixels:
+    return Pixels(flattened(g))
