@@ -3,10 +3,11 @@
     python benchmarks/suite.py                          # benchmarks/suite.txt, tuned
     python benchmarks/suite.py model.log --effort find  # any list of driver lines
 
-The peers are eager PyTorch with cudnn.benchmark off and on, and torch.compile's max-autotune (not for convolution).
-All are timed in one way: the median over replays of a captured graph, each from a cold L2, with TF32 off. The floor
-is the larger of bytes over bandwidth and operations over the matrix rate, both measured in the same run. The exit
-status is 1 if a problem failed or did not match.
+The peers are eager PyTorch with cudnn.benchmark off and on; torch.compile, except for a bare convolution; and cuDNN's
+or MIOpen's fused kernels where PyTorch offers them. All are timed in one way: the median over replays of a captured
+graph, each from a cold L2, with TF32 off unless the problem allows it. The floor is the larger of bytes over bandwidth
+and operations over the matrix rate, both measured in the same run. The exit status is 1 if a problem failed or did not
+match.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from typing import Any
 import httpx
 
 from harness import report
-from harness.cases import Case, read_cases
+from harness.cases import Case, read_cases, with_epilogues
 from harness.lanes import Lane, Setup, TaskError
 from harness.service import private_service
 from hipfind.kernels.backends import attached
@@ -54,6 +55,8 @@ def read_options() -> argparse.Namespace:
     add("--peers", choices=("all", "eager", "none"), default="all", help="eager skips torch.compile")
     add("--peers-from", type=Path, help="take the peers' times from these earlier results, where they have them")
     add("--all-nhwc", action="store_true", help="make lines that set only --out_layout NHWC all-NHWC")
+    add("--epilogues", action="store_true", help="add each forward convolution with bias and ReLU, and with all steps")
+    add("--batch", action="store_true", help="find all problems in one batch first: quicker, but no cold find is timed")
     add("--deadline-s", type=float, default=86400, help="stop and report this long after the start")
     add("--repeats", type=int, default=25)
     add("--json", type=Path, help="the results with every trial, rewritten after each problem")
@@ -70,6 +73,7 @@ def read_options() -> argparse.Namespace:
         if case.family in (options.families or [case.family])
         and case.problem.direction in (options.directions or [case.problem.direction])
     ]
+    options.cases += with_epilogues(options.cases) if options.epilogues else []
     if not options.cases:
         parser.error(f"no problem is left to run; the families are {', '.join({c.family: 0 for c in cases}) or 'none'}")
     return options
@@ -111,17 +115,26 @@ class Suite:
         if self._options.peers == "none" or peer in self._earlier.get(case.problem.network_config, {}):
             return False
         if peer == "compiled":
-            return self._options.peers == "all" and case.problem.operation != "conv"
+            return self._options.peers == "all" and (case.problem.operation != "conv" or case.problem.is_fused)
+        if peer == "eager_searched" and case.problem.is_fused and case.problem.operation != "conv":
+            return False
         return peer == "eager" or case.problem.operation in LIBRARY_OPERATIONS
+
+    def find_all(self) -> None:
+        problems = [case.problem.network_config for case in self._options.cases]
+        self._http.post("/v1/find/batch", json={"problems": problems}, timeout=self.left_s + 0.1).raise_for_status()
 
     def run(self, case: Case) -> dict[str, Any]:
         problem, key = case.problem, case.problem.network_config
-        flops_per_us = self.ceilings["flops_per_us"].get(problem.dtype, float("inf"))
+        kind = "tf32" if getattr(problem, "math", "") == "tf32" else problem.dtype
+        flops_per_us = self.ceilings["flops_per_us"].get(kind, float("inf"))
         row: dict[str, Any] = {
             "family": case.family,
             "problem": key,
             "driver_command": driver_command(problem),
             "calls": case.calls,
+            "bare": problem.bare.network_config,
+            "epilogue_us": (problem.moved_bytes - problem.bare.moved_bytes) / self.ceilings["bytes_per_us"],
             "floor_us": max(problem.moved_bytes / self.ceilings["bytes_per_us"], problem.flops / flops_per_us),
             "peers_us": dict(self._earlier.get(key, {})),
             "errors": [],
@@ -158,7 +171,11 @@ class Suite:
         row.update(trials=answer["trials"], rejected=answer["rejected"])
         winner = answer["winner"]
         row[label] = {name: winner[name] for name in ("solver", "config", "workspace_bytes")}
-        row[label].update(wall_s=wall_s, source=answer["source"], service_time_us=winner["time_us"])
+        row[label].update(
+            wall_s=wall_s if answer["source"] == "measured" else None,
+            source=answer["source"],
+            service_time_us=winner["time_us"],
+        )
         return winner["invoker"]
 
     def _measure(self, case: Case, row: dict[str, Any], invokers: dict[str, Any]) -> None:
@@ -167,8 +184,7 @@ class Suite:
         distinct = {label: invokers[label] for label in first.values()}
         task = self._main.submit("winners", row["problem"], self._url, distinct, self._wants(case, "eager"))
         if results := self._result(row, "running beside PyTorch", task):
-            if "eager" in results:
-                row["peers_us"]["eager"] = results["eager"]
+            row["peers_us"] |= {peer: results[peer] for peer in ("eager", "library_fused") if peer in results}
             for label, twin in first.items():
                 row[label] |= results[twin]
                 if not row[label]["matches"]:
@@ -194,6 +210,8 @@ def main() -> int:
         print(f"{ceilings['card']}, PyTorch {ceilings['torch']}: {bandwidth:.3g} TB/s; TFLOP/s {rates}")
         if options.peers_from:
             print(f"The peers' times are those of {options.peers_from}, where it has them.")
+        if options.batch:
+            suite.find_all()
         print(report.PROBLEM_HEADER, flush=True)
         for number, case in enumerate(options.cases, 1):
             if not suite.left_s:

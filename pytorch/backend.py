@@ -7,15 +7,6 @@ from typing import Any
 
 from hipfind.torch.settings import TorchSettings, require_pytorch
 
-_ACTIVATIONS = ("hardtanh", "leaky_relu", "silu", "gelu", "hardswish", "sigmoid", "relu", "threshold")
-_KEPT = {
-    *_ACTIVATIONS,
-    *(f"{name}_backward" for name in (*_ACTIVATIONS, "native_batch_norm", "native_group_norm")),
-    *(f"_native_batch_norm_legit{kind}" for kind in ("", "_functional", "_no_training")),
-    "native_group_norm",
-}
-"""Inductor would take these operators apart before any pass sees them."""
-
 
 def compile_graph(
     module: Any, inputs: Sequence[Any], mode: str | None = None, options: Mapping[str, Any] | None = None
@@ -25,10 +16,10 @@ def compile_graph(
     import torch
     from torch._inductor import config, list_mode_options
     from torch._inductor.compile_fx import compile_fx
-    from torch._inductor.decomposition import select_decomp_table
 
     from hipfind.client.problems import allows_tf32
     from hipfind.torch import session
+    from hipfind.torch.compiled.decompositions import Decompositions
     from hipfind.torch.compiled.rewriting import ConstantsPass, FusingPass
 
     active = session.current() if session.is_enabled else session.start(TorchSettings.read())
@@ -40,9 +31,7 @@ def compile_graph(
     patches = list_mode_options(mode) if mode and mode != "default" else {}
     patches = patches | {name.replace("-", "_"): setting for name, setting in (options or {}).items()}
     with config.patch(patches):
-        table = select_decomp_table()
-        kept = {op: each for op, each in table.items() if op.name().removeprefix("aten::").partition(".")[0] in _KEPT}
-        patches["joint_custom_pre_pass"] = FusingPass(table, kept, state, config.joint_custom_pre_pass)
+        decompositions = Decompositions()
+        patches["joint_custom_pre_pass"] = FusingPass(decompositions, state, config.joint_custom_pre_pass)
         patches["post_grad_custom_pre_pass"] = ConstantsPass(config.post_grad_custom_pre_pass)
-    rest = {op: each for op, each in table.items() if op not in kept}
-    return compile_fx(module, inputs, config_patches=patches, decompositions=rest)  # type: ignore[no-any-return]
+    return compile_fx(module, inputs, config_patches=patches, decompositions=decompositions)  # type: ignore[no-any-return]

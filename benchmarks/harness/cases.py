@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.problem import Problem
 from hipfind.solvers.spelling.workload import read_workload
 
+EPILOGUES: dict[str, dict[str, Any]] = {
+    "relu": {"bias": True, "activation": "relu"},
+    "silu": {"scale": True, "bias": True, "residual": True, "activation": "silu"},
+}
 _FAMILY = re.compile(r"^\s*#\s*family:\s*(\S+).*$", re.MULTILINE)
 _BATCH = re.compile(r"( -n | --input |reduce\w* -D )(\d+)")
 _OUTPUT_LAYOUT = re.compile(r"\s(?:--out_layout|-O)\s+(ND?HWC)\b")
@@ -35,6 +41,17 @@ def read_cases(file: Path, all_nhwc: bool) -> list[Case]:
             if skipped.kind == "unreadable":
                 print(f"{file}: skipped {skipped.text!r}: {skipped.reason}", file=sys.stderr)
     return cases
+
+
+def with_epilogues(cases: list[Case]) -> list[Case]:
+    """Each forward convolution again with each epilogue, in a family of its own."""
+    forward = [(case, case.problem) for case in cases if case.problem.direction == "forward"]
+    return [
+        Case(f"{case.family}+{name}", replace(problem, **fields), case.calls)
+        for name, fields in EPILOGUES.items()
+        for case, problem in forward
+        if isinstance(problem, ConvProblem) and not problem.is_fused
+    ]
 
 
 def batched_lines(file: Path) -> list[str]:

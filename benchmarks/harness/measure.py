@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from hipfind.client import Client
 from hipfind.kernels.backends import open_device
 from hipfind.kernels.dtypes import DType
 from hipfind.solvers.common.baseline import Peer
+from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.find.baseline_child import random_tensors
 from hipfind.solvers.find.gpu_lock import exclusive
 from hipfind.solvers.operations import operation_of
@@ -49,6 +50,16 @@ def _error(ours: Tensor, theirs: Tensor) -> float:
         for order, weight in ((2, 1.0), (float("inf"), 0.25))
     ]
     return float(torch.stack(errors).nan_to_num(nan=1.0, posinf=1.0).max())
+
+
+def _library_fused(problem: Problem, inputs: Mapping[str, Tensor]) -> Callable[[], object] | None:
+    """PyTorch offers the vendor's fused convolution only with a bias and ReLU."""
+    if not isinstance(problem, ConvProblem) or problem.activation != "relu" or problem.scale or problem.transposed:
+        return None
+    name = f"{'miopen' if torch.version.hip else 'cudnn'}_convolution_{'add_' * problem.residual}relu"
+    residual = (inputs["residual"], 1.0) if problem.residual else ()
+    options = (problem.strides, problem.pads, problem.dilations, problem.groups)
+    return partial(getattr(torch, name), inputs["x"], inputs["w"], *residual, inputs.get("bias"), *options)
 
 
 class Bench:
@@ -132,6 +143,7 @@ class Bench:
                 side = (8192 if dtype.size == 2 else 4096) if self._on_gpu else 128
                 left, right = torch.randn(2, side, side, device=self._device, dtype=_torch_type(dtype))
                 flops_per_us[dtype.value] = 2 * side**3 / self._time_us(partial(torch.mm, left, right))
+            flops_per_us["tf32"] = flops_per_us["fp16"] / 2
         return {
             "card": torch.cuda.get_device_name() if self._on_gpu else "cpu",
             "torch": str(torch.__version__),
@@ -162,10 +174,14 @@ class Bench:
                 call(**tensors)
                 error = max(_error(tensors[name], expected[name]) for name in outputs)
                 tolerance = max(TOLERANCES.get(tensor.dtype, 0) for tensor, _ in problem.operands.values())
+                tolerance = TOLERANCES[DType.FP16] if getattr(problem, "math", "") == "tf32" else tolerance
                 time_us = self._time_us(partial(call, **tensors))
                 results[label] = {"time_us": time_us, "error": error, "matches": error <= tolerance}
             if time_eager:
                 results["eager"] = self._time_us(partial(peer.run, **peer.inputs))
+                if self._on_gpu and (fused := _library_fused(problem, peer.inputs)):
+                    with suppress(RuntimeError):  # the library has no kernel for it
+                        results["library_fused"] = self._time_us(fused)
         return results
 
     def eager_searched(self, key: str) -> float:
@@ -178,10 +194,11 @@ class Bench:
     def compiled(self, key: str) -> float:
         """Tracing and code generation leave the device to others. Autotuning, on the first call, needs a turn."""
         with self._turn():
-            _, peer = self._prepare(parse_problem(key))
+            _, peer = self._prepare(problem := parse_problem(key))
             self.tidy()
         torch.compiler.reset()
-        options = torch._inductor.list_mode_options("max-autotune-no-cudagraphs")
+        # Autotuning a convolution takes minutes.
+        options = {} if problem.operation == "conv" else torch._inductor.list_mode_options("max-autotune-no-cudagraphs")
         times = []
 
         def backend(graph: torch.fx.GraphModule, examples: list[Tensor]) -> Callable[..., Any]:

@@ -74,4 +74,12 @@ def family_table(rows: Sequence[Row]) -> str:
     legend = (
         "Ratios are geometric means and find_s is a median. Sums count each problem's calls; summed is their ratio."
     )
-    return "\n".join([_FAMILY_HEADER, *lines, _family_line("all", rows), legend])
+    return "\n".join([_FAMILY_HEADER, *lines, _family_line("all", rows), legend, *_epilogue_cost(rows)])
+
+
+def _epilogue_cost(rows: Sequence[Row]) -> list[str]:
+    times_us = {row["problem"]: row["time_us"] for row in rows if row["time_us"]}
+    fused = [row for row in rows if row["time_us"] and row["bare"] != row["problem"] and row["bare"] in times_us]
+    ratios = [row["time_us"] / (times_us[row["bare"]] + row["epilogue_us"]) for row in fused]
+    summary = "A fused problem takes {:.3f} times its bare one plus the added bytes' time, and at most {:.2f} times."
+    return [summary.format(geometric_mean(ratios), max(ratios))] if ratios else []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -62,7 +62,7 @@ def evaluate(node: Node) -> None:
 
 
 def decompose(
-    graph: Graph, decompositions: Mapping[Any, Any], targets: Mapping[Any, Any], before: dict[Node, Any]
+    graph: Graph, decompositions: Mapping[Any, Any], targets: Collection[Any], before: dict[Node, Any]
 ) -> None:
     """Replaces the nodes with these targets by what Inductor would have been given. `before` follows the change."""
     for node in list(graph.nodes):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -23,6 +22,7 @@ from hipfind.kernels.errors import HipfindError
 from hipfind.solvers import roofline
 from hipfind.torch import session
 from hipfind.torch.compiled import layouts, ops
+from hipfind.torch.compiled.decompositions import Decompositions
 from hipfind.torch.compiled.editing import decompose
 from hipfind.torch.compiled.offers import Offer, Offers
 from hipfind.torch.route import Route
@@ -59,10 +59,9 @@ class _Pass(CustomGraphPass):  # type: ignore[misc]
 class FusingPass(_Pass):
     """Runs on the graph of the forward and backward passes together, before Inductor's own passes."""
 
-    def __init__(self, decompositions: Mapping[Any, Any], kept: Mapping[Any, Any], state: str, users: Any) -> None:
-        """`kept` are the decompositions that were held back so that chains can be recognised."""
+    def __init__(self, decompositions: Decompositions, state: str, users: Any) -> None:
         super().__init__(users, state)
-        self._decompositions, self._kept = decompositions, kept
+        self._decompositions, self._kept = decompositions.everything, decompositions.held_back
 
     def __call__(self, graph: Graph) -> None:
         values = [value(node) for node in graph.nodes]

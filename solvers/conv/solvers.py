@@ -17,7 +17,7 @@ from hipfind.solvers.conv.winograd import ConvWinograd
 
 
 @lru_cache(maxsize=256)
-def _channels_last(problem: ConvProblem) -> ConvProblem:
+def with_channels_last(problem: ConvProblem) -> ConvProblem:
     layout = channels_last(problem.x.rank)
     x, w, y = (Tensor.packed(tensor.lengths, tensor.dtype, layout) for tensor in (problem.x, problem.w, problem.y))
     return replace(problem, x=x, w=w, y=y)
@@ -32,9 +32,9 @@ SOLVERS = (
     ConvDirect(),
     ConvDirectWeights(),
     ConvWinograd("conv_winograd", ConvIgemm(), listed=2),
-    Transposing("conv_igemm_transposed", ConvIgemm(), _channels_last, listed=2),
-    Transposing("conv_boxes_transposed", ConvBoxes(), _channels_last, listed=2),
-    Transposing("conv_boxes_weights_transposed", ConvBoxesWeights(), _channels_last, listed=2),
+    Transposing("conv_igemm_transposed", ConvIgemm(), with_channels_last, listed=2),
+    Transposing("conv_boxes_transposed", ConvBoxes(), with_channels_last, listed=2),
+    Transposing("conv_boxes_weights_transposed", ConvBoxesWeights(), with_channels_last, listed=2),
     ConvNaive(),
 )
 FUSING_WRAPPER = ThenEpilogue

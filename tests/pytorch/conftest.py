@@ -1,5 +1,7 @@
-"""Fixtures for the PyTorch layer, on the cpu device."""
+"""Fixtures for the PyTorch layer, on the cpu device or, with TEST_TORCH_DEVICE=cuda, on a GPU."""
 
+import os
+from contextlib import nullcontext
 from importlib.util import find_spec
 
 import pytest
@@ -17,10 +19,13 @@ def fresh_process(tmp_path, monkeypatch):
     from hipfind.torch.tally import ROWS
 
     monkeypatch.setenv("HIPFIND_DB", str(tmp_path / "perf.db"))
-    monkeypatch.setenv("HIPFIND_DEVICE", "cpu")
+    device = os.environ.get("TEST_TORCH_DEVICE", "cpu")
+    monkeypatch.setenv("HIPFIND_DEVICE", "cpu" if device == "cpu" else "auto")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     torch.manual_seed(0)
     ROWS.clear()
-    yield
+    with torch.device(device) if device != "cpu" else nullcontext():
+        yield
     hipfind.torch.disable()
 
 

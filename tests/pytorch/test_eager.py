@@ -51,7 +51,7 @@ def test_autocast_inference_mode_and_checkpointing_reach_the_kernels():
     model, x = Decoder(), image()
 
     def results():
-        with torch.autocast("cpu", torch.bfloat16), torch.inference_mode():
+        with torch.autocast(x.device.type, torch.bfloat16), torch.inference_mode():
             narrow = model(x)
         return narrow, step(model, x, lambda model: lambda x: checkpoint(model, x, use_reentrant=False))
 
@@ -140,6 +140,7 @@ def test_leaving_a_block_puts_back_what_held_before():
     assert [row.calls for row in hipfind.torch.report().rows] == [2]
 
 
+@pytest.mark.skipif(torch.cuda.device_count() > 0, reason="a forked process cannot use a GPU")
 def test_a_forked_data_loader_can_convolve():
     class Blurred(torch.utils.data.Dataset):
         def __len__(self):

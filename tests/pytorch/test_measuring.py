@@ -20,7 +20,7 @@ JOB = "import torch; print(float(torch.conv2d(torch.ones(2, 4, 6, 10), torch.one
 
 
 def measured():
-    with LocalClient(device="cpu") as client:
+    with LocalClient(device=os.environ["HIPFIND_DEVICE"]) as client:
         return client.network_configs()
 
 

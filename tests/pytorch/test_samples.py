@@ -32,7 +32,9 @@ def results(operation, sample):
     y = outputs[0]
     dy = torch.linspace(-1, 1, y.numel()).view(y.shape)
     gradients = torch.autograd.grad(y, inputs, dy, allow_unused=True)
-    return outputs, [each.contiguous() for each in gradients if each is not None]
+    # In inference, PyTorch's own GPU kernel also returns copies of the running statistics.
+    is_inference = operation.name == "native_batch_norm" and not sample.args[4]
+    return outputs[: 1 if is_inference else None], [each.contiguous() for each in gradients if each is not None]
 
 
 @pytest.mark.usefixtures("unmeasured")
@@ -43,7 +45,7 @@ def test_every_sample_matches_pytorch(name, operations, monkeypatch):
 
     def all_results():
         """The samples are seeded, and made anew because batchnorm writes to some."""
-        samples = list(operation.sample_inputs("cpu", torch.float32, requires_grad=True))
+        samples = list(operation.sample_inputs(torch.empty(0).device, torch.float32, requires_grad=True))
         return [results(operation, sample) for sample in samples[:: len(samples) // MOST_SAMPLES | 1]]
 
     expected = all_results()

@@ -24,7 +24,7 @@ THREADS = 384
 BARRIER_BYTES = 1024
 MOST_SPAN = 256
 """Of a box along one axis of its tensor."""
-MOST_SUMS = 416
+MOST_SUMS = 400
 """Slabs times columns, which is twice the registers that a thread's sums take."""
 _MOST_STEP = 8
 _ALIGNED = 8
