@@ -22,7 +22,8 @@ if TYPE_CHECKING:
     from hipfind.kernels.invoker import Launch, TensorMap
 
 # NVRTC's own cache would start the driver in every compiling process, and the driver starts one process at a time.
-_OPTIONS = [b"--std=c++17", b"--no-cache", b"--minimal", b"--disable-warnings"]
+# And NVRTC 13.0 takes a generic lambda for host code unless device code is the default.
+_OPTIONS = [b"--std=c++17", b"--no-cache", b"--minimal", b"--disable-warnings", b"-default-device"]
 _LDS_WITHOUT_OPT_IN = 48 * KIB
 
 
