@@ -15,6 +15,8 @@ _AMD_METADATA_NOTE = 32
 _CUBIN_SIZED_FORMAT = 4
 _CUBIN_FRAME_SIZE = 0x11
 _CUBIN_REGISTERS = 0x2F
+_CUBIN_RESERVED_LDS = 1024
+"""From sm90 on, a kernel's section includes what the driver reserves, which a block's limit leaves out."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,8 @@ def _cubin_resources(elf: ELFFile) -> dict[str, Resources]:
             symbol, value = struct.unpack_from("<II", info, offset + 4)
             values[attribute][sections[".symtab"].get_symbol(symbol).name] = value
         offset += 4 + (size if form == _CUBIN_SIZED_FORMAT else 0)
-    lds = {name.removeprefix(".nv.shared."): section["sh_size"] for name, section in sections.items()}
+    reserved = _CUBIN_RESERVED_LDS * any(name.startswith(".nv.shared.reserved") for name in sections)
+    lds = {name.removeprefix(".nv.shared."): max(each["sh_size"] - reserved, 0) for name, each in sections.items()}
     return {
         name: Resources(registers, values[_CUBIN_FRAME_SIZE].get(name, 0), lds.get(name, 0))
         for name, registers in values[_CUBIN_REGISTERS].items()

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from hipfind.kernels.build import Program
+from hipfind.kernels.chips import Feature
 from hipfind.kernels.device import Device
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.invoker import (
@@ -39,7 +40,6 @@ class Step:
     prepares: WorkspacePart | None = None
     """For a launch that reads only the weights: the part of the workspace that it fills for the other launches."""
     tensor_maps: tuple[TensorMap, ...] = ()
-    starts_early: bool = False
 
     def preparing(self, place: WorkspaceArg, size_bytes: int) -> Step:
         """This launch, marked as one that reads only the weights and fills that part of the workspace."""
@@ -96,7 +96,7 @@ class Plan:
                     args=tuple(step.args),
                     prepares=step.prepares,
                     tensor_maps=step.tensor_maps,
-                    starts_early=step.starts_early,
+                    starts_early=device.target.has(Feature.EARLY_START) and step.program.is_built_in,
                 )
                 for step in self.steps
             ),

@@ -20,6 +20,7 @@ FRAGMENT = 16
 _STORE_BYTES_PER_CYCLE = 16
 _GATHERS_PER_CYCLE = 16
 _GROUP_SPEED_UP = 1.65
+_PARTS_RATE = 0.15
 _BARRIER_CYCLES = 20
 _START_CYCLES = 1430
 _LONE_WAVE_COST = 1.6
@@ -110,6 +111,8 @@ class Tiling:
     tf32: bool = False
     """Whether the problem allows TF32."""
     second_line_major: bool = False
+    in_parts: bool = False
+    """With `tf32`: whether each float is two TF32 parts, which takes three products and is as accurate as fp32."""
 
     @classmethod
     def of(cls, target: Target, dtype: DType, config: Config, layers: int = 1, **options: bool) -> Tiling:
@@ -131,6 +134,8 @@ class Tiling:
             return 0.86 * chip.vector_macs_per_cycle
         if self.dtype.size == 4 and not self._in_tf32:
             return chip.fp32_macs_per_cycle
+        if self.in_parts:
+            return chip.half_macs_per_cycle * _PARTS_RATE
         return chip.half_macs_per_cycle * 2 / self.dtype.size * (_GROUP_SPEED_UP if self.grouped else 1)
 
     @property
@@ -151,13 +156,13 @@ class Tiling:
 
     @cached_property
     def grouped(self) -> bool:
-        takes_type = self.dtype.size == 2 or (self._in_tf32 and not self.second_line_major)
+        takes_type = self.dtype.size == 2 or (self._in_tf32 and not self.second_line_major and not self.in_parts)
         return self.target.has_group_product and takes_type and self.waves_m % 4 == 0
 
     @property
     def build_params(self) -> dict[str, int]:
         sizes = {"TILE_M": self.tile_m, "TILE_N": self.tile_n, "WAVES_M": self.waves_m, "WAVES_N": self.waves_n}
-        return {**sizes, "TF32": self._in_tf32}
+        return {**sizes, "TF32": self._in_tf32 + self.in_parts}
 
     @cached_property
     def registers(self) -> int:
@@ -168,6 +173,8 @@ class Tiling:
             return sums + 256 // self.target.wave_size * rows + 16 * min(columns, 2) + 32
         if self.target.matrix == Matrix.MFMA:  # it reads a whole step ahead
             return sums + 4 * (2 * rows + columns + 1) + 28
+        if self.in_parts:
+            return sums + 12 * rows + 16 + 40 + 28
         fragment = 8 if self.target.matrix == Matrix.WMMA_GFX11 else 4
         return sums + fragment * (2 * rows + (0 if self.grouped else min(columns, 4))) + 28
 

@@ -25,6 +25,8 @@ EXAMPLES = (
     "convfp16 -n 1 -c 3 -H 21 -W 24 -k 19 -y 5 -x 5 -p 2 -q 2 -u 2 -v 2 --out_layout NHWC -F 1",
     "conv -n 2 -c 10 --in_d 3 -H 4 -W 6 -k 7 --fil_d 2 -y 1 -x 1 --spatial_dim 3 -F 1",
     "conv -n 1 -c 16 -H 7 -W 10 -k 18 -y 3 -x 3 -p 1 -q 1 -F 2",
+    "convbfp16 -n 2 -c 16 -H 5 -W 7 -k 24 -y 2 -x 3 -F 2",
+    "convfp16 -n 2 -c 8 -H 6 -W 5 -k 16 -y 1 -x 2 -F 4",
     *DIRECT_EXAMPLES,
     *_FUSED,
     *_TF32,

@@ -8,7 +8,7 @@ from hipfind.solvers.common.transposing import Transposing
 from hipfind.solvers.conv.boxes.data import ConvBoxes
 from hipfind.solvers.conv.boxes.weights import ConvBoxesWeights
 from hipfind.solvers.conv.direct.solver import ConvDirect, ConvDirectWeights
-from hipfind.solvers.conv.igemm.solver import ConvIgemm, ConvIgemmDynamic
+from hipfind.solvers.conv.igemm.solver import ConvIgemm, ConvIgemm3xTf32, ConvIgemmDynamic
 from hipfind.solvers.conv.naive import ConvNaive
 from hipfind.solvers.conv.patch.solver import ConvPatch
 from hipfind.solvers.conv.problem import ConvProblem
@@ -26,12 +26,14 @@ def with_channels_last(problem: ConvProblem) -> ConvProblem:
 SOLVERS = (
     ConvIgemm(),
     ConvIgemmDynamic(),
+    ConvIgemm3xTf32(),
     ConvPatch(),
     ConvBoxes(),
     ConvBoxesWeights(),
     ConvDirect(),
     ConvDirectWeights(),
     ConvWinograd("conv_winograd", ConvIgemm(), listed=2),
+    ConvWinograd("conv_winograd_3xtf32", ConvIgemm3xTf32(), listed=2),
     Transposing("conv_igemm_transposed", ConvIgemm(), with_channels_last, listed=2),
     Transposing("conv_boxes_transposed", ConvBoxes(), with_channels_last, listed=2),
     Transposing("conv_boxes_weights_transposed", ConvBoxesWeights(), with_channels_last, listed=2),

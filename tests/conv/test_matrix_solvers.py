@@ -38,6 +38,14 @@ def test_any_config_is_right_on_random_problems(solver, make_problem, cases):
     assert_right_on_random(make_problem, BY_ID[solver], cases)
 
 
+@pytest.mark.parametrize(
+    ("solver", "make_problem", "cases"),
+    [("conv_igemm_3xtf32", any_conv, 5), ("conv_winograd_3xtf32", small_filter_in_fp32, 1)],
+)
+def test_floats_in_two_parts_pass_the_tolerance_of_exact_fp32(solver, make_problem, cases):
+    assert_right_on_random(make_problem, BY_ID[solver], cases, forms=["sm90"])
+
+
 def test_a_weight_gradient_is_right_and_deterministic_whole_or_split():
     problem = parse_problem(f"convfp16 -n 4 -c 8 -H 20 -W 20 -k 16 -y 2 -x 3 {NHWC} -F 4")
     solver, device = BY_ID["conv_igemm"], finder().device

@@ -27,6 +27,11 @@ enum Side { First, Second };
 
 // In place of an element type: floats of which the product may ignore the last 13 bits.
 struct tf32 { u32 bits; };
+// And floats that are multiplied as two such parts each, which keeps the accuracy of fp32.
+struct tf32_parts;
+
+// How floats may be multiplied: the values of the build parameter TF32.
+enum FloatMath { InFp32, InTf32, InTf32Parts };
 
 // A lane's share of a fragment, and how deep a fragment is. MFMA's are two instructions deep, so that a lane reads 16
 // bytes: a narrower read would use half of the banks.
@@ -142,6 +147,44 @@ struct CoreOp {
 #endif
 };
 
+// A float is a high part, rounded to TF32, plus a low one. Three of the four products of the parts are within 2^-21 of
+// the whole product. The matrix cores cut their sums towards zero, so they sum one step only and the rest is rounded.
+template <bool FirstLineMajor, bool SecondLineMajor>
+struct PartsOp : CoreOp<tf32, FirstLineMajor, SecondLineMajor, false> {
+    using Core = CoreOp<tf32, FirstLineMajor, SecondLineMajor, false>;
+    struct Parts { Registers high, low; };
+    template <Side> using Fragment = Parts;
+
+    template <Side Which, class At>
+    static HF_DEVICE Parts load(At at) {
+        const auto whole = bit_cast<Vec<float, held_words>>(Core::template load<Which>(at));
+        Parts parts;
+        HF_UNROLL for (int i = 0; i < held_words; ++i) {
+            // The high part stays finite, so an infinity or a NaN is all in the low one.
+            parts.high[i] = bit_cast<u32>(within(whole[i], 0x1.ffcp127f)) + 0x1000 & ~0x1fffu;
+            parts.low[i] = bit_cast<u32>(whole[i] - bit_cast<float>(parts.high[i]));
+        }
+        return parts;
+    }
+
+    static HF_DEVICE void multiply(float* sums, const Parts& a, const Parts& b) {
+        float step[results] = {};
+        Core::multiply(step, a.low, b.high);
+        Core::multiply(step, a.high, b.low);
+        Core::multiply(step, a.high, b.high);
+        HF_UNROLL for (int r = 0; r < results; ++r) sums[r] += step[r];
+    }
+
+    static HF_DEVICE float within(float value, float most) {
+#if HF_NVIDIA && __CUDA_ARCH__ >= 860
+        asm("min.xorsign.abs.f32 %0, %0, %1;" : "+f"(value) : "f"(most));
+        return value;
+#else
+        return fmaxf(fminf(value, most), -most);
+#endif
+    }
+};
+
 // Each lane has 4 second lines and 1 or 2 first ones, chosen so that its loads are wide and meet no bank twice.
 template <class Elem, bool FirstLineMajor, bool SecondLineMajor>
 struct VectorOp {
@@ -201,10 +244,12 @@ template <class Elem> constexpr bool reads_line_major = !(is_half<Elem> && on_co
 #endif
 
 // How elements are multiplied. TF32 is a permission: a target without it computes in full fp32.
-template <class Elem, bool Tf32> using KindOf = Either<Tf32 && same<Elem, float> && on_cores<tf32>, tf32, Elem>;
+template <class Elem, int Math>
+using KindOf = Either<Math == InFp32 || !same<Elem, float> || !on_cores<tf32>, Elem, Either<Math == InTf32, tf32, tf32_parts>>;
 
 template <class Kind, bool FirstLineMajor, bool SecondLineMajor, bool Alternating = false>
-using TileOp = Either<on_cores<Kind>, CoreOp<Kind, FirstLineMajor, SecondLineMajor, Alternating>,
-                      VectorOp<Kind, FirstLineMajor, SecondLineMajor>>;
+using TileOp = Either<same<Kind, tf32_parts>, PartsOp<FirstLineMajor, SecondLineMajor>,
+                      Either<on_cores<Kind>, CoreOp<Kind, FirstLineMajor, SecondLineMajor, Alternating>,
+                             VectorOp<Kind, FirstLineMajor, SecondLineMajor>>>;
 
 }  // namespace hf::matrix

@@ -2,12 +2,12 @@
 #include "platform/matrix_group.h"
 #include "lds_tile.h"
 
-// `Sharing` is how many consecutive waves have the same second lines. `Tf32` allows products of floats in TF32, and
-// `Alternating` is described in platform/matrix.h.
+// `Sharing` is how many consecutive waves have the same second lines. `Math` is a FloatMath. It and
+// `Alternating` are described in platform/matrix.h.
 template <class Elem, int Layers, int Rows, int Columns, bool FirstLineMajor, class SecondTile, int Sharing,
-          bool Tf32 = false, bool Alternating = false>
+          int Math = hf::matrix::InFp32, bool Alternating = false>
 struct Product {
-    using Kind = hf::matrix::KindOf<Elem, Tf32>;
+    using Kind = hf::matrix::KindOf<Elem, Math>;
     using Op = hf::matrix::TileOp<Kind, FirstLineMajor, SecondTile::line_major, Alternating>;
     using FirstFragment = typename Op::template Fragment<hf::matrix::First>;
     using SecondFragment = typename Op::template Fragment<hf::matrix::Second>;

@@ -32,7 +32,7 @@ _ALIGNED = 8
 
 # Cycles, and bytes per cycle of one compute unit. They were fitted to trials on an H100, and only order candidates.
 START_CYCLES = 2400
-_CROWDED_BYTES_PER_CYCLE, _LONE_BYTES_PER_CYCLE = 36, 56
+_CROWDED_BYTES_PER_CYCLE, _LONE_BYTES_PER_CYCLE = 44, 56
 
 
 class Extent(NamedTuple):

@@ -21,7 +21,7 @@ from hipfind.solvers.solver import Config, Solver, Space
 
 _FILE = SOURCE_ROOT / "conv" / "boxes.hip"
 _MOST_PATCHES, _MOST_WEIGHT_BUFFERS = 16, 40
-_STEP_CYCLES, _SLAB_CYCLES = 30, 300
+_STEP_CYCLES, _SLAB_CYCLES = 60, 400
 _SIMPLE_ACTIVATIONS = ("none", "relu", "relu6", "leaky_relu")
 
 
@@ -84,7 +84,7 @@ class ConvBoxes(Solver[ConvProblem]):
         args = [*map(tensor_arg, names), *epilogue_args(problem)]
         program, maps = Program(_FILE, launch.build_params), launch.maps[: len(names)]
         sizes = ((launch.blocks,), THREADS, args, launch.lds_bytes)
-        return Plan([Step(program, "conv_boxes", *sizes, tensor_maps=maps, starts_early=True)])
+        return Plan([Step(program, "conv_boxes", *sizes, tensor_maps=maps)])
 
 
 @dataclass(frozen=True)

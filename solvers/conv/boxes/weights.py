@@ -22,7 +22,7 @@ _FILE = SOURCE_ROOT / "conv" / "boxes_weights.hip"
 _AXES = (4, 3, 2, 0)
 _SUM_THREADS = 256
 _LEAST_BUFFERS, _MOST_BUFFERS = 3, 12
-_BOX_CYCLES = 40
+_BOX_CYCLES = 120
 _LEAST_GROUP_CHANNELS = 32
 
 
@@ -65,7 +65,7 @@ class ConvBoxesWeights(Solver[ConvProblem]):
 
     def estimate_us(self, problem: ConvProblem, device: Device, config: Config) -> float:
         launch = _WeightsLaunch(problem, device, config)
-        summing_us = 0.6 * roofline.LAUNCH_US + roofline.memory_us(device, launch.partial_bytes)
+        summing_us = 0.6 * roofline.LAUNCH_US + 2 * roofline.memory_us(device, launch.partial_bytes)
         return common.launch_us(device, launch.cycles, problem.moved_bytes) + (launch.splits > 1) * summing_us
 
     def shortlist(self, problem: ConvProblem, device: Device) -> list[Config]:
@@ -79,12 +79,10 @@ class ConvBoxesWeights(Solver[ConvProblem]):
         maps = (tensor_map(g.x, _AXES, launch.box, _steps(g)), tensor_map(g.y, _AXES, launch.box))
         args = [tensor_arg(g.x_name), tensor_arg(g.y_name), out]
         sizes = ((launch.tiles * launch.splits,), THREADS, args, launch.buffers * launch.buffer_bytes + BARRIER_BYTES)
-        steps = [Step(program, "conv_boxes_weights", *sizes, tensor_maps=maps, starts_early=True)]
+        steps = [Step(program, "conv_boxes_weights", *sizes, tensor_maps=maps)]
         if launch.splits > 1:
             blocks = launch.partial_bytes // launch.splits // 16 * launch.teams // _SUM_THREADS
-            steps.append(
-                Step(program, "sum_splits", (blocks,), _SUM_THREADS, [out, tensor_arg(g.w_name)], starts_early=True)
-            )
+            steps.append(Step(program, "sum_splits", (blocks,), _SUM_THREADS, [out, tensor_arg(g.w_name)]))
         return Plan(steps, workspace.size_bytes)
 
 

@@ -50,6 +50,7 @@ class ConvIgemm(Solver[ConvProblem]):
     operation = "conv"
     files = (_FILE, _REPACK_FILE)
     takes_fused = True
+    _in_parts = False
 
     def reject(self, problem: ConvProblem, device: Device) -> str | None:
         view = self._view(problem, repacked=False)
@@ -60,7 +61,7 @@ class ConvIgemm(Solver[ConvProblem]):
 
     def space(self, problem: ConvProblem, device: Device) -> Space:
         view = self._view(problem, repacked=False)
-        cores, lines = _on_cores(problem, device), view.counts[view.first_axis]
+        cores, lines = self._in_parts or _on_cores(problem, device), view.counts[view.first_axis]
         tiles_m = (64, 128, 256) if self.dynamic else line_tiles(lines, (64, 128, 192, 256))
         tiles_n = line_tiles(view.counts["channel"], (16, 32, 64, 96, 128, 160, 256) if cores else (16, 32, 64, 128))
         few_tiles = self.dynamic or lines * view.counts["channel"] < 2**15 * device.compute_units
@@ -151,17 +152,32 @@ class ConvIgemm(Solver[ConvProblem]):
     def _view(self, problem: ConvProblem, repacked: bool) -> GemmView:
         return gemm_view(problem.geometry, self.dynamic, repacked)
 
-    def _launch(self, problem: ConvProblem, device: Device, config: Config) -> _Launch:
-        return _Launch(self._view(problem, bool(config["repack"])), device, config, problem.math == "tf32")
+    def _launch(self, problem: ConvProblem, device: Device, config: Config) -> _IgemmLaunch:
+        view, tf32 = self._view(problem, bool(config["repack"])), problem.math == "tf32" or self._in_parts
+        return _IgemmLaunch(view, device, config, tf32, self._in_parts)
 
     def _repacking_helps(self, problem: ConvProblem, device: Device) -> bool:
         view = self._view(problem, repacked=False)
         if view.weight_gradient:
             return False
         # A filter that is contiguous along its lines costs nothing extra only where a fragment's read transposes.
-        reads_either = device.target.has(Feature.TRANSPOSING_READ) and problem.math != "tf32"
+        reads_either = device.target.has(Feature.TRANSPOSING_READ) and problem.math != "tf32" and not self._in_parts
         transposes = view.b.axis == "channel" and not reads_either
         return view.b.gathered or transposes or view.b.width < self._view(problem, repacked=True).b.width
+
+
+class ConvIgemm3xTf32(ConvIgemm):
+    """Implicit GEMM in exact fp32 on matrix cores that have only TF32, as three products of the floats' two parts."""
+
+    id = "conv_igemm_3xtf32"
+    _in_parts = True
+
+    def reject(self, problem: ConvProblem, device: Device) -> str | None:
+        if problem.dtype != DType.FP32 or problem.math != "exact":
+            return "it computes exact fp32 only"
+        if not device.target.has(Feature.MATRIX_TF32) or device.target.has(Feature.MATRIX_FP32):
+            return "it needs matrix cores that have TF32 and lack fp32"
+        return super().reject(problem, device)
 
 
 class ConvIgemmDynamic(ConvIgemm):
@@ -200,19 +216,20 @@ class ConvIgemmDynamic(ConvIgemm):
 
 
 @dataclass(frozen=True)
-class _Launch:
+class _IgemmLaunch:
     """The main kernel under one config."""
 
     view: GemmView
     device: Device
     config: Config
     tf32: bool
+    in_parts: bool
 
     @cached_property
     def tiling(self) -> Tiling:
         view, target = self.view, self.device.target
-        line_major = view.b.axis != view.depth_axis
-        return Tiling.of(target, view.geometry.x.dtype, self.config, tf32=self.tf32, second_line_major=line_major)
+        options = {"tf32": self.tf32, "in_parts": self.in_parts, "second_line_major": view.b.axis != view.depth_axis}
+        return Tiling.of(target, view.geometry.x.dtype, self.config, 1, **options)
 
     @cached_property
     def tiles(self) -> int:
