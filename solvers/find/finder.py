@@ -99,7 +99,7 @@ class Finder:
             if options.baseline:
                 self._baselines.warm()
             first = list(fitting(problem, self.device, starts, options))
-            for each in openers(problem, self.device, options, first, starts_only):
+            for each in openers(problem, self.device, options, first, starts_only)[0]:
                 self.compile_ahead(each.plan)
 
     def compile_ahead(self, plan: Plan) -> None:

@@ -22,6 +22,8 @@ from hipfind.solvers.solver import Config, Solver
 CPU_FLOPS_LIMIT = 8 * 10**9
 CPU_BYTES_LIMIT = 512 * 2**20
 _SMALL_SPACE = 16
+_EXPECTED_TO_LOSE = 1.15
+"""A solver's lowest estimate over the lowest of all."""
 _FAILED = "the solver failed with"
 
 _log = logging.getLogger(__name__)
@@ -128,12 +130,33 @@ def fitting(problem: Problem, device: Device, hints: Iterable[Hint], options: Fi
 
 def openers(
     problem: Problem, device: Device, options: FindOptions, starts: Sequence[Proposal], starts_only: bool
-) -> list[Proposal]:
-    """The starts and then the shortlists. With `starts_only`, a solver that has a start offers nothing else."""
+) -> tuple[list[Proposal], list[Proposal]]:
+    """The starts and the shortlists, in two rounds. With `starts_only`, a solver with a start offers nothing else."""
     if starts_only:
         wanted = frozenset(filter(options.takes, (solver.id for solver in solvers_for(problem))))
         options = replace(options, solvers=wanted - {each.solver.id for each in starts})
-    return [*starts, *shortlist(problem, device, options)[0]]
+    first, second = _two_rounds(shortlist(problem, device, options)[0], device, options)
+    return [*starts, *first], second
+
+
+def _two_rounds(
+    proposals: list[Proposal], device: Device, options: FindOptions
+) -> tuple[list[Proposal], list[Proposal]]:
+    """What a find measures in any case, and what it measures only if the solver does better than expected.
+
+    In a plain find on a GPU, a static solver that is expected to lose has only its first config in the first round.
+    """
+    if options.effort != "find" or not device.is_gpu:
+        return proposals, []
+    favourites = {each.solver.id: each for each in sorted(proposals, key=lambda each: -each.estimate_us)}
+    reach_us = _EXPECTED_TO_LOSE * min((each.estimate_us for each in proposals), default=0.0)
+    first: list[Proposal] = []
+    second: list[Proposal] = []
+    for each in proposals:
+        favourite = favourites[each.solver.id]
+        is_first = each is favourite or each.solver.dynamic or favourite.estimate_us <= reach_us
+        (first if is_first else second).append(each)
+    return first, second
 
 
 def applicable(

@@ -29,6 +29,8 @@ _FIND_HINTS, _SEARCH_HINTS = 3, 5
 _CPU_PATIENCE_S = 10.0
 """After this long, a plain find on the cpu device tries only the solvers that have had no trial."""
 _FINALISTS, _FINALIST_RANGE, _MOST_FINALS = 4, 1.15, 3
+_SECOND_ROUND_RANGE = 1.12
+"""A solver that was expected to lose gets the rest of its shortlist if it comes this close to the best time."""
 _NOTICEABLE_US = 100_000.0
 """A losing run this long holds the device up for others, so it is worth foreseeing."""
 _FAILURES = frozenset({Outcome.WRONG_RESULT, Outcome.COMPILE_ERROR, Outcome.FAULT, Outcome.TIMED_OUT})
@@ -73,8 +75,12 @@ class Schedule:
             self._evaluator.release()
 
     def _stages(self) -> Iterator[Trial]:
-        first = self._openers()
+        first, second = self._openers()
         yield from self._work_through(iter(first), self._width)
+        reach_us = _SECOND_ROUND_RANGE * self._best_us()
+        beaten = {t.solver for t in allowed(self._rivals(), self._options) if t.ok or t.bound_us}
+        beaten -= {t.solver for t in rank(self._rivals(), self._options) if cost_us(t, self._options) <= reach_us}
+        yield from self._work_through((each for each in second if each.solver.id not in beaten), self._width)
         solvers = list({each.solver.id: each.solver for each in first}.values())
         if self._options.effort == "tune":
             yield from self._work_through(self._searched(solvers), SEARCH_WIDTH)
@@ -83,10 +89,10 @@ class Schedule:
         self._drop_ahead()
         yield from self._finals()
 
-    def _openers(self) -> list[Proposal]:
+    def _openers(self) -> tuple[list[Proposal], list[Proposal]]:
         """The starts, and then by estimate: the shortlists, the first hints, and what the machine failed on before.
 
-        When measuring again, the known winners go before the hints.
+        When measuring again, the known winners go before the hints. The second list is the second round.
         """
         problem, device, options = self._problem, self._device, self._options
         favourites = list(self._hints)
@@ -94,12 +100,14 @@ class Schedule:
             favourites[:0] = (Hint(each.solver, each.config) for each in rank(self._trials.values(), options))
         count = _FIND_HINTS if options.effort == "find" else _SEARCH_HINTS
         failed = [Hint(t.solver, t.config) for t in self._trials.values() if t.outcome is Outcome.MACHINE_FAILURE]
+        first, second = openers(problem, device, options, list(self._starts.values()), self._starts_only)
         others = [
-            *openers(problem, device, options, list(self._starts.values()), self._starts_only),
+            *first,
             *islice(fitting(problem, device, favourites, options), count),
             *fitting(problem, device, failed, options),
         ]
-        return list((self._starts | {each.key: each for each in sorted(others, key=self._least_cost_us)}).values())
+        ordered = self._starts | {each.key: each for each in sorted(others, key=self._least_cost_us)}
+        return list(ordered.values()), second
 
     def _searched(self, solvers: list[Solver[Any]]) -> Iterator[Proposal]:
         def admit(solver_id: str, config: Config) -> Proposal | None:

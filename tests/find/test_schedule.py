@@ -93,6 +93,18 @@ def test_low_estimates_run_first_and_a_hopeless_one_never_starts():
     assert found.rejected == {"naive": "cut off: its estimate is 45 times the best time"}
 
 
+class Listed(Simulated):
+    def shortlist(self, problem, device):
+        return [{"a": a} for a in range(3)]
+
+
+@pytest.mark.parametrize(("time_us", "runs"), [(150, 1), (95, 3)])
+def test_a_solver_that_should_lose_gets_its_whole_shortlist_only_if_it_does_well(time_us, runs):
+    found = Find([Listed("favourite", 100, [0]), Listed("outsider", time_us, [2], estimate=140)])
+    assert (found.ran.count("favourite"), found.ran.count("outsider")) == (3, runs)
+    assert found.winner.time_us == min(100, time_us)
+
+
 @pytest.mark.parametrize(
     ("trait", "option", "reason"),
     [
