@@ -20,6 +20,7 @@ import sys
 import tempfile
 import time
 import traceback
+from contextlib import ExitStack
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,7 @@ def read_options() -> argparse.Namespace:
     add("--db", help="the perf db (default: an empty one)")
     add("--cache", type=Path, help="the compile cache (default: an empty one)")
     add("--processes", type=int, default=max(1, (os.cpu_count() or 1) * 3 // 4))
+    add("--services", type=int, default=1, help="on one perf db: one plans its finds while another measures")
     add("--prepare-s", type=float, default=86400, help="give up what is not compiled and measured after this long")
     add("--profile", action="store_true", help="add each pass's kernels to the JSON")
     add("--json", type=Path)
@@ -50,8 +52,9 @@ def read_options() -> argparse.Namespace:
     return options
 
 
-def _serve(pipe: Connection) -> None:
+def _serve(pipe: Connection, url: str) -> None:
     """A job is asked for twice: first to prepare it, and then to time it."""
+    os.environ["HIPFIND_URL"] = url
     import torch
 
     from harness.model_runs import prepare
@@ -73,12 +76,12 @@ def _reply(pipe: Connection) -> dict[str, Any]:
         return {"failure": "its process died"}
 
 
-def run(jobs: list[Job], options: argparse.Namespace) -> dict[str, dict[str, Any]]:
+def run(jobs: list[Job], urls: list[str], options: argparse.Namespace) -> dict[str, dict[str, Any]]:
     context, end = multiprocessing.get_context("spawn"), time.monotonic() + options.prepare_s
     workers = {}
-    for _ in range(min(options.processes, len(jobs))):
+    for number in range(min(options.processes, len(jobs))):
         ours, theirs = context.Pipe()
-        workers[ours] = context.Process(target=_serve, args=(theirs,), daemon=True)
+        workers[ours] = context.Process(target=_serve, args=(theirs, urls[number % len(urls)]), daemon=True)
         workers[ours].start()
         theirs.close()
     results: dict[str, dict[str, Any]] = {name: {} for name in options.models}
@@ -130,12 +133,13 @@ def main() -> int:
     kinds = ["hipfind", "eager", "inductor", *["inductor-other"] * (not options.one_layout)]
     jobs = [(name, kind) for name in options.models for kind in kinds]
     jobs = [job for job in jobs if job[1] != "inductor-other" or len(zoo.case_named(job[0]).lengths) > 3]
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        cache, log = options.cache or Path(scratch, "cache"), Path(scratch, "service.log")
-        with private_service("auto", options.db or f"{scratch}/perf.db", cache, log) as url:
-            os.environ.update(HIPFIND_URL=url, HIPFIND_CACHE_DIR=str(cache), TORCHINDUCTOR_COMPILE_THREADS="1")
-            os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{scratch}/inductor", PROFILE_KERNELS="1" * options.profile)
-            results = run(jobs, options)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, ExitStack() as services:
+        db, cache = options.db or f"{scratch}/perf.db", options.cache or Path(scratch, "cache")
+        logs = (Path(scratch, f"service{number}.log") for number in range(options.services))
+        urls = [services.enter_context(private_service("auto", db, cache, log)) for log in logs]
+        os.environ.update(HIPFIND_CACHE_DIR=str(cache), TORCHINDUCTOR_COMPILE_THREADS="1")
+        os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{scratch}/inductor", PROFILE_KERNELS="1" * options.profile)
+        results = run(jobs, urls, options)
     lines = [line(name, each) for name, each in results.items()]
     print(_HEADER, *(text for text, _ in lines), sep="\n")
     return int(not all(matches for _, matches in lines))

@@ -158,8 +158,12 @@ def wall_us(work: Work) -> float:
 
 
 def _replay_us(work: Work) -> float:
+    return wall_us(_captured(work))
+
+
+def _captured(work: Work) -> Work:
     if DEVICE == "cpu":
-        return wall_us(work)
+        return work
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     _synchronize()
     with torch.cuda.stream(stream):
@@ -171,7 +175,7 @@ def _replay_us(work: Work) -> float:
             work()
         finally:
             graph.capture_end()
-    return wall_us(graph.replay)
+    return graph.replay
 
 
 def _ran(work: Work) -> dict[str, int]:
@@ -185,14 +189,22 @@ def _ran(work: Work) -> dict[str, int]:
 
 
 def _kernels(work: Work) -> list[tuple[str, float]]:
-    """With --profile, one pass's kernels in order, with their microseconds."""
+    """With --profile, a replay's kernels in order. Some overlap, so each has the time from the end of the last."""
     if not os.environ.get("PROFILE_KERNELS") or DEVICE == "cpu":
         return []
+    replay = _captured(work)
+    replay()
+    _synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        work()
+        replay()
         _synchronize()
-    events = sorted(profile.events(), key=lambda event: event.time_range.start)
-    return [(event.name[:70], round(event.device_time, 1)) for event in events if event.device_type.name == "CUDA"]
+    events = sorted((each for each in profile.events() if each.device_type.name == "CUDA"), key=_end_us)
+    starts = [events[0].time_range.start, *map(_end_us, events[:-1])]
+    return [(each.name[:70], round(_end_us(each) - start, 1)) for each, start in zip(events, starts, strict=True)]
+
+
+def _end_us(event: Any) -> float:
+    return float(event.time_range.end)
 
 
 def _synchronize() -> None:

@@ -21,7 +21,7 @@ def fresh_process(tmp_path, monkeypatch):
     monkeypatch.setenv("HIPFIND_DB", str(tmp_path / "perf.db"))
     device = os.environ.get("TEST_TORCH_DEVICE", "cpu")
     monkeypatch.setenv("HIPFIND_DEVICE", "cpu" if device == "cpu" else "auto")
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    torch._C._set_cudnn_allow_tf32(False)  # importing PyTorch's sample inputs forbids the usual assignment
     torch.manual_seed(0)
     ROWS.clear()
     with torch.device(device) if device != "cpu" else nullcontext():
