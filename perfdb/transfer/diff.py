@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from hipfind.kernels.errors import HipfindError
 from hipfind.perfdb.db import tables
 from hipfind.perfdb.miopen.facets import problem_row
-from hipfind.perfdb.miopen.merging import ImportedRecords, imported_files
+from hipfind.perfdb.miopen.merging import ImportedFile, ImportedRecords, imported_files
 from hipfind.perfdb.miopen.names import MiopenError, device_name
 from hipfind.perfdb.miopen.tables import LIBRARY
 from hipfind.solvers.conv.miopen_key import FindKey
@@ -105,7 +105,7 @@ def compare(
     show: Show = "changed",
     page: slice = slice(None),
 ) -> Diff:
-    """A problem is slower or faster if its time changed by more than `threshold`, as a fraction."""
+    """A problem is slower or faster if its time changed by more than `threshold`, as a fraction of the old time."""
     library, old_key, new_key = _choose(old, new, library)
     before, after = _winners(library, old._replace(device=old_key), new._replace(device=new_key))
     pairs = ((problem, a, b) for problem, a in before.by_problem.items() if (b := after.by_problem.get(problem)))
@@ -114,12 +114,15 @@ def compare(
         for problem, a, b in pairs
     ]
     both.sort(key=lambda it: (-it.ratio, it.network_config))
-    limit = 1 + threshold
+
+    def has_moved(it: Difference) -> bool:
+        return round(abs(it.ratio - 1), 12) > threshold  # rounding keeps a change of just the threshold from passing it
+
     kinds = {
-        "slower": [it for it in both if it.ratio > limit],
-        "faster": [it for it in reversed(both) if it.ratio < 1 / limit],
+        "slower": [it for it in both if it.ratio > 1 and has_moved(it)],
+        "faster": [it for it in reversed(both) if it.ratio < 1 and has_moved(it)],
         "winner": [it for it in both if it.old_solver != it.new_solver],
-        "changed": [it for it in both if it.old_solver != it.new_solver or not 1 / limit <= it.ratio <= limit],
+        "changed": [it for it in both if it.old_solver != it.new_solver or has_moved(it)],
         "all": both,
     }
     return Diff(
@@ -187,12 +190,16 @@ def _no_version(side: Wanted, library: str) -> HipfindError:
     return HipfindError(f"{side.device} has no times of the version {shown(side.version)}: it has {', '.join(known)}")
 
 
-def _shelf(side: Wanted) -> ImportedRecords:
+def has_version(file: ImportedFile, version: str) -> bool:
     """A version stands for all that start with it: 3.5 for 3_5_2_9d056e8e328."""
+    start = version.replace(".", "_").rstrip("_") + "_"
+    return f"{file.version or SYSTEM}_".replace(".", "_").startswith(start)
+
+
+def _shelf(side: Wanted) -> ImportedRecords:
     files = [file for file in imported_files(side.connection, side.device) if file.kind == "find"]
     if side.version:
-        start = side.version.replace(".", "_").rstrip("_") + "_"
-        files = [file for file in files if f"{file.version or SYSTEM}_".replace(".", "_").startswith(start)]
+        files = [file for file in files if has_version(file, side.version)]
     if not files:
         raise _no_version(side, LIBRARY)
     return ImportedRecords(side.connection, files)

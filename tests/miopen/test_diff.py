@@ -38,6 +38,15 @@ def test_two_devices(home):
     assert "gfx90a:104 (miopen)" in home.get("/v1/diff", 422, **sides, library="hipfind")
 
 
+def test_the_threshold_is_a_share_of_the_old_time_in_both_directions(home):
+    times = (0.4, 0.5, 0.6, 0.95, 1.05, 1.4, 1.5, 1.6)
+    home.upload("gfx90a68.HIP.fdb.txt", records(*[{"A": 1}] * len(times)))
+    home.upload(SYSTEM_FIND, records(*({"A": time} for time in times)))
+    for threshold, each_way in ((0.5, 1), (0.05, 3), (0, 4)):
+        diff = home.get("/v1/diff", old_device="gfx90a68", new_device="gfx942", threshold=threshold)
+        assert (diff["slower"], diff["faster"], diff["total"]) == (each_way, each_way, 2 * each_way)
+
+
 def test_two_versions(home):
     home.upload(SYSTEM_FIND, OLD)
     home.upload(USER_FIND, NEW, origin="node1")
