@@ -113,7 +113,7 @@ class Finds:
             answer = self._answer(results)
             answer.note = f"{answer.note or 'not all that was asked for has been measured'} ({obstacle})"
         else:
-            self._count(problem, device, None, hit=False)
+            self._count(problem, device, None, hit=None if results.ranked else False)
             raise obstacle
         self._count(problem, device, answer.source, hit=answer.source == "stored")
         return answer
@@ -128,7 +128,7 @@ class Finds:
         try:
             answer = results.answer(self._devices.label(device), measurement.baseline)
         except HipfindError:
-            self._count(problem, device, None, hit=False)
+            self._count(problem, device, None, hit=False if begun.is_miss else None)
             raise
         if has_measured and (not begun.joined or terms.mode == "normal"):
             answer.source = "measured"
@@ -233,7 +233,7 @@ class Finds:
         return None
 
     def _count(self, problem: Problem, device: Device, source: str | None, hit: bool | None) -> None:
-        """`source` is None for a find that was refused, and `hit` for one that only improved a stored answer."""
+        """`source` is None for a find that was refused, and `hit` for one that asked to improve a stored answer."""
         if source:
             self.sources[source] += 1
         if hit is not None and self._devices.is_known(device):  # a mistyped name must not become a device

@@ -70,17 +70,22 @@ class StoredResults:
         candidates = [_candidate(stored) for stored, _ in self.ranked]
         rejected = rejections(problem, self.device, self.terms.ranking(), trials)
         answer = answer_of("stored", problem, label, candidates, rejected)
-        answer.note = self._note()
+        answer.note = self.note
         if self.terms.trials:
             answer.trials = trials
         if self.terms.baseline:
             answer.baseline = BaselineEntry.of(baseline or self.baseline)
         return answer
 
-    def _open(self, options: FindOptions) -> frozenset[str]:
-        return frozenset() if self.is_final else open_solvers(self.counted, self.device, options)
+    @property
+    def lacks_only_static(self) -> bool:
+        """Whether every dynamic solver has had its turn, and no static one has begun."""
+        only_dynamic = all(each.dynamic for each in self.counted.trials)
+        return only_dynamic and not any(is_dynamic(self.counted, name) for name in self.unmeasured)
 
-    def _note(self) -> str | None:
+    @property
+    def note(self) -> str | None:
+        """Why the winner, of which there must be one, may not be the best."""
         if cause := self.ranked[0][1]:
             return f"the winner is older code: it was verified, but {cause}"
         if not self.unmeasured:
@@ -88,11 +93,12 @@ class StoredResults:
         names = ", ".join(sorted(self.unmeasured))
         if self.unmeasured & {stored.trial.solver for stored, _ in self.counted.former_best}:
             return f"some results are outdated, so a faster kernel may exist: {names} must be measured again"
-        if all(each.dynamic for each in self.counted.trials) and not any(
-            is_dynamic(self.counted, name) for name in self.unmeasured
-        ):
+        if self.lacks_only_static:
             return f"only dynamic solvers have been measured, so a faster kernel may exist: {names} had no turn"
         return f"its find is unfinished, so a faster kernel may exist: {names} did not have a whole turn"
+
+    def _open(self, options: FindOptions) -> frozenset[str]:
+        return frozenset() if self.is_final else open_solvers(self.counted, self.device, options)
 
 
 def _candidate(stored: StoredTrial) -> CandidateEntry:
