@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Self
 
@@ -204,6 +205,23 @@ def upsert(connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]
         statement, key = insert(connection, table), key or table.primary_key.columns.keys()
         values = {name: statement.excluded[name] for name in rows[0] if name not in key}
         connection.execute(statement.on_conflict_do_update(index_elements=key, set_=values), rows)
+
+
+def write_plain_rows(
+    connection: sa.Connection, table: sa.Table, rows: Sequence[dict[str, Any]], replace: bool = True
+) -> None:
+    """An upsert of plain values that goes straight to the driver, since SQLAlchemy's work per row would double it."""
+    if not rows:
+        return
+    statement = insert(connection, table)
+    if replace:
+        renewed = {name: statement.excluded[name] for name in rows[0] if not table.c[name].primary_key}
+        statement = statement.on_conflict_do_update(index_elements=table.primary_key, set_=renewed)
+    else:
+        statement = statement.on_conflict_do_nothing()
+    compiled = statement.inline().compile(dialect=connection.dialect, column_keys=list(rows[0]))
+    order = compiled.positiontup
+    connection.exec_driver_sql(str(compiled), list(map(itemgetter(*order), rows)) if order else list(rows))
 
 
 def is_bundle(path: Path) -> bool:

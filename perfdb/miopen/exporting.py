@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,9 +13,9 @@ from hipfind.perfdb.db import tables
 from hipfind.perfdb.db.database import Database
 from hipfind.perfdb.miopen.items import write_perf_items
 from hipfind.perfdb.miopen.lookup import records_of
-from hipfind.perfdb.miopen.merging import ImportedRecords, Timing, merged, preferred, tuning_for
-from hipfind.perfdb.miopen.names import Backend, base_name, device_name, version_name, version_number
-from hipfind.perfdb.miopen.sqlite_db import SCHEMA_VERSION, write_sqlite_db
+from hipfind.perfdb.miopen.merging import ImportedFile, ImportedRecords, Timing, merged, preferred, tuning_for
+from hipfind.perfdb.miopen.names import Backend, FileName, base_names, device_name, version_name, version_number
+from hipfind.perfdb.miopen.sqlite_db import SCHEMA_VERSION, has_columns, write_sqlite_db
 from hipfind.solvers.conv.miopen_key import FIND_KEY, FindKey
 from hipfind.solvers.operations import miopen_key
 from hipfind.solvers.parse import parse_problem
@@ -26,6 +26,8 @@ _ITEMS_BY_SOLVER = (2, 20)
 """ROCm 5.6. Until then a find record had one item for each algorithm."""
 _TEXT_PERF_DB = (3, 2)
 """ROCm 6.2."""
+_RADEONS_RENAMED = (3, 6, 0)
+"""Some builds with this number have the new names, and some the old."""
 _ROCM_VERSIONS = (5,)
 
 
@@ -45,31 +47,51 @@ def export_files(
     device, asked = device_name(device), version and version_name(version)
     with database.read() as connection:
         imported = records_of(connection, device)
-        version = asked or max((file.version for file in imported.files.values()), key=version_number) or None
+        versions = {file.version for file in imported.files.values()}
+        version = asked or max(sorted(versions), key=version_number) or None
         number = version_number(version) if version else _TEXT_PERF_DB
         backends = {file.backend for file in imported.files.values() if file.kind == "find"}
         backend = backend or ("OpenCL" if backends == {"OpenCL"} else "HIP")
-        base = base_name(device)
+        base, *other_bases = _bases(device, version, imported.files.values())
         stem = ".".join(filter(None, (base, backend, version)))
         merge = _Merge(imported, asked, by_find_key=number < _SQLITE_PERF_DB)
 
         lines = (f"{key}={_find_items(timings, number < _ITEMS_BY_SOLVER)}" for key, timings in merge.find_records())
         files = {f"{stem}.ufdb.txt": _write_lines(folder / f"{stem}.ufdb.txt", lines)}
         params = merge.perf_records()
+        warnings = list(merge.warnings())
         if _SQLITE_PERF_DB <= number < _TEXT_PERF_DB:
+            fitting = {key: it for key, it in params.items() if has_columns(key)}
+            if lost := len(params) - len(fitting):
+                warnings.append(f"{lost} tuned records are left out: this version's keys have no suffix such as xTF32")
+            params = fitting
             write_sqlite_db(folder / (name := f"{base}_{SCHEMA_VERSION}.udb"), params)
         else:
             name = f"{stem}.udb.txt" if number >= _TEXT_PERF_DB else f"{base}.cd.updb.txt"
             _write_lines(folder / name, (f"{key}={write_perf_items(params[key])}" for key in sorted(params)))
         files[name] = len(params)
-        warnings = [*merge.warnings(), *_problems_sharing_a_key(connection, imported, device)]
+        warnings += _problems_sharing_a_key(connection, imported, device)
     if len(warnings) > MAX_WARNINGS:
         warnings[MAX_WARNINGS:] = [f"{len(warnings) - MAX_WARNINGS} more keys stand for several problems"]
-    warnings += _doubts_about(version, {file.version for file in imported.files.values()})
+    warnings += _doubts_about(version, versions)
+    warnings += (f"some builds of MIOpen call this GPU {it}: for those, put that for {base}" for it in other_bases)
     for name in [name for name, records in files.items() if not records]:
         (folder / name).unlink()
         del files[name]
     return ExportReport(device, version, files, warnings)
+
+
+def _bases(device: str, version: str | None, files: Collection[ImportedFile]) -> list[str]:
+    """How the names should start, the likeliest first. The files that this version wrote leave no doubt."""
+    names = [(FileName.read(file.name), file.version) for file in files]
+    seen = [(name.base, its_version) for name, its_version in names if name.base and name.device == device]
+    if written := {base for base, its_version in seen if its_version == (version or "")}:
+        return sorted(written)
+    bases = base_names(device)
+    number = version_number(version) if version else _RADEONS_RENAMED
+    if number < _RADEONS_RENAMED:
+        return bases[:1]
+    return bases[::-1] if number > _RADEONS_RENAMED or bases[-1] in dict(seen) else bases
 
 
 def _doubts_about(version: str | None, imported: set[str]) -> Iterator[str]:

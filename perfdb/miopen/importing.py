@@ -4,40 +4,61 @@ from __future__ import annotations
 
 import hashlib
 import time
-from collections.abc import Iterable, Sequence
-from operator import itemgetter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from hipfind.perfdb.db.database import Database, insert, tick
-from hipfind.perfdb.db.tables import problems, results
+from hipfind.perfdb.db.database import Database, tick, write_plain_rows
+from hipfind.perfdb.db.tables import devices
 from hipfind.perfdb.miopen import sqlite_db, tables
 from hipfind.perfdb.miopen.facets import problem_row
 from hipfind.perfdb.miopen.items import FindItem
-from hipfind.perfdb.miopen.merging import ImportedRecords, imported_files
-from hipfind.perfdb.miopen.names import FileName, MiopenError, device_name, version_name
+from hipfind.perfdb.miopen.machines import is_user_perf_db, series, sort_into_machines
+from hipfind.perfdb.miopen.merging import ImportedFile, ImportedRecords, imported_files
+from hipfind.perfdb.miopen.names import FileName, MiopenError, device_name, unpacked_name, version_name
+from hipfind.perfdb.miopen.pairing import age
+from hipfind.perfdb.miopen.states import Contents, fingerprint, grew_into, stored_contents
+from hipfind.perfdb.miopen.summary import summarise
 from hipfind.perfdb.miopen.text_db import FindRecord, PerfRecord, kind_of, read_text_db
 from hipfind.perfdb.results import rows
 from hipfind.perfdb.transfer.reading import BadLine, ImportReport
 
 _BATCH = 4000
 """Records per transaction, so that a find never waits long for its turn to write."""
+_EARLIER = "a later state of this file was imported before, and its records stay"
+_REPLACED = "it replaces an earlier state of this file: if that was another machine's, import each with an origin"
+_MIXED = (
+    "several machines' files cannot be told apart, so parameters on which they differ go with no time:"
+    " import each machine's files with an origin"
+)
+
+_Reader = Callable[[], Iterable[FindRecord | PerfRecord | BadLine]]
 
 
-def import_file(
-    database: Database,
-    path: Path,
-    name: str,
-    origin: str | None = None,
-    device: str | None = None,
-    version: str | None = None,
-) -> ImportReport:
-    """Imports the uncompressed file at `path`, which was called `name`. `device` and `version` overrule that name.
+class Provenance(NamedTuple):
+    """What the sender says of a file."""
 
-    A file with the origin and name of an earlier one is its newer state: its records replace those with their keys.
-    Without an origin it replaces nothing. An interrupted import is finished by repeating it.
+    origin: str | None = None
+    device: str | None = None
+    version: str | None = None
+    overrule: bool = True
+    """Whether `device` and `version` count even where the file tells its own."""
+    modified_at: float | None = None
+
+
+UNTOLD = Provenance()
+
+
+def import_file(database: Database, path: Path, name: str, given: Provenance = UNTOLD) -> ImportReport:
+    """Imports the uncompressed file at `path`, which was called `name`.
+
+    A file with the origin and name of an earlier one is another state of it, and the later state's records replace
+    those with their keys. `machines` sorts the files that have no origin. An interrupted import is finished by
+    repeating it.
     """
     if "batchnorm_" in name:
         raise MiopenError("it is a batchnorm perf-db, and only convolution databases are imported")
@@ -46,25 +67,30 @@ def import_file(
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     kind = "perf" if is_sqlite else told.kind or kind_of(path)
-    origin = f"{origin or f'upload-{digest[:12]}'}/{told.prefix.strip('._- ')}".removesuffix("/")
-    report = ImportReport(name, kind, origin, version_name(version) if version else told.version)
-    identity = {
-        "origin": origin,
-        "name": name.removesuffix(".bz2"),
-        "version": report.miopen_version or "",
-        "kind": kind,
-    }
-    details = {"is_user": told.user, "backend": told.backend or "HIP"}
-    named_device = device_name(device) if device else told.device
+    origin = f"{given.origin or f'upload-{digest[:12]}'}/{told.prefix}".removesuffix("/")
+    device, version = given.device and device_name(given.device), given.version and version_name(given.version)
+    named_device = (device or told.device) if given.overrule else (told.device or device)
+    version = (version or told.version) if given.overrule else (told.version or version)
+    report = ImportReport(name, kind, origin, version or None)
 
-    parts = sqlite_db.read_sqlite_db(path) if is_sqlite else {None: read_text_db(path, kind)}
-    for its_device, content in parts.items():
+    readers: dict[str | None, _Reader] = {None: partial(read_text_db, path, kind)}
+    if is_sqlite:
+        readers = {its: records.copy for its, records in sqlite_db.read_sqlite_db(path).items()}
+    for its_device, read in readers.items():
         if not (target := its_device or named_device):
             raise MiopenError("its name tells no device: give one, such as gfx942:304, with the device option")
-        if its_device and device and its_device != named_device:
+        if its_device and device and given.overrule and its_device != device:
             continue
         report.devices.append(target)
-        _Import(database, target, identity, details, digest).run(content, report)
+        incoming = ImportedFile(
+            *(0, target, origin, unpacked_name(name), version or "", kind, told.user, told.backend or "HIP"),
+            records=0,
+            imported_at=time.time(),
+            modified_at=given.modified_at,
+            finished=False,
+            origin_inferred=not given.origin,
+        )
+        _Import(database, incoming, digest, read).run(report)
     report.require_records()
     return report
 
@@ -72,95 +98,127 @@ def import_file(
 class _Import:
     """One file's records for one device."""
 
-    def __init__(
-        self, database: Database, device: str, identity: dict[str, str], details: dict[str, Any], digest: str
-    ) -> None:
-        self._database, self._device, self._digest = database, device, digest
-        self._identity, self._details = identity, details
+    def __init__(self, database: Database, incoming: ImportedFile, digest: str, read: _Reader) -> None:
+        self._database, self._file, self._digest, self._read = database, incoming, digest, read
+        self._table = tables.RECORDS[incoming.kind]
+        self._has_row = False
 
-    def run(self, content: Iterable[FindRecord | PerfRecord | BadLine], report: ImportReport) -> None:
-        with self._database.read() as connection:
-            same = (
-                it.id for it in imported_files(connection, self._device) if self._identity.items() <= vars(it).items()
-            )
-            file_id = next(same, None)
-            known = connection.scalar(sa.select(tables.files.c.sha256).where(tables.files.c.id == file_id))
+    def run(self, report: ImportReport) -> None:
+        wanted = self._compare(report)
         batch: list[Any] = []
-        for record in content:
+        for record in self._read():
             if isinstance(record, BadLine):
                 report.skip(record.line, record.reason)
                 continue
             report.records += 1
-            if known != self._digest:
+            if wanted is None or record.key in wanted:
                 if len(batch) == _BATCH:
                     self._write(batch, finished=False)
                     batch = []
                 batch.append(record)
-        if batch:
+        if batch or self._has_row:
             self._write(batch, finished=True)
-            report.unchanged = False
+        self._place(report, wrote=bool(batch))
+
+    def _compare(self, report: ImportReport) -> set[str] | None:
+        """The keys of the records that are to be written, or None for all."""
+        file = self._file
+        with self._database.read() as connection:
+            own_id = connection.scalar(self._own_id())
+            kin = [it for it in imported_files(connection, file.device, replaced=True) if series(it) == series(file)]
+            earlier = next((it for it in kin if it.id == own_id), None)
+            twins = [it for it in kin if it.finished and (it is earlier or self._may_be_a_copy_of(it))]
+            digests = dict(connection.execute(sa.select(tables.files.c.id, tables.files.c.sha256)).all())
+            if not (earlier or twins):
+                return None
+            if twin := next((it for it in twins if digests[it.id] == self._digest), None):
+                self._file = twin
+                return set()
+            new = {it.key: fingerprint(it.entries) for it in self._read() if not isinstance(it, BadLine)}
+            if earlier is None:
+                alike = (it for it in twins if it.records == len(new) and stored_contents(connection, it) == new)
+                self._file = next(alike, file)
+                return None if self._file is file else set()
+            old = stored_contents(connection, earlier)
+        self._file, self._has_row = replace(file, id=earlier.id), bool(new)
+        if earlier.finished and _precedes(file, new, earlier, old):
+            report.notes += [] if new.items() <= old.items() else [_EARLIER]
+            self._file, self._digest = replace(self._file, modified_at=earlier.modified_at), digests[earlier.id]
+            return new.keys() - old.keys()
+        return {key for key, _ in new.items() - old.items()}
+
+    def _may_be_a_copy_of(self, other: ImportedFile) -> bool:
+        """Two machines can tune alike, so a perf-db is not taken for a copy of a named machine's."""
+        return self._file.origin_inferred and (other.origin_inferred or not is_user_perf_db(other))
+
+    def _own_id(self) -> sa.Select[Any]:
+        identity = {name: getattr(self._file, name) for name in ("origin", "name", "version", "kind")}
+        return (
+            sa.select(tables.files.c.id).filter_by(**identity).join(devices).where(devices.c.key == self._file.device)
+        )
 
     def _write(self, batch: Sequence[Any], finished: bool) -> None:
-        is_find = self._identity["kind"] == "find"
-        table = tables.find_records if is_find else tables.perf_records
+        is_find = self._file.kind == "find"
         facets = [problem_row(record.key, record.fields) for record in batch if is_find]
         with self._database.write() as connection:
-            device_id = rows.ensure_device(connection, self._device)
+            device_id = rows.ensure_device(connection, self._file.device)
             file_id = self._file_id(connection, device_id)
-            stored = [{"file_id": file_id, "miopen_key": record.key, "entries": record.entries} for record in batch]
-            if is_find:
-                _write_rows(connection, table, stored)
-                _summarise(connection, device_id, facets, self._winners(connection, batch))
-            else:
-                _write_rows(
-                    connection, table, [row | {"perf_key": it.perf_key} for row, it in zip(stored, batch, strict=True)]
-                )
-            if finished:
-                records = sa.select(sa.func.count()).where(table.c.file_id == file_id).scalar_subquery()
-                done = tables.files.update().values(sha256=self._digest, records=records)
-                connection.execute(done.where(tables.files.c.id == file_id))
+            stored = [
+                {"file_id": file_id, "miopen_key": it.key, "entries": it.entries}
+                | ({} if is_find else {"perf_key": it.perf_key})
+                for it in batch
+            ]
+            write_plain_rows(connection, self._table, stored)
+            if facets:
+                summarise(connection, device_id, facets, self._winners(connection, batch))
+            state = {
+                "sha256": self._digest if finished else "",
+                "records": sa.select(sa.func.count()).where(self._table.c.file_id == file_id).scalar_subquery(),
+                "modified_at": self._file.modified_at,
+            }
+            state |= {"imported_at": time.time()} if batch else {}
+            connection.execute(tables.files.update().filter_by(id=file_id).values(state))
 
     def _file_id(self, connection: sa.Connection, device_id: int) -> int:
-        state = {"sha256": "", "imported_at": time.time()}
-        adding = insert(connection, tables.files).values(
-            device_id=device_id, records=0, **self._identity, **self._details, **state
-        )
-        renewing = adding.on_conflict_do_update(index_elements=["device_id", *self._identity], set_=state)
-        return int(connection.execute(renewing.returning(tables.files.c.id)).scalar_one())
+        file, files = self._file, tables.files
+        file_id = connection.scalar(self._own_id())
+        if self._has_row and file_id != file.id:
+            raise MiopenError("it was removed while it was being imported")
+        if file_id is None:
+            # The clock never goes back, so the id of a removed file is never given to another.
+            file_id = max(tick(connection), (connection.scalar(sa.select(sa.func.max(files.c.id))) or 0) + 1)
+            facts = {name: value for name, value in vars(file).items() if name in files.c}
+            machine = file.origin if file.origin_inferred else None
+            facts |= {"id": file_id, "device_id": device_id, "sha256": "", "machine": machine}
+            connection.execute(files.insert(), facts)
+        self._file, self._has_row = replace(file, id=file_id), True
+        return int(file_id)
 
     def _winners(self, connection: sa.Connection, batch: Sequence[FindRecord]) -> list[FindItem | None]:
         """Each record's fastest item, once it is merged with what other files say."""
-        files = [file for file in imported_files(connection, self._device) if file.kind == "find"]
+        files = [file for file in imported_files(connection, self._file.device) if file.kind == "find"]
         if len(files) == 1:
             return [record.winner for record in batch]
         winners = ImportedRecords(connection, files).winners([record.key for record in batch])
         return [winners.get(record.key) for record in batch]
 
-
-def _summarise(
-    connection: sa.Connection, device_id: int, facets: list[dict[str, Any]], winners: list[FindItem | None]
-) -> None:
-    """Adds the problems, and their rows in `results`."""
-    _write_rows(connection, problems, facets, replace=False)
-    wanted = problems.c.network_config.in_([row["network_config"] for row in facets])
-    ids = dict(connection.execute(sa.select(problems.c.network_config, problems.c.id).where(wanted)).all())
-    shared = {"device_id": device_id, "library": tables.LIBRARY, "updated_at": time.time(), "tick": tick(connection)}
-    summaries = {}  # by problem, since axes of length 1 can give one problem a key in each layout
-    for row, winner in zip(facets, winners, strict=True):
-        problem_id = ids[row.pop("network_config")]
-        best = {name: getattr(winner, name, None) for name in ("solver", "time_us", "workspace_bytes")}
-        summaries[problem_id] = {"problem_id": problem_id, **row, **shared, **best}
-    _write_rows(connection, results, list(summaries.values()))
+    def _place(self, report: ImportReport, wrote: bool) -> None:
+        changes = sort_into_machines(self._database, self._file.device)
+        with self._database.read() as connection:
+            files = imported_files(connection, self._file.device)
+        placed = next((file for file in files if file.id == self._file.id), None)
+        if placed is None:
+            report.notes += [_EARLIER] if wrote else []
+            return
+        report.origin, report.unchanged = placed.origin, report.unchanged and not wrote
+        if placed.origin_inferred:
+            kinds = [file.kind for file in files if file.goes_with(placed)]
+            report.notes += [_REPLACED] if any(it.replaced_by == placed.id for it in changes.values()) else []
+            report.notes += [_MIXED] if kinds.count("perf") > 1 else []
 
 
-def _write_rows(connection: sa.Connection, table: sa.Table, values: list[dict[str, Any]], replace: bool = True) -> None:
-    """An upsert of plain values that goes straight to the driver, since SQLAlchemy's work per row would double it."""
-    statement = insert(connection, table)
-    if replace:
-        renewed = {name: statement.excluded[name] for name in values[0] if not table.c[name].primary_key}
-        statement = statement.on_conflict_do_update(index_elements=table.primary_key, set_=renewed)
-    else:
-        statement = statement.on_conflict_do_nothing()
-    compiled = statement.inline().compile(dialect=connection.dialect, column_keys=list(values[0]))
-    order = compiled.positiontup
-    connection.exec_driver_sql(str(compiled), list(map(itemgetter(*order), values)) if order else values)
+def _precedes(file: ImportedFile, contents: Contents, stored: ImportedFile, held: Contents) -> bool:
+    """Whether a file is older than the stored state with its origin and name. In doubt it is the later."""
+    if file.modified_at is not None and stored.modified_at not in (None, file.modified_at):
+        return age(file) < age(stored)
+    return len(contents) < len(held) and grew_into(contents, held)

@@ -17,8 +17,20 @@ import sqlalchemy as sa
 from hipfind.perfdb.db.tables import devices
 from hipfind.perfdb.miopen import tables
 from hipfind.perfdb.miopen.items import FindItem, fastest, read_find_items, read_perf_items
-from hipfind.perfdb.miopen.names import Kind
+from hipfind.perfdb.miopen.names import Kind, version_number
 from hipfind.perfdb.results.rows import in_parts
+
+_FILES = (
+    sa.select(
+        *tables.files.c["id", "name", "version", "kind", "is_user", "backend", "records", "imported_at", "modified_at"],
+        devices.c.key.label("device"),
+        sa.func.coalesce(tables.files.c.machine, tables.files.c.origin).label("origin"),
+        (tables.files.c.sha256 != "").label("finished"),
+        tables.files.c.machine.is_not(None).label("origin_inferred"),
+    )
+    .join_from(tables.files, devices)
+    .order_by(tables.files.c.id)
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +45,11 @@ class ImportedFile:
     backend: str
     records: int
     imported_at: float
+    modified_at: float | None
+    finished: bool
+    """False while it is being imported or removed, and after that was interrupted."""
+    origin_inferred: bool
+    """Whether it came without an origin, and was given one by its content."""
 
     def goes_with(self, other: ImportedFile) -> bool:
         """Whether one installation of MIOpen wrote both. The names of its SQLite files tell no version."""
@@ -50,14 +67,11 @@ class Tuning(NamedTuple):
     file: ImportedFile
 
 
-def imported_files(connection: sa.Connection, device: str | None = None) -> list[ImportedFile]:
-    """Oldest first."""
-    names = [name for name in ImportedFile.__annotations__ if name != "device"]
-    query = sa.select(devices.c.key.label("device"), *(tables.files.c[name] for name in names)).join_from(
-        tables.files, devices
-    )
-    query = query if device is None else query.where(devices.c.key == device)
-    return [ImportedFile(**row) for row in connection.execute(query.order_by(tables.files.c.id)).mappings()]
+def imported_files(connection: sa.Connection, device: str | None = None, replaced: bool = False) -> list[ImportedFile]:
+    """Oldest first. With `replaced`, it includes those that a later state hides."""
+    query = _FILES if device is None else _FILES.where(devices.c.key == device)
+    query = query if replaced else query.where(tables.files.c.replaced_by.is_(None))
+    return [ImportedFile(**row) for row in connection.execute(query).mappings()]
 
 
 class ImportedRecords:
@@ -87,6 +101,13 @@ class ImportedRecords:
             return fastest(read_find_items(records[0][1])[0])
         timings = [Timing(it, self.files[file_id]) for file_id, text in records for it in read_find_items(text)[0]]
         return fastest(timing.item for timing in merged(timings))
+
+    def held_keys(self, keys: Sequence[str]) -> set[str]:
+        """Those of the keys that have a find record, with or without a time."""
+        key = tables.find_records.c.miopen_key
+        return {
+            it for part in in_parts(keys) for it in self._connection.scalars(self._find_keys().where(key.in_(part)))
+        }
 
     def find_keys(self) -> Sequence[str]:
         return self._connection.scalars(self._find_keys()).all()
@@ -140,26 +161,41 @@ def merged(timings: Sequence[Timing], version: str | None = None) -> list[Timing
 
     top = max(map(standing, [timing for timing in timings if timing.item.time_us] or timings), default=None)
     best: dict[str, Timing] = {}
-    for timing in sorted(timings, key=lambda timing: (timing.item.time_us or float("inf"), timing.item.solver)):
+    for timing in sorted(timings, key=_speed):
         if standing(timing) == top:
             best.setdefault(timing.item.solver, timing)
     return list(best.values())
 
 
+def _speed(timing: Timing) -> tuple[float, str, int, str, str]:
+    """Equal times are ordered by what the files say, and never by which was imported first."""
+    item, file = timing
+    return item.time_us or float("inf"), item.solver, item.workspace_bytes, file.origin, file.name
+
+
 def tuning_for(chosen: Timing, timings: Sequence[Timing], tunings: Mapping[str, Sequence[Tuning]]) -> Tuning | None:
-    """The parameters to go with one of a key's timings. Those that another machine's time belongs to never do."""
+    """The parameters to go with one of a key's timings. Those that another machine's time belongs to never do.
+
+    Files that hold the very same item are copies of one measurement, so the parameters beside any of them will do.
+    """
     solver = chosen.item.solver
-    others = [it.file for it in timings if it.item.solver == solver and it.item.time_us and it.file.is_user]
+    timed = [it for it in timings if it.item.solver == solver and it.item.time_us and it.file.is_user]
+    copies = [it.file for it in timed if it.item == chosen.item and chosen.file.is_user]
     offered = tunings.get(solver, ())
     own = [tuning for tuning in offered if tuning.file.goes_with(chosen.file)]
-    free = [tuning for tuning in offered if not any(map(tuning.file.goes_with, others))]
+    if chosen.file.origin_inferred and len({tuning.params for tuning in own}) > 1:
+        return None  # several machines' files could not be told apart
+    own = own or [tuning for tuning in offered if any(map(tuning.file.goes_with, copies))]
+    free = [tuning for tuning in offered if not any(tuning.file.goes_with(it.file) for it in timed)]
     return preferred(own if own and chosen.file.is_user else own + free, chosen.file.version, own)
 
 
 def preferred(tunings: Sequence[Tuning], version: str | None, own: Sequence[Tuning] = ()) -> Tuning | None:
-    """Among parameters that no time tells apart: a user's, then those of the version, then the last imported."""
-    return max(
-        tunings,
-        key=lambda it: (it.file.is_user, it in own, it.file.version == version, it.file.imported_at),
-        default=None,
-    )
+    """Among parameters that no time tells apart: a user's, then those of the version, then the newest file's."""
+
+    def standing(tuning: Tuning) -> tuple[Any, ...]:
+        file = tuning.file
+        age = version_number(file.version), file.modified_at or 0.0
+        return file.is_user, tuning in own, file.version == version, age, tuning.params, file.origin
+
+    return max(tunings, key=standing, default=None)

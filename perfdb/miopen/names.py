@@ -6,6 +6,7 @@ import re
 from typing import Literal, NamedTuple
 
 from hipfind.kernels.errors import HipfindError
+from hipfind.solvers.spelling.compressed import ENDINGS
 from hipfind.solvers.spelling.values import shown
 
 Kind = Literal["find", "perf"]
@@ -29,9 +30,14 @@ _ENDINGS: dict[str, tuple[Kind, bool]] = {
     "db": ("perf", False),
 }
 """Each ending's kind, and whether it is a user's database rather than the system's."""
-_ENDING = re.compile(rf"\.({'|'.join(map(re.escape, _ENDINGS))})(?:\.bz2)?$", re.IGNORECASE)
+_ENDING = re.compile(rf"\.({'|'.join(map(re.escape, _ENDINGS))})$", re.IGNORECASE)
+_PACKING = re.compile(rf"(?:{'|'.join(map(re.escape, ENDINGS))})$", re.IGNORECASE)
 _COPY_NUMBER = re.compile(r" ?\([0-9]+\)(?=\.|$)")
 _MOST_DECIMAL_UNITS = 64
+_RADEON = re.compile(r"gfx1(?:[01]..|20.)")
+"""HIP counts their work-group processors, each of which is two compute units, and so does a device's name."""
+_MOST_PROCESSORS = {"gfx1100": 48, "gfx1101": 30, "gfx1102": 16, "gfx1151": 20, "gfx1200": 16, "gfx1201": 32}
+"""The architectures whose files MIOpen has renamed, with the work-group processors of their largest chips."""
 
 
 class MiopenError(HipfindError):
@@ -48,19 +54,25 @@ class FileName(NamedTuple):
     version: str | None
     prefix: str
     """What someone has put before MIOpen's own name, such as the name of a machine."""
+    base: str | None
+    """The part that tells the device."""
 
     @classmethod
     def read(cls, name: str) -> FileName:
-        name = _COPY_NUMBER.sub("", name)  # a browser's second download
+        name = unpacked_name(_COPY_NUMBER.sub("", name))  # a browser's second download
         ending = _ENDING.search(name)
         kind, user = _ENDINGS[ending[1].lower()] if ending else (None, True)
         stem = name[: ending.start()] if ending else name
         base = _BASE.search(stem)
-        rest = _BACKEND_AND_VERSION.search(stem, base.end()) if base else None
+        if not base:
+            return cls(None, kind, user, None, None, "", None)
+        rest = _BACKEND_AND_VERSION.search(stem, base.end())
         backend, version = rest.groups() if rest else (None, None)
-        return cls(
-            _device_of(base) if base else None, kind, user, backend, version, stem[: base.start()] if base else ""
-        )
+        return cls(_device_of(base), kind, user, backend, version, stem[: base.start()].strip("._- "), base[0])
+
+
+def unpacked_name(name: str) -> str:
+    return _PACKING.sub("", name)
 
 
 def is_database_name(name: str) -> bool:
@@ -71,7 +83,15 @@ def is_database_name(name: str) -> bool:
 
 
 def _device_of(base: re.Match[str]) -> str:
-    return f"{base['arch']}:{int(base['decimal']) if base['decimal'] else int(base['hex'], 16)}"
+    if base["decimal"]:
+        return _device(base["arch"], int(base["decimal"]))
+    return _device(base["arch"], int(base["hex"], 16), counts_units=_RADEON.fullmatch(base["arch"]) is not None)
+
+
+def _device(arch: str, count: int, counts_units: bool = False) -> str:
+    """A count that no chip has of work-group processors is one of compute units too."""
+    halve = count % 2 == 0 and (counts_units or count > _MOST_PROCESSORS.get(arch, count))
+    return f"{arch}:{count // 2 if halve else count}"
 
 
 def device_name(text: str) -> str:
@@ -79,14 +99,15 @@ def device_name(text: str) -> str:
     if base := _BASE.fullmatch(text):
         return _device_of(base)
     if named := _DEVICE.fullmatch(text):
-        return f"{named[1]}:{named[2]}"
+        return _device(named[1], int(named[2]))
     raise MiopenError(f"MIOpen's databases are for an AMD device such as gfx942:304, not {shown(text)}")
 
 
-def base_name(device: str) -> str:
-    """How the names of a device's files start."""
-    arch, units = device.split(":")
-    return f"{arch}_{units}" if int(units) <= _MOST_DECIMAL_UNITS else f"{arch}{int(units):x}"
+def base_names(device: str) -> list[str]:
+    """How the names of a device's files start. A Radeon may have a second form, which newer releases use."""
+    arch, count = device.split(":")
+    first = f"{arch}_{count}" if int(count) <= _MOST_DECIMAL_UNITS else f"{arch}{int(count):x}"
+    return [first, f"{arch}{2 * int(count):x}"] if arch in _MOST_PROCESSORS else [first]
 
 
 def version_name(text: str) -> str:

@@ -83,6 +83,12 @@ def _rows(path: Path) -> Iterator[tuple[int, str | None, str | None, str]]:
             yield number, device_name(str(name)) if has_devices else None, keys.get(config), ":".join(map(str, item))
 
 
+def has_columns(key: str) -> bool:
+    """Whether the schema can hold all of a perf-db key."""
+    match = PERF_KEY.fullmatch(key)
+    return match is not None and not match["suffix"]
+
+
 def write_sqlite_db(path: Path, records: Mapping[str, Mapping[str, str]]) -> None:
     """Writes a new file, given each perf-db key's parameters by solver."""
     with closing(sqlite3.connect(path)) as db, db:

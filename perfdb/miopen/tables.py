@@ -19,9 +19,12 @@ files = Table(
     Column("kind", Text, nullable=False),  # find or perf
     Column("is_user", Boolean, nullable=False),
     Column("backend", Text, nullable=False),
-    Column("sha256", Text, nullable=False),  # of what was last imported whole; empty until then
+    Column("sha256", Text, nullable=False),  # of what was last imported whole; empty while it is unfinished
     Column("records", BigInteger, nullable=False),
     Column("imported_at", Double, nullable=False),
+    Column("modified_at", Double),  # the file's own date, if it was told
+    Column("machine", Text),  # for a file that came without an origin, the one that `machines` has given it
+    Column("replaced_by", RowId),  # the id of its later state, which hides it
     UniqueConstraint("device_id", "origin", "name", "version", "kind"),
 )
 
@@ -42,3 +45,6 @@ perf_records = Table(
     Column("entries", Text, nullable=False),
     Index(None, "perf_key"),
 )
+
+RECORDS: Final = {"find": find_records, "perf": perf_records}
+"""By the kind of file."""

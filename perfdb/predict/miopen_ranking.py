@@ -129,7 +129,7 @@ class RankingLearner:
 
 def data_state(files: Iterable[ImportedFile]) -> DataState:
     """A file counts once its import has ended."""
-    finds = [file for file in files if file.kind == "find" and file.records]
+    finds = [file for file in files if file.kind == "find" and file.finished]
     size = sum(file.records for file in finds)
     return DataState(size, f"{size} {max((file.imported_at for file in finds), default=0)}")
 

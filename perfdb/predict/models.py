@@ -63,7 +63,11 @@ class _Trained(NamedTuple, Generic[M]):
 
     def is_due(self, state: DataState) -> bool:
         old = time.time() - self.trained_at > _AGE_TO_RETRAIN_S
-        return state.mark != self.state.mark and (old or state.size >= self.state.size * _GROWTH_TO_RETRAIN)
+        return state.mark != self.state.mark and (old or not self.fits(state, _GROWTH_TO_RETRAIN))
+
+    def fits(self, state: DataState, growth: float) -> bool:
+        """Not once data was removed, which may have been wrong."""
+        return self.state.size <= state.size < self.state.size * growth
 
 
 class Models(Generic[M]):
@@ -83,7 +87,7 @@ class Models(Generic[M]):
     def get(self, subject: Subject, state: DataState) -> M:
         """The model for data that is now in that state. The first caller may have to wait while it is trained."""
         held = self._held.get(subject) or self._awaiting(subject, state, keep_stale=self._thread is not None)
-        if held.is_due(state) and (not self._thread or state.size >= held.state.size * _GROWTH_TO_WAIT):
+        if held.is_due(state) and (not self._thread or not held.fits(state, _GROWTH_TO_WAIT)):
             held = self._awaiting(subject, state)
         return held.model
 

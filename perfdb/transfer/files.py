@@ -6,23 +6,17 @@ import tempfile
 from pathlib import Path
 
 from hipfind.perfdb.db.database import Database
-from hipfind.perfdb.miopen.importing import import_file
+from hipfind.perfdb.miopen.importing import UNTOLD, Provenance, import_file
 from hipfind.perfdb.transfer import exchange
 from hipfind.perfdb.transfer.reading import ImportReport, unpacked
 
 
 def import_path(
-    database: Database,
-    path: Path,
-    name: str,
-    limit_bytes: int,
-    origin: str | None = None,
-    device: str | None = None,
-    version: str | None = None,
+    database: Database, path: Path, name: str, limit_bytes: int, given: Provenance = UNTOLD
 ) -> ImportReport:
-    """`limit_bytes` bounds the file once it is decompressed. The last three are for MIOpen's databases."""
+    """`limit_bytes` bounds the file once it is decompressed. `given` is for MIOpen's databases."""
     with tempfile.TemporaryDirectory(prefix="hipfind-") as folder:
         plain = unpacked(path, Path(folder, "plain"), limit_bytes)
         if exchange.is_results_file(plain):
             return exchange.import_results(database, plain, name)
-        return import_file(database, plain, name, origin, device, version)
+        return import_file(database, plain, name, given)

@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-import bz2
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from hipfind.kernels.errors import HipfindError
+from hipfind.solvers.spelling.compressed import decompressed, is_compressed
 
 MAX_LISTED = 100
 _BAD_LINES_BEFORE_ANY_RECORD = 10_000
-_CHUNK_BYTES = 2**20
-_MAX_EXPANSION = 1000
-"""MIOpen's databases expand about twenty times. Reaching the limit on size would take a small file many seconds."""
-_ANY_EXPANSION_BYTES = 2**26
-_OTHER_ARCHIVES = {b"\x1f\x8b": "a gzip", b"PK\3\4": "a zip", b"\xfd7zXZ": "an xz"}
-
-
-class TooLargeError(HipfindError):
-    """A file passes a limit once it is decompressed."""
+_MARK_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -40,6 +33,8 @@ class ImportReport:
     records: int = 0
     unchanged: bool = True
     """Whether all of it was there already."""
+    notes: list[str] = field(default_factory=list)
+    """What to know about how it was filed, such as that it replaced an earlier state."""
     skipped: int = 0
     bad_lines: list[BadLine] = field(default_factory=list)
     """The first hundred of those skipped."""
@@ -59,29 +54,14 @@ class ImportReport:
 
 
 def unpacked(path: Path, plain: Path, limit_bytes: int) -> Path:
-    """The file, or if bzip2 compressed it its copy at `plain`, so that damage shows before anything is stored."""
+    """The file, or if it is compressed its copy at `plain`, so that damage shows before anything is stored."""
     with path.open("rb") as file:
-        start = file.read(8)
-    for mark, name in _OTHER_ARCHIVES.items():
-        if start.startswith(mark):
-            raise HipfindError(f"it is {name} file, and only bzip2 is read: unpack it first")
-    if not start.startswith(b"BZh"):
-        return path
-    plausible_bytes = max(path.stat().st_size * _MAX_EXPANSION, _ANY_EXPANSION_BYTES)
-    with bz2.open(path) as packed, plain.open("wb") as out:
-        while chunk := _read_packed(packed):
-            if out.write(chunk) and out.tell() > limit_bytes:
-                raise TooLargeError(f"once decompressed it passes the limit of {limit_bytes} bytes (max_upload_bytes)")
-            if out.tell() > plausible_bytes:
-                raise TooLargeError(f"once decompressed it passes the limit of {_MAX_EXPANSION} times its own size")
+        if not is_compressed(file.read(_MARK_BYTES)):
+            return path
+        file.seek(0)
+        with plain.open("wb") as out:
+            shutil.copyfileobj(decompressed(file, limit_bytes), out)
     return plain
-
-
-def _read_packed(packed: bz2.BZ2File) -> bytes:
-    try:
-        return packed.read(_CHUNK_BYTES)
-    except (OSError, EOFError) as error:
-        raise HipfindError(f"its bzip2 data is damaged or cut short ({error})") from None
 
 
 def numbered_lines(path: Path, max_chars: int) -> Iterator[tuple[int, str]]:

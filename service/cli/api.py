@@ -66,7 +66,8 @@ def given(values: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def connect(target: Connection) -> Iterator[Api]:
+def connect(target: Connection, create: bool = True) -> Iterator[Api]:
+    """Without `create`, a mistyped name does not become a perf db."""
     start_logging("warning", "text")
     with ExitStack() as stack:
         if target.url:
@@ -79,8 +80,11 @@ def connect(target: Connection) -> Iterator[Api]:
             yield Api(stack.enter_context(client))
         else:
             from hipfind.engine.engine import Engine
+            from hipfind.perfdb.db.database import Database
             from hipfind.service.http.server import private_service
 
+            if not create:
+                Database(target.settings.db, create=False, upgrade=False).close()
             settings = target.settings
             if settings.device != NO_DEVICE and _DEVICE_NAME.match(settings.device):  # a name, and not a selector
                 settings = replace(settings, device="auto")

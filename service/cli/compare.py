@@ -104,7 +104,7 @@ def _compare(db: str, old: _Operand, new: _Operand, library: str | None, terms: 
 def _open(stack: ExitStack, name: str | None, own: str, device: str | None) -> Database:
     """Files that are not a perf db are imported into one that lasts as long as the command."""
     from hipfind.perfdb.db.database import Database
-    from hipfind.perfdb.miopen.names import FileName
+    from hipfind.perfdb.miopen.importing import Provenance
     from hipfind.perfdb.miopen.sqlite_db import is_sqlite
     from hipfind.perfdb.transfer.files import import_path
     from hipfind.service.cli.sources import sources
@@ -114,9 +114,9 @@ def _open(stack: ExitStack, name: str | None, own: str, device: str | None) -> D
     scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hipfind-")))
     database = stack.enter_context(Database(scratch / "side.db"))
     for path, origin in sources([Path(name)]):
-        its_device = None if FileName.read(path.name).device else device
+        given = Provenance(origin, device, overrule=False)
         try:
-            report = import_path(database, path, path.name, Limits.max_upload_bytes, origin, its_device)
+            report = import_path(database, path, path.name, Limits.max_upload_bytes, given)
         except (HipfindError, OSError) as error:
             raise HipfindError(f"{path}: {error}") from None
         for bad in report.bad_lines:

@@ -19,13 +19,19 @@ class Source(NamedTuple):
     """None for a pipe, whose next content may be another machine's."""
 
 
-def sources(paths: Sequence[Path], origin: str | None = None, device: str | None = None) -> list[Source]:
+def sources(paths: Sequence[Path], origin: str | None = None) -> list[Source]:
     """A folder stands for the databases in and below it. Each folder is an origin, as each is one machine's."""
-    found = [source for path in paths for source in _sources(path, origin)]
-    named = sorted({told for source in found if (told := FileName.read(source.path.name).device)})
-    if device and len(named) > 1:
+    return [source for path in paths for source in _sources(path, origin)]
+
+
+def files_for_device(paths: Sequence[Path]) -> list[Path]:
+    """Those that --device is meant for: the files whose names tell no device, or all if there are none such."""
+    told = {path: FileName.read(path.name).device for path in paths if ".jsonl" not in path.suffixes}
+    if nameless := [path for path, device in told.items() if not device]:
+        return nameless
+    if len(named := sorted(set(filter(None, told.values())))) > 1:
         raise HipfindError(f"--device would mix the files of {', '.join(named)}: name one device's files")
-    return found
+    return list(paths)
 
 
 def _sources(path: Path, origin: str | None) -> Iterator[Source]:

@@ -31,7 +31,7 @@ _force_option = click.option("--force", is_flag=True, help="Replace files that a
 @click.argument(
     "paths", metavar="FILE...", type=click.Path(True, allow_dash=True, path_type=Path), nargs=-1, required=True
 )
-@click.option("--device", help="Such as gfx942:304.  [default: what each file's name tells]")
+@click.option("--device", help="Such as gfx942:304. If some files' names tell none, it is for those only.")
 @click.option("--miopen-version", help="Such as 3.5.2.9d056e8e328.  [default: what each file's name tells]")
 @click.option("--origin", help="The machine that the files are from.  [default: this host and the files' folder]")
 @json_option
@@ -46,21 +46,28 @@ def import_files(
 ) -> None:
     """Import MIOpen's find-dbs and perf-dbs, or hipfind's JSON Lines.
 
-    FILE is plain or .bz2, a folder, or - for standard input. A bad line is reported by number and skipped. A file
-    that cannot be imported does not stop the others, and makes the exit status 1.
+    FILE is plain or compressed (.bz2, .gz, .xz), a folder, or - for standard input. A bad line is reported by number
+    and skipped. A file that cannot be imported does not stop the others, and makes the exit status 1.
     """
     from hipfind.service.cli.api import connect
-    from hipfind.service.cli.sources import sources
+    from hipfind.service.cli.sources import files_for_device, sources
 
     reports = []
     with _file_errors():
-        found = sources(paths, origin, device)
+        found = sources(paths, origin)
+        overruled = files_for_device([path for path, _ in found]) if device else []
     with connect(target) as api:
         for path, its_origin in found:
             try:
                 with _file_errors(), click.open_file(path, "rb") as file:
                     name = "stdin" if str(path) == "-" else path.name
-                    report = _upload(api, file, name, origin=its_origin, device=device, miopen_version=miopen_version)
+                    facts = {
+                        "origin": its_origin,
+                        "device": device if path in overruled else None,
+                        "miopen_version": miopen_version,
+                        "modified_at": str(max(path.stat().st_mtime, 0)) if path.is_file() else None,
+                    }
+                    report = _upload(api, file, name, **facts)
             except HipfindError as error:
                 report = {"name": path.name, "error": str(error)}
             reports.append(_tell(str(path), report, as_json))
@@ -81,6 +88,8 @@ def _tell(path: str, report: Any, as_json: bool) -> Any:
         return report
     for bad in report["bad_lines"]:
         click.echo(plain(f"{path}, line {bad['line']}: {bad['reason']}"), err=True)
+    for note in report.get("notes", ()):
+        click.echo(plain(f"note: {path}: {note}"), err=True)
     if not as_json:
         told = f"{path}: {_count(report['records'], _KINDS[report['kind']])}"
         told += f" for {', '.join(report['devices'])}" if report["devices"] else ""
@@ -171,13 +180,14 @@ def merge(others: Sequence[str], as_json: bool, target: Connection) -> None:
 @contextmanager
 def _download(target: Connection, route: str, **params: str | None) -> Iterator[IO[bytes]]:
     """The whole answer, so that a broken connection leaves no half-written file."""
-    from hipfind.perfdb.db.database import Database
     from hipfind.service.cli.api import connect, given
 
-    if not target.url:
-        Database(target.settings.db, create=False, upgrade=False).close()  # a mistyped name must not become a perf db
     with tempfile.TemporaryFile() as file:
-        with _file_errors(), connect(target) as api, api.stream("GET", route, params=given(params)) as response:
+        with (
+            _file_errors(),
+            connect(target, create=False) as api,
+            api.stream("GET", route, params=given(params)) as response,
+        ):
             file.writelines(response.iter_bytes())
         file.seek(0)
         yield file

@@ -19,6 +19,12 @@ class Home:
     def upload(self, name, content, status=200, **params):
         return checked(self.http.post("/v1/import", params={"name": name, **params}, content=content), status)
 
+    def files(self):
+        return self.get("/v1/miopen/files")["files"]
+
+    def remove(self, file_id, status=200):
+        return checked(self.http.post(f"/v1/miopen/files/{file_id}/remove"), status)
+
     def find(self, problem=None, status=200, **terms):
         body = {"problem": problem or line(), "device": DEVICE, "library": "miopen", **terms}
         return checked(self.http.post("/v1/find", json=body), status)

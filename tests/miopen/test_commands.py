@@ -63,6 +63,29 @@ def test_a_bad_line_is_a_warning_and_a_bad_file_stops_no_other(cli):
     assert "holds no file" in cli("import", "empty", status=1).stderr
 
 
+def test_a_device_that_is_given_for_a_nameless_file_refiles_no_other(cli):
+    for name in ("tuned.txt", "gfx90a68.HIP.fdb.txt"):
+        Path(name).write_text(find_record(key(), A=1))
+    reports = json.loads(cli("import", "tuned.txt", "gfx90a68.HIP.fdb.txt", "--device", DEVICE, "--json").stdout)
+    assert [it["devices"] for it in reports["files"]] == [[DEVICE], ["gfx90a:104"]]
+
+
+def test_imports_are_listed_and_removed(cli):
+    def listed():
+        return json.loads(cli("imports", "list", "--json").stdout)["files"]
+
+    assert "no perf db" in cli("imports", "list", status=1).stderr
+    write_nodes()
+    cli("import", "nodes", "--origin", "lab")
+    assert "lab/nœud2" in cli("imports", "list").stdout
+    first = listed()[0]["id"]
+    assert "nothing was removed" in cli("imports", "remove", first, 999, status=1).stderr
+    assert "nothing was removed" in cli("imports", "remove", "--origin", "la", status=1).stderr
+    cli("imports", "remove", status=2)
+    assert cli("imports", "remove", first, "--origin", "lab/nœud2").stdout.count("removed") == 3
+    assert [it["origin"] for it in listed()] == ["lab/node 1", "lab/node3", "lab/node3"]
+
+
 def test_an_export_replaces_no_other_records_unasked(cli):
     export = "export", "--device", DEVICE, "--to", "out"
     assert "no perf db" in cli(*export, status=1).stderr and not list(Path().iterdir())

@@ -55,6 +55,34 @@ def test_names_that_miopen_would_not_find_bring_a_warning(home):
     assert "expected an MIOpen version" in home.get("/v1/miopen/export", 422, device="gfx942", miopen_version="../x")
 
 
+@pytest.mark.parametrize("device", ["gfx1151:40", "gfx1151:20", "gfx1151", "gfx115128"])
+def test_both_names_of_a_radeon_are_one_device_and_each_version_gets_its_own(home, device):
+    new, old = "gfx115128.HIP.3_6_2_abc.ufdb.txt", "gfx1151_20.HIP.3_6_0_def.ufdb.txt"
+    assert home.upload(new, find_record(key(1), A=1))["devices"] == ["gfx1151:20"]
+    assert home.upload(old, find_record(key(2), A=1))["devices"] == ["gfx1151:20"]
+    files, warnings = home.export(device)
+    assert (list(files), list(files[new]), warnings) == ([new], [key(1), key(2)], [])
+    assert list(home.export(device, miopen_version="3.6.0.def")[0]) == [old]
+    assert list(home.export(device, miopen_version="3.5.1.x")[0]) == ["gfx1151_20.HIP.3_5_1_x.ufdb.txt"]
+    files, (warning,) = home.export(device, miopen_version="3.7.0.x")
+    assert list(files) == ["gfx115128.HIP.3_7_0_x.ufdb.txt"] and "gfx1151_20" in warning
+    assert home.ranking(line(2), device=device) == [("A", 1000, None)]
+
+
+def test_tf32_records_and_unknown_suffixes_stay_apart_and_come_back(home):
+    suffixes = {"": "", "_cxTF32": "xTF32", "_cxNEW": "xNEW"}
+    home.upload(USER_FIND, "".join(find_record(key() + it, A=time) for time, it in enumerate(suffixes, 1)))
+    home.upload(USER_PERF, "".join(perf_record(perf_key() + it, A=f"for{it}") for it in suffixes.values()))
+    assert home.ranking() == [("A", 1000, "for")]
+    assert home.ranking(f"{line()} -M 0") == home.ranking(f"{key()}_cxTF32") == [("A", 2000, "forxTF32")]
+    assert home.coverage(f"{line()} -M 0")["problems"][0]["time_us"] == 2000
+    files, _ = home.export()
+    assert set(files[USER_FIND]) == {key() + it for it in suffixes}
+    assert set(files[USER_PERF]) == {perf_key() + it for it in suffixes.values()}
+    files, (warning,) = home.export(miopen_version="3.1.0")
+    assert files["gfx942130_1.1.0.udb"] == {perf_key(): {"A": "for"}} and "2 tuned records" in warning
+
+
 def test_it_warns_where_a_perf_db_key_merges_two_problems(home):
     keys = [f"896-59-91-3x3-896-118-{width}-4-1x1-2x2-1x1-0-NCHW-BF16-B_g16" for width in (181, 182)]
     home.upload(USER_FIND, "".join(find_record(it, A=1) for it in keys))

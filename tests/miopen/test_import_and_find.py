@@ -125,7 +125,8 @@ def test_a_refused_upload_names_its_cause_and_stores_nothing(open_home):
         (iter([large]), 413, "max_upload_bytes"),
         (bz2.compress(large), 413, "once decompressed it passes the limit of 100000"),
         (bz2.compress(RECORD.encode())[:-5], 422, "cut short"),
-        (gzip.compress(RECORD.encode()), 422, "gzip"),
+        (gzip.compress(large), 413, "once decompressed"),
+        (b"PK\3\4" + RECORD.encode(), 422, "unpack it first"),
         (RECORD.encode("utf-16"), 422, "UTF-8"),
         (b"SQLite format 3\0" + bytes(500), 422, "damaged"),
         (f"MIOpenDriver {line()}", 422, "line 1: expected KEY="),
@@ -154,7 +155,9 @@ def test_an_interrupted_import_is_finished_by_repeating_it(home, tmp_path, monke
         patch.setattr(importing, "read_text_db", breaking)
         importing.import_file(database, tmp_path / "file", USER_FIND)
     assert len(home.export()[0][USER_FIND]) == 2
+    assert [(it["finished"], it["records"]) for it in home.files()] == [(False, 2)]
     assert not home.upload(USER_FIND, content)["unchanged"]
+    assert [(it["finished"], it["records"]) for it in home.files()] == [(True, 5)]
     assert len(home.export()[0][USER_FIND]) == 5
 
 
@@ -176,3 +179,7 @@ def test_it_all_works_on_postgresql(postgres_url, open_home):
     assert set(home.export()[0][USER_FIND]) == {key(1), key(2)}
     assert home.get("/v1/diff", old_device=DEVICE, old_version="system", new_version="3.5")["ratio"] == 0.25
     assert home.get("/v1/diff", old_device=DEVICE, new_device="gfx90a")["ratio"] == 0.5
+    home.upload(USER_FIND, RECORD + find_record(key(3), A=1))
+    assert [it["records"] for it in home.files()] == [2, 1, 1, 2]
+    home.remove(home.files()[-1]["id"])
+    assert home.ranking() == [("A", 1000, None)]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hipfind.kernels.errors import HipfindError
 from hipfind.perfdb.miopen.facets import problem_row
 from hipfind.perfdb.miopen.items import FindItem, read_find_items, read_perf_items, write_find_items, write_perf_items
-from hipfind.perfdb.miopen.names import FileName, base_name, device_name, is_database_name
+from hipfind.perfdb.miopen.names import FileName, base_names, device_name, is_database_name
 from hipfind.perfdb.miopen.sqlite_db import read_sqlite_db, write_sqlite_db
 from hipfind.perfdb.miopen.text_db import MAX_LINE_CHARS, FindRecord, kind_of, read_text_db
 from hipfind.perfdb.results import rows
@@ -49,7 +49,11 @@ def read(tmp_path_factory):
         ("gfx950100.HIP.3_3_0_.ufdb.txt", ("gfx950:256", "find", True, "HIP", "3_3_0_")),
         ("gfx906_60.HIP.2_6_0_81-rel-3.7-c1.udb.txt", ("gfx906:60", "perf", True, "HIP", "2_6_0_81-rel-3.7-c1")),
         ("gfx942e4_1.1.0.udb", ("gfx942:228", "perf", True, None, None)),
-        ("gfx120020.db.txt", ("gfx1200:32", "perf", False, None, None)),
+        ("gfx120020.db.txt", ("gfx1200:16", "perf", False, None, None)),
+        ("gfx110060.HIP.fdb.txt.gz", ("gfx1100:48", "find", False, "HIP", None)),
+        ("gfx1100_48.HIP.fdb.txt (2).XZ", ("gfx1100:48", "find", False, "HIP", None)),
+        ("gfx115110.db.txt", ("gfx1151:8", "perf", False, None, None)),
+        ("gfx1250100.db.txt", ("gfx1250:256", "perf", False, None, None)),
         ("gfx90a_xnack68.db", ("gfx90a_xnack:104", "perf", False, None, None)),
         ("gfx906_60.cd.pdb.txt", ("gfx906:60", "perf", False, None, None)),
         ("node7-gfx1030_36.HIP.fdb (1).TXT", ("gfx1030:36", "find", False, "HIP", None)),
@@ -61,9 +65,13 @@ def test_a_name_tells_the_device_the_kind_and_the_version(name, told):
     assert FileName.read(name)[:5] == told
 
 
-@given(st.sampled_from(["gfx803", "gfx908", "gfx90a", "gfx942", "gfx1030", "gfx1201"]), st.integers(1, 999))
-def test_the_name_that_is_written_reads_back(arch, units):
-    assert device_name(base_name(f"{arch}:{units}")) == f"{arch}:{units}"
+@given(
+    st.tuples(st.sampled_from(["gfx803", "gfx908", "gfx90a", "gfx942", "gfx1250"]), st.integers(1, 999))
+    | st.tuples(st.sampled_from(["gfx1030", "gfx1100", "gfx1201"]), st.integers(8, 32))
+)
+def test_the_names_that_are_written_read_back(parts):
+    device = "{}:{}".format(*parts)
+    assert set(map(device_name, base_names(device))) == {device}
 
 
 def test_bookkeeping_files_are_no_databases():

@@ -67,6 +67,15 @@ def test_the_diffusion_models_are_in_their_publishers_user_db(home):
         assert home.ranking(text)[0] == (solver, pytest.approx(time_ms * 1000), params)
 
 
+def test_a_find_db_and_then_its_pair_give_what_the_pair_gives(home):
+    for ending in ("ufdb", "ufdb", "udb"):
+        path = miopen_data(f"{USER_DB}.{ending}.txt")
+        home.upload(path.name, path.read_bytes())
+    keys = records_in(miopen_data(f"{USER_DB}.ufdb.txt"))
+    assert sum(home.ranking(key)[0][2] is not None for key in keys) == 328
+    assert sorted(map(len, home.export()[0].values())) == [421, 447]
+
+
 def test_the_model_lists_are_in_the_shipped_find_db_unless_only_their_output_is_nhwc(home):
     upload(home, "finddb/gfx90a68.HIP.fdb.txt")
     lines = distinct_lines("commands/perf_models")

@@ -5,6 +5,8 @@ Each holds a job and a find of ROW_SUMS on the cpu device, a prediction, and one
 
 import json
 import lzma
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -18,10 +20,15 @@ from support.services import find, service
 ROW_SUMS = "reduce-forward-op:add-x:4x8:fp32-y:4x1:fp32-compute:fp32"
 
 
+def unpack(revision, folder):
+    path = folder / "perf.db"
+    path.write_bytes(lzma.decompress((Path(__file__).with_name("formats") / f"{revision}.db.xz").read_bytes()))
+    return path
+
+
 @pytest.mark.parametrize("revision", migrations.REVISIONS)
 def test_a_perf_db_of_each_format_opens_whole(revision, tmp_path):
-    path = tmp_path / "perf.db"
-    path.write_bytes(lzma.decompress((Path(__file__).with_name("formats") / f"{revision}.db.xz").read_bytes()))
+    path = unpack(revision, tmp_path)
     with Database(path) as database:
         checked = maintenance.check(database)
     assert (checked.format, checked.faults) == (revision, [])
@@ -39,3 +46,16 @@ def test_a_perf_db_of_each_format_opens_whole(revision, tmp_path):
         answer = find(http, ROW_SUMS, device="cpu:1", mode="fast")
         assert (answer["source"], answer["winner"]["solver"]) == ("stored", problem["solver"])
         assert http.get(f"/v1/code/{answer['winner']['invoker']['launches'][0]['code']}").status_code == 200
+
+
+def test_the_first_formats_radeon_uploads_join_their_device_and_their_pair(tmp_path):
+    path = unpack("0001", tmp_path)
+    with closing(sqlite3.connect(path)) as db, db:
+        db.execute("UPDATE devices SET key = 'gfx1151:40', name = 'gfx1151:40' WHERE key = ?", [DEVICE])
+        db.execute("UPDATE miopen_files SET name = replace(name, 'gfx942130', 'gfx115128'), origin = 'upload-mjx0a1b2'")
+    with service(path, device="none", background=False) as http:
+        assert [it["name"] for it in http.get("/v1/devices").json()["devices"]] == ["cpu:1", "gfx1151:20"]
+        assert http.get("/v1/results", params={"library": "miopen", "device": "gfx1151:20"}).json()["total"] == 1
+        assert find(http, line(), device="gfx1151:40", library="miopen")["winner"]["config"] == "16,16,32,32,2,2,8,2,1"
+        files = http.get("/v1/miopen/files").json()["files"]
+        assert [(it["finished"], it["origin_inferred"]) for it in files] == [(True, True)] * 2

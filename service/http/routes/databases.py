@@ -22,13 +22,16 @@ from hipfind.engine.models import AnswerModel, RequestModel
 from hipfind.kernels.errors import HipfindError
 from hipfind.perfdb.db.location import StoreError
 from hipfind.perfdb.miopen.exporting import export_files
+from hipfind.perfdb.miopen.importing import Provenance
+from hipfind.perfdb.miopen.machines import remove_import
 from hipfind.perfdb.miopen.merging import ImportedFile, ImportedRecords, imported_files
 from hipfind.perfdb.miopen.names import Backend
 from hipfind.perfdb.transfer import diff, exchange
 from hipfind.perfdb.transfer.files import import_path
-from hipfind.perfdb.transfer.reading import ImportReport, TooLargeError
+from hipfind.perfdb.transfer.reading import ImportReport
 from hipfind.service.http.errors import ApiError
 from hipfind.service.http.routing import Service, api_router
+from hipfind.solvers.spelling.compressed import TooLargeError
 from hipfind.solvers.spelling.workload import read_workload
 
 router = api_router("databases")
@@ -70,19 +73,23 @@ async def import_upload(
     origin: MaybeWord = None,
     device: MaybeWord = None,
     miopen_version: MaybeWord = None,
+    overrule: bool = True,
+    modified_at: Annotated[float | None, Query(ge=0, le=2**40)] = None,
 ) -> ImportReport:
-    """Imports the body: one of MIOpen's databases or hipfind's JSON Lines, plain or compressed with bzip2.
+    """Imports the body: one of MIOpen's databases or hipfind's JSON Lines, plain or compressed (bzip2, gzip, xz).
 
-    `name` is the file's name, which tells MIOpen's device and version unless those are given. Send a machine's
-    find-db and perf-db with one `origin`, so that each tuned config stays with its time.
+    `name` is the file's name, which tells MIOpen's device and version unless those are given. With `overrule=false`
+    they count only where the name tells none. `origin` names the machine, so that each tuned config stays with its
+    time. Without it, files are told apart and paired by their content. `modified_at`, the file's date in Unix seconds,
+    tells which of two states of a file is the later.
     """
     if request.headers.get("content-type", "").startswith("multipart/"):
         raise ApiError(415, "send the file itself as the body, and not a form: curl --data-binary @FILE")
     name = name.replace("\\", "/").rpartition("/")[2]
 
     def store(upload: Path) -> ImportReport:
-        limit_bytes = service.settings.limits.max_upload_bytes
-        return import_path(service.database, upload, name, limit_bytes, origin, device, miopen_version)
+        given = Provenance(origin, device, miopen_version, overrule, modified_at)
+        return import_path(service.database, upload, name, service.settings.limits.max_upload_bytes, given)
 
     with _scratch_folder() as folder:
         async with await anyio.open_file(folder / "upload", "wb") as file:
@@ -103,6 +110,18 @@ def miopen_files(service: Service) -> FileList:
     """The imported MIOpen databases, oldest first."""
     with service.database.read() as connection:
         return FileList(files=imported_files(connection))
+
+
+@router.post("/miopen/files/{file_id}/remove")
+def remove_miopen_file(service: Service, file_id: int) -> ImportedFile:
+    """Removes an imported file with its records, and answers with what it was."""
+    with service.database.read() as connection:
+        file = next((it for it in imported_files(connection) if it.id == file_id), None)
+    if file is None:
+        raise ApiError(404, f"no imported file has the id {file_id}: `hipfind imports list` shows them")
+    remove_import(service.database, file)
+    service.cache.check()
+    return file
 
 
 @router.get(

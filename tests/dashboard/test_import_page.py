@@ -1,0 +1,86 @@
+"""The Import page, on a service of its own."""
+
+import pytest
+from playwright.sync_api import expect
+
+from support.miopen_files import DEVICE, USER_FIND, USER_PERF, find_record, key, perf_key, perf_record
+from support.services import served
+
+RECORD = find_record(key(), A=1)
+
+
+@pytest.fixture(scope="module")
+def http(tmp_path_factory):
+    with served(tmp_path_factory.mktemp("import") / "perf.db") as http:
+        yield http
+
+
+@pytest.fixture(autouse=True)
+def empty(http):
+    for file in listed(http):
+        http.post(f"/v1/miopen/files/{file['id']}/remove").raise_for_status()
+
+
+def listed(http):
+    return http.get("/v1/miopen/files").json()["files"]
+
+
+def choose(page, files):
+    chosen = [{"name": name, "mimeType": "text/plain", "buffer": text.encode()} for name, text in files.items()]
+    page.get_by_label("Files to import").set_input_files(chosen)
+
+
+def upload(page, files=None):
+    if files:
+        choose(page, files)
+    with page.expect_response("**/v1/import?*"):
+        page.button("Import").click()
+    expect(page.button("Import")).not_to_have_attribute("aria-disabled", "true")
+
+
+def test_a_file_that_comes_again_with_its_pair_is_stored_once_and_can_be_removed(page, http):
+    page.open("import")
+    upload(page, {USER_FIND: RECORD})
+    upload(page, {USER_FIND: RECORD, USER_PERF: perf_record(perf_key(), A="tuned")})
+    answer = http.post("/v1/find", json={"problem": key(), "device": DEVICE, "library": "miopen"}).json()
+    assert (answer["winner"]["config"], len(listed(http))) == ("tuned", 2)
+
+    page.button("Remove…").first.click()
+    page.button("Keep").click()
+    page.button("Remove…").first.click()
+    page.button("Remove").click()
+    expect(page.button("Remove…")).to_have_count(1)
+    expect(page.get_by_text("was removed")).to_be_visible()
+    assert [it["name"] for it in listed(http)] == [USER_FIND]
+
+
+def test_a_device_that_is_typed_for_a_refused_file_refiles_no_other(page, http):
+    page.refusals.add(422)
+    page.open("import")
+    upload(page, {"gfx90a68.HIP.fdb.txt": RECORD, "tuned.txt": RECORD})
+    expect(page.get_by_role("alert")).to_contain_text("tells no device")
+    page.get_by_label("Device", exact=True).fill(DEVICE)
+    upload(page)
+    expect(page.get_by_label("Device", exact=True)).to_have_value("")
+    page.get_by_label("Device", exact=True).fill("gfx950:256")
+    upload(page, {"gfx90878.HIP.fdb.txt": RECORD, "other.txt": RECORD})
+    page.get_by_label("Device", exact=True).fill("gfx906:64")
+    page.get_by_label("Overrule").check()
+    upload(page, {"gfx906_60.HIP.fdb.txt": RECORD})
+    expect(page.get_by_label("Overrule")).not_to_be_checked()
+    assert [it["device"] for it in listed(http)] == ["gfx90a:104", DEVICE, "gfx908:120", "gfx950:256", "gfx906:64"]
+
+
+def test_an_upload_that_fails_after_its_page_was_left_is_still_reported(page, http):
+    held = []
+    page.refusals.add(422)
+    page.open("import")
+    page.route("**/v1/import?*", lambda route: held.append(route), times=1)
+    choose(page, {"gfx90a68.HIP.fdb.txt": "<html>", USER_FIND: RECORD})
+    page.button("Import").click()
+    expect(page.get_by_text("is being imported")).to_be_visible()
+    page.open("jobs")
+    held[0].continue_()
+    page.get_by_role("link", name="See why").click()
+    expect(page.get_by_role("alert")).to_contain_text("it holds no record")
+    expect(page.panel("Imported MIOpen files")).to_contain_text(USER_FIND)
