@@ -56,11 +56,6 @@ class Program:
     file: Path
     params: BuildParams
 
-    @property
-    def is_built_in(self) -> bool:
-        """Such a program's kernels all call `await_earlier_launches`. A plug-in's need not."""
-        return self.file.is_relative_to(SOURCE_ROOT)
-
     def source(self, target: Target) -> str:
         platform, body = _texts(self.file, target)
         return platform + self.params.defines + body

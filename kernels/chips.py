@@ -29,8 +29,6 @@ class Feature(Flag):
     MATRIX_TF32 = auto()
     BULK_COPY = auto()
     """Copies of whole boxes of a tensor that one thread starts, with the rest of platform/bulk.h."""
-    EARLY_START = auto()
-    """A launch can start before the earlier ones have finished, and wait for them itself."""
 
 
 @dataclass(frozen=True)
@@ -115,7 +113,7 @@ _NVIDIA = Chip(
 def chip_of(arch: str) -> Chip:
     """An architecture that is not listed gets a close relative's entry, or else one with no features."""
     if arch == "sm90":
-        return replace(_NVIDIA, features=_NVIDIA.features | Feature.BULK_COPY | Feature.EARLY_START)
+        return replace(_NVIDIA, features=_NVIDIA.features | Feature.BULK_COPY)
     if found := re.fullmatch(r"sm(\d+)", arch):
         return _NVIDIA if int(found[1]) >= 80 else replace(_NVIDIA, features=Feature.NONE, half_macs_per_cycle=128)
     return _AMD.get(arch) or _AMD.get(_RELATIVES.get(arch[:-1], ""), _OTHER_AMD)

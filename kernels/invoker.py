@@ -77,8 +77,6 @@ class Launch(_Value):
     launch writes. A caller whose weights do not change may run it once (see `constant_weights`)."""
     tensor_maps: tuple[TensorMap, ...] = ()
     """One for each of the first arguments, which the kernel then gets as a map of that address."""
-    starts_early: bool = False
-    """Whether the kernel itself waits for earlier launches before it touches memory, and so may overlap them."""
 
 
 class TensorSlot(_Value):

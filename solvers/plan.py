@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from hipfind.kernels.build import Program
-from hipfind.kernels.chips import Feature
 from hipfind.kernels.device import Device
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.invoker import (
@@ -96,7 +95,6 @@ class Plan:
                     args=tuple(step.args),
                     prepares=step.prepares,
                     tensor_maps=step.tensor_maps,
-                    starts_early=device.target.has(Feature.EARLY_START) and step.program.is_built_in,
                 )
                 for step in self.steps
             ),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import logging
-from functools import cache, cached_property, lru_cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -179,11 +179,7 @@ class CudaRuntime(GpuRuntime):
         function = _checked(reply, f"finding the kernel {launch.kernel}")
         self._allow_lds(function, launch.lds_bytes)
         current_context, context = self._cu.cuCtxGetCurrent, int(self._context)
-        launch_on: Callable[..., Any] = partial(
-            self._cu.cuLaunchKernel, function, *launch.grid, *launch.block, launch.lds_bytes
-        )
-        if launch.starts_early:
-            launch_on = self._early_launch(function, launch)
+        launch_on = partial(self._cu.cuLaunchKernel, function, *launch.grid, *launch.block, launch.lds_bytes)
 
         def run(stream: int) -> None:
             if int(current_context()[1] or 0) == context:
@@ -194,23 +190,6 @@ class CudaRuntime(GpuRuntime):
                 _checked(reply, f"launching {launch.kernel}")
 
         return run
-
-    def _early_launch(self, function: Any, launch: Launch) -> Callable[..., Any]:
-        """A programmatic dependent launch. Its configuration names the stream, so each stream gets one."""
-        cu = self._cu
-
-        @lru_cache(maxsize=64)
-        def config_on(stream: int) -> Any:
-            attribute, config = cu.CUlaunchAttribute(), cu.CUlaunchConfig()
-            attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            attribute.value.programmaticStreamSerializationAllowed = 1
-            config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
-            config.blockDimX, config.blockDimY, config.blockDimZ = launch.block
-            config.sharedMemBytes, config.hStream = launch.lds_bytes, cu.CUstream(stream)
-            config.attrs, config.numAttrs = [attribute], 1
-            return config
-
-        return lambda stream, params, extra: cu.cuLaunchKernelEx(config_on(stream), function, params, extra)
 
     def map_cell(self, tensor_map: TensorMap) -> tuple[Any, Callable[[int], None]]:
         encoded = EncodedMap(tensor_map, self._in_context)

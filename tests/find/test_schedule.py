@@ -81,7 +81,7 @@ class Find:
             measured = list(Schedule(evaluator, self.options, known, hints, 3, starts, starts_only).trials())
             self.trials = list({trial.key: trial for trial in (*known, *measured)}.values())
             self.rejected = dict(rejections(PROBLEM, DEVICE, self.options, self.trials))
-            self.unsettled = unsettled(PROBLEM, DEVICE, self.options, self.trials)
+            self.unsettled = unsettled(PROBLEM, DEVICE, self.options, self.trials, self.options.solvers)
         self.runs, self.races, self.ran = evaluator.runs, evaluator.races, [solver for solver, _ in evaluator.runs]
         self.ranking = rank(self.trials, self.options)
         self.winner = self.ranking[0]
@@ -117,7 +117,9 @@ def test_a_solver_that_was_cut_off_gets_its_turn_when_the_winner_is_ruled_out(tr
     solvers = [Simulated("naive", 5000, dynamic=True), Simulated("good", 100, **trait)]
     first = Find(solvers)
     with registered(*solvers):
-        assert unsettled(PROBLEM, DEVICE, replace(first.options, **option), first.trials) == {"naive"}
+        assert unsettled(PROBLEM, DEVICE, replace(first.options, **option), first.trials, first.options.solvers) == {
+            "naive"
+        }
     second = Find(solvers, first.trials, **option)
     assert (second.ran, second.winner.solver) == (["naive"], "naive")
     assert reason in second.rejected["good"]

@@ -1,19 +1,15 @@
 """The built-in kernels through NVIDIA's compiler, which needs no GPU."""
 
-import re
-
 import pytest
 
 from hipfind.kernels.backends.cuda import compile_source
-from hipfind.kernels.build import SOURCE_ROOT, BuildParams, Program
-from hipfind.kernels.device import Device, amd_target, nvidia_target
+from hipfind.kernels.build import BuildParams, Program
+from hipfind.kernels.device import Device, nvidia_target
 from hipfind.kernels.resources import read_resources
-from hipfind.solvers.find import FindOptions, shortlist
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.registry import all_solvers, examples
 
 HOPPER = Device(nvidia_target(90), 132, "any", 2**37, 2**25, "", "")
-_DEFINITION = re.compile(r"(?:HF|MATRIX|REDUCE)_KERNEL(?:_FITTING)?\([^{;]*\) \{(.*?)\n(?:\}|    \}\n\n)", re.DOTALL)
 
 
 @pytest.mark.parametrize("solver", all_solvers(), ids=lambda solver: solver.id)
@@ -35,18 +31,3 @@ def test_static_lds_leaves_out_what_the_driver_reserves(tmp_path, capability, de
     target = nvidia_target(capability)
     code = compile_source(Program(file, BuildParams()).source(target), target)
     assert read_resources(code)["turn"].static_lds_bytes == size
-
-
-def test_every_kernel_that_may_start_early_waits_for_the_earlier_launches():
-    files = [file for file in SOURCE_ROOT.rglob("*.h*") if file.parent.name not in ("platform", "find")]
-    bodies = [(file.name, body) for file in files for body in _DEFINITION.findall(file.read_text())]
-    assert len(bodies) > 20
-    assert [name for name, body in bodies if "await_earlier_launches" not in body] == []
-
-
-def test_launches_start_early_only_where_the_gpu_can_do_that():
-    problem = parse_problem("reduce -D 64,300 -R 1 -O 0")
-    for target, wanted in ((nvidia_target(90), True), (nvidia_target(80), False), (amd_target("gfx942"), False)):
-        device = Device(target, 100, "any", 2**37, 2**25, "", "")
-        plan = shortlist(problem, device, FindOptions())[0][0].plan
-        assert plan.invoker(problem, device).launches[0].starts_early is wanted

@@ -21,7 +21,6 @@
               SCALE* dbias, Acc* saved_mean, Acc* saved_inverse, RUNNING* running_mean, RUNNING* running_variance,   \
               const Sums* partials_in, Sums* partials_out, int* counters, Acc epsilon, Acc average_factor,           \
               Acc slope, Index count, int saved, int running, Pass pass, Shape given) {                              \
-        hf::await_earlier_launches();                                                                                \
         const Job job{{x, dy, residual, out, dresidual, slope}, partials_in, partials_out,                           \
                       {scale, bias, dscale, dbias, saved_mean, saved_inverse, running_mean, running_variance,        \
                        epsilon, average_factor, count, saved != 0, running != 0}};                                   \
@@ -55,7 +54,6 @@ BATCHNORM_KERNEL(batchnorm_strided, StridedShape, normalise_columns<1>(job, shap
 #if SPLIT && (MOMENTS || BACKWARD)
 // An optional launch between the two, which leaves one row of sums so that no later block has to merge many.
 HF_KERNEL(batchnorm_merge, THREADS, const Sums* partials, Sums* merged, Index rows, int width, Length channels) {
-    hf::await_earlier_launches();
     const Index first = block_number() * width;
     merge_partial_rows(partials, rows, channels, first, width);
     if (threadIdx.x < width && first + threadIdx.x < channels.value)

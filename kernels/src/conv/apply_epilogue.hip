@@ -6,7 +6,6 @@
 struct Shape { INDEX lengths[5], strides[5], channel_steps[5], runs; };
 
 HF_KERNEL(apply_epilogue, THREADS, T* __restrict__ y, Shape shape EPILOGUE_PARAMETERS) {
-    hf::await_earlier_launches();
     for (INDEX run = INDEX(blockIdx.x) * THREADS + threadIdx.x; run < shape.runs; run += gridDim.x * THREADS) {
         INDEX rest = run, offset = 0, channel = 0;
         HF_UNROLL for (int axis = 0; axis < 5; ++axis) {

@@ -269,8 +269,6 @@ HF_KERNEL(conv_boxes, threads, HF_TENSOR_MAP image, HF_TENSOR_MAP filter, HF_TEN
     }
     hf::bulk::publish_lds();
     __syncthreads();
-    hf::await_earlier_launches();
-    hf::bulk::admit_next_launch();
 
     if (loader >= 0) {
         hf::bulk::give_registers();

@@ -71,8 +71,6 @@ HF_KERNEL(conv_boxes_weights, threads, HF_TENSOR_MAP x, HF_TENSOR_MAP dy, void* 
     ring().start(4 * multiplying_groups, 4);
     hf::bulk::publish_lds();
     __syncthreads();
-    hf::await_earlier_launches();
-    hf::bulk::admit_next_launch();
 
     const Tile tile(blockIdx.x % tiles);
     const unsigned split = blockIdx.x / tiles, count = BOXES / SPLITS + (split < BOXES % SPLITS);
@@ -115,7 +113,6 @@ HF_KERNEL(sum_splits, SUM_THREADS, const float* __restrict__ partials, T* __rest
     const Tile tile(number / tile_fours);
     const int row = number % tile_fours / hf::bulk::group_threads;
     const bool exists = row / eighths < tile.slabs();
-    hf::await_earlier_launches();
     hf::Vec<float, 4> total{};
     HF_UNROLL for (int turn = 0; turn < turns; ++turn) {
         const int split = turn * TEAMS + team;

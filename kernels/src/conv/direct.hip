@@ -69,7 +69,6 @@ HF_DEVICE void write_tile(T* to, PerAxis<Step> steps, const Point& start, const 
 
 HF_KERNEL_FITTING(conv_direct, THREADS, RESIDENT_BLOCKS,
                   const T* __restrict__ source, const T* __restrict__ weights, T* __restrict__ target EPILOGUE_PARAMETERS) {
-    hf::await_earlier_launches();
     constexpr Spread spread = block_spread(), grid = grid_spread();
     constexpr Box box = Target::box();
     const Point block = grid.locate(blockIdx.x), block_start = tile_start(block, {});

@@ -41,7 +41,6 @@ HF_DEVICE void add_tile(float (&sums)[HELD], const Boxes& boxes, const Point& st
 
 HF_KERNEL_FITTING(conv_direct_weights, THREADS, RESIDENT_BLOCKS,
                   const T* __restrict__ x, const T* __restrict__ dy, Sums* __restrict__ dw) {
-    hf::await_earlier_launches();
     constexpr Spread spread = block_spread();
     constexpr int channel_blocks = grid_spread().count[C], all_boxes = grid_spread().with(C, 1).total();
     constexpr int tiles = spread.total(), slots = spread.count[C];
@@ -93,7 +92,6 @@ HF_KERNEL_FITTING(conv_direct_weights, THREADS, RESIDENT_BLOCKS,
 
 // Each weight is shared among the threads of one column of the block.
 HF_KERNEL(conv_direct_sum, SUM_THREADS, const float* __restrict__ sums, T* __restrict__ dw) {
-    hf::await_earlier_launches();
     constexpr int rows = SUM_THREADS / SUM_COLUMNS;
     __shared__ float table[SUM_THREADS];
     const Index weight = Index(blockIdx.x) * SUM_COLUMNS + threadIdx.x % SUM_COLUMNS;

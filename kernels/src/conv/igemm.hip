@@ -62,7 +62,6 @@ HF_DEVICE int partial_index(int first, int second) {
 
 HF_MATRIX_KERNEL(igemm, threads, RESIDENT, const T* __restrict__ a, const T* __restrict__ b, void* __restrict__ out
                  SHAPE_ARGUMENTS EPILOGUE_PARAMETERS) {
-    hf::await_earlier_launches();
     Shape shape = GIVEN_SHAPE;
     const unsigned splits = SPLIT ? gridDim.y : 1;
     unsigned tile = blockIdx.x, split = SPLIT ? blockIdx.y : 0;
@@ -138,7 +137,6 @@ constexpr int sum_threads = 256, quads = TILE_M * TILE_N / 4;
 // Grid: the tiles, by as many blocks as cover a tile. `teams` threads, a power of two, share each four outputs.
 HF_KERNEL(sum_splits, sum_threads, const float* __restrict__ partials, T* __restrict__ out, int splits, int teams
           SHAPE_ARGUMENTS EPILOGUE_PARAMETERS) {
-    hf::await_earlier_launches();
     __shared__ hf::Vec<float, 4> shares[sum_threads];
     const int width = sum_threads / teams, team = threadIdx.x / width, quad = blockIdx.y * width + threadIdx.x % width;
     const float* own = partials + hf::i64(blockIdx.x) * splits * (4 * quads) + 4 * hf::min(quad, quads - 1);

@@ -78,13 +78,11 @@ HF_DEVICE void convolve(const Elem* in, const Elem* w, Elem* out, const Shape& s
 
 HF_KERNEL(conv_naive_forward, THREADS, const Elem* __restrict__ x, const Elem* __restrict__ w, Elem* __restrict__ y,
           Shape shape EPILOGUE_PARAMETERS) {
-    hf::await_earlier_launches();
     convolve<true>(x, w, y, shape, GIVEN_EPILOGUE);
 }
 
 HF_KERNEL(conv_naive_backward_data, THREADS, Elem* __restrict__ x, const Elem* __restrict__ w,
           const Elem* __restrict__ y, Shape shape EPILOGUE_PARAMETERS) {
-    hf::await_earlier_launches();
     convolve<false>(y, w, x, shape, GIVEN_EPILOGUE);
 }
 
@@ -92,7 +90,6 @@ HF_KERNEL(conv_naive_backward_data, THREADS, Elem* __restrict__ x, const Elem* _
 // A sum can have billions of terms, and fp32 would stop growing, so it is kept in fp64.
 HF_KERNEL(conv_naive_backward_weights, THREADS, const Elem* __restrict__ x, Elem* __restrict__ w,
           const Elem* __restrict__ y, Shape s, int row_lanes, int column_lanes) {
-    hf::await_earlier_launches();
     __shared__ double parts[THREADS];
     const int team = row_lanes * column_lanes, member = threadIdx.x % team, teams = THREADS / team;
     const Index height = s.y_lengths.at[3], depth = s.y_lengths.at[2], rows = s.y_lengths.at[0] * depth * height;

@@ -166,7 +166,6 @@ HF_DEVICE int further_shift(int step, unsigned granule) {
 
 HF_MATRIX_KERNEL(patch, threads, RESIDENT, const T* __restrict__ image, const T* __restrict__ packed, T* __restrict__ result
                  EPILOGUE_PARAMETERS) {
-    hf::await_earlier_launches();
     const unsigned tile = tile_of_block<DIES>(blockIdx.x, gridDim.x);
     const int column_tile = tile % (GROUPS * tiles_n), first_pixel = tile / (GROUPS * tiles_n) * TILE_M;
     const int group = column_tile / tiles_n, first_position = position_of(first_pixel);
@@ -232,7 +231,6 @@ HF_MATRIX_KERNEL(patch, threads, RESIDENT, const T* __restrict__ image, const T*
 __device__ const short granule_taps[] = {GRANULE_TAPS};
 
 HF_KERNEL(pack_weights, 256, const T* __restrict__ filter, T* __restrict__ packed) {
-    hf::await_earlier_launches();
     constexpr int granules = STEPS * step_granules;
     const unsigned index = blockIdx.x * 256 + threadIdx.x, granule = index % granules, line = index / granules % TILE_N;
     const unsigned tile = index / (granules * TILE_N), stage = tile % stages, column_tile = tile / stages;

@@ -5,7 +5,6 @@ struct Lengths { int outer, channels, padded, depth, height, width; };
 struct Strides { hf::i64 group, outer, channel, depth, height, width; };
 
 HF_KERNEL(repack, 256, const T* __restrict__ filter, T* __restrict__ packed, Lengths n, Strides stride) {
-    hf::await_earlier_launches();
     const unsigned across = hf::ceil_div(n.padded, 16), down = hf::ceil_div(n.outer, 16);
     const int channel = blockIdx.x % across * 16 + threadIdx.x % 16;
     const int outer = blockIdx.x / across % down * 16 + threadIdx.x / 16, group = blockIdx.x / across / down;

@@ -17,7 +17,6 @@ struct Strides { INDEX tensor[5], planes[5], row, column, plane; };
 
 HF_KERNEL(transform, 128, const float* __restrict__ from, float* __restrict__ to, Digits digits, Strides strides
           EPILOGUE_PARAMETERS) {
-    hf::await_earlier_launches();
     int rest = blockIdx.x * 128 + threadIdx.x, top = digits.first_row, left = digits.first_column, channel = 0;
     if (rest >= digits.count) return;
     INDEX in_tensor = 0, in_planes = 0;

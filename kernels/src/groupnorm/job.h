@@ -68,7 +68,6 @@ HF_DEVICE void differentiate(Line& line, const Shape& shape, Gradients sums, Acc
               const SCALE* __restrict__ scale, const SCALE* __restrict__ bias, SCALE* dscale, SCALE* dbias,          \
               Acc* saved_mean, Acc* saved_inverse, Moments* moments, Gradients* gradients,                           \
               Gradients* parameter_parts, int* counters, Acc epsilon, Acc slope, int saved, Shape given) {           \
-        hf::await_earlier_launches();                                                                                \
         const Job job{{x, dy, nullptr, out, nullptr, slope}, scale, bias, dscale, dbias, saved_mean, saved_inverse,  \
                       moments, gradients, parameter_parts, counters, epsilon, saved != 0};                           \
         SHAPE_OF(Shape, given);                                                                                      \

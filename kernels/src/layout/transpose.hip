@@ -11,7 +11,6 @@ struct Shape { Axis along, across, others[3]; Int tiles; };
 constexpr int pitch = SIDE + (ELEMENT_BYTES < 4 ? 4 / ELEMENT_BYTES : 1);  // an odd count of words spreads the banks
 
 HF_KERNEL(transpose, THREADS, const Elem* __restrict__ source, Elem* __restrict__ target, const Shape shape) {
-    hf::await_earlier_launches();
     __shared__ Elem tile[SIDE][pitch];
     for (hf::i64 number = blockIdx.x; number < shape.tiles; number += gridDim.x) {
         Int rest = Int(number);

@@ -38,7 +38,6 @@ HF_DEVICE void await_sums(int* summed, Index tiles, StartLoads start_loads) {
 }
 
 HF_KERNEL(clear_counters, 256, int* counters, int count) {
-    hf::await_earlier_launches();
     const int i = blockIdx.x * 256 + threadIdx.x;
     if (i < count) counters[i] = 0;
 }

@@ -10,9 +10,6 @@
 //     store_box(from, map, corner)          after `publish_lds` by each thread that wrote it, and a barrier
 //     wait_stores<Pending>()                until all but so many of this thread's stores have read their LDS
 //
-// Launches. Once every block has called admit_next_launch(), the next launch may start on compute units that are free.
-// Only a kernel that fills its compute units calls it, since the next one's blocks would else crowd onto a few.
-//
 // Barriers. A `Barrier` in LDS ends a phase when its count of arrivals, and all the bytes that they announced, are in.
 //
 //     start(count)    arrive()    arrive_expecting(bytes)

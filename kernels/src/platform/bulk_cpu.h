@@ -83,7 +83,6 @@ inline void sync_group(int group) {
     fibers::meet(meetings[group]);
 }
 
-inline void admit_next_launch() {}
 inline void publish_lds() {}
 inline void prefetch_map(const TensorMap&) {}
 inline void prefetch_box(const TensorMap&, const Corner&) {}

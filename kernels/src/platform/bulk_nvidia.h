@@ -43,8 +43,6 @@ HF_DEVICE void store_box(const void* from, const TensorMap& map, const Corner& c
 template <int Pending>
 HF_DEVICE void wait_stores() { asm volatile("cp.async.bulk.wait_group.read %0;" :: "n"(Pending) : "memory"); }
 
-HF_DEVICE void admit_next_launch() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
-
 HF_DEVICE void sync_group(int group) { asm volatile("bar.sync %0, 128;" :: "r"(group + 1) : "memory"); }
 
 // The loading group gives its registers to the two that multiply.

@@ -23,14 +23,6 @@ HF_DEVICE float infinity() { return bit_cast<float>(0x7f800000u); }
 HF_DEVICE int lane() { return threadIdx.x % HF_WAVE; }
 HF_DEVICE int wave() { return threadIdx.x / HF_WAVE; }
 
-// On some GPUs a built-in kernel starts before the earlier launches have finished, which hides its start-up. So each
-// calls this in every thread before it touches memory.
-HF_DEVICE void await_earlier_launches() {
-#if HF_NVIDIA && HF_HAS_EARLY_START
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
 // The block's dynamic LDS, aligned to 16 bytes.
 template <class Elem>
 HF_DEVICE Elem* lds() { return static_cast<Elem*>(lds_base()); }

@@ -142,7 +142,6 @@ HF_KERNEL(pool_direct, THREADS, POOL_TENSORS) {
 #else
 HF_KERNEL(pool_direct, THREADS, POOL_TENSORS, const Shape shape) {
 #endif
-    hf::await_earlier_launches();
     const hf::i64 threads = hf::i64(gridDim.x) * THREADS;
     for (hf::i64 thread = hf::i64(blockIdx.x) * THREADS + threadIdx.x; thread * RUN < shape.items; thread += threads) {
         const Int first = Int(thread) * RUN;

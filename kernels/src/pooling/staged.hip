@@ -56,7 +56,6 @@ struct Range {
 };
 
 HF_KERNEL(pool_staged, THREADS, POOL_TENSORS) {
-    hf::await_earlier_launches();
     T* staged_source = hf::lds<T>();
     T* staged_target = staged_source + SOURCE_CHUNKS * chunk;
     INDEX* staged_indices = reinterpret_cast<INDEX*>(staged_target + TARGET_CHUNKS * chunk);

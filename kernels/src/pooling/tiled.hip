@@ -2,7 +2,6 @@
 #include "tile.h"
 
 HF_KERNEL(pool_tiled, THREADS, POOL_TENSORS) {
-    hf::await_earlier_launches();
     Flat image = Flat(blockIdx.x) * THREADS + threadIdx.x;
     const Tile tile = peel_tile(image);
     if (image >= OUTER) return;

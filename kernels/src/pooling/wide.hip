@@ -103,7 +103,6 @@ HF_DEVICE void join_split(Best (&best)[VECTOR]) {
 }
 
 HF_KERNEL(pool_wide, THREADS, POOL_TENSORS, Best* __restrict__ partials) {
-    hf::await_earlier_launches();
     const int share = threadIdx.x / LANES % SPLIT, part = blockIdx.x % PARTS;
     const Flat item = Flat(blockIdx.x / PARTS) * (THREADS / SPLIT) + threadIdx.x / (LANES * SPLIT) * LANES +
                       threadIdx.x % LANES;
@@ -128,7 +127,6 @@ HF_KERNEL(pool_wide, THREADS, POOL_TENSORS, Best* __restrict__ partials) {
 #if PARTS > 1
 // One wave for each item.
 HF_KERNEL(pool_parts, HF_WAVE, T* __restrict__ y, INDEX* __restrict__ indices, const Best* __restrict__ partials) {
-    hf::await_earlier_launches();
     const Flat item = blockIdx.x;
     Best best[VECTOR];
     HF_UNROLL for (int i = 0; i < VECTOR; ++i) {

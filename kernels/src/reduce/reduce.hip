@@ -42,7 +42,6 @@ HF_DEVICE State fold_vector(Loaded<X, VECTOR> loaded, Window<VECTOR> window, Ind
 }
 
 REDUCE_KERNEL(reduce_rows, X, RowShape) {
-    hf::await_earlier_launches();
     SHAPE_OF(RowShape, given);
     const int lanes = STATIC ? LANES : given_lanes, groups = (STATIC ? THREADS : blockDim.x) / lanes;
     const int lane = threadIdx.x & (lanes - 1);
@@ -151,7 +150,6 @@ HF_DEVICE void reduce_down(const Element* x, const Sink& sink, const Shape& shap
 
 #define COLUMN_KERNEL(name, Shape, elements)                                                                       \
     REDUCE_KERNEL(name, X, Shape) {                                                                                \
-        hf::await_earlier_launches();                                                                              \
         SHAPE_OF(Shape, given);                                                                                    \
         const Index begin = SPLIT ? blockIdx.y * per_slice : 0;                                                    \
         const Index end = SPLIT ? hf::min(begin + per_slice, shape.items) : shape.items;                           \
@@ -170,7 +168,6 @@ COLUMN_KERNEL(reduce_strided, ColumnShape<MOST_AXES>, 1)
 #if SPLIT
 // The second launch of a split: it reduces the partial results.
 REDUCE_KERNEL(reduce_partials, State, ColumnShape<MOST_AXES>) {
-    hf::await_earlier_launches();
     const Sink sink{y, indices, partials, alpha, beta, count};
     reduce_down<1, 4>(x, sink, given, 0, given.items, blockDim.x, given_lanes);
 }
