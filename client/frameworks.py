@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hipfind.client.tensors import CPU, Place, View, is_from
+from hipfind.client.tensors import CPU, Place, TensorView, is_from
 from hipfind.kernels.backends.base import Runtime
 from hipfind.kernels.invoker import WORKSPACE_ALIGNMENT
 
@@ -88,7 +88,7 @@ def new_bytes(size_bytes: int, like: Any, place: Place, runtime: Runtime) -> obj
         tensor = like.new_empty(size_bytes + WORKSPACE_ALIGNMENT, dtype=_torch_byte())
         return tensor[-tensor.data_ptr() % WORKSPACE_ALIGNMENT :][:size_bytes]
     owner = OwnWorkspaces(runtime, size_bytes)
-    return View(owner.address(0), (size_bytes,), (1,), "uint8", place, owner=owner)
+    return TensorView(owner.address(0), (size_bytes,), (1,), "uint8", place, owner=owner)
 
 
 @cache

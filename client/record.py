@@ -18,13 +18,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hipfind.client.graph_problems import GraphProblems, read_graph
-from hipfind.client.problems import Json, allows_tf32
+from hipfind.client.problems import Json, allows_tf32, blank, suggests_channels_last
 
 # Under inference_mode these arrive whole, and otherwise as the operators that they are made of.
 _COMPOSITES = re.compile(
     r"(conv|conv_transpose|max_pool|avg_pool|adaptive_avg_pool)\dd|_convolution_mode"
     r"|(batch|group|instance)_norm|_batch_norm_impl_index|relu6_?"
 )
+_KEEPS_LAYOUT = re.compile(r".*(convolution|pool|batch_norm|group_norm|upsample).*")
 
 
 class LeftOutWarning(UserWarning):
@@ -67,6 +68,15 @@ def _needing_gradients(nest: object) -> list[Any]:
     return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
 
 
+def _laid_out(name: str, args: Sequence[Any], result: Any) -> Any:
+    """The meta device makes some layers' results channels-first where a real one keeps the layout of their inputs."""
+    inputs = [each for each in args if isinstance(each, Tensor) and each.is_meta]
+    deciding = inputs[1:] if name == "convolution_backward" else inputs  # its first is the gradient
+    if not (_KEEPS_LAYOUT.fullmatch(name) and any(map(suggests_channels_last, deciding))):
+        return result
+    return tree_map_only(Tensor, lambda it: blank(it.shape, it.dtype, True) if it.dim() > 3 else it, result)
+
+
 class Recorder(TorchDispatchMode):  # type: ignore[misc]
     """Records whatever runs inside `with Recorder() as recorder`, on any device, the meta device included.
 
@@ -106,7 +116,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             with self:
                 if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
-        result = op(*args, **kwargs)
+        result = _laid_out(op.overloadpacket.__name__, args, op(*args, **kwargs))
         self._read = None
         node = self._graph.call_function(op, *tree_map_only(Tensor, self._node, (tuple(args), kwargs)))
         node.meta["tf32"] = any(allows_tf32(each.dtype, each.is_cuda) for each in args[:1] if isinstance(each, Tensor))

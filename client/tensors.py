@@ -27,7 +27,7 @@ class Place(NamedTuple):
 CPU = Place("cpu", 0)
 
 
-class View(NamedTuple):
+class TensorView(NamedTuple):
     address: int
     lengths: tuple[int, ...]
     strides: tuple[float, ...]
@@ -44,15 +44,15 @@ def is_from(library: str, kind: str, tensor: object) -> bool:
     return library in sys.modules and isinstance(tensor, getattr(sys.modules[library], kind))
 
 
-def view(name: str, tensor: Any, stream: int) -> View:
+def view(name: str, tensor: Any, stream: int) -> TensorView:
     """A DLPack producer is asked to have the tensor ready on `stream`."""
-    if isinstance(tensor, View):
+    if isinstance(tensor, TensorView):
         return tensor
     if is_from("torch", "Tensor", tensor):
         return _torch_view(name, tensor)
     if isinstance(tensor, np.ndarray):
         strides = tuple(stride / tensor.itemsize for stride in tensor.strides)
-        return View(tensor.ctypes.data, tensor.shape, strides, str(tensor.dtype), CPU, tensor.flags.writeable)
+        return TensorView(tensor.ctypes.data, tensor.shape, strides, str(tensor.dtype), CPU, tensor.flags.writeable)
     if not hasattr(tensor, "__dlpack__"):
         raise TensorError(f"{name} must be a NumPy, PyTorch, CuPy or DLPack tensor, not a {type(tensor).__name__}")
     kind, number = tensor.__dlpack_device__()
@@ -63,15 +63,15 @@ def view(name: str, tensor: Any, stream: int) -> View:
     lengths = tuple(found.lengths[: found.rank])
     packed = [prod(lengths[axis + 1 :]) for axis in range(found.rank)]
     strides = tuple(found.strides[: found.rank] if found.strides else packed)
-    return View(found.data + found.offset_bytes, lengths, strides, found.type_name, place, owner=capsule)
+    return TensorView(found.data + found.offset_bytes, lengths, strides, found.type_name, place, owner=capsule)
 
 
-def _torch_view(name: str, tensor: Any) -> View:
+def _torch_view(name: str, tensor: Any) -> TensorView:
     torch = sys.modules["torch"]
     if tensor.layout != torch.strided:
         raise TensorError(f"{name} must be a dense tensor, not {tensor.layout}")
     type_name = str(tensor.dtype).removeprefix("torch.")
-    return View(tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), type_name, torch_place(tensor.device))
+    return TensorView(tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), type_name, torch_place(tensor.device))
 
 
 def torch_place(device: Any) -> Place:
@@ -80,7 +80,7 @@ def torch_place(device: Any) -> Place:
     return Place("hip" if is_amd else device.type, device.index or 0)
 
 
-def check_fit(name: str, given: View, slot: TensorSlot, backend: str) -> None:
+def check_fit(name: str, given: TensorView, slot: TensorSlot, backend: str) -> None:
     """Checks all but the address. Axes of length 1 may be left out or added, and their strides mean nothing."""
     if given.place.backend != backend:
         raise TensorError(f"{name} is on {given.place}, but this invoker runs on a {backend} device")

@@ -64,6 +64,20 @@ def test_layout_and_autocast_reach_the_problems():
     assert (first.dtype, first.layouts) == ("bf16", ("NHWC",) * 3)
 
 
+@pytest.mark.parametrize("changed", ["weights", "input", "both"])
+@pytest.mark.parametrize("record", [record_workload, record_fused_workload])
+def test_the_meta_device_carries_channels_last_through_every_layer(changed, record):
+    def recorded(device):
+        model = nn.Sequential(*small_network()[:-1], nn.ReLU(), nn.Upsample((4, 6)), nn.ConvTranspose2d(8, 4, 2, 2))
+        model, x = model.to(device), torch.rand(2, 3, 16, 20, device=device)
+        model = model if changed == "input" else model.to(memory_format=torch.channels_last)
+        return problems_of(record(model, x if changed == "weights" else x.to(memory_format=torch.channels_last)))
+
+    problems = recorded("meta")
+    assert all(":NHWC:" in problem.network_config for problem in problems)
+    assert problems == recorded("cpu")
+
+
 def test_inference_mode_records_the_same_as_no_grad():
     model, x = small_network().eval(), torch.rand(2, 3, 16, 20)
     with torch.no_grad():
