@@ -27,6 +27,13 @@ _FULL_SIZE = (
     "poolfp16 --input 32x72x57x55,NHWC -y 3 -x 3 -p 1 -q 1 -v 2 -u 2 -m max",
     "reduce -D 300,70,2051 -R 0,2 -O 0",
 )
+_PLAIN_LAYERS = tuple(
+    f"{command} -n 2 -c 16 -H 9 -W 11 -k 32 -y {taps} -x {taps} -p {taps // 2} -q {taps // 2} -I {it} -f {it} -O {it}"
+    for command in ("conv", "convfp16", "convbfp16")
+    for taps in (1, 3)
+    for it in ("NCHW", "NHWC")
+)
+"""For a solver that brings no examples, and is too narrow for the awkward ones of its operation."""
 
 
 @dataclass(frozen=True)
@@ -49,9 +56,16 @@ def checks(device: Device, solvers: Sequence[Solver[Any]], configs: int = 1) -> 
     operations = dict.fromkeys(solver.operation for solver in solvers)
     spellings = [spelling for operation in operations for spelling in examples(operation)]
     spellings = list(dict.fromkeys([*spellings, *(spelling for solver in solvers for spelling in solver.examples)]))
+    planned = _checks(device, solvers, [*spellings, *_FULL_SIZE] if device.is_gpu else spellings, configs)
+    reached = {check.proposal.solver.id for check in planned}
+    narrow = [solver for solver in solvers if solver.id not in reached and not solver.examples]
+    return planned + (_checks(device, narrow, _PLAIN_LAYERS, configs) if narrow else [])
+
+
+def _checks(device: Device, solvers: Sequence[Solver[Any]], spellings: Sequence[str], configs: int) -> list[Check]:
     options = FindOptions(solvers=frozenset(solver.id for solver in solvers))
     planned = []
-    for spelling in (*spellings, *_FULL_SIZE) if device.is_gpu else spellings:
+    for spelling in spellings:
         for problem in parse_problems(spelling):
             if refusal(problem, device):
                 continue

@@ -42,5 +42,14 @@ def test_it_takes_part_in_a_find_and_a_broken_one_is_left_out(run):
     assert "no_such_module:Solver is left out" in done.stderr
 
 
+def test_the_selftest_checks_it_and_a_find_can_be_limited_to_it(run):
+    common = "--solver", "acme_pointwise", "--device", "cpu", "--json"
+    report = json.loads(run("-m", "hipfind.service.cli", "selftest", "--no-speed", *common).stdout)
+    assert [(row["solver"], row["passed"] > 0) for row in report["solvers"]] == [("acme_pointwise", True)]
+    problem = "conv -n 1 -c 3 -H 4 -W 5 -k 8 -y 1 -x 1 -F 1"
+    answer = json.loads(run("-m", "hipfind.service.cli", "find", problem, "--no-baseline", *common).stdout)
+    assert {candidate["solver"] for candidate in answer["candidates"]} == {"acme_pointwise"}
+
+
 def test_one_config_can_be_checked(run):
     assert run("-c", re.search(r"```python\n(from acme .*?)```", PAGE, re.DOTALL)[1]).stdout.strip() == "ok"
