@@ -14,7 +14,8 @@ UNSUPPORTED = "convint8 -n 1 -c 8 -H 9 -W 9 -k 8 -y 3 -x 3 -F 1"
 @pytest.fixture(scope="module")
 def http(tmp_path_factory):
     limits = ("--max-queued-jobs", "2", "--max-job-problems", "60")
-    with served(tmp_path_factory.mktemp("jobs") / "perf.db", *limits, command=PACED) as http:
+    with served(db := tmp_path_factory.mktemp("jobs") / "perf.db", *limits, command=PACED) as http:
+        http.db = db
         yield http
 
 
@@ -99,6 +100,13 @@ def test_a_refusal_names_its_cause(http, fields, status, cause):
 @pytest.mark.parametrize("path", ["/v1/jobs/abc123", "/v1/jobs/%00/events", "/v1/jobs/x/report"])
 def test_an_unknown_job_is_not_found(http, path):
     assert http.get(path).status_code == 404
+
+
+def test_jobs_go_on_after_the_queue_file_is_deleted(http):
+    assert report_at_end(http, submit(http, [91], effort="find"))["state"] == "done"
+    (queue := http.db.with_name("perf.db-queue")).unlink()
+    assert report_at_end(http, submit(http, [92], effort="find"))["state"] == "done"
+    assert queue.exists() and http.get("/healthz").status_code == 200
 
 
 def test_a_damaged_queue_file_is_named_and_no_job_is_made(tmp_path):
