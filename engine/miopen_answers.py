@@ -13,7 +13,7 @@ from hipfind.engine.models import Answer, CandidateEntry, FindTerms, Rejected
 from hipfind.kernels.errors import HipfindError
 from hipfind.perfdb.db.database import Database
 from hipfind.perfdb.miopen.facets import problem_row
-from hipfind.perfdb.miopen.lookup import Result, keys_to_try, look_up
+from hipfind.perfdb.miopen.lookup import ImportedResult, keys_to_try, look_up
 from hipfind.perfdb.miopen.merging import ImportedFile, ImportedRecords, imported_files
 from hipfind.perfdb.miopen.names import MiopenError, device_name
 from hipfind.perfdb.miopen.tables import LIBRARY
@@ -107,11 +107,13 @@ def _read(spelling: Spelling) -> tuple[Problem | None, list[FindKey]]:
     return problem, keys
 
 
-def _results(connection: sa.Connection, files: list[ImportedFile], device: str, keys: list[FindKey]) -> list[Result]:
+def _results(
+    connection: sa.Connection, files: list[ImportedFile], device: str, keys: list[FindKey]
+) -> list[ImportedResult]:
     return look_up(ImportedRecords(connection, (file for file in files if file.device == device)), keys)
 
 
-def _objection(result: Result, terms: FindTerms) -> str | None:
+def _objection(result: ImportedResult, terms: FindTerms) -> str | None:
     item, limit = result.timing.item, terms.workspace_limit_bytes
     if not item.time_us:
         return f"its recorded time of {item.time_ms} is no measurement"
@@ -120,7 +122,7 @@ def _objection(result: Result, terms: FindTerms) -> str | None:
     return None
 
 
-def _stored(results: list[Result], terms: FindTerms) -> Parts:
+def _stored(results: list[ImportedResult], terms: FindTerms) -> Parts:
     rejected = {result.timing.item.solver: reason for result in results if (reason := _objection(result, terms))}
     candidates = [
         CandidateEntry(

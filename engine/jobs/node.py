@@ -23,7 +23,7 @@ from hipfind.perfdb.results.rows import device_key
 from hipfind.perfdb.results.store import Store
 
 if TYPE_CHECKING:
-    from hipfind.engine.jobs.queues import Lane, Queues
+    from hipfind.engine.jobs.queues import QueueLane, Queues
 
 MAX_PRIORITY = 1_000_000
 _BEAT_S = 1.0
@@ -109,8 +109,8 @@ class Node:
                 with suppress(StoreError):  # then the others wait for its heartbeat to lapse
                     self.roster.beat(self._worker, leaving=True)
 
-    def _lanes(self) -> dict[str, Lane]:
-        from hipfind.engine.jobs.queues import Lane
+    def _lanes(self) -> dict[str, QueueLane]:
+        from hipfind.engine.jobs.queues import QueueLane
 
         if self._measurer is None:
             return {}
@@ -122,7 +122,11 @@ class Node:
             return {}
 
         # Finds are taken several at once, so that the measurer can let a short one overtake a long one.
-        lanes = {"finds": Lane(work.find, 4, 0.05), "batch": Lane(work.find, 2, 0.2), "jobs": Lane(take_turn, 1, 0.05)}
+        lanes = {
+            "finds": QueueLane(work.find, 4, 0.05),
+            "batch": QueueLane(work.find, 2, 0.2),
+            "jobs": QueueLane(take_turn, 1, 0.05),
+        }
         return {queue_name(name, key): lane for name, lane in lanes.items()}
 
     def _run(self) -> None:

@@ -25,7 +25,7 @@ _LAST_HANDLERS_S = 10
 Message = dict[str, Any]
 
 
-class Lane(NamedTuple):
+class QueueLane(NamedTuple):
     """A queue that this process takes work from."""
 
     handle: Callable[[Message], Message]
@@ -33,7 +33,7 @@ class Lane(NamedTuple):
     poll_s: float
 
 
-_lanes: dict[str, Lane] = {}
+_lanes: dict[str, QueueLane] = {}
 
 
 @DBOS.workflow(name="deliver")
@@ -46,7 +46,7 @@ class Queues:
 
     _is_open = False
 
-    def __init__(self, perf_db: sa.URL, worker_id: str, lanes: Mapping[str, Lane]) -> None:
+    def __init__(self, perf_db: sa.URL, worker_id: str, lanes: Mapping[str, QueueLane]) -> None:
         """On PostgreSQL the queues are in the schema `dbos`. On SQLite they are in a file beside the perf db."""
         if Queues._is_open:
             raise StoreError("another service in this process already runs jobs")

@@ -13,7 +13,7 @@ from hipfind.perfdb.db import tables
 from hipfind.perfdb.db.database import Database
 from hipfind.perfdb.miopen.items import write_perf_items
 from hipfind.perfdb.miopen.lookup import records_of
-from hipfind.perfdb.miopen.merging import ImportedFile, ImportedRecords, Timing, merged, preferred, tuning_for
+from hipfind.perfdb.miopen.merging import ImportedFile, ImportedRecords, ImportedTiming, merged, preferred, tuning_for
 from hipfind.perfdb.miopen.names import Backend, FileName, base_names, device_name, version_name, version_number
 from hipfind.perfdb.miopen.sqlite_db import SCHEMA_VERSION, has_columns, write_sqlite_db
 from hipfind.solvers.conv.miopen_key import FIND_KEY, FindKey
@@ -113,7 +113,7 @@ class _Merge:
         self._chosen: dict[str, dict[str, str | None]] = defaultdict(dict)
         self._find_keys: dict[str, set[str]] = defaultdict(set)
 
-    def find_records(self) -> Iterator[tuple[str, list[Timing]]]:
+    def find_records(self) -> Iterator[tuple[str, list[ImportedTiming]]]:
         for key, timings in self._shelf.timings():
             best = merged(timings, self._version)
             if self._tunings and (perf_key := FindKey.read(key).perf_key) in self._tunings:
@@ -164,7 +164,7 @@ def _problems_sharing_a_key(connection: sa.Connection, imported: ImportedRecords
             yield f"the find-db key {key} merges {' and '.join(configs)}: they share one record"
 
 
-def _find_items(timings: list[Timing], old_form: bool) -> str:
+def _find_items(timings: list[ImportedTiming], old_form: bool) -> str:
     items = [timing.item for timing in timings]
     if old_form:
         items = list({item.algorithm: item for item in reversed(items)}.values())[::-1]

@@ -39,7 +39,7 @@ _MIXED = (
 _Reader = Callable[[], Iterable[FindRecord | PerfRecord | BadLine]]
 
 
-class Provenance(NamedTuple):
+class FileFacts(NamedTuple):
     """What the sender says of a file."""
 
     origin: str | None = None
@@ -50,10 +50,10 @@ class Provenance(NamedTuple):
     modified_at: float | None = None
 
 
-UNTOLD = Provenance()
+UNTOLD = FileFacts()
 
 
-def import_file(database: Database, path: Path, name: str, given: Provenance = UNTOLD) -> ImportReport:
+def import_file(database: Database, path: Path, name: str, given: FileFacts = UNTOLD) -> ImportReport:
     """Imports the uncompressed file at `path`, which was called `name`.
 
     A file with the origin and name of an earlier one is another state of it, and the later state's records replace

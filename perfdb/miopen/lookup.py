@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from hipfind.perfdb.miopen.merging import ImportedRecords, Timing, Tuning, imported_files, merged, tuning_for
+from hipfind.perfdb.miopen.merging import ImportedRecords, ImportedTiming, Tuning, imported_files, merged, tuning_for
 from hipfind.perfdb.miopen.names import MiopenError
 from hipfind.solvers.conv.miopen_key import FindKey, forms_of, keys_of
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.problem import Problem
 
 
-class Result(NamedTuple):
-    timing: Timing
+class ImportedResult(NamedTuple):
+    timing: ImportedTiming
     tuning: Tuning | None
 
 
@@ -37,11 +37,11 @@ def keys_to_try(problem: Problem) -> list[FindKey]:
     return [form for key in keys for form in forms_of(problem, key)]
 
 
-def look_up(imported: ImportedRecords, keys: Sequence[FindKey]) -> list[Result]:
+def look_up(imported: ImportedRecords, keys: Sequence[FindKey]) -> list[ImportedResult]:
     """The merged record of the first key that has one: a result for each solver, fastest first."""
     found = dict(imported.timings(list(map(str, keys))))
     for key in keys:
         if timings := found.get(str(key)):
             tunings = imported.tunings([key.perf_key]).get(key.perf_key, {})
-            return [Result(timing, tuning_for(timing, timings, tunings)) for timing in merged(timings)]
+            return [ImportedResult(timing, tuning_for(timing, timings, tunings)) for timing in merged(timings)]
     return []

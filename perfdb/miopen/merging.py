@@ -57,7 +57,7 @@ class ImportedFile:
         return (self.origin, self.is_user) == (other.origin, other.is_user) and len(versions) <= 1
 
 
-class Timing(NamedTuple):
+class ImportedTiming(NamedTuple):
     item: FindItem
     file: ImportedFile
 
@@ -81,12 +81,21 @@ class ImportedRecords:
         self._connection = connection
         self.files = {file.id: file for file in files}
 
-    def timings(self, keys: Collection[str] | None = None, letter: str = "") -> Iterator[tuple[str, list[Timing]]]:
+    def timings(
+        self, keys: Collection[str] | None = None, letter: str = ""
+    ) -> Iterator[tuple[str, list[ImportedTiming]]]:
         """Every file's items for each key that has any: of these keys, of one direction, or of all. In key order."""
         key = tables.find_records.c.miopen_key
         only = [key.endswith(f"-{letter}") | key.contains(f"-{letter}_", autoescape=True)] if letter else []
         for text, found in groupby(self._rows("find", key, keys, *only), lambda row: row.miopen_key):
-            yield text, [Timing(it, self.files[row.file_id]) for row in found for it in read_find_items(row.entries)[0]]
+            yield (
+                text,
+                [
+                    ImportedTiming(it, self.files[row.file_id])
+                    for row in found
+                    for it in read_find_items(row.entries)[0]
+                ],
+            )
 
     def winners(self, keys: Sequence[str]) -> dict[str, FindItem]:
         """The fastest merged item of each of these keys that has a time."""
@@ -99,7 +108,9 @@ class ImportedRecords:
     def _winner(self, records: list[tuple[int, str]]) -> FindItem | None:
         if len(records) == 1:
             return fastest(read_find_items(records[0][1])[0])
-        timings = [Timing(it, self.files[file_id]) for file_id, text in records for it in read_find_items(text)[0]]
+        timings = [
+            ImportedTiming(it, self.files[file_id]) for file_id, text in records for it in read_find_items(text)[0]
+        ]
         return fastest(timing.item for timing in merged(timings))
 
     def held_keys(self, keys: Sequence[str]) -> set[str]:
@@ -153,27 +164,29 @@ class ImportedRecords:
         return self._connection.execute(query.where(key.in_(keys))).all()
 
 
-def merged(timings: Sequence[Timing], version: str | None = None) -> list[Timing]:
+def merged(timings: Sequence[ImportedTiming], version: str | None = None) -> list[ImportedTiming]:
     """One timing for each solver, fastest first, those without a time last. Records of `version` hide all others."""
 
-    def standing(timing: Timing) -> tuple[bool, ...]:
+    def standing(timing: ImportedTiming) -> tuple[bool, ...]:
         return timing.file.backend == "HIP", timing.file.version == version, timing.file.is_user
 
     top = max(map(standing, [timing for timing in timings if timing.item.time_us] or timings), default=None)
-    best: dict[str, Timing] = {}
+    best: dict[str, ImportedTiming] = {}
     for timing in sorted(timings, key=_speed):
         if standing(timing) == top:
             best.setdefault(timing.item.solver, timing)
     return list(best.values())
 
 
-def _speed(timing: Timing) -> tuple[float, str, int, str, str]:
+def _speed(timing: ImportedTiming) -> tuple[float, str, int, str, str]:
     """Equal times are ordered by what the files say, and never by which was imported first."""
     item, file = timing
     return item.time_us or float("inf"), item.solver, item.workspace_bytes, file.origin, file.name
 
 
-def tuning_for(chosen: Timing, timings: Sequence[Timing], tunings: Mapping[str, Sequence[Tuning]]) -> Tuning | None:
+def tuning_for(
+    chosen: ImportedTiming, timings: Sequence[ImportedTiming], tunings: Mapping[str, Sequence[Tuning]]
+) -> Tuning | None:
     """The parameters to go with one of a key's timings. Those that another machine's time belongs to never do.
 
     Files that hold the very same item are copies of one measurement, so the parameters beside any of them will do.

@@ -25,7 +25,7 @@ SYSTEM = "system"
 Show = Literal["changed", "slower", "faster", "winner", "all"]
 
 
-class Side(NamedTuple):
+class DiffSide(NamedTuple):
     library: str
     device: str
     version: str | None = None
@@ -54,7 +54,7 @@ class Winners(NamedTuple):
 
 
 @dataclass
-class Difference:
+class WinnerChange:
     network_config: str
     old_solver: str
     new_solver: str
@@ -81,19 +81,21 @@ class Diff:
     """The geometric mean of new time over old."""
     total: int
     """How many problems are of the kind that was asked for."""
-    problems: list[Difference]
+    problems: list[WinnerChange]
     """A page of those, the worst regression first."""
 
 
-def sides(connection: sa.Connection) -> list[Side]:
+def sides(connection: sa.Connection) -> list[DiffSide]:
     """All that can be compared: each library and device with results, whole and in each of its versions."""
     devices, trials = tables.devices, tables.trials
-    found = {Side(LIBRARY, it.device, it.version or SYSTEM) for it in imported_files(connection) if it.kind == "find"}
+    found = {
+        DiffSide(LIBRARY, it.device, it.version or SYSTEM) for it in imported_files(connection) if it.kind == "find"
+    }
     compilers = sa.select(trials.c.device_id, trials.c.compiler).distinct().subquery()
     query = sa.select(devices.c.key, compilers.c.compiler).join_from(
         compilers, devices, devices.c.id == compilers.c.device_id
     )
-    found |= {Side(tables.OWN_LIBRARY, key, compiler) for key, compiler in connection.execute(query)}
+    found |= {DiffSide(tables.OWN_LIBRARY, key, compiler) for key, compiler in connection.execute(query)}
     return sorted(found | {side._replace(version=None) for side in found}, key=lambda it: (*it[:2], it.version or ""))
 
 
@@ -110,12 +112,12 @@ def compare(
     before, after = _winners(library, old._replace(device=old_key), new._replace(device=new_key))
     pairs = ((problem, a, b) for problem, a in before.by_problem.items() if (b := after.by_problem.get(problem)))
     both = [
-        Difference(problem, a.solver, b.solver, a.time_us, b.time_us, b.time_us / a.time_us, a.config != b.config)
+        WinnerChange(problem, a.solver, b.solver, a.time_us, b.time_us, b.time_us / a.time_us, a.config != b.config)
         for problem, a, b in pairs
     ]
     both.sort(key=lambda it: (-it.ratio, it.network_config))
 
-    def has_moved(it: Difference) -> bool:
+    def has_moved(it: WinnerChange) -> bool:
         return round(abs(it.ratio - 1), 12) > threshold  # rounding keeps a change of just the threshold from passing it
 
     kinds = {

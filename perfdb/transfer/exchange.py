@@ -43,16 +43,16 @@ _Small = Annotated[int, Field(ge=0, lt=2**31)]
 _Amount = Annotated[float, Field(ge=0)]
 
 
-class _Line(BaseModel):
+class _ExchangeLine(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False, strict=True, defer_build=True)
 
 
-class _Header(_Line):
+class _Header(_ExchangeLine):
     type: Literal["hipfind-results"]
     format: int
 
 
-class _DeviceLine(_Line):
+class _DeviceLine(_ExchangeLine):
     type: Literal["device"]
     arch: Annotated[str, Field(pattern=r"^(cpu(-\w{1,10})?|gfx[0-9a-f]{3,4}|sm[0-9]{2,3})$")]
     lds_bytes: _Small
@@ -78,7 +78,7 @@ class _DeviceLine(_Line):
         return cpu_target(form)
 
 
-class _ResultLine(_Line):
+class _ResultLine(_ExchangeLine):
     device: _Text
     network_config: _Text
     solver: _Text

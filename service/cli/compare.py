@@ -104,7 +104,7 @@ def _compare(db: str, old: _Operand, new: _Operand, library: str | None, terms: 
 def _open(stack: ExitStack, name: str | None, own: str, device: str | None) -> Database:
     """Files that are not a perf db are imported into one that lasts as long as the command."""
     from hipfind.perfdb.db.database import Database
-    from hipfind.perfdb.miopen.importing import Provenance
+    from hipfind.perfdb.miopen.importing import FileFacts
     from hipfind.perfdb.miopen.sqlite_db import is_sqlite
     from hipfind.perfdb.transfer.files import import_path
     from hipfind.service.cli.sources import sources
@@ -114,7 +114,7 @@ def _open(stack: ExitStack, name: str | None, own: str, device: str | None) -> D
     scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hipfind-")))
     database = stack.enter_context(Database(scratch / "side.db"))
     for path, origin in sources([Path(name)]):
-        given = Provenance(origin, device, overrule=False)
+        given = FileFacts(origin, device, overrule=False)
         try:
             report = import_path(database, path, path.name, Limits.max_upload_bytes, given)
         except (HipfindError, OSError) as error:

@@ -22,7 +22,7 @@ from hipfind.engine.models import AnswerModel, RequestModel
 from hipfind.kernels.errors import HipfindError
 from hipfind.perfdb.db.location import StoreError
 from hipfind.perfdb.miopen.exporting import export_files
-from hipfind.perfdb.miopen.importing import Provenance
+from hipfind.perfdb.miopen.importing import FileFacts
 from hipfind.perfdb.miopen.machines import remove_import
 from hipfind.perfdb.miopen.merging import ImportedFile, ImportedRecords, imported_files
 from hipfind.perfdb.miopen.names import Backend
@@ -88,7 +88,7 @@ async def import_upload(
     name = name.replace("\\", "/").rpartition("/")[2]
 
     def store(upload: Path) -> ImportReport:
-        given = Provenance(origin, device, miopen_version, overrule, modified_at)
+        given = FileFacts(origin, device, miopen_version, overrule, modified_at)
         return import_path(service.database, upload, name, service.settings.limits.max_upload_bytes, given)
 
     with _scratch_folder() as folder:
