@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from hipfind.kernels.device import Device, amd_target, nvidia_target
+from hipfind.kernels.dtypes import DType
 from hipfind.solvers.conv.solvers import SOLVERS
 from hipfind.solvers.find import FindOptions, shortlist
 from hipfind.solvers.parse import parse_problem
@@ -44,6 +45,19 @@ def test_any_config_is_right_on_random_problems(solver, make_problem, cases):
 )
 def test_floats_in_two_parts_pass_the_tolerance_of_exact_fp32(solver, make_problem, cases):
     assert_right_on_random(make_problem, BY_ID[solver], cases, forms=["sm90"])
+
+
+def even_rows_first(rng):
+    """Problems whose patch an AMD GPU loads in pairs of columns."""
+    while True:
+        problem = random_conv(rng, rng.choice((DType.FP16, DType.BF16)), usual=True)
+        wide = min(problem.geometry.c_per_group, problem.geometry.k_per_group) >= 8
+        if wide and problem.x.is_channels_first and problem.x.lengths[-1] % 2 == problem.y.lengths[-1] % 2 == 0:
+            return problem
+
+
+def test_a_patch_that_is_loaded_in_pairs_of_columns_is_right():
+    assert_right_on_random(even_rows_first, BY_ID["conv_patch"], 6, forms=("gfx942", "gfx1201"))
 
 
 def test_a_weight_gradient_is_right_and_deterministic_whole_or_split():

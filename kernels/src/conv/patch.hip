@@ -128,6 +128,13 @@ struct PatchLoader {
     }
 };
 
+#if PAIRS
+#include "patch_pairs.h"
+using ImageLoader = PairLoader;
+#else
+using ImageLoader = PatchLoader<GATHERED>;
+#endif
+
 // `pack_weights` has laid each stage's tile out as LDS wants it.
 struct WeightLoader {
     static constexpr int slots = (Weights::elements / granule_size + threads - 1) / threads;
@@ -170,7 +177,7 @@ HF_MATRIX_KERNEL(patch, threads, RESIDENT, const T* __restrict__ image, const T*
     const int column_tile = tile % (GROUPS * tiles_n), first_pixel = tile / (GROUPS * tiles_n) * TILE_M;
     const int group = column_tile / tiles_n, first_position = position_of(first_pixel);
     const int own_m = hf::wave() % WAVES_M * wave_m, own_n = hf::wave() / WAVES_M % WAVES_N * wave_n;
-    PatchLoader<GATHERED> load_patch(image + group * image_strides.group, first_position, position_of(first_pixel + TILE_M - 1) + REACH);
+    ImageLoader load_patch(image + group * image_strides.group, first_position, position_of(first_pixel + TILE_M - 1) + REACH);
     WeightLoader load_weights;
 
     int own_positions[Sums::rows];

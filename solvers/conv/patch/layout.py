@@ -90,6 +90,8 @@ class PatchLayout:
     tile_m: int
     step_granules: int
     """How many granules deep one product of fragments is."""
+    may_pair: bool = False
+    """Whether a gather may load two columns at once, as `kernels/src/conv/patch_pairs.h` does."""
 
     @property
     def granule(self) -> int:
@@ -178,6 +180,25 @@ class PatchLayout:
         skipped = crossings(self.strip) * self.columns.halo
         skipped += crossings(self.strip * self.dimensions[1].pixels) * self.rows.halo * self._pitch
         return self.tile_m + skipped + self._reach
+
+    @cached_property
+    def pairs(self) -> int:
+        """The most aligned pairs of columns that a tile's positions touch, or 0 if they are not loaded in pairs."""
+        image, across, step = self.operands.image, self.dimensions[2], self.dimensions[2].image_step
+        if not (self.may_pair and self.gathered and self.geometry.x.dtype.size == 2 and self.fold == 1):
+            return 0
+        starts = (image.group, image.outer, image.channel, image.depth, image.height)
+        strip_step = self.strip * step if self.strips > 1 else 0
+        if image.width != 1 or gcd(across.image_length, strip_step, *starts) % 2 or self.columns.residues != step:
+            return 0
+        lead = self.columns.origin % 2
+        row_pairs = ceil_div(lead + self._pitch * step, 2)
+
+        def pair_of(position: int, residue: int) -> int:
+            row, column = divmod(position, self._pitch)
+            return row * row_pairs + (column * step + residue + lead) // 2
+
+        return 1 + max(pair_of(first + self.span - 1, step - 1) - pair_of(first, 0) for first in range(self._pitch))
 
     @property
     def typical_span(self) -> float:
@@ -272,6 +293,7 @@ class PatchLayout:
             "FOLD_DIRECTION": 1 if across.tap_step > 0 else -1,
             "GRANULES": self.granules,
             "GATHERED": self.gathered,
+            "PAIRS": self.pairs,
             "SPAN": self.span,
             "REACH": self._reach,
             **dict(zip(("GRANULE_PITCH", "COLUMN_RESIDUE_PITCH", "ROW_RESIDUE_PITCH"), self._pitches, strict=True)),

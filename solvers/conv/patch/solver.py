@@ -178,7 +178,7 @@ class _Launch:
     @classmethod
     def of(cls, problem: ConvProblem, device: Device, config: Config) -> _Launch:
         sizes = (config["merge"], config["strip"], config["granules"], config["tile_m"])
-        layout = _layout(problem.geometry, *sizes, step_granules(device.target))
+        layout = _layout(problem.geometry, *sizes, step_granules(device.target), device.target.has(Feature.BUFFER_LOAD))
         tiling = Tiling.of(device.target, problem.dtype, config, layout.layers, tf32=problem.math == "tf32")
         return cls(layout, tiling, config["stages"])
 
@@ -216,7 +216,9 @@ class _Launch:
     def load_registers(self) -> int:
         layout, threads = self.layout, self.tiling.threads
         waiting = 0 if self.tiling.target.has(Feature.ASYNC_COPY) else 4
-        if layout.gathered:
+        if layout.pairs:
+            patch = ceil_div(layout.rows.residues * layout.granules * layout.pairs, threads) * (4 + layout.granule)
+        elif layout.gathered:
             slots = ceil_div(layout.planes // layout.granules * layout.span, threads)
             patch = slots * (2 + layout.granules * layout.granule)
         else:
@@ -234,6 +236,8 @@ class _Launch:
         layout = self.layout
         patch = round(layout.planes * layout.typical_span)
         copied, gathered = (0, patch * layout.granule) if layout.gathered else (patch * ACCESS_BYTES, 0)
+        if layout.pairs:  # each load brings two
+            copied, gathered = gathered, gathered // 2
         if layout.strips > 1:  # a wave's gather then touches several rows
             gathered = round(gathered * (1 + 32 / layout.strip))
         depth, copied = (
@@ -247,7 +251,7 @@ class _Launch:
 
 @lru_cache(maxsize=1024)
 def _layout(
-    g: Geometry, merge: int, strip: int = 16, granules: int = 1, tile_m: int = 64, step: int = 2
+    g: Geometry, merge: int, strip: int = 16, granules: int = 1, tile_m: int = 64, step: int = 2, pair: bool = False
 ) -> PatchLayout:
     width = strip_width(dimensions_of(g)[2].pixels, strip)
-    return PatchLayout(g, merge_factor(g, merge), width, granules, tile_m, step)
+    return PatchLayout(g, merge_factor(g, merge), width, granules, tile_m, step, pair)
