@@ -1,6 +1,6 @@
 // Forward and backward-data convolution for few channels per group, in any packed layout.
 // A block copies its box of the source to LDS, and each thread computes one register tile of the target from there.
-#include "direct_stencil.h"
+#include "direct_packed.h"
 #include "epilogue.h"
 
 constexpr int PART_PITCH = (HELD + 3) / 4 * 4;
@@ -24,15 +24,17 @@ HF_DEVICE void stage_weights(float* lds, const T* __restrict__ weights, unsigned
                 const unsigned item = threadIdx.x + (first_pass + pass) * THREADS, team = item / period;
                 const unsigned repeat = first_turn * teams + team, part = item / HELD % PARTS;
                 const unsigned slot = repeat * SLOTS_PER_GROUP + item / HELD / PARTS % SLOTS_PER_GROUP;
-                const T* from = weights + weight_offset(first_slot + slot, part, item % HELD);
+                const auto from = hf::readable<BUFFERED>(weights) + weight_offset(first_slot + slot, part, item % HELD);
                 places[pass] = slot * SLOT_PITCH + part * PART_PITCH + item % HELD;
                 left[pass] = team < teams ? present - repeat : 0;
                 HF_UNROLL for (int i = 0; i < batch; ++i)
                     values[pass][i] = hf::load_if<1>(i * teams < left[pass], from + i * step)[0];
             }
             HF_UNROLL for (int pass = 0; pass < together; ++pass) {
-                HF_UNROLL for (int i = 0; i < batch; ++i)
+                HF_UNROLL for (int i = 0; i < batch; ++i) {
+                    hf::await(hf::bit_cast<hf::Word<sizeof(T)>>(values[pass][i]));
                     if (i * teams < left[pass]) lds[places[pass] + i * lds_step] = hf::convert<float>(values[pass][i]);
+                }
             }
         }
     }
@@ -73,9 +75,10 @@ HF_KERNEL_FITTING(conv_direct, THREADS, RESIDENT_BLOCKS,
     constexpr Box box = Target::box();
     const Point block = grid.locate(blockIdx.x), block_start = tile_start(block, {});
     const Staged<Source> staged(hf::lds<T>() + SOURCE_AT, window_start(block_start));
-    staged.fetch(source);
-    hf::commit_copies();
-    stage_weights(hf::lds<float>(), weights, block.at[C] * spread.count[C]);
+    staged.fetch(source, [&] {
+        hf::commit_copies();
+        stage_weights(hf::lds<float>(), weights, block.at[C] * spread.count[C]);
+    });
 
     const Point mine = spread.locate(threadIdx.x), start = tile_start(block, mine);
     const bool active = threadIdx.x < spread.total() && in_target(start);
@@ -92,8 +95,12 @@ HF_KERNEL_FITTING(conv_direct, THREADS, RESIDENT_BLOCKS,
             hf::Vec<float, 4> held[PART_PITCH / 4];
             HF_UNROLL for (int i = 0; i < PART_PITCH / 4; ++i)
                 held[i] = hf::load<4>(hf::lds<float>() + mine.at[C] * SLOT_PITCH + part * PART_PITCH + 4 * i);
+#if HF_HAS_PACKED_FP32
+            add_packed_products<false>(staged, start, part, tile, [&](int i) -> float& { return held[i / 4][i % 4]; });
+#else
             const auto add = [&](float value, int i, float& sum) { sum += value * held[i / 4][i % 4]; };
             for_each_product(staged, start, part, tile, add);
+#endif
         }
     }
 

@@ -105,6 +105,19 @@ struct Staged {
         });
     }
 
+    // The same, and then `next`. With BUFFERED, a box that fits the registers waits in them during `next`, whose loads
+    // then share its trip to memory.
+    template <class Next>
+    HF_DEVICE void fetch(const T* __restrict__ tensor, Next next) const {
+        constexpr int most_held_chunks = 16;
+        if constexpr (BUFFERED && rounds() * Shape::box().sweep <= most_held_chunks) {
+            fetch_around<0>(tensor, next);
+        } else {
+            fetch(tensor);
+            next();
+        }
+    }
+
     HF_DEVICE void flush(T* __restrict__ tensor) const {
         for_each_sweep([&](const Chunk* chunks) {
             constexpr Box box = Shape::box();
@@ -119,22 +132,52 @@ struct Staged {
     }
 
 private:
+    static HF_DEVICE constexpr Spread sweeps() {
+        constexpr Box box = Shape::box();
+        return Spread{box.count, box.order}.with(box.sweep_axis, hf::ceil_div(box.count[box.sweep_axis], box.sweep));
+    }
+    static HF_DEVICE constexpr int rounds() { return hf::ceil_div(sweeps().total(), THREADS); }
+
+    // Starts this round's copies and those of the later ones, calls `next`, and finishes them.
+    template <int Round, class Next>
+    HF_DEVICE void fetch_around(const T* __restrict__ tensor, Next next) const {
+        for_each_sweep<Round>([&](const Chunk* chunks) {
+            constexpr Box box = Shape::box();
+            const bool has = Round * THREADS + threadIdx.x % THREADS < sweeps().total();
+            bool full[box.sweep];
+            hf::Copy<T, CHUNK> copies[box.sweep];
+            HF_UNROLL for (int i = 0; i < box.sweep; ++i) {
+                full[i] = has && chunks[i].wanted && (box.elements % CHUNK == 0 || chunks[i].global + CHUNK <= box.elements);
+                copies[i].start(image + chunks[i].lds, hf::readable<BUFFERED>(tensor) + chunks[i].global, full[i]);
+            }
+            if constexpr (Round + 1 < rounds()) fetch_around<Round + 1>(tensor, next);
+            else next();
+            HF_UNROLL for (int i = 0; i < box.sweep; ++i) {
+                copies[i].arrive();
+                if (box.even ? has && chunks[i].in_box : full[i]) copies[i].finish(image + chunks[i].lds);
+                if (has && chunks[i].wanted && !full[i]) copy_part(image + chunks[i].lds, tensor + chunks[i].global, chunks[i]);
+            }
+        });
+    }
+
     static HF_DEVICE void copy_part(T* to, const T* from, const Chunk& chunk) {
         HF_UNROLL for (int i = 0; i < CHUNK; ++i)
             if (i >= chunk.from && i < chunk.to) to[i] = from[i];
     }
 
     // Shares the chunks among the block's threads. A thread takes several along one axis, so that it divides only once.
-    template <class Visit>
+    // Given a `Round`, each thread visits its one sweep of that round, even if that is past the last.
+    template <int Round = -1, class Visit>
     HF_DEVICE void for_each_sweep(Visit visit) const {
         constexpr Box box = Shape::box();
-        constexpr int swept = box.count[box.sweep_axis], gap = hf::ceil_div(swept, box.sweep);
-        constexpr Spread sweeps = Spread{box.count, box.order}.with(box.sweep_axis, gap);
+        constexpr Spread sweeps = Staged::sweeps();
+        constexpr int swept = box.count[box.sweep_axis], gap = sweeps.count[box.sweep_axis];
         constexpr int unit = box.stride[box.run];
         const int begin = hf::max(0, -origin.at[box.run]) * unit;
         const int end = hf::min(box.extent[box.run], box.length[box.run] - origin.at[box.run]) * unit;
 
-        HF_NO_UNROLL for (unsigned item = threadIdx.x; item < sweeps.total(); item += THREADS) {
+        HF_NO_UNROLL for (unsigned item = Round < 0 ? threadIdx.x : Round * THREADS + threadIdx.x % THREADS;
+                          Round >= 0 || item < sweeps.total(); item += THREADS) {
             const Point first = sweeps.locate(item);
             Chunk chunks[box.sweep];
             HF_UNROLL for (int i = 0; i < box.sweep; ++i) {
@@ -157,6 +200,7 @@ private:
                 chunks[i] = chunk;
             }
             visit(chunks);
+            if constexpr (Round >= 0) return;
         }
     }
 };

@@ -3,7 +3,7 @@
 // A block keeps to one range of channels, and takes every SPLITS-th box of x and dy. Each thread sums one part of one
 // slot's weights over its tiles, in registers. The threads' sums are then added in a fixed order, so the result is
 // deterministic. With several splits it goes to a float array per split, which another launch adds up.
-#include "direct_stencil.h"
+#include "direct_packed.h"
 
 using Sums = hf::Either<SPLITS == 1, T, float>;
 
@@ -35,8 +35,12 @@ HF_DEVICE void add_tile(float (&sums)[HELD], const Boxes& boxes, const Point& st
         const hf::u32 mask = Plain<Rows::targets, Rows::tile>::mask(start.at[H], y);
         read_row<Target, Across>(tile[y], corner + y * row_pitch, start.at[W], mask);
     }
+#if HF_HAS_PACKED_FP32
+    add_packed_products<true>(boxes.x, start, part, tile, [&](int i) -> float& { return sums[i]; });
+#else
     const auto add = [&](float value, int i, float gradient) { sums[i] += value * gradient; };
     for_each_product(boxes.x, start, part, tile, add);
+#endif
 }
 
 HF_KERNEL_FITTING(conv_direct_weights, THREADS, RESIDENT_BLOCKS,
@@ -52,8 +56,7 @@ HF_KERNEL_FITTING(conv_direct_weights, THREADS, RESIDENT_BLOCKS,
     HF_NO_UNROLL for (int turn = 1 - STAGES; turn < turns; ++turn) {
         if (turn + STAGES - 1 < turns) {
             const Boxes next = boxes_at(turn + STAGES - 1);
-            next.x.fetch(x);
-            next.dy.fetch(dy);
+            next.x.fetch(x, [&] { next.dy.fetch(dy, [] {}); });
         }
         hf::commit_copies();
         if (turn < 0) continue;

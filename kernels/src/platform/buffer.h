@@ -61,6 +61,11 @@ template <class Part, class Elem>
 HF_DEVICE Part read_if(bool wanted, BufferPointer<Elem> from, int shared = 0) {
     return read_buffer<Part>(from.tensor, wanted ? from.bytes : outside_buffer, u32(shared) * u32(sizeof(Elem)));
 }
+
+template <int Count, class Elem>
+HF_DEVICE Vec<Elem, Count> load_if(bool wanted, BufferPointer<Elem> from) {
+    return bit_cast<Vec<Elem, Count>>(read_if<Word<sizeof(Elem) * Count>>(wanted, from));
+}
 #else
 template <class Elem> struct BufferPointer;
 #endif

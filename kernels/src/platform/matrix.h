@@ -12,6 +12,7 @@
 // All of a wave's lanes take part. It runs on the matrix cores where they take the type, and else as fp32
 // multiply-adds. On the matrix cores, a 16-bit operand can be line-major only with HF_HAS_TRANSPOSING_READ.
 #include "async_copy.h"
+#include "instruction_order.h"
 
 // HF_KERNEL_FITTING for a kernel that uses the tile operation. Where a wave could have 512 registers, it gets 256.
 // Otherwise AMD's compiler keeps the sums in the upper half, and moves them in and out on every pass of a loop.
@@ -67,14 +68,6 @@ HF_DEVICE void pin(float& sum) {
     asm volatile("" : "+f"(sum) :: "memory");
 #elif HF_AMD && !HF_MATRIX_MFMA
     asm volatile("" : "+v"(sum));
-#endif
-}
-
-// Keeps AMD's compiler from moving any instruction across this point. Left alone, it loads the fragments of all
-// unrolled steps first, and spills, or puts a load just before its use.
-HF_DEVICE void keep_order() {
-#if HF_AMD
-    __builtin_amdgcn_sched_barrier(0);
 #endif
 }
 

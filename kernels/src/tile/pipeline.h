@@ -61,7 +61,7 @@ HF_DEVICE void run_register_pipeline(Sums& product, int count, Start start, Fini
         __syncthreads();  // on RDNA this waits for loads, so they follow it
         if constexpr (early) step(reading, 0);
         start(stage, writing);
-        hf::matrix::keep_order();
+        hf::keep_order();
         HF_UNROLL for (int i = early; i < Steps + early; ++i) step(reading, i);
         product.settle();
         if constexpr (Stages == 1) __syncthreads();

@@ -51,9 +51,9 @@ struct Product {
             HF_UNROLL for (int column = 0; column < Columns; ++column) {
                 SecondFragment second;
                 if (i < Steps) second = read_second(column);
-                keep_order();
+                hf::keep_order();
                 if (i > 0) multiply_column(layer(i - 1), column, read_firsts, read_seconds[column]);
-                keep_order();
+                hf::keep_order();
                 if (i < Steps) read_seconds[column] = second;
             }
             if (i < Steps) {
@@ -62,7 +62,7 @@ struct Product {
         } else {
             HF_UNROLL for (int column = 0; column < Columns; ++column)
                 multiply_column(layer(i), column, firsts, read_second(column));
-            keep_order();
+            hf::keep_order();
         }
     }
 

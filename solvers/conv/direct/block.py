@@ -9,17 +9,24 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import hypot, lcm, prod
 
-from hipfind.kernels.device import Device
+from hipfind.kernels.chips import SIMDS_PER_CU, Feature
+from hipfind.kernels.device import Device, Target
 from hipfind.solvers import roofline
 from hipfind.solvers.conv.direct.box import Box, box_of, memory_order
 from hipfind.solvers.conv.direct.stencil import AXES, C, D, H, N, Tile, W
 from hipfind.solvers.plan import ACCESS_BYTES, ceil_div, round_up
 
 _SECTOR_BYTES = 32
-_BANKS = 32
-_THREADS_PER_CU = 2048
-_BLOCKS_PER_CU = 32
 _CACHED_BYTE_COST = 0.3  # of a byte that a neighbouring block has brought into L2, against one from memory
+_WANTED_WAVES = 4
+_MISSING_WAVE_COST = 0.25
+
+
+def few_waves_cost(target: Target, threads_per_cu: float) -> float:
+    """Without asynchronous copies, only a SIMD's other waves can work while one waits for its box. A guess."""
+    if target.has(Feature.ASYNC_COPY):
+        return 1.0
+    return 1 + _MISSING_WAVE_COST * max(0, _WANTED_WAVES - threads_per_cu / (SIMDS_PER_CU * target.wave_size))
 
 
 @dataclass(frozen=True)
@@ -98,24 +105,27 @@ class Block:
             return size * max(self.target_at + self._margins[1], self.target.size if self.stages else 0)
         overhang = (tile.rows - 1) * self.target.pitches[H] + tile.columns * self.target.pitches[W]
         boxes = self.source_at + self.stages * self.stage_pitch + max(self._margins[1] - self.target.size, overhang)
-        return max(size * boxes, 4 * self.threads * (tile.held + 2))
+        return max(size * boxes, self.threads * tile.sums_bytes)
 
     @cached_property
     def resident(self) -> int:
         """How many such blocks a compute unit holds."""
-        target = self.device.target
+        target, chip = self.device.target, self.device.target.chip
         by_registers = target.registers_per_cu // (self.threads * round_up(self.tile.registers, 8))
-        by_lds = target.lds_bytes_per_cu // (self.lds_bytes + 1024)
-        return max(1, min(by_registers, by_lds, _THREADS_PER_CU // self.threads, _BLOCKS_PER_CU))
+        by_lds = target.lds_bytes_per_cu // (self.lds_bytes + chip.lds_overhead_bytes)
+        by_waves = chip.waves_per_cu * target.wave_size // self.threads
+        return max(1, min(by_registers, by_lds, by_waves, chip.blocks_per_cu))
 
     @cached_property
     def estimate_us(self) -> float:
         tile, stencil, device = self.tile, self.tile.stencil, self.device
         boxes = (self.source, self.target)
         if stencil.for_weights:
-            issued = self.threads * (tile.instructions * tile.walk / tile.parts + 120)
+            issued = self.threads * (tile.instructions_on(device.target) * tile.walk / tile.parts + 120)
         else:
-            issued = self.threads * (tile.instructions + 120) + 6 * self.counts[C] * tile.parts * tile.held
+            issued = (
+                self.threads * (tile.instructions_on(device.target) + 120) + 6 * self.counts[C] * tile.parts * tile.held
+            )
         issued += sum(box.chunks * (8 if box.even else 14) for box in boxes[: 1 + bool(self.stages)])
         blocks = prod(self.grid)
         compute_us = roofline.vector_us(device, issued * round_up(blocks, device.compute_units))
@@ -127,9 +137,15 @@ class Block:
         memory_us = roofline.memory_us(device, needed + _CACHED_BYTE_COST * max(0, copied - needed))
         # Copying and computing overlap only between the blocks of a compute unit.
         together = min(self.resident, ceil_div(blocks, device.compute_units))
-        return roofline.LAUNCH_US + hypot(compute_us, memory_us) * 0.8 + min(compute_us, memory_us) / (2 * together)
+        idle = few_waves_cost(device.target, self.resident * self.threads)
+        overlapped_us, exposed_us = hypot(compute_us, memory_us) * 0.8, min(compute_us, memory_us) / (2 * together)
+        return roofline.LAUNCH_US + overlapped_us * idle + exposed_us
 
-    @property
+    @cached_property
+    def conflicts(self) -> float:
+        return self._conflicts(self.thread_order)
+
+    @cached_property
     def thread_order(self) -> tuple[int, ...]:
         """The axes from fastest to slowest among the threads: the order with the fewest bank conflicts."""
         stencil = self.tile.stencil
@@ -139,19 +155,19 @@ class Block:
             return memory_order(stencil.target)  # so that neighbouring threads store to neighbouring addresses
         return min([(W, H, D, C, N), (H, W, D, C, N), (W, C, H, D, N), (C, W, H, D, N)], key=self._conflicts)
 
-    def _conflicts(self, order: tuple[int, ...]) -> int:
-        """LDS cycles for the first threads to read the corners of their windows."""
+    def _conflicts(self, order: tuple[int, ...]) -> float:
+        """LDS cycles for the first threads to read the corners of their windows, over those with no conflict."""
         tile, stencil = self.tile, self.tile.stencil
-        size = stencil.source.dtype.size
-        lanes = _BANKS * 4 // max(4, prod(tile.source_vector) * size)
+        size, banks = stencil.source.dtype.size, self.device.target.chip.lds_banks
+        lanes = banks * 4 // max(4, prod(tile.source_vector) * size)
         words = []
         for place in itertools.islice(itertools.product(*(range(self.counts[axis]) for axis in order[::-1])), 64):
             start = {axis: index * tile.size[axis] for axis, index in zip(order[::-1], place, strict=True)}
             start[C] = start[C] // stencil.outs * stencil.ins
             offset = sum(stencil.axes[axis].origin(start[axis]) * self.source.pitches[axis] for axis in AXES)
             words.append(offset * size // 4)
-        together = (set(words[first : first + lanes]) for first in range(0, len(words), lanes))
-        return sum(max(Counter(word % _BANKS for word in each).values()) for each in together)
+        together = [set(words[first : first + lanes]) for first in range(0, len(words), lanes)]
+        return sum(max(Counter(word % banks for word in each).values()) for each in together) / len(together)
 
 
 def smallest_block(tile: Tile, device: Device, stages: int) -> Block:

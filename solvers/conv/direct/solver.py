@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Callable
 from functools import lru_cache
 from itertools import islice
 from math import prod
 
 from hipfind.kernels.build import SOURCE_ROOT, BuildParams, BuildValue, Program
+from hipfind.kernels.chips import Feature
 from hipfind.kernels.device import Device
 from hipfind.solvers import roofline
-from hipfind.solvers.conv.direct.block import Block, best_block, smallest_block
+from hipfind.solvers.conv.direct.block import Block, best_block, few_waves_cost, smallest_block
 from hipfind.solvers.conv.direct.box import memory_order
 from hipfind.solvers.conv.direct.stencil import Axis, C, D, H, Stencil, Tile, W, stencil_of
 from hipfind.solvers.conv.epilogue import epilogue_args, epilogue_params
+from hipfind.solvers.conv.gemm_view import is_buffered
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.plan import Plan, Step, Workspace, ceil_div, index_type, tensor_arg
 from hipfind.solvers.solver import Config, Solver, Space, points
@@ -25,7 +28,10 @@ _MOST_STRIDE = 8
 _MOST_WINDOW = 272  # the compilers unroll a window's rows and columns, used or not
 _MOST_PRODUCTS = 3200  # keeps a kernel within the instruction cache, and its compile near a second
 _MOST_REGISTERS = 192
+_PLAIN_REGISTERS = 256  # CDNA's further ones are accumulators, which serve only through moves
 _SUM_THREADS = 256
+_CONFLICT_COST = 0.1  # a guess for AMD, where it mostly breaks ties between shapes of a block
+_HALO = 1.4  # a usual box of the source, over that box without its halo
 
 _NHWC = "--in_layout NHWC --fil_layout NHWC --out_layout NHWC"
 DIRECT_EXAMPLES = (
@@ -82,7 +88,10 @@ class _Direct(Solver[ConvProblem]):
         return None
 
     def estimate_us(self, problem: ConvProblem, device: Device, config: Config) -> float:
-        return self._block(problem, device, config).estimate_us
+        block = self._block(problem, device, config)
+        if device.target.has(Feature.ASYNC_COPY):
+            return block.estimate_us
+        return block.estimate_us * (1 + _CONFLICT_COST * (block.conflicts - 1))
 
     def shortlist(self, problem: ConvProblem, device: Device) -> list[Config]:
         """The best few tiles, each in its best block. Shaping a block is slow, so only promising tiles get one."""
@@ -90,31 +99,39 @@ class _Direct(Solver[ConvProblem]):
         def estimate_us(config: Config) -> float:
             return self.estimate_us(problem, device, config)
 
-        bests = (min(configs, key=estimate_us) for configs in self._promising(problem, device, 8))
-        return sorted(bests, key=estimate_us)[:4]
+        bests = (min(configs, key=estimate_us) for configs in self._promising(problem, device, 8, _tile_cost))
+        ranked = sorted(bests, key=estimate_us)[:4]
+        if device.target.has(Feature.ASYNC_COPY):
+            return ranked
+        # Only a measurement can tell whether many waves or few instructions matter more.
+        leanest = [min(configs, key=estimate_us) for configs in self._promising(problem, device, 1, _tile_work)]
+        return ranked + [config for config in leanest if config not in ranked]
 
     def favourites(self, problem: ConvProblem, device: Device) -> list[Config]:
         def oddness(config: Config) -> int:
             return abs(config["threads"] - 128) + abs(config.get("run_bytes", 128) - 128)
 
-        return [min(configs, key=oddness) for configs in self._promising(problem, device, 2)]
+        return [min(configs, key=oddness) for configs in self._promising(problem, device, 2, _tile_cost)]
 
-    def _promising(self, problem: ConvProblem, device: Device, count: int) -> list[list[Config]]:
-        """The usual configs of so many tiles."""
+    def _promising(
+        self, problem: ConvProblem, device: Device, count: int, cost: Callable[[Tile, Device], float]
+    ) -> list[list[Config]]:
+        """The usual configs of so many of the tiles that cost least."""
         space = self.space(problem, device)
         by_tile: dict[Tile, list[Space]] = {}
         for shape in points({name: space[name] for name in space if name in _TILE_PARAMETERS}):
             by_tile.setdefault(self._tile(problem, shape), []).append({**space, **{it: (shape[it],) for it in shape}})
-        ranked = sorted((tile for tile in by_tile if not tile.fault()), key=lambda tile: _tile_cost(tile, device))
+        sound = (tile for tile in by_tile if not tile.fault())
+        ranked = sorted(sound, key=lambda tile: (_may_spill(tile, device), cost(tile, device)))
 
         def usual(tile: Tile) -> list[Config]:
             configs = [config for part in by_tile[tile] for config in self._configs_in(problem, device, part)]
-            return [each for each in configs if self._is_usual(tile, each)] or configs
+            return [each for each in configs if self._is_usual(tile, device, each)] or configs
 
         return list(islice(filter(None, map(usual, ranked)), count))
 
     @abstractmethod
-    def _is_usual(self, tile: Tile, config: Config) -> bool:
+    def _is_usual(self, tile: Tile, device: Device, config: Config) -> bool:
         """Whether a config is worth a plain find's while."""
 
     @abstractmethod
@@ -153,8 +170,10 @@ class ConvDirect(_Direct):
     def _stages(self, config: Config) -> int:
         return config["staged"]
 
-    def _is_usual(self, tile: Tile, config: Config) -> bool:
-        scattered = not tile.stencil.channels_last and tile.target_vector.columns < max(tile.columns, 4)
+    def _is_usual(self, tile: Tile, device: Device, config: Config) -> bool:
+        # Staging frees the order of the threads, which AMD's LDS needs to serve reads under 16 bytes without conflicts.
+        least = 4 if device.target.has(Feature.ASYNC_COPY) else tile.stencil.chunk
+        scattered = not tile.stencil.channels_last and tile.target_vector.columns < max(tile.columns, least)
         return config["threads"] in (128, 256) and config["staged"] == scattered
 
 
@@ -206,8 +225,9 @@ class ConvDirectWeights(_Direct):
     def _stages(self, config: Config) -> int:
         return config["stages"]
 
-    def _is_usual(self, tile: Tile, config: Config) -> bool:
-        return config["threads"] in (128, 256) and config["quarter_fills"] == 4 and config["stages"] == 2
+    def _is_usual(self, tile: Tile, device: Device, config: Config) -> bool:
+        stages = 2 if device.target.has(Feature.ASYNC_COPY) else 1  # only such copies go on during the products
+        return config["threads"] in (128, 256) and config["quarter_fills"] == 4 and config["stages"] == stages
 
 
 @lru_cache(maxsize=256)
@@ -258,11 +278,27 @@ def _misfit(tile: Tile, device: Device, stages: int) -> str | None:
     return None
 
 
-def _tile_cost(tile: Tile, device: Device) -> float:
+def _may_spill(tile: Tile, device: Device) -> bool:
+    """Packed multiply-adds want their operands in pairs, which can double the registers of a large tile."""
+    return device.target.has(Feature.PACKED_FP32) and 2 * tile.registers > _PLAIN_REGISTERS
+
+
+def _tile_work(tile: Tile, device: Device) -> float:
     """Instructions on the busiest lane, where there may be too few tiles to fill the device."""
     sharers = tile.parts if tile.stencil.for_weights else 1
-    per_thread = tile.instructions * tile.walk / sharers + 200
+    per_thread = tile.instructions_on(device.target) * tile.walk / sharers + 200
     return per_thread * (prod(tile.counts) * sharers + 384 * device.compute_units) * (1 + tile.registers / 1000)
+
+
+def _tile_cost(tile: Tile, device: Device) -> float:
+    """The same, and the cost of the few waves that a large tile leaves room for."""
+    target, stencil = device.target, tile.stencil
+    held_bytes = _HALO * tile.source_bytes
+    if stencil.for_weights:
+        boxes = (held_bytes + prod(tile.size) * stencil.target.dtype.size) / tile.parts
+        held_bytes = max(boxes, tile.sums_bytes)
+    threads = min(target.lds_bytes_per_cu / held_bytes, target.registers_per_cu / tile.registers)
+    return _tile_work(tile, device) * few_waves_cost(target, threads)
 
 
 def _splits(block: Block, quarter_fills: int) -> int:
@@ -275,10 +311,11 @@ def _splits(block: Block, quarter_fills: int) -> int:
 def _params(block: Block, workspace_elements: int = 0) -> dict[str, BuildValue]:
     tile, stencil = block.tile, block.tile.stencil
     # A box may hang over its tensor's end, and the offsets of what hangs over must not wrap either.
-    reaches = (box.tensor.span + box.overhang for box in (block.source, block.target))
+    reach = max(stencil.geometry.w.span, *(box.tensor.span + box.overhang for box in (block.source, block.target)))
     return {
         "T": stencil.source.dtype,
-        "INDEX": index_type(*reaches, stencil.geometry.w.span, workspace_elements),
+        "INDEX": index_type(reach, workspace_elements),
+        "BUFFERED": is_buffered(block.device.target, reach * stencil.source.dtype.size),
         "THREADS": block.threads,
         "RESIDENT_BLOCKS": block.resident,
         "BLOCK": (*block.counts, *block.thread_order),

@@ -7,6 +7,8 @@ from functools import cached_property, lru_cache
 from math import gcd, prod
 from typing import NamedTuple
 
+from hipfind.kernels.chips import Feature
+from hipfind.kernels.device import Target
 from hipfind.kernels.tensor import Tensor
 from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.plan import ACCESS_BYTES, ceil_div
@@ -209,6 +211,25 @@ class Tile:
         if stencil.for_weights:
             return parts * (part + moves + targets * converts)
         return parts * (part + self.held / 4) + 2 * moves + targets * (converts / 2 + (self.parts > 1))
+
+    def instructions_on(self, target: Target) -> float:
+        """The same, where a product that a packed multiply-add cannot pair counts twice (conv/direct_packed.h)."""
+        for_weights = self.stencil.for_weights
+        if not target.has(Feature.PACKED_FP32) or self.channels * (self.ins if for_weights else 1) % 2 == 0:
+            return self.instructions
+        length = self.stencil.axes[W].taps if for_weights else self.columns
+        return self.instructions + self.parts * self.products * (length % 2) / length
+
+    @property
+    def source_bytes(self) -> float:
+        """A thread's share of the source's box, less the halo."""
+        sources = prod(size * axis.stride / axis.up for size, axis in zip(self.size, self.stencil.axes, strict=True))
+        return sources * self.stencil.ins / self.stencil.outs * self.stencil.source.dtype.size
+
+    @property
+    def sums_bytes(self) -> int:
+        """A thread's share of the table in which a weight gradient's sums are added."""
+        return 4 * (self.held + 2)
 
     def fault(self) -> str | None:
         """Why the kernels cannot have such a tile, or None."""

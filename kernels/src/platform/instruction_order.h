@@ -1,0 +1,11 @@
+// Keeps AMD's compiler from moving any instruction across a point. Left alone, it does the LDS reads of all unrolled
+// steps first, and spills, or puts a read just before its use. Elsewhere this does nothing.
+namespace hf {
+
+HF_DEVICE void keep_order() {
+#if HF_AMD
+    __builtin_amdgcn_sched_barrier(0);
+#endif
+}
+
+}  // namespace hf
