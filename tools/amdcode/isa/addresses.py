@@ -35,6 +35,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     r"readfirstlane_b32": lambda a: _ZERO + a[0],
     r"mbcnt_lo_u32_b32": lambda a, b: _lanes_below(a, 0) + b,
     r"mbcnt_hi_u32_b32": lambda a, b: _lanes_below(a, 32) + b,
+    r"bfrev_b32": lambda a: sum((a >> bit & 1) << 31 - bit for bit in range(32)),
     r"not_b32": lambda a: ~a,
     r"add_[ui]\d\d": lambda a, b: a + b,
     r"sub_[ui]\d\d": lambda a, b: a - b,
@@ -44,6 +45,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     r"or_b32": lambda a, b: a | b,
     r"xor_b32": lambda a, b: a ^ b,
     r"lshlrev_b(16|32)": lambda a, b: b << (a & 31),
+    r"lshlrev_b64": lambda a, b: b << (a & 63),
     r"lshrrev_b32": lambda a, b: b >> (a & 31),
     r"lshrrev_b16": lambda a, b: _low(b, 16) >> (a & 15),
     r"ashrrev_i32": lambda a, b: _signed(b) >> (a & 31),
@@ -75,14 +77,13 @@ _RULES: dict[str, Callable[..., Any]] = {
     r"bfe_i32": lambda a, b, c=None: _signed(a >> (b & 31), np.maximum(b >> 16 & 127 if c is None else c & 31, 1)),
     r"bfi_b32": lambda a, b, c: a & b | ~a & c,
     r"cndmask_b32": lambda a, b, c: np.where(c, b, a),
-    r"cmp_eq_[ui]32": lambda a, b: (a == b) * 1,
-    r"cmp_ne_[ui]32": lambda a, b: (a != b) * 1,
-    r"cmp_gt_u32": lambda a, b: (a > b) * 1,
-    r"cmp_lt_u32": lambda a, b: (a < b) * 1,
-    r"cmp_gt_i32": lambda a, b: (_signed(a) > _signed(b)) * 1,
-    r"cmp_lt_i32": lambda a, b: (_signed(a) < _signed(b)) * 1,
+    r"addc_co_u32": lambda a, b, c: a + b + c,
+    r"subb_co_u32": lambda a, b, c: a - b - c,
+    r"subbrev_co_u32": lambda a, b, c: b - a - c,
 }
-"""By mnemonic, less its `v_` or `s_`. A comparison's mask is kept as a 0 or 1 in each lane."""
+"""By mnemonic, less its `v_` or `s_`."""
+_COMPARISONS = {"eq": np.equal, "ne": np.not_equal, "gt": np.greater, "lt": np.less}
+"""A comparison's mask is kept as a 0 or 1 in each lane."""
 
 
 def lds_addresses(whole: Sequence[Instruction]) -> dict[Instruction, Lanes]:
@@ -122,6 +123,9 @@ def _value(operand: str, known: dict[str, Lanes]) -> Lanes | None:
 
 @cache
 def _rule(stem: str) -> Callable[..., Any] | None:
+    if found := re.fullmatch(rf"cmp_({'|'.join(_COMPARISONS)})_([ui])(16|32)", stem):
+        compare, read, bits = _COMPARISONS[found[1]], _signed if found[2] == "i" else _low, int(found[3])
+        return lambda a, b: compare(read(a, bits), read(b, bits)) * 1
     return next((rule for pattern, rule in _RULES.items() if re.fullmatch(pattern, stem)), None)
 
 
@@ -130,7 +134,7 @@ def _result(instruction: Instruction, known: dict[str, Lanes]) -> Lanes | None:
     stem, sources = re.sub(r"_(e32|e64|sdwa)$", "", instruction.name)[2:], instruction.operands[1:]
     if stem in ("addk_i32", "mulk_i32"):
         stem, sources = stem.replace("k", ""), [instruction.operands[0], str(_signed(int(sources[0], 0), 16))]
-    elif re.match(r"mad_[ui]64", stem):
+    elif re.match(r"mad_[ui]64|addc_co|subb(rev)?_co", stem):
         sources = sources[1:]  # the first is the carry that it writes
     values = [value for source in sources if (value := _value(source, known)) is not None]
     if len(values) < len(sources) or instruction.flags.get("dst_sel", "DWORD") != "DWORD":
