@@ -23,6 +23,8 @@ _GROUP_SPEED_UP = 1.65
 _PARTS_RATE = 0.15
 _BARRIER_CYCLES = 20
 _START_CYCLES = 1430
+_SPARE_REGISTERS = 8
+"""AMD's compilers spill a few registers of a tile that is counted to fill the file exactly."""
 _LONE_WAVE_COST = 1.6
 """Where data passes through registers, a SIMD with one wave idles at each barrier and each write to LDS. A guess."""
 _PLAIN_ORDER_COST = 1.02
@@ -186,6 +188,7 @@ class Tiling:
             return f"it needs {lds_bytes} bytes of LDS, and a block may have {self.target.lds_bytes}"
         # HF_MATRIX_KERNEL leaves a thread 256 registers at most.
         limit = min(self.target.registers_per_thread, self.target.registers_per_cu // self.threads, 256)
+        limit -= 0 if self.target.has(Feature.ASYNC_COPY) else _SPARE_REGISTERS
         if self.registers + load_registers > limit:
             return f"it needs about {self.registers + load_registers} registers, and a thread may have {limit}"
         return None
