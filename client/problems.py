@@ -68,6 +68,11 @@ def norm(operation: str, direction: str, data: dict[str, Tensor], scale: Tensor 
     return {"operation": operation, "direction": direction, **tensors, **scale_type, **fields}
 
 
+def is_expanded(tensor: Tensor) -> bool:
+    """Inductor also gives the stride 0 to axes of length 1, which repeat nothing."""
+    return any(stride == 0 and length > 1 for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def running_fields(running_mean: Tensor | None) -> Json:
     """The fields of a batchnorm that has those running statistics."""
     is_narrow = running_mean is not None and running_mean.element_size() < 4
@@ -156,7 +161,7 @@ def _tensor(tensor: Tensor, rank: int | None = None) -> Json:
     """`rank` adds the batch axis that a pooling's input may lack."""
     if not tensor.numel():
         raise NoProblemError("a tensor is empty")
-    if 0 in tensor.stride():  # the gradient of a sum or a mean, which PyTorch makes dense before it calls a library
+    if is_expanded(tensor):  # the gradient of a sum or a mean, which PyTorch makes dense before it calls a library
         tensor = blank(tensor.shape, tensor.dtype)
     missing = [1] * ((rank or tensor.dim()) - tensor.dim())
     return {"lengths": [*missing, *tensor.shape], "strides": [*missing, *tensor.stride()], "dtype": type_name(tensor)}

@@ -18,6 +18,7 @@ from hipfind.client.saved import FetchCode
 from hipfind.kernels import invoker as plain
 from hipfind.kernels.backends.base import Runtime
 from hipfind.kernels.constant_weights import PREPARED, split
+from hipfind.kernels.launch import NativeInvoker
 
 Allocate = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
 Scalars = Mapping[str, float] | None
@@ -48,11 +49,14 @@ class TorchLauncher:
     """Threads can share it."""
 
     def __init__(self, plan: plain.Invoker, fetch_code: FetchCode, runtime: Runtime, device: torch.device) -> None:
-        self._run = load(plan, fetch_code, runtime).run
+        self.plan, self._load = plan, partial(load, plan, fetch_code, runtime)
+        self.is_repeatable = True
+        """Whether its launches depend on nothing but the addresses and scalars."""
+        self._run = self._load().run
         self._pick = itemgetter(*plan.tensors)
         self._alignments = [slot.alignment_bytes for slot in plan.tensors.values()]
         self._low_bits = max(self._alignments) - 1
-        self._workspace_bytes = plan.workspace_bytes and plan.workspace_bytes + plain.WORKSPACE_ALIGNMENT
+        self.workspace_bytes = plan.workspace_bytes and plan.workspace_bytes + plain.WORKSPACE_ALIGNMENT
         self._allocate = allocator(device)
         self._stream = partial(torch._C._cuda_getCurrentRawStream, device.index) if device.type == "cuda" else int
         self._lock = threading.Lock()
@@ -61,13 +65,16 @@ class TorchLauncher:
         """False, with nothing launched, if a tensor is misaligned or there is no memory for the workspace."""
         return self.launch(list(map(_address_of, self._pick(tensors))), scalars)
 
+    def native(self, addresses: list[int]) -> NativeInvoker:
+        return self._load().native(addresses)
+
     def launch(self, addresses: list[int], scalars: Scalars) -> bool:
         if reduce(or_, addresses) & self._low_bits and any(map(mod, addresses, self._alignments)):
             return False
         workspace = 0
-        if self._workspace_bytes:
+        if self.workspace_bytes:
             try:
-                block = self._allocate((self._workspace_bytes,), (1,), torch.uint8)
+                block = self._allocate((self.workspace_bytes,), (1,), torch.uint8)
             except torch.OutOfMemoryError:
                 return False
             workspace = _address_of(block)
@@ -84,6 +91,7 @@ class ConstantWeightsLauncher(TorchLauncher):
         super().__init__(plan, fetch_code, runtime, device)
         self._runtime, self._device = runtime, device
         self._parts = [(part, TorchLauncher(part, fetch_code, runtime, device)) for part in split(plan) or ()]
+        self.is_repeatable = not self._parts
         self._prepared = WeakIdKeyDictionary()
 
     def __call__(self, tensors: Mapping[str, Tensor], scalars: Scalars) -> bool:

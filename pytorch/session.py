@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from hipfind.torch.replay import library
 from hipfind.torch.router import Router
 from hipfind.torch.settings import TorchSettings
 
@@ -38,6 +39,11 @@ class Session:
         if device_type == "cpu":
             return bool(self.settings.cpu) or not torch.cuda.device_count()
         return device_type == "cuda"
+
+    @property
+    def dispatch_keys(self) -> list[str]:
+        """ROCm's GPUs have CUDA's."""
+        return [key for key in ("CPU", "CUDA") if self.serves(key.lower())]
 
     def router(self, device: torch.device) -> Router:
         with self._lock:
@@ -87,6 +93,8 @@ def end() -> None:
     global _current
     ended, _current = _current, None
     SITES.clear()
+    if library.loaded:
+        library.loaded.forget_scripts()
     if ended:
         ended.close()
 

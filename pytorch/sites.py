@@ -14,6 +14,7 @@ from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.problem import Problem
 from hipfind.torch import session
 from hipfind.torch.launching import Scalars, allocator
+from hipfind.torch.replay.recording import this_thread
 from hipfind.torch.route import Route
 from hipfind.torch.session import SITES
 from hipfind.torch.sources import RouteTerms
@@ -68,20 +69,32 @@ class _Site:
         self._copied = [(name, route.problem.operands[name].tensor) for name in copied]
 
     def __call__(self, tensors: dict[str, Any], scalars: Scalars) -> bool:
-        if (launcher := self._route.take()) is None:
+        launcher, recording = self._route.take(), this_thread.recording
+        if recording:
+            recording.count(self._route.row)
+            recording.is_typical &= self._route.attend is None
+        if launcher is None:
             return False
         for name, wanted in self._copied:
-            copy = self._allocate(wanted.lengths, wanted.strides, tensors[name].dtype)
-            tensors[name] = copy.copy_(tensors[name].reshape(wanted.lengths))
+            given, tensors[name] = tensors[name], self._allocate(wanted.lengths, wanted.strides, tensors[name].dtype)
+            tensors[name].copy_(given.reshape(wanted.lengths))
+            if recording:
+                recording.add_tensor(tensors[name], given)
         for name, lengths, strides, dtype in self._outputs:
             tensors[name] = self._allocate(lengths, strides, dtype)
+            if recording:
+                recording.add_tensor(tensors[name])
         try:
             if launcher(tensors, scalars):
+                if recording:
+                    recording.add_run(launcher, tensors, scalars)
                 return True
             self._route.row.refused_calls += 1
         except DeviceError as error:
             session.current().warn(f"cannot launch {self._route.problem.network_config}: {error}")
             self._route.leave(f"its kernel could not be launched: {error}")
+        if recording:
+            recording.is_typical = False
         return False
 
 
@@ -105,6 +118,8 @@ def _new_site(describe: Describe, options: tuple[Any, ...], tensors: dict[str, A
 
     def leave(*_: object) -> bool:
         row.calls += 1
+        if recording := this_thread.recording:
+            recording.count(row)
         return False
 
     return leave

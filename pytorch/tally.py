@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 PYTORCH = "pytorch"
@@ -27,6 +28,8 @@ class ReportRow:
     baseline_us: float | None = None
     refused_calls: int = 0
     """Calls that PyTorch took over from the solver."""
+    replayed_calls: ctypes.c_int64 = field(default_factory=ctypes.c_int64, repr=False, compare=False)
+    """The replayer counts here. A report adds them to `calls`."""
 
     def leave(self, reason: str) -> None:
         self.ran, self.reason = PYTORCH, reason
@@ -38,6 +41,8 @@ class ReportRow:
 
 
 ROWS: dict[str, ReportRow] = {}
+NOTES: list[str] = []
+"""What concerns all rows."""
 
 
 def row_for(network_config: str, is_problem: bool = True) -> ReportRow:
@@ -70,7 +75,7 @@ class Report:
         lines = ["  ".join([*map(str.rjust, line[:-1], widths), line[-1]]) for line in cells]
         if left_out := len(self.rows) + 1 - len(cells):
             lines.append(f"and {left_out} more")
-        return "\n".join([self._summary(), *lines])
+        return "\n".join([self._summary(), *lines, *NOTES])
 
     def _summary(self) -> str:
         ours = sum(row.ran != PYTORCH for row in self.rows)
@@ -88,8 +93,9 @@ class Report:
 
 
 def _snapshot(row: ReportRow) -> ReportRow:
+    row = replace(row, calls=row.calls + row.replayed_calls.value, replayed_calls=ctypes.c_int64())
     if not row.refused_calls:
-        return replace(row)
+        return row
     if row.refused_calls >= row.calls:
         return replace(row, ran=PYTORCH, reason=_REFUSED)
     return replace(row, reason=f"{row.reason}; PyTorch ran {row.refused_calls} calls in which {_REFUSED}")

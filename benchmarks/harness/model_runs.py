@@ -17,7 +17,6 @@ from torch import Tensor, nn
 
 import hipfind.torch
 from harness import zoo
-from hipfind.torch.tally import ROWS
 
 Work = Callable[[], list[Tensor]]
 Results = dict[str, Any]
@@ -134,12 +133,16 @@ def _scripted(module: nn.Module, x: Tensor) -> Any:
     return torch.jit.optimize_for_inference(torch.jit.trace(module, x, check_trace=False))
 
 
+def _rows() -> dict[str, hipfind.torch.ReportRow]:
+    return {row.network_config: row for row in hipfind.torch.report().rows}
+
+
 def warm_up(work: Work) -> None:
     """Runs until every problem has come back often enough to be measured."""
-    before = {name: row.calls for name, row in ROWS.items()}
+    before = {name: row.calls for name, row in _rows().items()}
     for _ in range(_MOST_WARM_UPS):
         work()
-        met = [row for name, row in ROWS.items() if row.calls > before.get(name, 0)]
+        met = [row for name, row in _rows().items() if row.calls > before.get(name, 0)]
         if not any("not measured" in row.reason or "no dynamic" in row.reason for row in met):
             return
 
@@ -180,10 +183,10 @@ def _captured(work: Work) -> Work:
 
 def _ran(work: Work) -> dict[str, int]:
     """One pass's calls, by what ran them."""
-    before = {name: row.calls for name, row in ROWS.items()}
+    before = {name: row.calls for name, row in _rows().items()}
     work()
     calls: Counter[str] = Counter()
-    for name, row in ROWS.items():
+    for name, row in _rows().items():
         calls[row.ran] += row.calls - before.get(name, 0)
     return dict(+calls)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
@@ -16,6 +17,17 @@ if TYPE_CHECKING:
 
 Launcher = Callable[[int], None]
 """Queues one launch on a stream, given as its handle. 0 is the default stream."""
+_POINTER = ctypes.c_void_p
+_START = ctypes.CFUNCTYPE(ctypes.c_int, _POINTER, *[ctypes.c_uint] * 7, *[_POINTER] * 3)
+_AIM = ctypes.CFUNCTYPE(ctypes.c_int, _POINTER, _POINTER)
+
+
+def _status_of(function: Callable[[int], None], argument: int | None) -> int:
+    try:
+        function(argument or 0)
+    except DeviceError:
+        return 1
+    return 0
 
 
 class Runtime(ABC):
@@ -71,6 +83,14 @@ class Runtime(ABC):
     def map_cell(self, tensor_map: TensorMap) -> tuple[Any, Callable[[int], None]]:
         """The ctypes memory from which a launch reads a tensor map, and a function that points it at an address."""
         raise DeviceError(f"{self.target.arch} has no tensor maps")
+
+    def native_start(self, module: Any, launch: Launch, launcher: Launcher) -> tuple[Any, int]:
+        """For callers in C: a ctypes function with hipModuleLaunchKernel's parameters, and its first argument."""
+        return _START(lambda *args: _status_of(launcher, args[-3])), 0
+
+    def native_aim(self, point_at: Callable[[int], None]) -> Any:
+        """For callers in C: a ctypes function of a tensor map's cell and an address, which gives 0 on success."""
+        return _AIM(lambda _, address: _status_of(point_at, address))
 
     @abstractmethod
     def synchronize(self) -> None: ...

@@ -39,10 +39,10 @@ os.register_at_fork(
 _MACHINE_FAILURE = re.compile(r"Killed|Terminated|No space left|out of memory|memory exhausted|Cannot allocate")
 
 
-def _compiler() -> list[str]:
+def compiler_command() -> list[str]:
     command = shlex.split(os.environ.get("CXX", "")) or [next(filter(shutil.which, ("g++", "clang++")), "c++")]
     if not shutil.which(command[0]):
-        raise CompilerStoppedError("the cpu device needs a C++ compiler: install g++ or clang++, or name one in CXX")
+        raise CompilerStoppedError("there is no C++ compiler: install g++ or clang++, or name one in CXX")
     return command
 
 
@@ -53,7 +53,7 @@ def _flags() -> list[str]:
 @cache
 def compiler_version() -> str:
     try:
-        printed = subprocess.run([*_compiler(), "--version"], capture_output=True, text=True, check=False).stdout
+        printed = subprocess.run([*compiler_command(), "--version"], capture_output=True, text=True, check=False).stdout
     except CompileError:
         return "none"  # running a saved invoker needs no compiler
     return printed.partition("\n")[0] + f" for {platform.machine()}"
@@ -62,12 +62,22 @@ def compiler_version() -> str:
 def compile_source(source: str, target: Target) -> bytes:
     with tempfile.TemporaryDirectory(prefix="hipfind-") as folder:
         library = Path(folder) / "kernel.so"
-        command = [*_compiler(), *_flags(), "-x", "c++", "-", "-o", str(library), "-lm", "-lc", "-lgcc"]
+        command = [*compiler_command(), *_flags(), "-x", "c++", "-", "-o", str(library), "-lm", "-lc", "-lgcc"]
         done = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace", check=False)
         if done.returncode:
             is_stopped = -done.returncode in STOPPING_SIGNALS or _MACHINE_FAILURE.search(done.stderr)
             raise CompilerStoppedError(done.stderr or "it was killed") if is_stopped else CompileError(done.stderr)
         return library.read_bytes()
+
+
+def load_library(code: bytes) -> ctypes.CDLL:
+    with tempfile.NamedTemporaryFile(prefix="hipfind-", suffix=".so") as file:
+        file.write(code)
+        file.flush()
+        try:
+            return ctypes.CDLL(file.name)
+        except OSError as error:
+            raise DeviceError(f"cannot load the code object: {error}") from error
 
 
 def device_count() -> int:
@@ -128,13 +138,7 @@ class CpuRuntime(Runtime):
         ctypes.memset(address, byte, size_bytes)
 
     def load(self, code: bytes) -> object:
-        with tempfile.NamedTemporaryFile(prefix="hipfind-", suffix=".so") as file:
-            file.write(code)
-            file.flush()
-            try:
-                return ctypes.CDLL(file.name)
-            except OSError as error:
-                raise DeviceError(f"cannot load the code object: {error}") from error
+        return load_library(code)
 
     def unload(self, module: Any) -> None:
         _ctypes.dlclose(module._handle)

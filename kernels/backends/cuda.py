@@ -8,7 +8,7 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hipfind.kernels.backends.cuda_maps import EncodedMap
+from hipfind.kernels.backends.cuda_maps import EncodedMap, driver_library
 from hipfind.kernels.backends.gpu import GpuRuntime, Module, compiler_or_none
 from hipfind.kernels.device import KIB, Device, Target, nvidia_target
 from hipfind.kernels.errors import CompileError, DeviceError, OutOfMemoryError
@@ -175,8 +175,7 @@ class CudaRuntime(GpuRuntime):
     def launcher(self, module: Module, launch: Launch, params_address: int) -> Launcher:
         if fault := self.target.launch_fault(launch.grid, launch.block, launch.lds_bytes):
             raise DeviceError(fault)
-        reply = self._in_context(self._cu.cuModuleGetFunction, module.handle, launch.kernel.encode())
-        function = _checked(reply, f"finding the kernel {launch.kernel}")
+        function = self._function(module, launch)
         self._allow_lds(function, launch.lds_bytes)
         current_context, context = self._cu.cuCtxGetCurrent, int(self._context)
         launch_on = partial(self._cu.cuLaunchKernel, function, *launch.grid, *launch.block, launch.lds_bytes)
@@ -190,6 +189,16 @@ class CudaRuntime(GpuRuntime):
                 _checked(reply, f"launching {launch.kernel}")
 
         return run
+
+    def _function(self, module: Module, launch: Launch) -> Any:
+        reply = self._in_context(self._cu.cuModuleGetFunction, module.handle, launch.kernel.encode())
+        return _checked(reply, f"finding the kernel {launch.kernel}")
+
+    def native_start(self, module: Module, launch: Launch, launcher: Launcher) -> tuple[Any, int]:
+        return driver_library().cuLaunchKernel, int(self._function(module, launch))
+
+    def native_aim(self, point_at: Callable[[int], None]) -> Any:
+        return driver_library().cuTensorMapReplaceAddress
 
     def map_cell(self, tensor_map: TensorMap) -> tuple[Any, Callable[[int], None]]:
         encoded = EncodedMap(tensor_map, self._in_context)

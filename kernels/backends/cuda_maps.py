@@ -16,7 +16,7 @@ _UINT16, _NO_INTERLEAVE, _SWIZZLE_128B, _L2_PROMOTION_128B, _FILL_WITH_ZEROS = 1
 
 
 @cache
-def _driver() -> ctypes.PyDLL:
+def driver_library() -> ctypes.PyDLL:
     """These calls take well under a microsecond, so they keep Python's lock."""
     driver = ctypes.PyDLL("libcuda.so.1")
     driver.cuTensorMapReplaceAddress.argtypes = (ctypes.c_void_p, ctypes.c_void_p)
@@ -30,7 +30,7 @@ class EncodedMap:
         self.cell = (ctypes.c_char * _MAP_BYTES).from_buffer(memory, -ctypes.addressof(memory) % _MAP_ALIGNMENT)
         self._map, self._in_context = tensor_map, in_context
         self._address: int | None = None
-        self._replace = _driver().cuTensorMapReplaceAddress
+        self._replace = driver_library().cuTensorMapReplaceAddress
 
     def point_at(self, address: int) -> None:
         # Replacing fails in a thread that has no context, and encoding then gives it one.
@@ -44,7 +44,7 @@ class EncodedMap:
         wide, narrow = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
         spans = (count * step for count, step in zip(given.box, given.steps, strict=True))
         status = self._in_context(
-            _driver().cuTensorMapEncodeTiled,
+            driver_library().cuTensorMapEncodeTiled,
             *(self.cell, _UINT16, rank, ctypes.c_void_p(address)),
             *(wide(*given.lengths), wide(*given.strides[1:]), narrow(*spans), narrow(*given.steps)),
             *(_NO_INTERLEAVE, _SWIZZLE_128B, _L2_PROMOTION_128B, _FILL_WITH_ZEROS),

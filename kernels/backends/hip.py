@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import logging
 from contextlib import suppress
 from dataclasses import replace
@@ -179,8 +180,7 @@ class HipRuntime(GpuRuntime):
     def launcher(self, module: Module, launch: Launch, params_address: int) -> Launcher:
         if fault := self.target.launch_fault(launch.grid, launch.block, launch.lds_bytes):
             raise DeviceError(fault)
-        reply = self._on_device(self._hip.hipModuleGetFunction, module.handle, launch.kernel.encode())
-        function = _checked(reply, f"finding the kernel {launch.kernel}")
+        function = self._function(module, launch)
         launch_on = partial(self._hip.hipModuleLaunchKernel, function, *launch.grid, *launch.block, launch.lds_bytes)
         current_device, ours = self._hip.hipGetDevice, (self._hip.hipError_t.hipSuccess, self._index)
 
@@ -193,6 +193,13 @@ class HipRuntime(GpuRuntime):
                 _checked(reply, f"launching {launch.kernel}")
 
         return run
+
+    def _function(self, module: Module, launch: Launch) -> Any:
+        reply = self._on_device(self._hip.hipModuleGetFunction, module.handle, launch.kernel.encode())
+        return _checked(reply, f"finding the kernel {launch.kernel}")
+
+    def native_start(self, module: Module, launch: Launch, launcher: Launcher) -> tuple[Any, int]:
+        return ctypes.CDLL(str(rocm.loaded_copies()[0])).hipModuleLaunchKernel, int(self._function(module, launch))
 
     def synchronize(self) -> None:
         self._call("hipDeviceSynchronize")

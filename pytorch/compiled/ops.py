@@ -17,6 +17,7 @@ from hipfind.solvers.common.baseline import activate, activation_gradient
 from hipfind.torch.eager.conv import describe_convolution_backward, hashable
 from hipfind.torch.eager.norms import describe_norm_backward, saved_statistics
 from hipfind.torch.launching import Scalars
+from hipfind.torch.replay.kernels import Override, Overrides
 from hipfind.torch.sites import Describe, Described, run
 
 aten = torch.ops.aten
@@ -35,6 +36,7 @@ class SiteCall(NamedTuple):
 
 
 CALLS: dict[Any, Callable[..., SiteCall]] = {}
+_OVERRIDES: dict[str, Override] = {}
 
 
 def _define(
@@ -47,15 +49,17 @@ def _define(
     def packed(results: Sequence[Tensor]) -> Any:
         return tuple(results) if len(results) > 1 else results[0]
 
-    def kernel(*args: Any) -> Any:
+    def ours(_: object, *args: Any) -> Any:
         given = call(*args)
-        if run(*given):
-            return packed([given.tensors[name] for name in outputs])
+        return packed([given.tensors[name] for name in outputs]) if run(*given) else None
+
+    def fallback(*args: Any) -> Any:
         pairs = zip(empty(*args), pytorch(*args), strict=True)
         return packed([it if _has_form(it, wanted) else wanted.copy_(it) for wanted, it in pairs])
 
     name = _library.define(schema, tags=(torch.Tag.needs_exact_strides,))
-    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    _library.impl(name, fallback, "CompositeExplicitAutograd")
+    _OVERRIDES[name] = ours
     torch.library.register_fake(f"hipfind::{name}", lambda *args: packed(empty(*args)), lib=_library)
     CALLS[operation := getattr(torch.ops.hipfind, name).default] = call
     return operation
@@ -204,3 +208,4 @@ norm_backward = _define(
     _norm_backward_empty,
     _norm_backward_pytorch,
 )
+_overrides = Overrides("hipfind", _OVERRIDES, ("CPU", "CUDA"))

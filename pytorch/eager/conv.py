@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hipfind.client import problems
 from hipfind.client.problems import NoProblemError, allows_tf32, blank
+from hipfind.torch.replay.recording import this_thread
 from hipfind.torch.sites import Described, run
 
 
@@ -31,13 +32,16 @@ def convolution_backward(
         tensors = {"dy": dy, "x": x, "w": w}
         if wanted[index] and run(describe_convolution_backward, (*terms, name, None), None, tensors):
             gradients[index] = tensors[name]
-    left = [wanted[0] and gradients[0] is None, wanted[1] and gradients[1] is None, False]
-    if left[:2] == wanted[:2]:
+    left = [is_wanted and gradient is None for is_wanted, gradient in zip(wanted, gradients, strict=True)]
+    if left == wanted:
         return None
     if any(left):
-        gradients[left.index(True)] = pytorch(dy, x, w, bias_sizes, *options, left)[left.index(True)]
-    if wanted[2]:
-        gradients[2] = dy.sum([0, *range(2, dy.dim())])
+        theirs = {
+            index: each for index, each in enumerate(pytorch(dy, x, w, bias_sizes, *options, left)) if left[index]
+        }
+        gradients = [theirs.get(index, each) for index, each in enumerate(gradients)]
+        if recording := this_thread.recording:
+            recording.add_from_pytorch(list(theirs.values()))
     return tuple(gradients)
 
 
@@ -65,7 +69,7 @@ def describe_convolution_backward(
     """`name` is dx or dw. Its layout is PyTorch's choice unless `channels_last` says."""
     if channels_last is None:
         channels_last = _gives_channels_last(x, w, None, options)
-    if 0 in dy.stride():
+    if problems.is_expanded(dy):
         dy = blank(dy.shape, dy.dtype, channels_last)
     if name == "dx":
         dx = blank(x.shape, x.dtype, channels_last)

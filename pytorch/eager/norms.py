@@ -12,6 +12,7 @@ from torch import Tensor
 from hipfind.client import problems
 from hipfind.client.problems import NoProblemError, blank, suggests_channels_last
 from hipfind.torch.launching import allocator, is_capturing
+from hipfind.torch.replay.recording import cast
 from hipfind.torch.sites import Described, run
 
 Results = tuple[Tensor | None, ...] | None
@@ -41,7 +42,7 @@ def batch_norm(
         return None
     dtype = torch.promote_types(x.dtype, torch.float32) if x.is_cuda else like.dtype
     if training:
-        results = tensors["y"], tensors["saved_mean"].to(dtype), tensors["saved_inv_variance"].to(dtype)
+        results = tensors["y"], cast(tensors["saved_mean"], dtype), cast(tensors["saved_inv_variance"], dtype)
     else:
         allocate = allocator(x.device)
         results = tensors["y"], allocate((0,), (1,), dtype), allocate((0,), (1,), dtype)
@@ -103,7 +104,7 @@ def group_norm(_: object, x: Tensor, scale: Tensor | None, bias: Tensor | None, 
     tensors = {"x": x, "scale": _or_filled(scale, 1, x, like), "bias": _or_filled(bias, 0, x, like)}
     if not run(describe_group_norm, (groups,), {"epsilon": epsilon}, tensors):
         return None
-    return tensors["y"], tensors["saved_mean"].to(like.dtype), tensors["saved_inv_variance"].to(like.dtype)
+    return tensors["y"], cast(tensors["saved_mean"], like.dtype), cast(tensors["saved_inv_variance"], like.dtype)
 
 
 def describe_group_norm(groups: int, *, x: Tensor, scale: Tensor, bias: Tensor) -> Described:
@@ -129,8 +130,8 @@ def _backward(
         "x": x,
         "dy": dy,
         "scale": _or_filled(scale, 1, x, x if x.is_cuda and groups else mean),
-        "saved_mean": mean.to(dtype),
-        "saved_inv_variance": inverse.to(dtype),
+        "saved_mean": cast(mean, dtype),
+        "saved_inv_variance": cast(inverse, dtype),
     }
     if not run(describe_norm_backward, (groups, "none", None), None, tensors):
         return None

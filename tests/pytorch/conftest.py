@@ -16,8 +16,11 @@ def fresh_process(tmp_path, monkeypatch):
     import torch
 
     import hipfind.torch
-    from hipfind.torch.tally import ROWS
+    from hipfind.torch.replay import library
+    from hipfind.torch.tally import NOTES, ROWS
 
+    library.request(wait=True)
+    assert library.loaded, NOTES
     monkeypatch.setenv("HIPFIND_DB", str(tmp_path / "perf.db"))
     device = os.environ.get("TEST_TORCH_DEVICE", "cpu")
     monkeypatch.setenv("HIPFIND_DEVICE", "cpu" if device == "cpu" else "auto")

@@ -70,6 +70,14 @@ def test_the_graph_works_channels_last_and_its_caller_cannot_tell():
 
 
 @torch.no_grad()
+def test_at_batch_1_the_problems_that_run_are_those_that_were_found():
+    model = nn.Sequential(nn.Conv2d(4, 8, 3), nn.Upsample(scale_factor=2.0), nn.Conv2d(8, 8, 3)).bfloat16()
+    x = image(1, 4, 5, 6).bfloat16()
+    assert_same(compiled(model)(x), model(x), 3e-2)
+    assert [row.calls for row in hipfind.torch.report().rows] == [1, 1]
+
+
+@torch.no_grad()
 def test_one_graph_serves_every_length():
     model = nn.Sequential(nn.Conv1d(4, 8, 3), nn.LeakyReLU(0.3), nn.ConvTranspose1d(8, 4, 4, 2)).bfloat16()
     fast = compiled(model, dynamic=True)
