@@ -39,7 +39,7 @@ class Measurement:
     trials: list[Trial] = field(default_factory=list)
     """Those stored so far. It only grows."""
     baseline: Baseline | None = None
-    """Set if one was measured in this process, even one whose failure is not worth storing."""
+    """Set if this find measured one, even one whose failure is not worth storing."""
     askers: int = 1
     queued_at: float = field(default_factory=time.monotonic)
     _claimed: threading.Lock = field(default_factory=threading.Lock)

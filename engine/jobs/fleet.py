@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 from hipfind.engine.errors import StatusError, UnavailableError
 from hipfind.engine.jobs.node import Node, queue_name
-from hipfind.engine.jobs.work import OPTIONS
+from hipfind.engine.jobs.work import BASELINE, OPTIONS
 from hipfind.engine.queue import FindQueue, Measurement, Priority
 from hipfind.kernels.device import Device
 from hipfind.perfdb.results.rows import device_key
@@ -72,7 +72,8 @@ class WorkerFleet:
         attached = {device.id for device in self.devices()}
         for measurement in finds:
             match replies.get(self._tickets[measurement][2], "none yet"):
-                case {"trials": int(trials)}:
+                case {"trials": int(trials), **rest}:
+                    measurement.baseline = BASELINE.validate_python(rest.get("baseline"))
                     self.queue.end(measurement, trials)
                 case {"error": {"status": int(status), "detail": str(detail)}}:
                     self.queue.end(measurement, StatusError(status, detail))

@@ -48,17 +48,20 @@ class Progress:
             return bool(connection.scalar(sa.select(_active(turn.job_id).exists() & sa.exists().where(_is(turn)))))
 
     def start(self, turn: Turn) -> tuple[JobTerms, Task] | None:
-        """None if the turn is over or its job has ended. Under a budget, a search's task comes with its limit."""
+        """None if the turn is over or its job has ended. Under a budget, a search's task comes with its limit.
+
+        The task has a `began_at` only if an earlier turn of it was cut short.
+        """
         with self._database.write() as connection:
             row = connection.execute(_active(turn.job_id)).mappings().first()
             if row is None:
                 return None
             job = JobTerms(**row)
             connection.execute(jobs.update().where(jobs.c.id == job.id).values(state="running"))
-            connection.execute(tasks.update().where(_is(turn), tasks.c.began_at.is_(None)).values(began_at=time.time()))
             if turn.state == "found" and (budget_s := _budget_s(connection, job)):
                 _allot(connection, turn, budget_s)
             row = connection.execute(tasks.select().where(_is(turn))).mappings().first()
+            connection.execute(tasks.update().where(_is(turn)).values(began_at=time.time()))
             return (job, Task(**row)) if row else None
 
     def note(self, turn: Turn, **values: Any) -> None:

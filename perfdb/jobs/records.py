@@ -39,6 +39,7 @@ class Job(JobTerms):
     progress: float
     """From 0 to 1. It also counts the problems that have been found but not yet searched."""
     trials: int
+    """Those that it added to the perf db. A config that is timed again counts once."""
     spent_s: float
     """Time spent measuring, summed over the workers."""
     before_us: float | None
@@ -95,6 +96,6 @@ class Task(_Record):
     limit_s: float | None = Field(None, exclude=True)
 
 
-class Report(JobDetails):
+class JobReport(JobDetails):
     problems: list[Task]
     """Those that take the most time first."""

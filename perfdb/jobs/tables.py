@@ -42,7 +42,7 @@ tasks = Table(
     Column("solver", Text),
     Column("after_us", Double),
     Column("error", Text),
-    Column("began_at", Double),  # the trials that were measured since then are the task's
+    Column("began_at", Double),  # set during a turn, and after one whose worker stopped before it counted its trials
     Column("baseline_us", Double),
     Index("ix_job_tasks_order", "job_id", "state", "hope_us"),
 )

@@ -31,7 +31,7 @@ def test_a_job_finishes_after_its_service_is_killed(tmp_path):
     with served(db, command=PACED) as http:
         report = report_at_end(http, job_id)
     assert (report["state"], report["done"]) == ("done", 5)
-    assert_each_trial_stored_once(db, 5, earlier)
+    assert_each_trial_stored_once(db, report, earlier)
 
 
 def test_two_workers_on_postgresql_share_a_job_and_one_is_killed_for_good(postgres_url, tmp_path):
@@ -55,7 +55,7 @@ def test_two_workers_on_postgresql_share_a_job_and_one_is_killed_for_good(postgr
         report = report_at_end(http, job_id)
         wait_for_workers(http, 1)
     assert (report["state"], report["done"]) == ("done", 8)
-    assert_each_trial_stored_once(db, 8, earlier)
+    assert_each_trial_stored_once(db, report, earlier)
 
 
 def test_a_service_without_a_device_routes_finds_and_jobs_to_the_workers_that_have_one(tmp_path):
@@ -97,6 +97,6 @@ def test_ctrl_c_keeps_what_tune_measured_and_the_same_command_carries_on(tmp_pat
     printed = subprocess.check_output(command, text=True)
     assert "5 of 5 problems done" in printed and "whole workload:" in printed
     assert ["2", "2"] in [row.split()[:2] for row in printed.splitlines()]  # the first problem's line and calls
-    assert_each_trial_stored_once(db, 5, earlier)
     (job,) = json.loads(subprocess.check_output([*PACED, "jobs", "list", "--db", db, "--json"]))["jobs"]
     assert job["id"] in said and job["state"] == "done"
+    assert_each_trial_stored_once(db, job, earlier)

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from support.jobs import job_when, report_at_end, submit
+from hipfind.solvers.parse import parse_problem
+from support.jobs import job_when, report_at_end, stored_trials, submit
 from support.paced import CONFIGS, PACED, line
 from support.services import served, service
 
@@ -49,13 +50,22 @@ def test_cancel_stops_the_work_and_resume_finishes_it(http):
     report_at_end(http, submit(http, [19]))  # the device has moved on
     stopped = http.get(f"/v1/jobs/{job_id}").json()
     assert (stopped["state"], stopped["done"] < 6) == ("cancelled", True)
+    widths = {parse_problem(line(width)).network_config for width in range(20, 26)}
+    assert stopped["trials"] == sum(name in widths for name, _ in stored_trials(http.db).values())
     assert job_id in [job["id"] for job in http.get("/v1/jobs", params={"state": "cancelled"}).json()["jobs"]]
 
     assert http.post(f"/v1/jobs/{job_id}/resume").json()["state"] == "queued"
     report = report_at_end(http, job_id)
     assert (report["state"], report["done"]) == ("done", 6)
-    assert report["trials"] >= 6 * CONFIGS - 1
+    assert report["trials"] == 6 * CONFIGS
     assert http.post(f"/v1/jobs/{job_id}/cancel").json()["state"] == "done"
+
+
+def test_each_stored_trial_is_counted_by_one_job_only(http):
+    http.post("/v1/find", json={"problem": line(50)}).raise_for_status()
+    before = len(stored_trials(http.db))
+    reports = [report_at_end(http, job_id) for job_id in [submit(http, [50]), submit(http, [50])]]
+    assert sum(report["trials"] for report in reports) == len(stored_trials(http.db)) - before > 0
 
 
 def test_a_higher_priority_and_an_interactive_find_go_first_and_the_queue_has_a_limit(http):

@@ -31,10 +31,10 @@ def stored_trials(db):
         return {row.id: (row.network_config, row.config) for row in rows}
 
 
-def assert_each_trial_stored_once(db, problem_count, earlier):
+def assert_each_trial_stored_once(db, job, earlier):
     """`earlier` is what was stored at an interruption, which must have come in mid-job."""
     stored = stored_trials(db)
-    assert 0 < len(earlier) < len(stored) == len(set(stored.values())) == problem_count * CONFIGS
+    assert 0 < len(earlier) < len(stored) == len(set(stored.values())) == job["total"] * CONFIGS == job["trials"]
     assert earlier.items() <= stored.items()
 
 

@@ -16,7 +16,7 @@ from hipfind.engine.errors import BusyError
 from hipfind.engine.jobs.node import MAX_PRIORITY
 from hipfind.engine.models import AnswerModel, RequestModel
 from hipfind.kernels.errors import HipfindError
-from hipfind.perfdb.jobs.records import ACTIVE, Job, JobDetails, JobState, Report
+from hipfind.perfdb.jobs.records import ACTIVE, Job, JobDetails, JobReport, JobState
 from hipfind.perfdb.jobs.store import fingerprint
 from hipfind.perfdb.results.rows import device_key
 from hipfind.service.http.errors import ApiError
@@ -124,10 +124,10 @@ def get_job(job_id: str, service: Service) -> JobDetails:
 @router.get("/jobs/{job_id}/report")
 def job_report(
     job_id: str, service: Service, limit: Annotated[int | None, Query(ge=1, le=2**31)] = None, offset: Offset = 0
-) -> Report:
+) -> JobReport:
     """The job, with each problem's time before and after."""
     jobs = service.node.jobs
-    return Report(**dict(jobs.details(_job(service, job_id))), problems=jobs.tasks(job_id, limit, offset))
+    return JobReport(**dict(jobs.details(_job(service, job_id))), problems=jobs.tasks(job_id, limit, offset))
 
 
 @router.get("/jobs/{job_id}/events", response_class=EventStream, responses=EventStream.DESCRIBED)
