@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
+from math import prod
 
 import sqlalchemy as sa
 from pydantic import BaseModel, ConfigDict
 
+from hipfind.kernels.tensor import Tensor
+from hipfind.perfdb.browse.words import TF32
 from hipfind.perfdb.db.tables import OWN_LIBRARY, devices, problems, results
 from hipfind.perfdb.results.history import EFFORTS
+from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.parse import parse_problem
+from hipfind.solvers.pooling.problem import PoolingProblem
 from hipfind.solvers.problem import Problem, ProblemError
 
 _COPY = "bnorm -n 32 -c 128 -H 128 -W 128 -m 1 --forw 2"
@@ -18,10 +25,8 @@ _COPY = "bnorm -n 32 -c 128 -H 128 -W 128 -m 1 --forw 2"
 _PRODUCT = "-n 16 -c 4096 -H 32 -W 32 -k 4096 -y 1 -x 1 -F 1 --in_layout NHWC --fil_layout NHWC --out_layout NHWC"
 """A 1x1 convolution with channels last is a plain matrix product, here of 16384x4096 by 4096x4096."""
 _CONV_COMMANDS = {"fp32": "conv", "fp16": "convfp16", "bf16": "convbfp16"}
-_STREAMING = ("batchnorm", "reduce")
-"""They touch every byte. A strided convolution or pooling skips some, and would seem to pass the memory's rate."""
-_LARGEST = 200
-"""Launch time holds smaller problems far below the memory's rate, so only this many are looked at."""
+_LARGEST = 1000
+"""Launch time holds small problems far below the memory's rate, so only this many of each operation are looked at."""
 
 
 class Ceiling(BaseModel):
@@ -39,42 +44,62 @@ class Ceilings(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True)
 
     flops: Ceiling | None
-    """Of convolutions in the problem's type."""
+    """Of the results in the problem's type. Those with TF32 count only for a problem that allows it."""
     bytes: Ceiling | None
-    """Of batchnorm and reductions."""
+    """Of all results."""
     probes: list[str]
     """The problems made to reach the ceilings that have not been measured yet. Submit them as a job."""
 
 
-def ceilings(connection: sa.Connection, device_key: str, dtype: str) -> Ceilings:
-    stored = (
-        sa.select(problems.c.network_config, results.c.flops, results.c.time_us)
+def ceilings(connection: sa.Connection, device_key: str, problem: Problem, time_us: float) -> Ceilings:
+    """The problem's own time counts too, even if it is outdated or its find unfinished, so it never passes them."""
+    name, dtype = problem.network_config, problem.dtype.value
+    query = (
+        sa.select(problems.c.network_config, *results.c["operation", "dtype", "flops", "time_us"])
         .select_from(results.join(problems).join(devices))
         .where(devices.c.key == device_key, results.c.library == OWN_LIBRARY, results.c.time_us > 0)
         .where(results.c.effort.in_(EFFORTS))
     )
-    copy, product = _probe(_COPY), _probe(f"{_CONV_COMMANDS[dtype]} {_PRODUCT}") if dtype in _CONV_COMMANDS else None
-    probes = [probe for probe in (copy, product) if probe]
-    probed = set(connection.scalars(stored.where(problems.c.network_config.in_(probes))))
+    stored = connection.execute(query.order_by(results.c.flops.desc())).all()
+    flop_rates, byte_rates = [(problem.flops / time_us, name)], [(traffic_bytes(problem) / time_us, name)]
+    seen: Counter[str] = Counter()
+    for other, operation, its_dtype, flops, its_us in stored:
+        if its_dtype == dtype and (TF32 in name or TF32 not in other):
+            flop_rates.append((flops / its_us, other))
+        seen[operation] += 1
+        if seen[operation] <= _LARGEST:
+            byte_rates.append((_stored_traffic_bytes(other) / its_us, other))
 
-    convolutions = stored.where(results.c.operation == "conv", results.c.dtype == dtype)
-    fastest = connection.execute(convolutions.order_by((results.c.flops / results.c.time_us).desc()).limit(1))
-    streaming = stored.where(results.c.operation.in_(_STREAMING)).order_by(results.c.flops.desc()).limit(_LARGEST)
-    flop_rates = [(row.flops / row.time_us, row.network_config) for row in fastest]
-    byte_rates = [
-        (_stored_traffic_bytes(row.network_config) / row.time_us, row.network_config)
-        for row in connection.execute(streaming)
-    ]
+    copy = _probe(_COPY)
+    product = _probe(f"{_CONV_COMMANDS[dtype]} {_PRODUCT}", TF32 in name) if dtype in _CONV_COMMANDS else None
+    measured = {row.network_config for row in stored}
     return Ceilings(
-        flops=_highest(flop_rates, product in probed),
-        bytes=_highest(byte_rates, copy in probed),
-        probes=[probe for probe in probes if probe not in probed],
+        flops=_highest(flop_rates, product in measured),
+        bytes=_highest(byte_rates, copy in measured),
+        probes=[probe for probe in (copy, product) if probe and probe not in measured],
     )
 
 
 def traffic_bytes(problem: Problem) -> int:
-    """Each tensor read or written once. Elements that share an address count once."""
-    return sum(min(tensor.elements * tensor.dtype.size, tensor.span_bytes) for tensor, _ in problem.operands.values())
+    """Each tensor read or written once. Elements that share an address count once, and those never read not at all."""
+    total = 0.0
+    for name, (tensor, access) in problem.operands.items():
+        share = _share_under_windows(problem, tensor) if access == "in" and name != "residual" else 1.0
+        total += min(share * tensor.elements * tensor.dtype.size, tensor.span_bytes)
+    return round(total)
+
+
+def _share_under_windows(problem: Problem, tensor: Tensor) -> float:
+    """Windows that are smaller than their stride skip part of the image. Counting it would overstate the bandwidth."""
+    if isinstance(problem, ConvProblem):
+        image, output = (problem.y, problem.x) if problem.transposed else (problem.x, problem.y)
+        window = problem.w.lengths[2:]
+    elif isinstance(problem, PoolingProblem):
+        image, output, window = problem.x, problem.y, problem.window
+    else:
+        return 1.0
+    axes = zip(image.lengths[2:], output.lengths[2:], window, strict=True)
+    return prod(min(places * taps / size, 1.0) for size, places, taps in axes) if tensor is image else 1.0
 
 
 def _highest(rates_per_us: list[tuple[float, str]], probed: bool) -> Ceiling | None:
@@ -83,11 +108,12 @@ def _highest(rates_per_us: list[tuple[float, str]], probed: bool) -> Ceiling | N
 
 
 @lru_cache
-def _probe(line: str) -> str:
-    return parse_problem(line).network_config
+def _probe(line: str, tf32: bool = False) -> str:
+    problem = parse_problem(line)
+    return (replace(problem, math="tf32") if tf32 and isinstance(problem, ConvProblem) else problem).network_config
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=2**15)
 def _stored_traffic_bytes(network_config: str) -> int:
     with suppress(ProblemError):
         return traffic_bytes(parse_problem(network_config))

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import sqlalchemy as sa
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from hipfind.perfdb.db.tables import OWN_LIBRARY, demand, devices, problems, results
+from hipfind.perfdb.jobs.records import ACTIVE
+from hipfind.perfdb.jobs.tables import jobs, tasks
 
 
 class Miss(BaseModel):
@@ -21,6 +23,12 @@ class Miss(BaseModel):
     time_us: float | None
     """What a plain find has measured since. Null where the problem is still missing."""
     asked_at: float
+    has_failed: bool = Field(False, exclude=True)
+    """Whether a find has run to its end, and no solver had a right result."""
+    job_id: str | None = None
+    """A queued or running job that will tune it."""
+    obstacle: str | None = None
+    """Why tuning it would fail."""
 
 
 _SAME = sa.and_(*(column == results.c[column.name] for column in demand.primary_key))
@@ -33,6 +41,7 @@ _MISSES = (
         *problems.c["network_config", "flops"],
         *demand.c["library", "hits", "misses", "asked_at"],
         *results.c["solver", "time_us"],
+        sa.func.coalesce(results.c.complete & results.c.time_us.is_(None), False).label("has_failed"),
     )
     .select_from(demand.join(problems).join(devices).outerjoin(results, _SAME))
     .where(demand.c.misses > 0, _UNTUNED)
@@ -53,4 +62,17 @@ def costly_misses(
     query = _MISSES.where(*(column == value for column, value in wanted if value))
     total = connection.execute(sa.select(sa.func.count()).select_from(query.subquery())).scalar_one()
     ordered = query.order_by(results.c.time_us.is_not(None), _COST.desc(), *demand.primary_key)
-    return total, [Miss(**row) for row in connection.execute(ordered.limit(limit).offset(offset)).mappings()]
+    page = [Miss(**row) for row in connection.execute(ordered.limit(limit).offset(offset)).mappings()]
+    tuning = _tuning_jobs(connection, [miss.network_config for miss in page])
+    for miss in page:
+        miss.job_id = tuning.get((miss.network_config, miss.device)) if miss.library == OWN_LIBRARY else None
+    return total, page
+
+
+def _tuning_jobs(connection: sa.Connection, network_configs: list[str]) -> dict[tuple[str, str], str]:
+    """By network config and device."""
+    searching = sa.select(jobs.c.id).where(jobs.c.state.in_(ACTIVE), jobs.c.effort != "find")
+    query = sa.select(tasks.c.network_config, jobs.c.device, jobs.c.id).join_from(tasks, jobs)
+    query = query.where(tasks.c.job_id.in_(searching), tasks.c.state.in_(("waiting", "found")))
+    found = connection.execute(query.where(tasks.c.network_config.in_(network_configs)))
+    return {(name, device): job_id for name, device, job_id in found}

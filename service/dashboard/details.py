@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, Literal
 
 from pydantic import Field
 
 from hipfind.engine.engine import Engine
-from hipfind.engine.models import AnswerModel, BaselineEntry, CandidateEntry, FindTerms, Rejected
+from hipfind.engine.models import AnswerModel, BaselineEntry, CandidateEntry, Rejected
 from hipfind.engine.parsing import spellings
-from hipfind.engine.stored import StoredResults
 from hipfind.kernels.device import Device
 from hipfind.perfdb.browse import listing
 from hipfind.perfdb.browse.ceilings import Ceilings, ceilings, traffic_bytes
 from hipfind.perfdb.browse.importance import Parameter, importance
-from hipfind.perfdb.browse.listing import Result, Selection
+from hipfind.perfdb.browse.listing import Selection
 from hipfind.perfdb.db.tables import OWN_LIBRARY
 from hipfind.perfdb.miopen.lookup import keys_to_try, look_up, records_of
+from hipfind.perfdb.miopen.merging import ImportedRecords
 from hipfind.perfdb.results.history import StoredTrial, best_of_each_solver
 from hipfind.perfdb.results.rows import device_key
+from hipfind.perfdb.transfer.diff import has_version
+from hipfind.service.dashboard.caveats import CaveatKind, NotedResult, caveat_of, noted, stored_results
 from hipfind.solvers.conv.miopen_key import FIND_KEY, FindKey
-from hipfind.solvers.find import FindOptions, rejections
+from hipfind.solvers.find import FindOptions, refusal, rejections
 from hipfind.solvers.find.trial import Outcome, Trial
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.problem import Problem, ProblemError
@@ -69,14 +71,20 @@ class ResultDetails(AnswerModel):
     miopen_key: str | None = None
     flops: float | None = None
     traffic_bytes: int | None = None
-    """Each tensor read or written once."""
+    """Each tensor read or written once, without the elements that a strided window skips."""
     device: str | None = None
     """Null if none was named and the service has none."""
     library: str = OWN_LIBRARY
     state: Literal["stored", "stale", "missing"] = "missing"
     """`stale` is what coverage calls outdated: the best trial was measured with other kernels or another compiler."""
+    version: str | None = None
+    """The version of MIOpen, or the compiler, to which the times were narrowed. They then come with no invoker."""
+    caveat: CaveatKind | None = None
+    """Why a faster kernel may exist."""
     note: str | None = None
-    """Why it is stale, or that its find is unfinished."""
+    """The same as a sentence."""
+    obstacle: str | None = None
+    """Why the problem cannot be measured on this device at all."""
     baseline: BaselineEntry | None = None
     candidates: list[CandidateEntry] = Field(default_factory=list)
     rejected: list[Rejected] = Field(default_factory=list)
@@ -86,11 +94,13 @@ class ResultDetails(AnswerModel):
     """By solver, for those with enough trials."""
     ceilings: Ceilings | None = None
     origins: list[Origin] = Field(default_factory=list)
-    results: list[Result] = Field(default_factory=list)
+    results: list[NotedResult] = Field(default_factory=list)
     """The problem's results on every device and in every library."""
 
 
-def result_details(service: Engine, spelling: str, device: str | None, library: str | None) -> ResultDetails:
+def result_details(
+    service: Engine, spelling: str, device: str | None, library: str | None, version: str | None = None
+) -> ResultDetails:
     """Without a device or a library it takes those of a stored result: hipfind's own, on the default device, first."""
     spelling = spelling.strip()
     try:
@@ -102,7 +112,8 @@ def result_details(service: Engine, spelling: str, device: str | None, library: 
         problem, details = None, ResultDetails(network_config=spelling, miopen_key=spelling, library="miopen")
     with service.database.read() as connection:
         selection = Selection(network_configs=[details.network_config])
-        details.results = listing.page(connection, selection, "updated", "desc", _MOST_DEVICES, 0)
+        listed = listing.page(connection, selection, "updated", "desc", _MOST_DEVICES, 0)
+    details.results, details.version = noted(service, listed), version
 
     attached = [device_key(each) for each in service.devices.attached()]
     fitting = [
@@ -124,7 +135,10 @@ def result_details(service: Engine, spelling: str, device: str | None, library: 
 def _add_imported(service: Engine, details: ResultDetails, problem: Problem | None, device: str) -> None:
     with service.database.read() as connection:
         keys = keys_to_try(problem) if problem else [FindKey.read(details.network_config)]
-        found = look_up(records_of(connection, device), keys)
+        files = list(records_of(connection, device).files.values())
+        if version := details.version:  # the names of MIOpen's SQLite perf-dbs tell no version
+            files = [it for it in files if has_version(it, version) or (it.kind == "perf" and not it.version)]
+        found = look_up(ImportedRecords(connection, files), keys)
     for (item, file), tuning in found:
         if item.time_us is None:
             details.rejected.append(Rejected(solver=item.solver, reason="its time is 0, which is no measurement"))
@@ -138,22 +152,23 @@ def _add_imported(service: Engine, details: ResultDetails, problem: Problem | No
 
 def _add_own(service: Engine, details: ResultDetails, problem: Problem, device: Device) -> None:
     details.device = key = device_key(device)
-    counted = service.devices.count(history := service.store.history(problem, key), device)
-    results = StoredResults(counted, device, FindTerms(), is_local=False, is_final=False)
-    trials, leader = counted.trials, counted.leader()
-    reasons = rejections(problem, device, _NO_LIMITS, trials)
-    details.rejected = [Rejected(solver=solver, reason=reason) for solver, reason in reasons]
+    results = stored_results(service, history := service.store.history(problem, key), device)
+    trials, leader = results.counted.trials, results.counted.leader()
+    details.obstacle = refusal(problem, device)
     details.baseline = BaselineEntry.of(results.baseline) if results.baseline else None
-    if leader and leader[1]:
-        details.state, details.note, trials = (
-            "stale",
-            f"it is outdated, because {leader[1]}",
-            _latest_version(history.trials),
-        )
-        details.candidates = [CandidateEntry.model_validate(asdict(trial)) for trial in best_of_each_solver(trials)]
+    if version := details.version:
+        trials = [each.trial for each in history.trials if version.lower() in each.compiler.lower()]
+        # As in a comparison, a former winner's margin does not count.
+        details.candidates = _unserved([replace(trial, margin_us=0.0) for trial in trials])
+        details.state = "stored" if details.candidates else "missing"
+    elif leader and leader[1]:
+        details.state, trials = "stale", _latest_version(history.trials)
+        details.candidates = _unserved(trials)
     elif results.ranked:
-        answer = results.answer(key)
-        details.state, details.note, details.candidates = "stored", answer.note, answer.candidates
+        details.state, details.candidates = "stored", results.answer(key).candidates
+    details.caveat, details.note = (None, None) if version else caveat_of(results)
+    reasons = rejections(problem, device, _NO_LIMITS, trials if version else results.counted.trials)
+    details.rejected = [Rejected(solver=solver, reason=reason) for solver, reason in reasons]
     shown = set(map(id, trials))
     details.trials = [
         TrialDetails(**vars(each.trial), driver=each.driver, compiler=each.compiler, measured_at=each.measured_at)
@@ -164,9 +179,13 @@ def _add_own(service: Engine, details: ResultDetails, problem: Problem, device: 
     for trial in trials:
         by_solver[trial.solver].append(trial)
     details.importance = {solver: found for solver, own in by_solver.items() if (found := importance(own))}
-    if details.candidates:
+    if times_us := [each.time_us for each in details.candidates if each.time_us]:
         with service.database.read() as connection:
-            details.ceilings = ceilings(connection, key, problem.dtype.value)
+            details.ceilings = ceilings(connection, key, problem, min(times_us))
+
+
+def _unserved(trials: list[Trial]) -> list[CandidateEntry]:
+    return [CandidateEntry.model_validate(asdict(trial)) for trial in best_of_each_solver(trials)]
 
 
 def _latest_version(stored: list[StoredTrial]) -> list[Trial]:

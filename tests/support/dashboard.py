@@ -7,7 +7,7 @@ from hipfind.kernels.device import Device, amd_target
 from hipfind.perfdb.results.history import FinishedSearch
 from hipfind.solvers.find.trial import Outcome, Trial
 from hipfind.solvers.parse import parse_problem
-from hipfind.solvers.registry import solver_for
+from hipfind.solvers.registry import solver_for, solvers_for
 from support.made_up import with_code
 
 GPU = Device(amd_target("gfx942"), 304, "Made Up", 2**36, 2**22, "driver 1", "compiler 1")
@@ -53,6 +53,16 @@ def store_find(store, problem, trials, effort="find"):
     stamps = {(trial.solver, trial.solver_version, trial.source_hash) for trial in trials}
     store.add_trials(problem, GPU, [with_code(problem, GPU, trial) for trial in trials])
     store.finish(problem, GPU, [FinishedSearch(*stamp, GPU.compiler, effort, {}) for stamp in stamps])
+
+
+def list_result(store, spelling, time_us=10.0):
+    """Puts a problem into the lists, without the planning that a trial with code needs. That makes it outdated."""
+    problem = parse_problem(spelling)
+    trial = made_up_trial(problem, solvers_for(problem)[0].id, {}, time_us)
+    store.add_trials(problem, GPU, [trial])
+    stamp = trial.solver, trial.solver_version, trial.source_hash, GPU.compiler
+    store.finish(problem, GPU, [FinishedSearch(*stamp, "find", {})])
+    return problem
 
 
 def store_gpu_results(store):

@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+import shlex
+import shutil
+import sys
 import threading
 from collections import Counter
 from contextlib import suppress
+from functools import cache
+from pathlib import Path
 from typing import Annotated
 
 from fastapi import Query
 
 from hipfind.engine.engine import Engine
 from hipfind.engine.models import AnswerModel
+from hipfind.kernels.errors import HipfindError
 from hipfind.perfdb.browse.census import Cell, census
 from hipfind.perfdb.browse.misses import Miss, costly_misses, hits_and_misses
 from hipfind.perfdb.db.location import StoreError
+from hipfind.perfdb.db.tables import OWN_LIBRARY
 from hipfind.service.http.routes.results import Library, Name
 from hipfind.service.http.routing import Service, api_router
+from hipfind.solvers.find import refusal
+from hipfind.solvers.parse import parse_problem
 
 router = api_router("results")
 
@@ -42,6 +51,8 @@ class Overview(AnswerModel):
     """Finds that were answered from stored results, since the perf db was made."""
     misses: int
     wins: list[Wins]
+    command: str
+    """How a shell on the service's machine starts hipfind, which need not be on its path."""
 
 
 class MissPage(AnswerModel):
@@ -75,7 +86,7 @@ def overview(service: Service) -> Overview:
                 solvers=dict(solvers.most_common()),
             )
         )
-    return Overview(hits=hits, misses=misses, wins=wins)
+    return Overview(hits=hits, misses=misses, wins=wins, command=_command())
 
 
 @router.get("/misses")
@@ -93,7 +104,28 @@ def list_misses(
     _save_counts(service)
     with service.database.read() as connection:
         total, misses = costly_misses(connection, device, library, limit, offset)
+    for miss in misses:
+        miss.obstacle = _obstacle(service, miss)
     return MissPage(total=total, misses=misses)
+
+
+def _obstacle(service: Engine, miss: Miss) -> str | None:
+    if miss.library != OWN_LIBRARY:
+        return "only MIOpen can tune its own solvers"
+    try:
+        reason = refusal(parse_problem(miss.network_config), service.devices.resolve(miss.device))
+    except HipfindError as error:
+        return str(error)
+    return reason or ("no solver has a right result" if miss.has_failed else None)
+
+
+@cache
+def _command() -> str:
+    script = Path(sys.executable).with_name("hipfind")
+    if not script.is_file():
+        return shlex.join([sys.executable, "-m", "hipfind.service.cli"])
+    found = shutil.which("hipfind")
+    return "hipfind" if found and script.samefile(found) else shlex.quote(str(script))
 
 
 def _save_counts(service: Engine) -> None:

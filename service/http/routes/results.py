@@ -7,24 +7,26 @@ import io
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from fastapi import Query
 from fastapi.responses import StreamingResponse
 from pydantic import Field
 
+from hipfind.engine.engine import Engine
 from hipfind.engine.models import AnswerModel, RequestModel
-from hipfind.perfdb.browse import listing
-from hipfind.perfdb.browse.listing import FACETS, Order, Result, Selection, Sort
+from hipfind.perfdb.browse import listing, words
+from hipfind.perfdb.browse.listing import FACETS, Order, ResultRow, Selection, Sort
+from hipfind.perfdb.browse.naming import named_problems
+from hipfind.service.dashboard.caveats import CaveatKind, NotedResult, caveats_of, noted, subjects_with
 from hipfind.service.dashboard.details import ResultDetails, result_details
 from hipfind.service.http.routing import Service, api_router
-from hipfind.solvers.parse import MAX_TEXT_CHARS, parse_problems
-from hipfind.solvers.problem import ProblemError
+from hipfind.solvers.conv.problem import Math
+from hipfind.solvers.parse import MAX_TEXT_CHARS
 
 router = api_router("results")
 
 _NO_NUL = r"^[^\x00]*$"
-_MOST_WORDS = 8
 _FORMULA_STARTS = ("=", "+", "-", "@")
 Name = Annotated[str, Field(max_length=200, pattern=_NO_NUL)]
 Text = Annotated[str, Field(max_length=MAX_TEXT_CHARS, pattern=_NO_NUL)]
@@ -33,7 +35,7 @@ Library = Literal["hipfind", "miopen"]
 
 class Filters(RequestModel):
     q: Text = ""
-    """A problem in any spelling, or else up to 8 words that the network config must all contain."""
+    """A problem in any spelling, an MIOpen key, or else words that a result's network config or label must all have."""
     operation: Name | None = None
     direction: Name | None = None
     device: Name | None = None
@@ -44,19 +46,25 @@ class Filters(RequestModel):
     """The winner."""
     library: Library | None = None
     effort: Name | None = None
+    fusion: words.Fusion | None = None
+    """An element-wise step that the problem must have, `any` for at least one, or `none`."""
+    math: Math | None = None
+    caveat: CaveatKind | None = None
     sort: Sort = "updated"
     """`rate` is FLOP/s. Results without a value come last in either order."""
     order: Order = "desc"
 
-    def selection(self) -> tuple[Selection, str | None]:
-        """With the reason why `q` is no problem, if it is none."""
+    def selection(self, service: Engine) -> tuple[Selection, str | None]:
+        """With the reason why `q` is no problem, if it looks like one."""
         facets = {name: value for name in FACETS if (value := getattr(self, name))}
-        # The dashboard writes lengths with the multiplication sign.
-        words = self.q.replace("\N{MULTIPLICATION SIGN}", "x").split()
-        try:
-            return Selection(facets, network_configs=[it.network_config for it in parse_problems(self.q)]), None
-        except ProblemError as error:
-            return Selection(facets, words[:_MOST_WORDS]), str(error) if words else None
+        with service.database.read() as connection:
+            named, parse_error = named_problems(connection, self.q)
+        caveat, wanted = self.caveat, [] if named else words.split(self.q.replace("dynamic only", "dynamic_only"))
+        for kind in get_args(CaveatKind):
+            if kind in wanted and caveat in (None, kind):
+                caveat, wanted = kind, [word for word in wanted if word != kind]
+        subjects = subjects_with(service, caveat) if caveat else None
+        return Selection(facets, wanted, named, self.fusion, self.math, subjects), parse_error
 
 
 class PageQuery(Filters):
@@ -66,19 +74,19 @@ class PageQuery(Filters):
 
 class ResultPage(AnswerModel):
     total: int
-    results: list[Result]
+    results: list[NotedResult]
     choices: dict[str, dict[str, int]]
-    """For each filter, how many results each of its values has under the other filters, leaving `q` aside."""
+    """How many results each value of a filter has under the others. `q`, `fusion`, `math` and `caveat` take no part."""
     problems: list[str]
     """The network configs that `q` names, stored or not."""
     parse_error: str | None
-    """Why `q` was taken as words."""
+    """Why a `q` that looks like a problem was taken as words."""
 
 
 @router.get("/results")
 def list_results(query: Annotated[PageQuery, Query()], service: Service) -> ResultPage:
     """The winner for each problem, device and library."""
-    selection, parse_error = query.selection()
+    selection, parse_error = query.selection(service)
 
     def count() -> int:
         with service.database.read() as connection:
@@ -92,7 +100,7 @@ def list_results(query: Annotated[PageQuery, Query()], service: Service) -> Resu
             choices = listing.choices(connection, selection)
         return ResultPage(
             total=total.result(),
-            results=found,
+            results=noted(service, found),
             choices=choices,
             problems=list(selection.network_configs),
             parse_error=parse_error,
@@ -102,15 +110,18 @@ def list_results(query: Annotated[PageQuery, Query()], service: Service) -> Resu
 @router.get("/results.csv", response_class=StreamingResponse, responses={200: {"content": {"text/csv": {}}}})
 def download_results(query: Annotated[Filters, Query()], service: Service) -> StreamingResponse:
     """All the results that pass the filters. Text that a spreadsheet would take for a formula gets a leading `'`."""
-    selection, _ = query.selection()
-    columns = list(Result.model_fields)
+    selection, _ = query.selection(service)
+    columns = list(ResultRow.model_fields)
 
     def chunks() -> Iterator[str]:
-        yield ",".join(columns) + "\r\n"
+        yield ",".join(NotedResult.model_fields) + "\r\n"
         with service.database.read() as connection:
             for rows in listing.everything(connection, selection, query.sort, query.order):
                 text = io.StringIO()
-                csv.writer(text).writerows([_cell(name, getattr(row, name)) for name in columns] for row in rows)
+                csv.writer(text).writerows(
+                    [*(_cell(name, getattr(row, name)) for name in columns), *caveat]
+                    for row, caveat in zip(rows, caveats_of(service, rows), strict=True)
+                )
                 yield text.getvalue()
 
     disposition = {"Content-Disposition": 'attachment; filename="hipfind-results.csv"'}
@@ -119,10 +130,17 @@ def download_results(query: Annotated[Filters, Query()], service: Service) -> St
 
 @router.get("/result")
 def get_result(
-    problem: Text, service: Service, device: Name | None = None, library: Library | None = None
+    problem: Text,
+    service: Service,
+    device: Name | None = None,
+    library: Library | None = None,
+    version: Name | None = None,
 ) -> ResultDetails:
-    """All that is stored on one problem, given in any spelling. It never measures, and counts as no hit or miss."""
-    return result_details(service, problem, device, library)
+    """All that is stored on one problem, given in any spelling. It never measures, and counts as no hit or miss.
+
+    `version`, as in /v1/diff, keeps only the times of one version of MIOpen, or of one compiler.
+    """
+    return result_details(service, problem, device, library, version or None)
 
 
 def _cell(name: str, value: object) -> object:
