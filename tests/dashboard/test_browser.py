@@ -3,7 +3,9 @@
 import bz2
 import csv
 import json
+import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -11,31 +13,13 @@ import pytest
 from playwright.sync_api import expect
 
 from support.dashboard import FORMULA, GPU, MARKUP, RECORDS, STALE, TUNED, find_db, key
+from support.pages import figure, paste, rows, upload
 from support.row_sums import HOLD_FILE, line
 from support.services import served
 
 IMPORTED = {"device": "gfx90a:104", "library": "miopen"}
 CPU_NOTICE = "cpu timing, not a GPU measurement"
 UNSUPPORTED = "convint8 -n 1 -c 8 -H 9 -W 9 -k 8 -y 3 -x 3 -F 1"
-
-
-def rows(within):
-    return within.locator("tbody tr")
-
-
-def figure(page, label):
-    return page.locator(".figures > div", has=page.get_by_text(label, exact=True)).locator("dd").first
-
-
-def upload(name, content):
-    return {"name": name, "mimeType": "application/octet-stream", "buffer": content}
-
-
-def paste(page, label, text):
-    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
-    page.get_by_label(label, exact=True).focus()
-    page.evaluate("text => navigator.clipboard.writeText(text)", text)
-    page.keyboard.press("Control+V")
 
 
 def test_a_find_is_measured_then_stored_and_always_marked_as_a_cpu_timing(page):
@@ -156,11 +140,11 @@ def test_a_problem_shows_why_its_solver_won(page):
     page.panel("Failed and abandoned trials").locator("summary").press("Enter")
     expect(page.panel("Failed and abandoned trials").locator("pre")).to_contain_text(MARKUP, use_inner_text=True)
     expect(page.panel("Provenance")).to_contain_text(GPU.compiler)
-    expect(rows(page.panel("Launches")).last).to_contain_text("igemm")
+    expect(page.panel("Launches")).to_contain_text("igemm")
     expect(page.button("Tune again")).to_have_attribute("title", re.compile("Start hipfind worker"))
 
     page.open("problem", problem=STALE)
-    expect(page.get_by_text("no find is answered from them")).to_be_visible()
+    expect(page.get_by_text("It is outdated, because its kernel's source has changed")).to_be_visible()
     page.open("problem", problem=line(22))
     page.button("Measure").click()
     expect(rows(page.panel("Ranked solvers"))).to_have_count(3)
@@ -284,6 +268,7 @@ def test_every_page_fits_both_widths_and_names_its_controls(page, http):
     visits += [(name, {}) for name in ("", "problems", "find", "jobs", "import")]
     visits.append(("compare", {"library": "miopen", "old_device": "gfx90a:104", "new_device": "gfx908:120"}))
     too_wide = "all => all.filter(it => it.scrollWidth > it.clientWidth).map(it => it.textContent.slice(0, 80))"
+    cut_off = "all => all.filter(it => it.getBoundingClientRect().right > innerWidth).map(it => it.textContent)"
     unnamed = "all => all.filter(it => !it.labels.length && !it.ariaLabel).map(it => it.id)"
     for name, params in visits:
         page.open(name, **params)
@@ -293,6 +278,13 @@ def test_every_page_fits_both_widths_and_names_its_controls(page, http):
             page.set_viewport_size({"width": width, "height": 800})
             page.evaluate("new Promise(drawn => requestAnimationFrame(() => setTimeout(drawn)))")
             assert page.locator("html, .scroll").evaluate_all(too_wide) == [], (name, width)
+        # On a small phone with text of twice the size, only tables may need scrolling sideways.
+        page.set_viewport_size({"width": 320, "height": 800})
+        page.evaluate("document.documentElement.style.fontSize = '200%'")
+        page.evaluate("new Promise(drawn => requestAnimationFrame(() => setTimeout(drawn)))")
+        assert page.locator(".top a, .top button").evaluate_all(cut_off) == [], name
+        assert page.locator("html").evaluate_all(too_wide) == [], name
+        page.evaluate("document.documentElement.style.fontSize = ''")
 
 
 def test_the_theme_follows_the_system_until_one_is_chosen(page):
@@ -322,14 +314,26 @@ def test_signing_in_to_an_empty_service_leads_to_the_first_result(page, tmp_path
         page.get_by_label("Token").fill(token)
         page.keyboard.press("Enter")
 
-    with served(tmp_path / "perf.db", "--read-token", "may-only-read", "--write-token", "may-also-write") as http:
+    folders = [folder for folder in os.get_exec_path() if not shutil.which("hipfind", path=folder)]
+    without_hipfind = os.environ | {"PATH": os.pathsep.join(folders), "no_proxy": "*"}
+    tokens = ("--read-token", "may-only-read", "--write-token", "may-also-write")
+    with served(tmp_path / "perf.db", *tokens, env=without_hipfind) as http:
         page.open("jobs", service=http)
         sign_in("not-the-token")
         expect(page.get_by_role("alert")).to_contain_text("not one of this service's")
         sign_in(" may-only-read ")
         expect(page.button("Start tuning")).to_be_disabled()
         expect(page.locator("header").get_by_text("read-only")).to_be_visible()
+        other = page.context.new_page()
+        other.goto(page.url)
+        other.get_by_label("Token").fill("may-only-read")
+        other.keyboard.press("Enter")
+        expect(other.locator("h1")).to_have_text("Jobs")
         page.button("Sign out").click()
+        expect(other.locator("h1")).to_have_text("Sign in")
+        other.reload()
+        expect(other.locator("h1")).to_have_text("Sign in")
+        other.close()
         sign_in("may-also-write")
         expect(page.button("Start tuning")).to_be_enabled()
 
@@ -337,9 +341,11 @@ def test_signing_in_to_an_empty_service_leads_to_the_first_result(page, tmp_path
         expect(page.get_by_text("needs results of two devices or versions")).to_be_visible()
         page.open(service=http)
         expect(page.locator("h1")).to_have_text("No results yet")
+        advice = page.panel("Find a kernel").locator("pre").text_content()
+        subprocess.run(["/bin/sh", "-c", advice], env=without_hipfind | {"HIPFIND_TOKEN": "may-also-write"}, check=True)
         page.get_by_role("link", name="Try an example").click()
         page.button("Find").click()
-        expect(page.panel("Answer").locator("header .tag")).to_have_text("measured")
+        expect(page.panel("Answer").locator("header .tag")).to_have_text("stored")
         expect(page.panel("Ask for it")).to_contain_text("Bearer $HIPFIND_TOKEN")
         assert "may-also-write" not in page.content() + page.url
         page.open("problems", service=http)

@@ -27,7 +27,7 @@ export function change(params) {
 
 /** Puts what the page already shows into the URL. */
 export function record(params) {
-  history.replaceState(null, "", link(here().page, params));
+  history.replaceState(history.state, "", link(here().page, params));
 }
 
 export function refresh() {

@@ -1,8 +1,7 @@
 // Calling the service. Paths are relative, so that the dashboard also works under a proxy's prefix.
 
 import { withQuery } from "./address.js";
-
-const TOKEN_KEY = "hipfind.token";
+import { token } from "./token.js";
 
 export class ApiError extends Error {
   /** The status is 0 if no answer came. */
@@ -12,15 +11,9 @@ export class ApiError extends Error {
   }
 }
 
-export const token = {
-  get: () => sessionStorage.getItem(TOKEN_KEY) ?? localStorage.getItem(TOKEN_KEY),
-  set: (value, lasting) => (lasting ? localStorage : sessionStorage).setItem(TOKEN_KEY, value),
-  forget: () => [sessionStorage, localStorage].forEach((storage) => storage.removeItem(TOKEN_KEY)),
-};
-
 export const serviceUrl = () => new URL(".", location.href).href.replace(/\/$/, "");
 
-/** The calls of one visit to a page. They are all aborted when the visit ends. */
+/** The calls of one visit to a page. They are all aborted when the visit ends. Without a signal they outlast it. */
 export class Api {
   constructor(signal) {
     this.signal = signal;
@@ -49,7 +42,8 @@ export class Api {
     const response = await this.#send(path, json(body));
     const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
     let unread = "";
-    for (let chunk = await reader.read(); !chunk.done; chunk = await reader.read()) {
+    const read = () => reader.read().catch(unanswered);
+    for (let chunk = await read(); !chunk.done; chunk = await read()) {
       const blocks = (unread + chunk.value).split("\n\n");
       unread = blocks.pop();
       for (const block of blocks) {
@@ -61,13 +55,15 @@ export class Api {
 
   async #send(path, request = {}) {
     const headers = { ...request.headers, ...(token.get() && { Authorization: `Bearer ${token.get()}` }) };
-    const response = await fetch(`v1/${path}`, { signal: this.signal, ...request, headers }).catch((error) => {
-      throw error.name === "AbortError" ? error : new ApiError(0, "the service did not answer");
-    });
+    const response = await fetch(`v1/${path}`, { signal: this.signal, ...request, headers }).catch(unanswered);
     if (response.ok) return response;
     const details = await response.json().catch(() => ({ detail: `the answer was ${response.status}` }));
     throw new ApiError(response.status, details.detail);
   }
+}
+
+function unanswered(error) {
+  throw error.name === "AbortError" ? error : new ApiError(0, "the service did not answer");
 }
 
 function json(body) {

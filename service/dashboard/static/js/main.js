@@ -1,13 +1,16 @@
 // Shows the page that the URL names.
 //
 // A page is a module with `render(visit)`, which resolves to its content. A visit has the URL's `params`, an `api`
-// whose calls end with the visit, and the token's `access`.
+// whose calls end with the visit, the token's `access`, and `kept`, an object that is the same when Back returns to it.
 
 import { here, link, refresh } from "./address.js";
-import { Api, token } from "./api.js";
+import { Api } from "./api.js";
 import { fill, h } from "./dom.js";
+import { currentEntry, forgetAll, leave, refill } from "./memory.js";
 import { errorNotice, heading } from "./parts/frame.js";
+import { revealTurnedPage } from "./parts/table.js";
 import { offerThemes } from "./theme.js";
+import { onSignOutElsewhere, signOutEverywhere } from "./token.js";
 
 /** Each page's module, and the entry of the top bar that it belongs to. */
 const PAGES = new Map([
@@ -22,17 +25,20 @@ const PAGES = new Map([
 ]);
 
 const main = document.querySelector("main");
-let visiting, shownSubject, access;
+let visiting, shownEntry, shownSubject, access;
 
 async function show() {
   visiting?.abort();
   const { signal } = (visiting = new AbortController());
   const { page, params } = here();
+  const entry = currentEntry();
   main.ariaBusy = "true";
-  const content = await contentOf(page, { params, api: new Api(signal) });
+  const content = await contentOf(page, { params, api: new Api(signal), kept: entry.kept });
   if (signal.aborted) return;
 
+  if (shownEntry) leave(shownEntry, main);
   fill(main, content);
+  refill(entry, main);
   main.ariaBusy = "false";
   document.title = `${main.querySelector("h1").textContent} · hipfind`;
   showTopBar(PAGES.get(page)?.[1]);
@@ -42,7 +48,9 @@ async function show() {
     if (shownSubject !== undefined) main.focus({ preventScroll: true });
     main.querySelector("[data-focus]")?.focus();
   }
-  shownSubject = subject;
+  if (entry !== shownEntry && entry.scroll !== null) scrollTo(0, entry.scroll);
+  revealTurnedPage();
+  [shownEntry, shownSubject] = [entry, subject];
 }
 
 async function contentOf(page, visit) {
@@ -53,12 +61,18 @@ async function contentOf(page, visit) {
     return await (await loading).render({ ...visit, access });
   } catch (error) {
     if (error.status === 401) {
-      access = null;
+      forgetUser();
       return (await import("./pages/sign-in.js")).render();
     }
     const retry = h("button", { type: "button", onclick: refresh }, "Try again");
     return [heading("This page cannot be shown"), errorNotice(error), h("div", retry)];
   }
+}
+
+/** What was kept has one token's answers in it, and its buttons. */
+function forgetUser() {
+  access = shownEntry = null;
+  forgetAll();
 }
 
 function showTopBar(entry) {
@@ -71,8 +85,12 @@ function showTopBar(entry) {
 
 document.getElementById("skip").addEventListener("click", () => main.focus());
 document.getElementById("sign-out").addEventListener("click", () => {
-  token.forget();
-  access = null;
+  signOutEverywhere();
+  forgetUser();
+  refresh();
+});
+onSignOutElsewhere(() => {
+  forgetUser();
   refresh();
 });
 addEventListener("keydown", (event) => {
@@ -83,6 +101,7 @@ addEventListener("keydown", (event) => {
     search.select();
   }
 });
+history.scrollRestoration = "manual"; // the browser would scroll before the page is there
 addEventListener("hashchange", show);
 offerThemes(document.getElementById("theme"));
 show();

@@ -29,7 +29,7 @@ export function bestSoFar(trials, colours) {
       timed.map((it) => dot(x(it.number), y(it.time_us), colours(it.solver), titleOf(it), it !== best)),
     ];
   };
-  const gain = best === first ? "" : `, ${ratio(first.time_us / best.time_us)} as fast as the first`;
+  const gain = best === first ? "" : `, ${ratio(first.time_us / best.time_us)} as fast as hipfind's own first config`;
   return plot(
     { label: "Time by trial", xAxis: linearAxis(trials.length, count), yAxis, xTitle: "trial", marks },
     `Trial ${count(best.number)} of ${count(trials.length)} was the best${gain}.`,

@@ -17,7 +17,7 @@ const SHOW = [
   ["winner", "another winner"],
   ["all", "all shared problems"],
 ];
-const THRESHOLDS = ["0.02", "0.05", "0.1", "0.25", "0.5"].map((value) => [value, `over ${percent(Number(value))}`]);
+const THRESHOLDS = ["0.02", "0.05", "0.1", "0.25", "0.5"].map((value) => [value, `over ${percent(Number(value))} of A's time`]);
 
 export async function render({ api, params }) {
   const { sides } = await api.get("diff/sides");
@@ -62,13 +62,15 @@ function choosers(sides, query) {
   return [side("A", "old"), side("B", "new"), choose("Show", "show", SHOW), choose("A change is", "threshold", THRESHOLDS, {}, query.threshold ?? "0.05")];
 }
 
-function comparison(diff, { library, old_device, new_device }, paging) {
+function comparison(diff, { library, old_device, old_version, new_device, new_version }, paging) {
+  const [a, b] = [{ device: old_device, version: old_version, library }, { device: new_device, version: new_version, library }];
+  const time = (it, side, us) => h("a", { href: link("problem", { problem: it.network_config, ...side }) }, timeOn(side.device, us));
   const winners = (it) => [solverName(it.old_solver), it.old_solver !== it.new_solver && h("div.nowrap", h("span.muted", "→ "), solverName(it.new_solver))];
   const columns = [
-    { title: "Problem", cell: (it) => problemLink({ ...it, device: new_device, library }) },
+    { title: "Problem", cell: (it) => problemLink({ ...it, ...b }) },
     { title: "Winner on A → B", class: "wide", cell: winners },
-    { title: "Time A", class: "number wide", cell: (it) => timeOn(old_device, it.old_us) },
-    { title: "Time B", class: "number", cell: (it) => timeOn(new_device, it.new_us) },
+    { title: "Time A", class: "number wide", cell: (it) => time(it, a, it.old_us) },
+    { title: "Time B", class: "number", cell: (it) => time(it, b, it.new_us) },
     { title: h("span.unseen", "Change as a bar"), class: "wide meter", cell: (it) => changeBar(it.ratio) },
     { title: "B over A", class: "number", cell: (it) => ratio(it.ratio) },
   ];

@@ -3,12 +3,13 @@
 import { change, refresh } from "../address.js";
 import { bar, progressBar } from "../charts/bars.js";
 import { fill, h, joined } from "../dom.js";
-import { count, date, ratio, seconds } from "../format.js";
+import { count, date, seconds } from "../format.js";
+import { gain, TIME_PYTORCH } from "../parts/baseline.js";
 import { skippedPanel } from "../parts/coverage.js";
 import { deviceNamed, listDevices } from "../parts/devices.js";
 import { action } from "../parts/forms.js";
 import { figures, heading, notice, panel, tag } from "../parts/frame.js";
-import { isActive, jobName, poll, speedUp, stateTag, TONES } from "../parts/job-table.js";
+import { baselineGain, BEFORE, isActive, jobName, NAME_CHARS, ownGain, poll, startJobs, stateTag, TONES } from "../parts/job-table.js";
 import { cpuNotice, problemLink, solverName, timeOn } from "../parts/labels.js";
 import { reasonText } from "../parts/ranking.js";
 import { offsetOf, pagedTable, pager, table } from "../parts/table.js";
@@ -31,18 +32,27 @@ export async function render(visit) {
   const show = ([job, devices]) => {
     const isAway = isActive(job) && !deviceNamed(devices, job.device)?.attached;
     fill(connection);
-    draw(top, [job.state, job.failed > 0], () => title(job, outlet, visit));
+    draw(top, [job.state, job.failed > 0, lacksBaseline(job)], () => title(job, outlet, visit));
     draw(summary, [{ ...job, problems: null, skipped: null }, isAway], () => progress(job, isAway));
     draw(report, job.problems, () => reportPanel(job, paging));
-    draw(failures, job.failures.length, () => failuresPanel(job));
-    return isActive(job);
+    draw(failures, job.failures, () => failuresPanel(job));
+    return true; // someone else may resume it
   };
   const first = await read();
-  if (show(first)) {
-    const lost = () => fill(connection, notice("warn", "The service does not answer.", "This page carries on when it is back."));
-    poll(api, async () => show(await read()), { everyMs: POLL_MS, onError: lost });
-  }
+  show(first);
+  const lost = () => fill(connection, notice("warn", "The service does not answer.", "This page carries on when it is back."));
+  poll(api, async () => show(await read()), { everyMs: isActive(first[0]) ? POLL_MS : undefined, onError: lost });
   return [top, outlet, connection, summary, report, failures, skippedPanel(first[0])];
+}
+
+const lacksBaseline = (job) => !isActive(job) && job.problems.some((it) => it.after_us && !it.baseline_us);
+
+/** A job of plain finds measures only what is lacking, which is PyTorch's time. */
+async function timePytorch(api, job) {
+  const { problems } = await api.get(`jobs/${job.id}/report`);
+  const measured = problems.filter((it) => it.after_us).map((it) => ({ ...it, device: job.device }));
+  const name = [...`PyTorch's times for ${jobName(job)}`].slice(0, NAME_CHARS).join("");
+  await startJobs(api, measured, () => ({ name, effort: "find", baseline: true }));
 }
 
 function title(job, outlet, { api, access }) {
@@ -55,6 +65,7 @@ function title(job, outlet, { api, access }) {
   return heading(
     jobName(job),
     [h("span", { role: "status" }, stateTag(job)), " ", joined(terms)],
+    lacksBaseline(job) && action(TIME_PYTORCH, { access, outlet }, () => timePytorch(api, job)),
     job.failed > 0 && steer("Retry the failed", "retry"),
     isActive(job) && steer("Cancel", "cancel", { id: "steer" }),
     job.state === "cancelled" && steer("Resume", "resume", { id: "steer", class: "primary" }),
@@ -69,11 +80,18 @@ function progress(job, isAway) {
     figures(
       ["Problems done", `${count(job.done)} / ${count(job.total)}`, job.failed ? h("span.bad", `${count(job.failed)} failed`) : "none failed"],
       ["Trials", count(job.trials), `${seconds(job.spent_s)} of measuring`],
-      ["Before", timeOn(job.device, job.before_us), "calls × time, without this job"],
+      ["Before", timeOn(job.device, job.before_us), "calls × time, hipfind without this job"],
       ["After", timeOn(job.device, job.after_us), "calls × time, with its winners"],
-      ["Speed-up", speedUp(job), "of the problems measured"],
+      ["vs before", ownGain(job), "over hipfind's own default config or stored winner"],
+      ["vs PyTorch", baselineGain(job), baselineRemark(job)],
     ),
   ];
+}
+
+function baselineRemark(job) {
+  if (job.baseline_us) return ["it takes ", timeOn(job.device, job.baseline_us), " on the problems that it has a time for"];
+  if (!job.baseline) return "not timed by this job";
+  return isActive(job) || !job.after_us ? "not timed yet" : "no time: the worker lacks PyTorch, or it failed";
 }
 
 function reportPanel(job, paging) {
@@ -81,7 +99,7 @@ function reportPanel(job, paging) {
   const longest = Math.max(...problems.map((it) => it.calls * Math.max(it.before_us ?? 0, it.after_us ?? 0)));
   const bars = (it) => it.after_us && h("div.pair", bar((it.calls * it.before_us) / longest, "var(--series-rest)"), bar((it.calls * it.after_us) / longest, "var(--accent)"));
   const winner = (it) => (it.state === "done" ? solverName(it.solver) : [tag(...TASK_TAGS[it.state]), " ", it.solver && solverName(it.solver)]);
-  const gain = (it) => h("span", { class: it.before_us > 1.05 * it.after_us && it.after_us && "good" }, ratio(it.before_us / it.after_us));
+  const hasBaseline = job.baseline_us > 0;
   const columns = [
     { title: "Problem", cell: (it) => [problemLink({ ...it, device }), h("div.narrow-only", winner(it))] },
     { title: "Calls", class: "number wide", cell: (it) => count(it.calls) },
@@ -89,10 +107,12 @@ function reportPanel(job, paging) {
     { title: "Calls × time", class: "wide meter", cell: bars },
     { title: "Before", class: "number wide", cell: (it) => h("span", { title: it.before_solver }, timeOn(device, it.before_us)) },
     { title: "After", class: "number", cell: (it) => timeOn(device, it.after_us) },
-    { title: "Speed-up", class: "number", cell: gain },
+    { title: "vs before", class: `number wraps${hasBaseline ? " wide" : ""}`, cell: (it) => gain(it.before_us, it.after_us) },
+    hasBaseline && { title: "PyTorch", class: "number wide", cell: (it) => timeOn(device, it.baseline_us) },
+    hasBaseline && { title: "vs PyTorch", class: "number wraps", cell: (it) => gain(it.baseline_us, it.after_us) },
   ];
   return panel(
-    { title: "Before and after", note: "before is the stored winner, or else the default config" },
+    { title: "Before and after", note: BEFORE },
     table(columns, problems),
     pager("report", { ...paging, total: job.total }, (offset) => change({ offset })),
   );

@@ -28,22 +28,22 @@ export async function render(visit) {
     api.get("misses", missQuery),
   ]);
   const { wins } = overview;
-  const running = jobs.length > 0 && jobsPanel(api, jobs);
+  const running = followJobs(api, jobs);
   const missed = missesPanel(misses, missQuery, devices, visit);
   if (!wins.length) {
     return [
       heading("No results yet", "The perf db is empty. Here are three ways to get the first result."),
-      firstSteps(),
+      firstSteps(overview.command, visit.access),
       running,
       overview.misses > 0 && missed,
-      devicesPanel(devices, workers),
+      devicesPanel(devices, workers, overview.command),
     ];
   }
   return [
     heading("Overview"),
     headline(overview, devices, workers, jobs),
     running,
-    h("div.split", h("div.stack", missed, winsPanel(wins)), h("div.stack", devicesPanel(devices, workers), operationsPanel(wins))),
+    h("div.split", h("div.stack", missed, winsPanel(wins)), h("div.stack", devicesPanel(devices, workers, overview.command), operationsPanel(wins))),
   ];
 }
 
@@ -60,7 +60,8 @@ function headline({ wins, hits, misses }, devices, workers, jobs) {
   );
 }
 
-function jobsPanel(api, jobs) {
+/** A panel of the jobs, if there are any. The whole page is shown again when one starts or ends, whoever started it. */
+function followJobs(api, jobs) {
   const box = h("div.paged", jobTable(jobs.slice(-SHOWN_JOBS)));
   poll(api, async () => {
     const { jobs: now } = await api.get("jobs", ACTIVE_JOBS);
@@ -68,7 +69,7 @@ function jobsPanel(api, jobs) {
     if (states(now) !== states(jobs)) return refresh();
     return fill(box, jobTable(now.slice(-SHOWN_JOBS)));
   });
-  return panel({ title: "Running jobs", actions: h("a", { href: link("jobs") }, "All jobs") }, box);
+  return jobs.length > 0 && panel({ title: "Running jobs", actions: h("a", { href: link("jobs") }, "All jobs") }, box);
 }
 
 function winsPanel(wins) {
@@ -99,7 +100,7 @@ function listOf({ device, library, operation, direction }, more) {
   return link("problems", { device, library, operation, direction, ...more });
 }
 
-function devicesPanel(devices, workers) {
+function devicesPanel(devices, workers, command) {
   const hosts = (device) => {
     const byHost = Map.groupBy(workers.filter((it) => it.device === device.id), (it) => it.host);
     return [...byHost].map(([host, own]) => `${counted(own.length, "worker")} on ${host}`);
@@ -114,7 +115,7 @@ function devicesPanel(devices, workers) {
     { title: "Device", cell: name },
     { title: "State", class: "number", cell: state },
   ];
-  const none = empty("No device. Start ", h("code", "hipfind worker"), " with this service's --db.");
+  const none = empty("No device. Start ", h("code", `${command} worker`), " with this service's --db.");
   return panel("Devices and workers", devices.length ? table(columns, devices) : none);
 }
 

@@ -4,13 +4,16 @@ import { go, link, refresh } from "../address.js";
 import { palette } from "../charts/bars.js";
 import { roofline } from "../charts/roofline.js";
 import { bestSoFar, timeAgainstWorkspace } from "../charts/trials.js";
-import { h, joined } from "../dom.js";
-import { bytes, counted, rate, words } from "../format.js";
+import { fill, h, joined } from "../dom.js";
+import { bytes, counted, rate, sentence, words } from "../format.js";
 import { provenancePanel, shapePanel } from "../parts/about-problem.js";
+import { baselineNotice, TIME_PYTORCH } from "../parts/baseline.js";
+import { caveatNotice } from "../parts/caveats.js";
+import { describe } from "../parts/describe.js";
 import { deviceNamed, listDevices, whyNoJob, whyNotAttached } from "../parts/devices.js";
 import { action, select } from "../parts/forms.js";
-import { empty, figures, heading, notice, panel } from "../parts/frame.js";
-import { cpuNotice, describe, isCpu, libraryName, timeOn } from "../parts/labels.js";
+import { empty, figures, heading, notice, panel, tag } from "../parts/frame.js";
+import { cpuNotice, isCpu, libraryName, timeOn } from "../parts/labels.js";
 import { launchesPanel } from "../parts/launches.js";
 import { rankingTable, rejectedPanel, verdict } from "../parts/ranking.js";
 import { importancePanel, untimedPanel } from "../parts/search-account.js";
@@ -19,26 +22,24 @@ import { watchFind } from "../parts/watch-find.js";
 
 export async function render(visit) {
   const { api, params, access } = visit;
-  const query = { problem: params.problem, device: params.device, library: params.library };
+  const query = { problem: params.problem, device: params.device, library: params.library, version: params.version };
   const [result, devices] = await Promise.all([api.get("result", query), listDevices(api)]);
   const { candidates, device, library } = result;
   const [winner] = candidates;
   const isOwn = library === "hipfind";
   const colours = palette([...candidates, ...result.trials].map((it) => it.solver));
   const outlet = h("div.stack");
-  const request = {
-    problem: result.driver_command ?? result.network_config,
-    device: device ?? undefined,
-    library: isOwn ? undefined : library,
-  };
+  const request = requestFor(result, params.problem);
   const ranking = () => panel({ title: "Ranked solvers", note: verdict(candidates) }, rankingTable(candidates, device, colours));
   return [
-    title(result, devices, elsewhere(result), isOwn && measureButtons(result, devices, outlet, visit)),
+    title(result, devices, elsewhere(result), isOwn && !result.version && measureButtons(result, devices, outlet, visit)),
     outlet,
+    result.version && versionNotice(result),
     stateNotice(result),
     winner && [
       cpuNotice(device),
       headline(result),
+      isOwn && baselinePart(result, devices, visit),
       isOwn
         ? [ranking(), charts(result, colours, probeButton(result, devices, outlet, visit)), importancePanel(result, colours)]
         : h("div.split", ranking(), workspacePanel(candidates, colours)),
@@ -46,8 +47,17 @@ export async function render(visit) {
     rejectedPanel(result.rejected),
     untimedPanel(result.trials),
     winner?.invoker && launchesPanel(winner.invoker),
-    h("div.grid", h("div.stack", shapePanel(result)), h("div.stack", provenancePanel(result), requestPanel(request, winner?.invoker, access))),
+    h("div.grid", h("div.stack", shapePanel(result)), h("div.stack", provenancePanel(result), request && requestPanel(request, device, access))),
   ];
+}
+
+/** A find that has an answer now, if there is one. A driver line may name several problems, so it is not used. */
+function requestFor({ network_config, device, library, state, obstacle, trials, version }, spelling) {
+  if (version || !device) return null;
+  // Only a key or a line tells which of MIOpen's layouts is meant where several fit.
+  if (library !== "hipfind") return state === "stored" && { problem: spelling.trim(), device, library };
+  if (state === "stored") return { problem: network_config, device };
+  return !obstacle && !(state === "missing" && trials.length) && { problem: network_config, device, mode: "fast" };
 }
 
 function title(result, devices, ...actions) {
@@ -55,7 +65,7 @@ function title(result, devices, ...actions) {
   const device = deviceNamed(devices, result.device);
   const where = joined([device?.model ? device.name : result.device, device?.model, libraryName(result.library)]);
   if (!parts) return heading(result.network_config, ["An MIOpen key that is no valid problem · ", where], actions);
-  const traits = joined([joined([parts.dtype, parts.layout], " ").join(""), parts.options.join(", "), where]);
+  const traits = joined([parts.type, parts.options.join(", "), where]);
   return heading([h("span.muted", `${parts.operation} ${words(parts.direction)}`), " ", h("span.whole", parts.shape)], traits, actions);
 }
 
@@ -69,32 +79,58 @@ function elsewhere({ network_config, device, library, results }) {
   return others.length > 0 && select("elsewhere", [prompt, ...options], "", { "aria-label": "Other results of this problem", onchange });
 }
 
-function measureButtons({ network_config, device, state }, devices, outlet, { api, access }) {
+function measureButtons({ network_config, device, state, caveat, obstacle, trials }, devices, outlet, { api, access }) {
   const measure = (terms) => async () => {
     await watchFind(api, { problem: network_config, device, ...terms }, device, outlet);
     refresh();
   };
-  const shared = { access, outlet, obstacle: whyNotAttached(devices, device) };
-  if (state === "stored") return action("Tune again", { ...shared, id: "measure", class: "primary" }, measure({ mode: "normal", effort: "tune" }));
-  return [action("Tune", shared, measure({ effort: "tune" })), action("Measure", { ...shared, id: "measure", class: "primary" }, measure({}))];
+  const shared = { access, outlet, obstacle: obstacle ? sentence(obstacle) : whyNotAttached(devices, device) };
+  const primary = { ...shared, id: "measure", class: "primary" };
+  if (state === "stored") {
+    const again = action("Tune again", caveat ? shared : primary, measure({ mode: "normal", effort: "tune" }));
+    return [again, caveat && action("Measure the rest", primary, measure({}))];
+  }
+  // Trials that all failed would otherwise be taken as the answer.
+  const mode = state === "missing" && trials.length ? "normal" : undefined;
+  return [action("Tune", shared, measure({ mode, effort: "tune" })), action("Measure", primary, measure({ mode }))];
 }
 
-function stateNotice({ state, library, device, network_config, trials }) {
-  if (state === "stale") {
-    return notice("warn", "Stale.", "These trials were measured with other kernel sources or another compiler, so no find is answered from them. Measure it again.");
-  }
+function baselinePart({ network_config, device, baseline, candidates: [winner], version }, devices, { api, access }) {
+  const [box, outlet] = [h("div.stack"), h("div.stack")];
+  const measure = async () => {
+    const answer = await watchFind(api, { problem: network_config, device, baseline: true }, device, outlet);
+    // A reason that lies with the machine is not stored, so showing the page again would lose it.
+    if (answer.baseline.time_us) return refresh();
+    fill(outlet);
+    show(answer.baseline);
+  };
+  const button = !version && action(TIME_PYTORCH, { access, outlet, obstacle: whyNotAttached(devices, device), class: "small" }, measure);
+  const show = (known) => fill(box, baselineNotice(known, winner, device, button), outlet);
+  return show(baseline);
+}
+
+function versionNotice({ network_config, device, library, version }) {
+  const current = h("a", { href: link("problem", { problem: network_config, device, library }) }, "Show the current result");
+  return notice("info", `Only the times of ${library === "miopen" ? "MIOpen version" : "the compiler"} ${version}.`, current, ".");
+}
+
+function stateNotice({ state, library, device, network_config, trials, note, obstacle, version }) {
+  if (state === "stale") return notice("warn", "Outdated.", sentence(note), " Measuring it again starts from its former best configs.");
   if (state === "stored") {
-    return library === "miopen" && notice("info", "Imported from MIOpen.", "These are its times for its own solvers. hipfind has neither measured nor verified them.");
+    if (library === "hipfind") return note && caveatNotice(note);
+    return notice("info", "Imported from MIOpen.", "These are its times for its own solvers. hipfind has neither measured nor verified them.");
   }
+  if (version) return notice("info", "That version has no time for this problem.");
+  if (obstacle) return notice("bad", "It cannot be measured here.", sentence(obstacle));
   if (trials.length) return notice("bad", "No solver has a right result.", "The reasons are below.");
   const predict = h("a", { href: link("find", { problem: network_config, device, library, mode: "fast" }) }, "ask for a prediction");
   return notice("info", `Nothing is stored for this problem${device ? ` on ${device}` : ""}.`, library === "miopen" ? "Import a find-db that has it, or " : "Measure it, or ", predict, ".");
 }
 
-function headline({ candidates: [winner], device, flops, traffic_bytes }) {
+function headline({ candidates: [winner], device, flops, traffic_bytes, caveat }) {
   const mark = (text) => h("span", { class: isCpu(device) && "cpu" }, text);
   return figures(
-    ["Winner", h("span.winner", { title: winner.solver }, winner.solver)],
+    ["Winner", h("span.winner", { title: winner.solver }, winner.solver), caveat && ["so far ", tag(words(caveat), "warn")]],
     ["Time", timeOn(device, winner.time_us)],
     flops > 0 && ["Arithmetic", mark(rate(flops, winner.time_us, "FLOP"))],
     traffic_bytes > 0 && ["Bandwidth", mark(rate(traffic_bytes, winner.time_us, "B"))],

@@ -3,13 +3,17 @@
 import { change, link, withQuery } from "../address.js";
 import { h } from "../dom.js";
 import { bytes, count, counted, rate, sentence, words } from "../format.js";
+import { CAVEATS, caveatTag } from "../parts/caveats.js";
+import { describe } from "../parts/describe.js";
 import { firstSteps } from "../parts/first-steps.js";
-import { attempt, field, form, input, select } from "../parts/forms.js";
+import { action, attempt, field, form, input, select } from "../parts/forms.js";
 import { empty, heading, notice, panel, tag } from "../parts/frame.js";
+import { startJobs } from "../parts/job-table.js";
 import { isCpu, libraryName, problemLink, shortDirection, solverName, timeOn, when } from "../parts/labels.js";
 import { offsetOf, pager, table } from "../parts/table.js";
 
 const LIMIT = 50;
+const MOST_NAMED = 10;
 const FILTERS = {
   operation: "Operation",
   direction: "Direction",
@@ -20,10 +24,19 @@ const FILTERS = {
   library: "Library",
   effort: "Effort",
 };
+const ACTIVATIONS = ["relu", "relu6", "leaky_relu", "silu", "gelu", "gelu_tanh", "hardswish", "sigmoid"];
+/** The service does not count these filters' values. */
+const UNCOUNTED_FILTERS = {
+  fusion: ["Fused steps", ["none", "any", "scale", "bias", "residual", ...ACTIVATIONS]],
+  math: ["Math", ["exact", "tf32"]],
+  caveat: ["Caveat", CAVEATS],
+};
+const NARROWING = ["q", ...Object.keys(FILTERS), ...Object.keys(UNCOUNTED_FILTERS)];
+const LARGEST_PAGE = 1000;
 const VALUE_NAMES = { library: libraryName, direction: words };
 
-export async function render({ api, params }) {
-  const query = Object.fromEntries(["q", "sort", "order", ...Object.keys(FILTERS)].map((name) => [name, params[name]]));
+export async function render({ api, params, access }) {
+  const query = Object.fromEntries([...NARROWING, "sort", "order"].map((name) => [name, params[name]]));
   const paging = { limit: LIMIT, offset: offsetOf(params) };
   const page = await api.get("results", { ...query, ...paging });
   if (page.problems.length === 1) {
@@ -31,21 +44,26 @@ export async function render({ api, params }) {
     location.replace(link("problem", { problem: page.problems[0], device: params.device, library: params.library }));
     return new Promise((resolve) => api.signal.addEventListener("abort", resolve));
   }
-  const isNarrowed = Boolean(params.q) || Object.keys(FILTERS).some((name) => params[name]);
-  if (!page.total && !isNarrowed) return [heading("Problems", "Nothing is stored yet."), firstSteps()];
+  const isNarrowed = NARROWING.some((name) => params[name]);
+  if (!page.total && !isNarrowed) return [heading("Problems", "Nothing is stored yet."), firstSteps((await api.get("overview")).command, access)];
 
   const outlet = h("div.stack");
   const onclick = (event) => attempt(event.currentTarget, outlet, () => download(api, query));
   const actions = [
     isNarrowed && h("a.button", { href: link("problems") }, "Clear filters"),
     h("button", { id: "csv", type: "button", onclick }, "Download CSV"),
+    params.caveat && page.total > 0 && action("Measure these again", { access, outlet, class: "primary" }, () => refreshAll(api, query)),
   ];
   return [
     heading("Problems", h("span", { role: "status" }, counted(page.total, "result")), actions),
     search(params),
-    h("div.fields.filters", Object.keys(FILTERS).map((name) => filter(name, page.choices[name], params[name]))),
+    h(
+      "div.fields.filters",
+      Object.entries(FILTERS).map(([name, label]) => filter(name, label, countedOptions(name, page.choices[name], params[name]), params[name])),
+      Object.entries(UNCOUNTED_FILTERS).map(([name, [label, values]]) => filter(name, label, values.map((it) => [it, words(it)]), params[name])),
+    ),
     outlet,
-    page.problems.length > 0 && named(page.problems, params),
+    page.problems.some((name) => !page.results.some((it) => it.network_config === name)) && named(page.problems, params),
     panel(
       null,
       page.results.length ? table(columns(params), page.results) : nothing(page),
@@ -61,17 +79,20 @@ function search(params) {
     value: params.q,
     "aria-label": "Search",
     "data-search": true,
-    placeholder: "Paste a driver line or key, or type part of a shape: 64x56x56",
+    placeholder: "Paste a driver line or key, or type words: conv fwd 64x56x56 relu",
     oninput: (event) => event.inputType === "insertFromPaste" && event.target.form.requestSubmit(),
   });
   return form(({ q }) => change({ q }), h("div.search", box, h("button", { id: "search" }, "Search")));
 }
 
-function filter(name, choices, chosen) {
+function countedOptions(name, choices, chosen) {
   const label = VALUE_NAMES[name] ?? String;
-  const options = Object.entries(choices).map(([value, size]) => [value, value === chosen ? label(value) : `${label(value)} (${count(size)})`]);
+  return Object.entries(choices).map(([value, size]) => [value, value === chosen ? label(value) : `${label(value)} (${count(size)})`]);
+}
+
+function filter(name, label, options, chosen) {
   const attributes = { class: chosen && "set", onchange: (event) => change({ [name]: event.target.value }) };
-  return field(FILTERS[name], select(name, [["", "all"], ...options], chosen, attributes));
+  return field(label, select(name, [["", "all"], ...options], chosen, attributes));
 }
 
 function columns(params) {
@@ -81,12 +102,12 @@ function columns(params) {
     const href = link("problems", { ...params, offset: null, sort: name, order: next });
     return { title: h("a", { id: `sort-${name}`, href }, title), sorted: name === sort && `${order}ending` };
   };
-  const problem = (it) => [problemLink(it, { brief: true }), h("span.below.narrow-only", it.device, " · ", solverName(it.solver))];
-  const source = (it) => (it.library === "miopen" ? tag("MIOpen") : tag(it.effort ?? "partial", it.effort && it.effort !== "find" && "good"));
+  const problem = (it) => [problemLink(it, { brief: true }), h("span.below.narrow-only", it.device, " · ", solverName(it.solver), " ", caveatTag(it))];
+  const source = (it) => (it.library === "miopen" ? tag("MIOpen") : caveatTag(it) || (it.effort && tag(it.effort, it.effort !== "find" && "good")));
   return [
     { title: "Operation", class: "wide nowrap", cell: (it) => `${it.operation} ${shortDirection(it.direction)}` },
     { ...sortable("Problem", "flops"), cell: problem },
-    { title: "Type", class: "wide nowrap muted", cell: (it) => `${it.dtype} ${it.layout}` },
+    { title: "Type", class: "wide nowrap muted", cell: (it) => describe(it.network_config)?.type ?? `${it.dtype} ${it.layout}` },
     { title: "Device", class: "wide nowrap muted", cell: (it) => h("span", { title: it.device }, it.device.split(":", 2).join(":")) },
     { ...sortable("Winner", "solver", "asc"), class: "wide tight", cell: (it) => solverName(it.solver) },
     { ...sortable("Time", "time"), class: "number", cell: (it) => timeOn(it.device, it.time_us) },
@@ -98,13 +119,24 @@ function columns(params) {
 }
 
 function named(problems, { device, library }) {
-  const links = problems.map((network_config) => h("span.below", problemLink({ network_config, device, library })));
+  const links = problems.slice(0, MOST_NAMED).map((network_config) => h("span.below", problemLink({ network_config, device, library })));
   return notice("info", `That names ${counted(problems.length, "problem")}:`, links);
 }
 
 function nothing({ total, parse_error }) {
   if (total) return empty("There are no results this far down the list.");
   return empty("No result matches. Try fewer words or filters.", parse_error && h("span.below", `Read as a problem: ${sentence(parse_error)}`));
+}
+
+/** A plain find measures only what is outdated or was left out, and starts from the former best configs. */
+async function refreshAll(api, query) {
+  const all = [];
+  for (let total = 1; all.length < total; ) {
+    const page = await api.get("results", { ...query, limit: LARGEST_PAGE, offset: all.length });
+    all.push(...page.results);
+    total = page.total;
+  }
+  await startJobs(api, all, (size) => ({ name: `Refresh of ${counted(size, "result")}`, effort: "find", baseline: false }));
 }
 
 /** A plain link could not send the token. */

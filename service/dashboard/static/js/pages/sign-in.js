@@ -1,10 +1,10 @@
 // Shown in the place of any page for which the service wants a token.
 
 import { refresh } from "../address.js";
-import { token } from "../api.js";
 import { h } from "../dom.js";
 import { checkbox, field, form, input } from "../parts/forms.js";
 import { notice, panel } from "../parts/frame.js";
+import { token } from "../token.js";
 
 export function render() {
   const wasRefused = token.get() !== null;

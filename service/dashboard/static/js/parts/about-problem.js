@@ -13,7 +13,7 @@ export function shapePanel(result) {
   const { operation, direction, ...fields } = result.problem ?? {};
   const tensors = Object.entries(fields).filter(([, value]) => value?.lengths);
   const text = (name, value) => (Array.isArray(value) ? value.join(name === "axes" ? ", " : " × ") : value === true ? "yes" : words(String(value)));
-  const options = Object.entries(fields).filter(([, value]) => value != null && value !== false && !value.lengths);
+  const options = Object.entries(fields).filter(([, value]) => value != null && value !== false && value !== "none" && !value.lengths);
   const columns = [
     { title: "Tensor", cell: ([name]) => h("code", name) },
     { title: "Lengths", cell: ([, it]) => it.lengths.join(" × ") },

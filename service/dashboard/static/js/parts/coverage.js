@@ -8,8 +8,8 @@ import { cpuNotice, libraryName, problemLink, solverName, timeOn } from "./label
 import { snippet } from "./snippets.js";
 import { pagedTable } from "./table.js";
 
-const TONES = { stored: "good", naive: "warn", missing: "bad", unsupported: null };
-const colourOf = (state) => `var(--${TONES[state] ?? "series-rest"})`;
+const TONES = { stored: "good", naive: "warn", outdated: "info", missing: "bad", unsupported: null };
+const colourOf = (state) => `var(--${state === "outdated" ? "accent" : (TONES[state] ?? "series-rest")})`;
 
 export function coveragePanels(report) {
   const { device, library, counts, problems } = report;
@@ -18,12 +18,12 @@ export function coveragePanels(report) {
     h("span", swatch(colourOf(state)), `${count(counts[state])} ${state}`, state !== "unsupported" && h("span.muted", `${percent(report.shares[state])} of the cost`));
   const columns = [
     { title: "Line", class: "number wide muted", cell: (it) => count(it.line) },
-    { title: "Problem", cell: (it) => problemLink({ ...it, device, library }) },
+    { title: "Problem", cell: (it) => [problemLink({ ...it, device, library }), it.reason && h("span.below", sentence(it.reason))] },
     { title: "Calls", class: "number wide", cell: (it) => count(it.calls) },
     { title: "State", cell: (it) => tag(it.state, TONES[it.state]) },
     { title: "Winner", class: "wide", cell: (it) => solverName(it.solver) },
     { title: "Time", class: "number wide", cell: (it) => timeOn(device, it.time_us) },
-    { title: h("span", { title: "Calls times time. A missing problem's time is estimated from its size." }, "Cost"), class: "number", cell: (it) => percent(it.share) },
+    { title: h("span", { title: "Calls times time. A missing problem's time is estimated from its size." }, "Cost"), class: "number", cell: (it) => percent(it.state === "unsupported" ? null : it.share) },
   ];
   const commands = problems.map((it) => it.tune_command).filter(Boolean);
   return [

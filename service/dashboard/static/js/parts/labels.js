@@ -3,60 +3,26 @@
 import { link } from "../address.js";
 import { h, joined } from "../dom.js";
 import { ago, date, duration, words } from "../format.js";
+import { describe } from "./describe.js";
 import { notice, tag } from "./frame.js";
 
 const DIRECTIONS = { forward: "fwd", backward: "bwd", backward_data: "bwd data", backward_weights: "bwd weights" };
-/** What a short description says beside the lengths: for each field, its text, and the value that goes unsaid. */
-const OPTIONS = [
-  ["mode", "", "spatial"],
-  ["op", ""],
-  ["window", "window "],
-  ["strides", "stride ", "1"],
-  ["pads", "pad ", "0"],
-  ["dilations", "dilation ", "1"],
-  ["groups", "groups ", "1"],
-];
 
 export const isCpu = (device) => /^cpu\b/.test(device);
 export const libraryName = (library) => (library === "miopen" ? "MIOpen" : library);
 export const shortDirection = (direction) => DIRECTIONS[direction] ?? words(direction);
 
-/** A network config's parts, for display. Null for an imported key that is no valid problem. */
-export function describe(networkConfig) {
-  const [head, ...rest] = networkConfig.split(/-(?=[a-z_]+:)/);
-  if (!rest.length) return null;
-  const [operation, direction] = head.split("-");
-  const fields = Object.fromEntries(rest.map((part) => part.split(/:(.*)/s, 2)));
-  const lengths = (name) => fields[name].split(":")[0].replaceAll("x", "×");
-  const [, ...traits] = (fields.x ?? "").split(":");
-  const options = OPTIONS.flatMap(([name, text, usual]) => {
-    if (!fields[name]) return [];
-    const sizes = /^[\dx]+$/.test(fields[name]) ? fields[name].split("x") : [words(fields[name])];
-    const value = new Set(sizes).size === 1 && name !== "window" ? sizes[0] : sizes.join("×");
-    return value === usual ? [] : [text + value];
-  });
-  const second = fields.w ? ` ∗ ${lengths("w")}` : operation === "reduce" ? ` → ${lengths("y")}` : "";
-  return {
-    operation,
-    direction,
-    shape: (fields.x ? lengths("x") : "") + second,
-    options: [...options, ...(fields.transposed ? ["transposed"] : [])],
-    dtype: traits.at(-1),
-    layout: traits.find((trait) => /^[A-Z]+$/.test(trait)),
-  };
-}
-
 /** With `brief`, it leaves out what a list has columns for. */
-export function problemLink({ network_config, device, library }, { brief = false } = {}) {
-  const attributes = { href: link("problem", { problem: network_config, device, library }), title: network_config };
+export function problemLink({ network_config, device, library, version }, { brief = false } = {}) {
+  const attributes = { href: link("problem", { problem: network_config, device, library, version }), title: network_config };
   const parts = describe(network_config);
   if (!parts) return h("a.mono", attributes, network_config);
   const aside = (...texts) => h("span.muted", { class: brief && "narrow-only" }, texts.filter(Boolean).join(" "));
   const content = [
     aside(parts.operation, shortDirection(parts.direction)),
     h("span.shape", parts.shape),
-    parts.options.length && h("span", parts.options.join(", ")),
-    aside(parts.dtype, parts.layout),
+    parts.options.length > 0 && h("span", parts.options.join(", ")),
+    aside(parts.type),
   ];
   return h("a.problem", attributes, joined(content, " "));
 }

@@ -1,31 +1,33 @@
 // The misses that cost most, with buttons that tune them.
 
-import { change, go, link } from "../address.js";
+import { change, link } from "../address.js";
 import { h } from "../dom.js";
-import { amount, count, counted } from "../format.js";
+import { amount, count, counted, sentence } from "../format.js";
 import { whyNoJob } from "./devices.js";
 import { action, LIBRARIES, select } from "./forms.js";
 import { empty, panel, tag } from "./frame.js";
+import { startJobs } from "./job-table.js";
 import { problemLink, timeOn, when } from "./labels.js";
 import { pager, table } from "./table.js";
 
 /** `page` is an answer of /v1/misses to `query`. */
 export function missesPanel(page, query, devices, { api, access }) {
   const outlet = h("div.stack");
-  const tune = async (misses) => {
-    const jobs = [];
-    for (const [device, own] of Map.groupBy(misses, (miss) => miss.device)) {
-      const workload = own.map((miss) => miss.network_config).join("\n");
-      jobs.push(await api.post("jobs", { workload, device, name: counted(own.length, "costly miss", "costly misses") }));
-    }
-    if (jobs.length === 1) go("job", { id: jobs[0].id });
-    else go("jobs");
-  };
+  const tune = (misses) => startJobs(api, misses, (size) => ({ name: counted(size, "costly miss", "costly misses") }));
   const isOwn = query.library === "hipfind";
-  const tunable = page.misses.filter((miss) => isOwn && !whyNoJob(devices, miss.device));
-  const tuneOne = (miss) => action("Tune", { access, outlet, obstacle: whyNoJob(devices, miss.device), class: "small" }, () => tune([miss]));
+  const tunable = page.misses.filter((miss) => !miss.obstacle && !miss.job_id && !whyNoJob(devices, miss.device));
+  const tuneOne = (miss) => {
+    if (miss.job_id) return h("a", { href: link("job", { id: miss.job_id }) }, "being tuned");
+    if (miss.obstacle) return tag("cannot run", "bad");
+    return action("Tune", { access, outlet, obstacle: whyNoJob(devices, miss.device), class: "small" }, () => tune([miss]));
+  };
+  const problem = (miss) => [
+    problemLink(miss),
+    h("span.below", miss.device, " · last asked ", when(miss.asked_at)),
+    isOwn && miss.obstacle && h("span.below", sentence(miss.obstacle)),
+  ];
   const columns = [
-    { title: "Problem", cell: (miss) => [problemLink(miss), h("span.below", miss.device, " · last asked ", when(miss.asked_at))] },
+    { title: "Problem", cell: problem },
     { title: "Asked", class: "number wide", cell: (miss) => count(miss.hits + miss.misses) },
     { title: "Work", class: "number wide", cell: (miss) => amount(miss.flops, "FLOP") },
     { title: "Untuned", class: "number", cell: (miss) => (miss.time_us ? timeOn(miss.device, miss.time_us) : tag("missing", "warn")) },

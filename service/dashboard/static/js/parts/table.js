@@ -11,12 +11,27 @@ export function table(columns, rows) {
   return h("div.scroll", h("table", h("thead", h("tr", head)), h("tbody", rows.map(line))));
 }
 
+/** The id of the pager's button that was last pressed, until its new rows are shown. */
+let turned;
+
+/** Scrolls up to the first of the rows that a pager has turned to. */
+export function revealTurnedPage() {
+  const rows = turned && document.getElementById(turned)?.closest(".panel");
+  turned = null;
+  const room = Number.parseFloat(getComputedStyle(document.documentElement).scrollPaddingTop);
+  if (rows && rows.getBoundingClientRect().top < room) rows.scrollIntoView();
+}
+
 /** Nothing if all rows fit on one page. `name` makes the buttons' ids, by which they keep the focus.
  * With `open`, there may be more rows than `total`. */
 export function pager(name, { offset, limit, total, open }, turnTo) {
   if (total <= limit && !offset) return null;
   const button = (label, target, possible) => {
-    const onclick = () => possible && turnTo(target);
+    const onclick = () => {
+      if (!possible) return;
+      turned = `${name}-${label}`;
+      turnTo(target);
+    };
     return h("button", { id: `${name}-${label}`, type: "button", "aria-disabled": String(!possible), onclick }, label);
   };
   const range = offset < total ? `${count(offset + 1)}–${count(Math.min(offset + limit, total))}` : "None";
@@ -31,9 +46,12 @@ export function pager(name, { offset, limit, total, open }, turnTo) {
 /** A table of rows that are all at hand, a page at a time. */
 export function pagedTable(name, columns, rows, limit = 15) {
   const box = h("div.paged");
-  const turnTo = (offset) =>
-    fill(box, table(columns, rows.slice(offset, offset + limit)), pager(name, { offset, limit, total: rows.length }, turnTo));
-  return turnTo(0);
+  const draw = (offset) => fill(box, table(columns, rows.slice(offset, offset + limit)), pager(name, { offset, limit, total: rows.length }, turnTo));
+  const turnTo = (offset) => {
+    draw(offset);
+    revealTurnedPage();
+  };
+  return draw(0);
 }
 
 export const offsetOf = (params) => Math.max(Number.parseInt(params.offset) || 0, 0);

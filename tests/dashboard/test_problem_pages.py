@@ -1,0 +1,118 @@
+"""What the pages say of a problem of any operation: its label, its requests to copy, and how good its winner is."""
+
+import json
+import re
+import subprocess
+
+import pytest
+from playwright.sync_api import expect
+
+from hipfind.perfdb.db.database import Database
+from hipfind.perfdb.results.store import Store
+from hipfind.solvers.common.activation import ACTIVATIONS
+from hipfind.solvers.find import Baseline
+from hipfind.solvers.operations import OPERATIONS
+from hipfind.solvers.parse import parse_problem, parse_problems
+from support.dashboard import GPU, STALE, TUNED, find_db, key, list_result, store_gpu_results
+from support.look_alikes import LOOK_ALIKES
+from support.pages import figure, paste, rows
+from support.services import served
+
+READER, WRITER = "may-only-read", "may-also-write"
+MAX_POOLING = "pool -n 1 -c 8 -H 8 -W 8 -y 3 -x 3 -p 1 -q 1 -m max"
+
+
+@pytest.fixture(scope="module")
+def http(tmp_path_factory):
+    """The pages have its read-only token, so a miss is predicted, and nothing is measured behind the tests' backs."""
+    db = tmp_path_factory.mktemp("problems") / "perf.db"
+    with Database(db) as database:
+        store_gpu_results(store := Store(database))
+        store.add_baseline(parse_problem(TUNED), GPU, Baseline(version="2.9", library="MIOpen 3.4", time_us=250.0))
+        for problem in LOOK_ALIKES:
+            list_result(store, problem.network_config)
+    with served(db, "--read-token", READER, "--write-token", WRITER) as http:
+        http.headers["Authorization"] = f"Bearer {WRITER}"
+        yield http
+
+
+@pytest.fixture(autouse=True)
+def signed_in(page):
+    page.add_init_script(f"localStorage.setItem('hipfind.token', '{READER}')")
+
+
+def test_no_two_problems_share_a_label_and_whatever_a_row_shows_finds_it(page, http):
+    shown = {}
+    for offset in (0, 50):
+        page.open("problems", offset=offset)
+        read = "all => all.map(row => [row.querySelector('a.problem').title, [...row.cells].map(it => it.innerText)])"
+        shown |= dict(rows(page).evaluate_all(read))
+    assert len({tuple(cells[:3]) for cells in shown.values()}) == len(shown) == len(LOOK_ALIKES) + 3
+    for network_config, cells in shown.items():
+        text = " ".join([*cells[:5], cells[8]])
+        found = http.get("/v1/results", params={"q": text, "limit": 1000}).json()["results"]
+        assert network_config in [it["network_config"] for it in found], text
+
+    assert set(ACTIVATIONS) <= set(page.locator("#fusion option").evaluate_all("all => all.map(it => it.value)"))
+    page.get_by_label("Fused steps").select_option("silu")
+    expect(rows(page)).to_contain_text(["groupnorm fwd", "batchnorm training"])
+
+
+def one_of_each_kind():
+    examples = [example for operation in OPERATIONS.values() for example in operation.examples]
+    problems = [problem for spelling in (MAX_POOLING, *examples) for problem in parse_problems(spelling)]
+    kinds = {}
+    for it in problems:
+        kinds.setdefault((it.operation, it.direction, it.is_fused), it)
+    return list(kinds.values())
+
+
+def test_the_copied_curl_and_python_run_for_every_operation_and_direction(page, monkeypatch, capsys):
+    monkeypatch.setenv("HIPFIND_TOKEN", READER)
+    monkeypatch.setenv("no_proxy", "*")
+    problems = one_of_each_kind()
+    assert {(it.operation, it.direction) for it in problems} >= {(it.operation, it.direction) for it in LOOK_ALIKES}
+    for problem in problems:
+        page.open("problem", problem=problem.network_config)
+        curl, python = page.panel("Ask for it").locator("pre").all_text_contents()
+        answer = json.loads(subprocess.run(["sh", "-c", curl], capture_output=True, check=True).stdout)
+        assert answer["network_config"] == problem.network_config
+        names = {}
+        exec(python, names)
+        assert names["tensors"].keys() == problem.operands.keys()
+        assert capsys.readouterr().out.split()[0] == answer["winner"]["solver"]
+
+
+def test_a_line_for_both_directions_of_a_max_pooling_gets_both(page):
+    page.open("find")
+    paste(page, "Problem", MAX_POOLING)
+    page.keyboard.press("Enter")
+    expect(page.panel("Answer").locator("a.problem")).to_contain_text(["pooling fwd", "pooling bwd"])
+
+
+def test_an_unfinished_find_says_so_and_a_stored_baseline_gives_the_gain(page):
+    page.open("problem", problem=TUNED)
+    expected = ["Its find is unfinished", "2.50\N{MULTIPLICATION SIGN} as fast as PyTorch", "2.9 with MIOpen 3.4"]
+    for text in expected:
+        expect(page.locator("main")).to_contain_text(text)
+    page.open("find", problem=TUNED, device=GPU.id)
+    page.button("Find").click()
+    for text in expected:
+        expect(page.panel("Answer")).to_contain_text(text)
+
+
+def test_coverage_counts_what_is_outdated_and_says_why(page):
+    page.open("jobs", device=GPU.id)
+    paste(page, "Workload", STALE)
+    expect(page.panel("Coverage")).to_contain_text(re.compile("1 outdated.*source has changed"))
+
+
+def test_a_row_of_a_comparison_opens_the_version_in_that_row(page, http):
+    for version, ms in (("3.4.0", 1), ("3.5.0", 2)):
+        name = {"name": "gfx90a68.HIP.fdb.txt", "miopen_version": version}
+        http.post("/v1/import", params=name, content=find_db({key(1): ("Gemm", ms)})).raise_for_status()
+    page.open("compare", library="miopen")
+    rows(page).locator("a.problem").click()
+    expect(figure(page, "Time")).to_have_text("2.00 ms")
+    page.get_by_role("link", name="Show the current result").click()
+    expect(figure(page, "Time")).to_have_text("1.00 ms")
