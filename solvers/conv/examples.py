@@ -27,6 +27,8 @@ EXAMPLES = (
     "conv -n 1 -c 16 -H 7 -W 10 -k 18 -y 3 -x 3 -p 1 -q 1 -F 2",
     "convbfp16 -n 2 -c 16 -H 5 -W 7 -k 24 -y 2 -x 3 -F 2",
     "convfp16 -n 2 -c 8 -H 6 -W 5 -k 16 -y 1 -x 2 -F 4",
+    "convfp16 -n 3 -c 72 -H 6 -W 12 -k 20 -y 1 -x 1 -F 1",
+    "convbfp16 -n 2 -c 88 -H 4 -W 6 -k 75 -y 1 -x 1 -F 2",
     *DIRECT_EXAMPLES,
     *_FUSED,
     *_TF32,

@@ -6,6 +6,7 @@ from functools import lru_cache
 from hipfind.kernels.tensor import Tensor, channels_last
 from hipfind.solvers.common.transposing import Transposing
 from hipfind.solvers.conv.boxes.data import ConvBoxes
+from hipfind.solvers.conv.boxes.planes import ConvBoxesPlanes
 from hipfind.solvers.conv.boxes.weights import ConvBoxesWeights
 from hipfind.solvers.conv.direct.solver import ConvDirect, ConvDirectWeights
 from hipfind.solvers.conv.igemm.solver import ConvIgemm, ConvIgemm3xTf32, ConvIgemmDynamic
@@ -29,6 +30,7 @@ SOLVERS = (
     ConvIgemm3xTf32(),
     ConvPatch(),
     ConvBoxes(),
+    ConvBoxesPlanes(),
     ConvBoxesWeights(),
     ConvDirect(),
     ConvDirectWeights(),

@@ -49,6 +49,16 @@ def test_any_config_is_right_on_random_problems(solver, cases):
     assert_right_on_random(aligned_conv, BY_ID[solver], cases, forms=["sm90"])
 
 
+def pointwise_with_channels_first(rng):
+    sizes = f"-n {rng.randint(1, 3)} -H {rng.choice([2, 6, 18])} -W {rng.choice([4, 12, 20])} -y 1 -x 1"
+    channels = f"-c {rng.choice([8, 40, 72, 264])} -k {rng.choice([3, 19, 64, 140])}"
+    return parse_problem(f"{rng.choice(['convfp16', 'convbfp16'])} {sizes} {channels} -F {rng.choice([1, 2])}")
+
+
+def test_planes_are_right_on_random_problems():
+    assert_right_on_random(pointwise_with_channels_first, BY_ID["conv_boxes_planes"], 8, forms=["sm90"])
+
+
 def test_a_transposed_convolution_gets_its_bias_even_where_no_tap_reaches():
     tensors = {"x": [2, 16, 3, 5], "w": [16, 24, 2, 1]}
     problem = {name: {"lengths": lengths, "dtype": "fp16", "layout": "NHWC"} for name, lengths in tensors.items()}

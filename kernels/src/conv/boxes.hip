@@ -7,6 +7,9 @@
 // Pixels have four axes, the batch among them. A *patch* is a box of the image that is longer on the last axis, so that
 // several taps along it are the same rows of LDS, shifted. Backward data with a stride has a tile for each phase (result
 // coordinate mod stride). solvers/conv/boxes/pixels.py works out the tables.
+//
+// PLANES is a 1x1 filter with channels first (solvers/conv/boxes/planes.py). Its groups all have the same image, and lie
+// along an axis of their own in the other tensors. With SECOND_LINE_MAJOR, the image is contiguous along its pixels.
 #include "boxes_ring.h"
 #include "epilogue.h"
 
@@ -43,6 +46,8 @@ struct Tile {
     HF_DEVICE Tile(unsigned number) {
         constexpr Axis axes[4] = {AXES};
         constexpr unsigned phases = axes[0].phases * axes[1].phases * axes[2].phases * axes[3].phases;
+        // With PLANES the filter is the larger input, so tiles that read the same part of that come together.
+        if (PLANES) number = number / axes[3].tiles + number % axes[3].tiles * (channel_tiles * GROUPS);
         unsigned place = number / (channel_tiles * GROUPS * phases);
         channel = number % channel_tiles * tile_channels;
         group = number / channel_tiles % GROUPS;
@@ -74,10 +79,13 @@ struct Tile {
                         HF_NO_UNROLL for (tap[3] = 0; tap[3] < inner_patches(); ++tap[3]) visit(chunk, tap);
     }
 
+    HF_DEVICE int first_channel(int per_group) const { return PLANES ? 0 : group * per_group; }
+
     HF_DEVICE Corner in_result(int more_channels) const {
         constexpr Axis axes[4] = {AXES};
-        Corner corner{{group * WRITTEN + channel + more_channels}};
+        Corner corner{{first_channel(WRITTEN) + channel + more_channels}};
         HF_UNROLL for (int j = 0; j < 4; ++j) corner.at[1 + j] = pixel[j] * axes[j].phases + phase[j];
+        corner.at[3] += PLANES * group;
         return corner;
     }
 };
@@ -88,10 +96,13 @@ HF_DEVICE void load_patches(const hf::bulk::TensorMap& image) {
         const Tile tile(index);
         tile.for_each_patch([&](int chunk, const int* tap) {
             constexpr Axis axes[4] = {AXES};
-            Corner corner{{tile.group * REDUCED + chunk * slab}};
+            Corner corner{{tile.first_channel(REDUCED) + chunk * slab}};
             HF_UNROLL for (int j = 0; j < 4; ++j)
                 corner.at[1 + j] = tile.pixel[j] * axes[j].image_step + tile.taps[j].origin + tap[j] * axes[j].tap_step;
-            hf::bulk::load_box(patch_buffer(number), image, corner, barriers().patches.fill(number, PATCH_ROWS * row_bytes));
+            Barrier& barrier = barriers().patches.fill(number, PATCH_ROWS * row_bytes);
+            if (!SECOND_LINE_MAJOR) hf::bulk::load_box(patch_buffer(number), image, corner, barrier);
+            HF_UNROLL for (int first = 0; first < SECOND_LINE_MAJOR * PATCH_ROWS; first += slab)
+                hf::bulk::load_box(patch_buffer(number) + first * row_bytes, image, {{corner.at[4] + first, 0, 0, 0, corner.at[0]}}, barrier);
             ++number;
         });
     }
@@ -111,9 +122,9 @@ HF_DEVICE void load_weights(const hf::bulk::TensorMap& filter) {
                 HF_UNROLL for (int first = 0; first < tile_channels; first += FIRST_LINE_MAJOR ? slab : tile_channels) {
                     const int written = tile.channel + first, reduced = chunk * slab;
                     const int c = FIRST_LINE_MAJOR ? written : reduced;
-                    const int k = FIRST_LINE_MAJOR ? tile.group * REDUCED + reduced : tile.group * WRITTEN + written;
+                    const int k = FIRST_LINE_MAJOR ? tile.first_channel(REDUCED) + reduced : tile.first_channel(WRITTEN) + written;
                     const Corner corner{{c, at(0, tap[0], axes[0].filter_step), at(1, tap[1], axes[1].filter_step),
-                                         at(3, last, axes[3].filter_step), k}};
+                                         at(3, last, axes[3].filter_step) + PLANES * tile.group, k}};
                     hf::bulk::load_box(weight_buffer(number) + first * row_bytes, filter, corner, barrier);
                 }
             }
@@ -155,7 +166,7 @@ struct Reader {
                     HF_UNROLL for (int k = 0; k < Depth; k += 16)
                         HF_UNROLL for (int set = 0; set < SLABS; ++set)
                             hf::bulk::multiply_rows<T>(sums.at[set], lines + set * slab_bytes + k * (FIRST_LINE_MAJOR ? row_bytes : 2),
-                                                       pixels + 2 * k);
+                                                       pixels + k * (SECOND_LINE_MAJOR ? row_bytes : 2), SECOND_LINE_MAJOR ? slab_bytes : 16);
                     hf::matrix::close_group_batch();
                     hf::matrix::wait_group_batches<1>();
                     free_last();

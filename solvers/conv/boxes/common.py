@@ -1,4 +1,4 @@
-"""What the two boxes solvers share: which tensors they take, their tensor maps, and the terms of their estimates."""
+"""What the boxes solvers share: which tensors they take, their tensor maps, and the terms of their estimates."""
 
 from __future__ import annotations
 
@@ -42,18 +42,26 @@ class Extent(NamedTuple):
     stride: int
 
 
-def why_not(problem: ConvProblem, device: Device) -> str | None:
+def why_not_at_all(problem: ConvProblem, device: Device) -> str | None:
+    """In any layout."""
     g = problem.geometry
     if not device.target.has(Feature.BULK_COPY):
         return "it needs a GPU that copies boxes of a tensor"
     if problem.dtype.size != 2:
         return "it needs a 16-bit type"
+    if max(g.x.elements, g.y.elements) // _ALIGNED >= 2**30 or max(*g.pads, *g.dilations) > 2**16:
+        return "its places cannot be counted in 31 bits"
+    return None
+
+
+def why_not(problem: ConvProblem, device: Device) -> str | None:
+    g = problem.geometry
+    if reason := why_not_at_all(problem, device):
+        return reason
     if not (has_aligned_rows(g.x) and has_aligned_rows(g.y)) or g.c_per_group % _ALIGNED or g.k_per_group % _ALIGNED:
         return f"it needs channels last, in multiples of {_ALIGNED}"
     if max(g.strides) > _MOST_STEP:
         return f"its strides are at most {_MOST_STEP}"
-    if max(g.x.elements, g.y.elements) // _ALIGNED >= 2**30 or max(*g.pads, *g.dilations) > 2**16:
-        return "its places cannot be counted in 31 bits"
     return None
 
 

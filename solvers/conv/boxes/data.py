@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from math import prod
+from typing import ClassVar
 
-from hipfind.kernels.build import SOURCE_ROOT, BuildParams, Program
+from hipfind.kernels.build import SOURCE_ROOT, BuildParams, BuildValue, Program
 from hipfind.kernels.device import Device
 from hipfind.kernels.invoker import TensorMap
 from hipfind.solvers.common.tiling import best_of_each
@@ -56,12 +57,12 @@ class ConvBoxes(Solver[ConvProblem]):
         return {"slabs": (1, 2), "alternate": (0, 1), "columns": range(8, MOST_COLUMNS + 1, 8)}
 
     def prune(self, problem: ConvProblem, device: Device, config: Config) -> str | None:
-        pixels = pixels_of(problem.geometry)
-        if config["columns"] not in pixels.boxes:
+        launch = self._launch(problem, device, config)
+        if config["columns"] not in launch.pixels.boxes:
             return "a narrower product needs no more boxes"
         if config["slabs"] * config["columns"] > MOST_SUMS:
             return "its sums do not fit the registers"
-        launch, written = _BoxesLaunch(problem, pixels, device, config), pixels.reduced_and_written[1]
+        written = launch.pixels.reduced_and_written[1]
         if launch.tile_channels >= max(2 * written, SLAB + 1) or (
             problem.groups > 1 and written % launch.tile_channels
         ):
@@ -69,22 +70,20 @@ class ConvBoxes(Solver[ConvProblem]):
         return None if launch.buffers else "its buffers do not fit LDS"
 
     def estimate_us(self, problem: ConvProblem, device: Device, config: Config) -> float:
-        launch = _BoxesLaunch(problem, pixels_of(problem.geometry), device, config)
-        return common.launch_us(device, launch.cycles, problem.moved_bytes)
+        return common.launch_us(device, self._launch(problem, device, config).cycles, problem.moved_bytes)
 
     def shortlist(self, problem: ConvProblem, device: Device) -> list[Config]:
         ranked = sorted(self.configs(problem, device), key=lambda config: self.estimate_us(problem, device, config))
         return best_of_each(ranked, lambda each: (each["slabs"], each["alternate"], each["columns"] > 128), 4)
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
-        g, pixels = problem.geometry, pixels_of(problem.geometry)
-        launch = _BoxesLaunch(problem, pixels, device, config)
-        image, result = (g.y_name, g.x_name) if pixels.is_backward else (g.x_name, g.y_name)
-        names = [image, g.w_name, result, *["residual"] * problem.residual]
-        args = [*map(tensor_arg, names), *epilogue_args(problem)]
-        program, maps = Program(_FILE, launch.build_params), launch.maps[: len(names)]
-        sizes = ((launch.blocks,), THREADS, args, launch.lds_bytes)
-        return Plan([Step(program, "conv_boxes", *sizes, tensor_maps=maps)])
+        launch = self._launch(problem, device, config)
+        args = [*map(tensor_arg, launch.names), *epilogue_args(problem)]
+        program, maps = Program(_FILE, BuildParams(**launch.build_params)), launch.maps[: len(launch.names)]
+        return Plan([Step(program, "conv_boxes", (launch.blocks,), THREADS, args, launch.lds_bytes, tensor_maps=maps)])
+
+    def _launch(self, problem: ConvProblem, device: Device, config: Config) -> BoxesLaunch:
+        return BoxesLaunch(problem, pixels_of(problem.geometry), device, config)
 
 
 @dataclass(frozen=True)
@@ -96,11 +95,27 @@ class _Buffers:
 
 
 @dataclass(frozen=True)
-class _BoxesLaunch:
+class BoxesLaunch:
     problem: ConvProblem
     pixels: Pixels
     device: Device
     config: Config
+    may_keep_weights: ClassVar[bool] = True
+
+    @property
+    def names(self) -> list[str]:
+        """Of the tensors that `maps` describes."""
+        g = self.problem.geometry
+        image, result = (g.y_name, g.x_name) if self.pixels.is_backward else (g.x_name, g.y_name)
+        return [image, g.w_name, result, *["residual"] * self.problem.residual]
+
+    @property
+    def groups(self) -> int:
+        return self.problem.groups
+
+    @property
+    def patch_rows(self) -> int:
+        return self.box.patch_rows
 
     @property
     def box(self) -> PixelBox:
@@ -112,7 +127,7 @@ class _BoxesLaunch:
 
     @cached_property
     def _channel_tiles(self) -> int:
-        return ceil_div(self.pixels.reduced_and_written[1], self.tile_channels) * self.problem.groups
+        return ceil_div(self.pixels.reduced_and_written[1], self.tile_channels) * self.groups
 
     @cached_property
     def tiles(self) -> int:
@@ -133,7 +148,7 @@ class _BoxesLaunch:
 
     @property
     def _patch_bytes(self) -> int:
-        return round_up(self.box.patch_rows * ROW_BYTES, 1024)
+        return round_up(self.patch_rows * ROW_BYTES, 1024)
 
     def _bytes(self, buffers: _Buffers) -> int:
         rows = buffers.weights * self.tile_channels + 2 * buffers.slots * self.config["columns"]
@@ -149,7 +164,7 @@ class _BoxesLaunch:
         units, slabs, sharing = self.device.compute_units, self.config["slabs"], self._steps_per_patch
         rounds, least = ceil_div(self.tiles, units), 2 if sharing > 1 else 3
         starts = [_Buffers(least + 1, 4, slabs), _Buffers(least, 3, 1)]
-        if rounds > 1 and self.pixels.phases == 1:
+        if rounds > 1 and self.pixels.phases == 1 and self.may_keep_weights:
             kept_blocks = units // self._channel_tiles * self._channel_tiles
             if kept_blocks * rounds * 1.05 >= self.tiles:
                 starts[:0] = (_Buffers(least, round(self._steps), slots, True) for slots in (slabs, 1))
@@ -186,7 +201,7 @@ class _BoxesLaunch:
         products = self._steps / self._chunks * ceil_div(reduced, 16) * self.tile_channels // SLAB
         multiplying = products * common.product_cycles(columns) + self._steps * _STEP_CYCLES
         weight_rows = self.tile_channels / (rounds if buffers.keeps_weights else 1)
-        loaded = self._steps * (weight_rows + self.box.patch_rows / self._steps_per_patch) * ROW_BYTES
+        loaded = self._steps * (weight_rows + self.patch_rows / self._steps_per_patch) * ROW_BYTES
         loading = common.load_cycles(self.device, self.blocks, loaded)
         ahead = min((buffers.patches - 1) * self._steps_per_patch, 64 if buffers.keeps_weights else buffers.weights - 1)
         loading = max(loading, 0.8 * self.device.target.chip.latency_cycles * (self._steps - 1) / ahead)
@@ -212,14 +227,14 @@ class _BoxesLaunch:
         )
 
     @property
-    def build_params(self) -> BuildParams:
+    def build_params(self) -> dict[str, BuildValue]:
         box, buffers, tables = self.box, self._chosen, []
         for each, size in zip(self.pixels.axes, box.sizes, strict=True):
             phases = [*each.phases, *[PhaseTaps(0, 0, 0)] * MOST_PHASES][:MOST_PHASES]
             steps = (each.image_step, each.tap_step, each.filter_step)
             tables += [size, ceil_div(each.pixels, size), *steps, len(each.phases), *chain(*phases)]
         reduced, written = self.pixels.reduced_and_written
-        return BuildParams(
+        return dict(
             **epilogue_params(self.problem),
             T=self.problem.dtype,
             SLABS=self.config["slabs"],
@@ -229,11 +244,12 @@ class _BoxesLaunch:
             SECOND_LINE_MAJOR=False,
             WRITTEN=written,
             REDUCED=reduced,
-            GROUPS=self.problem.groups,
+            GROUPS=self.groups,
+            PLANES=False,
             AXES=tuple(tables),
             PERIOD=box.period,
             SHIFT_ROWS=self.pixels.shift * box.inner_rows,
-            PATCH_ROWS=box.patch_rows,
+            PATCH_ROWS=self.patch_rows,
             PATCH_BYTES=self._patch_bytes,
             BOX_ROWS=prod(box.sizes),
             PATCHES=buffers.patches,
