@@ -207,4 +207,4 @@ def _is_per_channel(term: Any, of: Node) -> bool:
     like = value(of)
     lengths = (1,) * (like.dim() - tensor.dim()) + tuple(tensor.shape)
     wanted = (1, like.shape[1], *[1] * (like.dim() - 2))
-    return tensor.device == like.device and statically_known_true(sym_eq(lengths, wanted))
+    return bool(tensor.device == like.device and statically_known_true(sym_eq(lengths, wanted)))

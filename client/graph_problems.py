@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -44,7 +44,7 @@ def _read(node: Node, chain: Chain) -> Iterator[Json]:
     if any(value(source) is None for source in node.all_input_nodes):
         raise NoProblemError("a tensor is not dense")
     call = dict(map_arg(chains.arguments(node), value))
-    first = value(node) if value(node) is not None else (item := chains.result(node, 0)) and value(item)
+    first: Any = value(node) if value(node) is not None else (item := chains.result(node, 0)) and value(item)
     if name == "convolution":
         yield _conv(node, "forward", call, call["input"], call["weight"], first, **_epilogue(call, chain))
     elif name == "convolution_backward":
@@ -56,8 +56,8 @@ def _read(node: Node, chain: Chain) -> Iterator[Json]:
     elif name in (*chains.BATCH_NORMS, "native_group_norm", *chains.NORM_BACKWARDS):
         yield _norm(name, call, chain)
     elif match := _POOLING.fullmatch(name):
-        tensors = (first, call["grad_output"]) if match[3] else (call["self"], first)
-        yield problems.pooling("backward" if match[3] else "forward", int(match[1] or match[2]), *tensors, call)
+        x, y = (first, call["grad_output"]) if match[3] else (call["self"], first)
+        yield problems.pooling("backward" if match[3] else "forward", int(match[1] or match[2]), x, y, call)
     elif name not in problems.REDUCTIONS:
         raise NoProblemError("hipfind has no such operation")
     elif call["self"].is_floating_point() and call["self"].dim():

@@ -39,6 +39,7 @@ class LocalClient(BaseClient):
         self._settings = Settings(db=location, device=device, background=False)
         self._device = None if device == NO_DEVICE else open_runtime(device).device
         self._is_closed = False
+        self._codes: dict[str, bytes] = {}
         self._opening = threading.Lock()
         self._inherited: list[Engine | None] = []
         self._opened: Engine | None = Engine(self._settings, self._device)
@@ -91,8 +92,11 @@ class LocalClient(BaseClient):
             ]
 
     def _code(self, code_id: str) -> bytes:
-        with self._engine() as engine:
-            return engine.code.get(code_id)
+        """It is kept, so that an invoker outlives the client."""
+        if code_id not in self._codes:
+            with self._engine() as engine:
+                self._codes[code_id] = engine.code.get(code_id)
+        return self._codes[code_id]
 
 
 def _read(model: type[Request], body: dict[str, Any]) -> Request:
