@@ -46,7 +46,8 @@ def compact(database: Database) -> None:
     """Gives the room of removed rows back to the file system. PostgreSQL reuses it by itself."""
     if database.path:
         with database.engine.connect() as connection:
-            connection.exec_driver_sql("VACUUM")
+            if connection.exec_driver_sql("PRAGMA freelist_count").scalar_one():
+                connection.exec_driver_sql("VACUUM")
 
 
 def damaged_code(connection: sa.Connection) -> list[str]:

@@ -68,7 +68,7 @@ def prune(older_than_days: float | None, dry_run: bool, db: str, as_json: bool) 
 
     with Database(db, create=False) as database:
         pruned = pruning.prune(database, older_than_days, dry_run)
-        if not dry_run and (pruned.trials or pruned.code_objects or pruned.misses or pruned.replaced_files):
+        if not dry_run:
             maintenance.compact(database)
     if as_json:
         return print_json(asdict(pruned))
