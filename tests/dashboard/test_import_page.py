@@ -1,5 +1,8 @@
 """The Import page, on a service of its own."""
 
+import sqlite3
+from contextlib import closing
+
 import pytest
 from playwright.sync_api import expect
 
@@ -11,7 +14,8 @@ RECORD = find_record(key(), A=1)
 
 @pytest.fixture(scope="module")
 def http(tmp_path_factory):
-    with served(tmp_path_factory.mktemp("import") / "perf.db") as http:
+    with served(db := tmp_path_factory.mktemp("import") / "perf.db") as http:
+        http.db = db
         yield http
 
 
@@ -52,6 +56,16 @@ def test_a_file_that_comes_again_with_its_pair_is_stored_once_and_can_be_removed
     expect(page.button("Remove…")).to_have_count(1)
     expect(page.get_by_text("was removed")).to_be_visible()
     assert [it["name"] for it in listed(http)] == [USER_FIND]
+
+
+def test_an_unfinished_import_is_shown_as_such_until_it_is_repeated(page, http):
+    http.post("/v1/import", params={"name": USER_FIND}, content=RECORD).raise_for_status()
+    with closing(sqlite3.connect(http.db)) as db, db:
+        db.execute("UPDATE miopen_files SET sha256 = ''")
+    page.open("import")
+    expect(page.panel("Imported MIOpen files")).to_contain_text("unfinished")
+    upload(page, {USER_FIND: RECORD})
+    expect(page.panel("Imported MIOpen files")).not_to_contain_text("unfinished")
 
 
 def test_a_device_that_is_typed_for_a_refused_file_refiles_no_other(page, http):

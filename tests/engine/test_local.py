@@ -22,12 +22,12 @@ def test_it_finds_runs_and_refuses_as_a_client_of_a_service_does(db, solvers):
     x, y = np.arange(4 * 33, dtype=np.float32).reshape(4, 33), np.zeros((4, 1), np.float32)
     with LocalClient(db=db, device="cpu") as client:
         found = client.find(SUMS)
-        found.invoker(x=x, y=y)
         stored, refused = client.find_batch([SUMS, "conv -n 0"], solvers=["roomy"])
         with pytest.raises(ServiceError, match="workspace_limit: Extra inputs") as error:
             client.find(SUMS, workspace_limit=0)
         with pytest.raises(ServiceError, match="there is no reduce solver 'nothing': choose from plain"):
             client.find(SUMS, solvers=["nothing"])
+    found.invoker(x=x, y=y)
     assert y.ravel().tolist() == x.sum(1).tolist()
     assert (found.source, stored.source, stored.winner.solver) == ("measured", "stored", "roomy")
     assert refused.status == error.value.status == 422

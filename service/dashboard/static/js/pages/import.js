@@ -109,8 +109,9 @@ function confirmed(button, file) {
   const box = h("div.row");
   const offer = () => fill(box, button.disabled ? button : h("button", { type: "button", title: `Remove ${file.name}`, onclick: ask }, "Remove…"));
   const ask = () => {
-    fill(box, button, h("button", { type: "button", onclick: () => offer().firstChild.focus() }, "Keep"));
-    button.focus();
+    // Keep takes the first button's place, so a double click removes nothing.
+    fill(box, h("button", { type: "button", onclick: () => offer().firstChild.focus() }, "Keep"), button);
+    box.firstChild.focus();
   };
   return offer();
 }
