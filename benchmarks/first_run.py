@@ -6,7 +6,8 @@
     lengths   a vocoder on 200 different lengths
     losses    a short training run of ResNet-50 on one batch, beside PyTorch's, on kernels that are not measured
 
-A time runs from `enable()` to the end of the first pass in which every problem has been measured.
+A time runs from `enable()` to the end of the first pass in which every problem has been measured,
+or to when the replayer is built, if that is later.
 """
 
 from __future__ import annotations
@@ -29,6 +30,7 @@ import hipfind.torch
 from harness import zoo
 from harness.model_runs import DEVICE, Model, wall_us, warm_up
 from hipfind.kernels.compiler import Compiler
+from hipfind.torch.replay import library
 
 PARTS = ("cold", "warm", "bundle", "lengths", "losses")
 
@@ -40,6 +42,8 @@ def to_full_speed(name: str, db: Path) -> str:
     theirs_us, start = wall_us(work), time.monotonic()
     with hipfind.torch.enable(db=db):
         warm_up(work)
+        library.request(wait=True)
+        work()
         took_s, ours_us = time.monotonic() - start, wall_us(work)
     rows = hipfind.torch.report().rows
     measured = f"{sum(row.time_us is not None for row in rows)} of {len(rows)} problems measured"
@@ -121,8 +125,13 @@ def main() -> None:
         for part in options.parts:
             if part == "bundle":
                 files = (folder / "workload.jsonl", "--db", folder / "perf.db", "-o", folder / "bundle.db")
-                subprocess.run([sys.executable, "-m", "hipfind.service.cli", "bundle", *files], check=True)
+                subprocess.run(
+                    [sys.executable, "-m", "hipfind.service.cli", "bundle", *files],
+                    check=True,
+                    env=os.environ | {"HIPFIND_CACHE_DIR": str(folder / "cache")},
+                )
             cache = {"HIPFIND_CACHE_DIR": str(Path(scratch, "empty") if part == "bundle" else folder / "cache")}
+            cache |= {"CXX": "none"} if part == "bundle" else {}
             command = [sys.executable, __file__, "--here", part, "--model", name, "--folder", folder]
             subprocess.run(command, check=True, env=os.environ | cache)
 

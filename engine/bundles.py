@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from hipfind.engine.engine import Engine
@@ -21,8 +21,10 @@ from hipfind.solvers.problem import Problem
 _log = logging.getLogger(__name__)
 
 
-def make_bundle(engine: Engine, problems: Sequence[Problem], path: Path) -> BundleReport:
-    """It replaces an earlier bundle, and no other file."""
+def make_bundle(
+    engine: Engine, problems: Sequence[Problem], path: Path, more_code: Mapping[str, bytes]
+) -> BundleReport:
+    """It replaces an earlier bundle, and no other file. `more_code` goes in beside the winners' own."""
     if path.exists() and not is_bundle(path.absolute()):
         raise HipfindError(f"{path} exists and is not a bundle, so it was left as it is: name another file")
     devices = [known.device for known in engine.store.devices() if known.device]
@@ -39,7 +41,7 @@ def make_bundle(engine: Engine, problems: Sequence[Problem], path: Path) -> Bund
                 _log.warning("%s", result.detail)
     try:
         with tempfile.TemporaryDirectory(prefix=".hipfind-", dir=path.parent) as folder:
-            report = write_bundle(engine.store, problems, devices, Path(folder, "bundle"))
+            report = write_bundle(engine.store, problems, devices, Path(folder, "bundle"), more_code)
             if not report.problems:
                 raise HipfindError(f"{engine.database.name} has no winner for any of the problems: tune them first")
             Path(folder, "bundle").replace(path)

@@ -85,6 +85,7 @@ def start(settings: TorchSettings) -> Session:
     if _current is None or _current.settings != settings:
         end()
         _current = Session(settings)
+        library.request(settings.db)
     return _current
 
 

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 import hipfind.torch
 from harness import zoo
+from hipfind.torch.replay import library
 
 Work = Callable[[], list[Tensor]]
 Results = dict[str, Any]
@@ -116,10 +117,11 @@ def _eager(model: Model) -> Callable[[], Results]:
         warm_up(work)
 
     def timed() -> Results:
+        library.request(wait=True)
         rounds: dict[str, list[float]] = {"pytorch_us": [], "us": []}
         for name in (*rounds, *rounds):
             with hipfind.torch.enable() if name == "us" else nullcontext():
-                work()
+                work(), work()  # hipfind looks its kernels up, and then leaves scripts for the replayer
                 rounds[name].append(wall_us(work))
         with hipfind.torch.enable():
             facts = {"error": model.error(work), "ran": _ran(work), "kernels": _kernels(work)}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -27,7 +27,9 @@ class BundleReport:
     """Those that it answers with older code."""
 
 
-def write_bundle(store: Store, problems: Sequence[Problem], devices: Sequence[Device], path: Path) -> BundleReport:
+def write_bundle(
+    store: Store, problems: Sequence[Problem], devices: Sequence[Device], path: Path, more_code: Mapping[str, bytes]
+) -> BundleReport:
     """`path` must be new. Each problem keeps its baseline, and every trial that wins under some caller's limits."""
     report, answered, outdated = BundleReport(), set(), set()
     with Database(path) as bundle:
@@ -40,6 +42,8 @@ def write_bundle(store: Store, problems: Sequence[Problem], devices: Sequence[De
                     answered.add(history.problem.network_config)
                     if winners[0] not in counted.servable:
                         outdated.add(history.problem.network_config)
+        with bundle.write() as connection:
+            rows.write_code(connection, more_code)
         with bundle.engine.connect() as connection:
             for statement in ("PRAGMA journal_mode = DELETE", f"PRAGMA application_id = {BUNDLE_MARK}", "VACUUM"):
                 connection.exec_driver_sql(statement)

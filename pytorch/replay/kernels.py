@@ -29,7 +29,6 @@ class Overrides:
             (name, key): ours for key in keys for name, ours in overrides.items() if has_kernel(self._full(name), key)
         }
         self._replayers: list[int] = []
-        library.request()
         self._register()
 
     def remove(self) -> None:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import atexit
 import ctypes
-import hashlib
 import logging
 import os
 import subprocess
 import tempfile
 import threading
+from contextlib import suppress
 from ctypes import Structure, c_char_p, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
@@ -19,10 +19,10 @@ import torch
 from hipfind.kernels.backends.cpu import compiler_command, compiler_version, load_library
 from hipfind.kernels.cache import CodeCache
 from hipfind.kernels.errors import CompileError, HipfindError
+from hipfind.torch.replay.naming import SOURCE, replayer_id
 from hipfind.torch.tally import NOTES
 
 MOST_AXES = 8
-_SOURCE = Path(__file__).with_name("replay.cpp")
 _TORCH = Path(torch.__file__).parent
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "new_replayer": (c_void_p, c_char_p, c_char_p, c_char_p),
@@ -74,18 +74,28 @@ class Script(Structure):
     )
 
 
-def request(wait: bool = False) -> None:
-    """Loads it from the cache, or else starts to build it, which takes some seconds."""
+def request(db: str | None = None, wait: bool = False) -> None:
+    """Loads it from the cache or from `db`, if that is a bundle. Or else starts to build it, which takes seconds."""
     global _builder
     if _builder is None:
-        facts = (_SOURCE.read_text(encoding="utf-8"), torch.__version__, torch.version.git_version, os.uname().machine)
-        code_id = hashlib.sha256(repr(facts).encode()).hexdigest()
-        code = CodeCache().get(code_id)
+        code_id = replayer_id() or ""
+        code = CodeCache().get(code_id) or (_in_bundle(Path(db), code_id) if db else None)
         _builder = threading.Thread(target=_load, args=(code_id, code), name="hipfind-build", daemon=True)
         _builder.start()
         wait = wait or code is not None or compiler_version() == "none"
     if wait:
         _builder.join()
+
+
+def _in_bundle(path: Path, code_id: str) -> bytes | None:
+    from hipfind.perfdb.db.database import Database, is_bundle
+    from hipfind.perfdb.results.store import Store
+
+    with suppress(HipfindError, OSError):  # the first find meets the same error, and warns
+        if is_bundle(path := path.expanduser().absolute()):
+            with Database(path) as bundle:
+                return Store(bundle).code(code_id)
+    return None
 
 
 def _load(code_id: str, code: bytes | None) -> None:
@@ -111,7 +121,7 @@ def _build() -> bytes:
     flags.append(f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}")
     with tempfile.TemporaryDirectory(prefix="hipfind-") as folder:
         built = Path(folder, "replay.so")
-        command = [*compiler_command(), *flags, _SOURCE, "-o", built, f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10"]
+        command = [*compiler_command(), *flags, SOURCE, "-o", built, f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10"]
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, errors="replace") as compiler:
             atexit.register(compiler.kill)
             errors = compiler.communicate()[1]

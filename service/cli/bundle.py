@@ -32,11 +32,12 @@ def bundle(files: Sequence[IO[bytes]], output: Path, as_json: bool, **settings: 
     from hipfind.engine.engine import Engine
     from hipfind.service.logs import start_logging
     from hipfind.solvers.parse import parse_problem
+    from hipfind.torch.replay.naming import built_replayer
 
     start_logging("warning", "text")
     problems = list(map(parse_problem, read_files(files).places))
     with Engine(Settings(background=False, **settings)) as engine:
-        report = make_bundle(engine, problems, output)
+        report = make_bundle(engine, problems, output, built_replayer())
     if as_json:
         print_json(asdict(report))
     else:

@@ -96,6 +96,7 @@ def test_an_unchanged_program_runs_and_its_bundle_serves_a_machine_without_a_com
     second = hipfind_command("run", "--db", bundle, "--no-baseline", sys.executable, "-c", JOB, **bare)
     assert second.stdout == "36.0\n"
     assert "(measured)" in second.stderr
+    assert "through Python" not in second.stderr
 
 
 def test_run_keeps_the_environments_own_sitecustomize_and_names_a_missing_command(tmp_path):

@@ -12,11 +12,13 @@ pytestmark = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a G
 
 @torch.no_grad()
 @pytest.mark.usefixtures("unmeasured")
-def test_a_side_stream_orders_the_kernels():
+@pytest.mark.parametrize("earlier_calls", [1, 140], ids=["in Python", "replayed"])
+def test_a_side_stream_orders_the_kernels(earlier_calls):
     model, given, x, stream = Decoder().cuda(), image().cuda(), image().cuda(), torch.cuda.Stream()
     expected = model(given)
     with hipfind.torch.enable():
-        model(x)
+        for _ in range(earlier_calls):
+            model(x)
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
             torch.cuda._sleep(10**8)
