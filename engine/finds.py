@@ -132,8 +132,7 @@ class Finds:
             raise
         if has_measured and (not begun.joined or terms.mode == "normal"):
             answer.source = "measured"
-        is_hit = answer.source == "stored"
-        self._count(problem, device, answer.source, hit=is_hit if is_hit or begun.is_miss else None)
+        self._count(problem, device, answer.source, hit=answer.source == "stored" if begun.is_miss else None)
         return answer
 
     def begin_batch(
