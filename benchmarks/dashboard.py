@@ -28,7 +28,15 @@ from hipfind.perfdb.browse.listing import Sort
 
 LIMIT_MS = 300
 MEASURED = "conv -n 1 -c 8 -H 9 -W 9 -k 8 -y 3 -x 3 -p 1 -q 1 -F 1"
-WORDS = ("64x56x56", "conv", "nothing-has-this", "fp16 nhwc 3x3", "groups:32")
+WORDS = (
+    "64x56x56",
+    "conv",
+    "nothing-has-this",
+    "fp16 nhwc 3x3",
+    "groups:32",
+    "conv bwd data stride 2",
+    "ConvBinWinograd",
+)
 WORKLOAD_PROBLEMS = 50
 
 WHEN_DRAWN = """async ([hash, button, selector]) => {
@@ -98,6 +106,8 @@ def cases(http: httpx.Client, device: str, job_id: str) -> Iterator[Case]:
         yield shown("Problems: page 100", "problems", sort=sort, offset=4950)
         for words in WORDS:
             yield shown("Problems: words", "problems", q=words, sort=sort)
+    for uncounted in ({"fusion": "any"}, {"fusion": "none"}, {"math": "tf32"}, {"caveat": "outdated"}):
+        yield shown("Problems: one filter", "problems", **uncounted)
     yield shown("One problem", "problems", q=imported[1], **miopen)
     yield shown("One problem", "problem", problem=imported[0], **miopen)
     yield shown("One problem", "problem", problem=MEASURED)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Literal
 
 import sqlalchemy as sa
 
 from hipfind.perfdb.browse.census import Cell, census
-from hipfind.perfdb.db.tables import devices, problems, results
+from hipfind.perfdb.db.tables import OWN_LIBRARY, devices, problems, results
 from hipfind.solvers.common.activation import Activation
 
 Condition = sa.ColumnElement[bool]
@@ -57,7 +57,7 @@ class WordSearch:
                     break
             else:
                 word, _, rest = rest.partition(" ")
-                yield sa.or_(*_facets_with(word, cells), self.has(word))
+                yield self._word(word, cells)
 
     def has(self, part: str) -> Condition:
         """Whether the network config has that part, in either case."""
@@ -71,8 +71,23 @@ class WordSearch:
         if step not in ("any", "none"):
             return self._field("activation", step)
         activated = self.has("-activation:") & ~self.has("-activation:none")
-        fused = sa.or_(activated, *(self.has(f"-{each}:1") for each in _SWITCHED_STEPS))
+        steps = sa.or_(activated, *(self.has(f"-{each}:1") for each in _SWITCHED_STEPS))
+        fused = (results.c.library == OWN_LIBRARY) & steps  # it spares the scan MIOpen's records, which are never fused
         return fused if step == "any" else ~fused
+
+    def _word(self, word: str, cells: Sequence[Cell]) -> Condition:
+        """An operation or a direction means just that, although a solver for backward data may have Fwd in its name."""
+        kinds = {
+            "operation": word.__eq__,
+            "direction": lambda value: any(word in (part, _SHORT_DIRECTIONS.get(part)) for part in value.split("_")),
+        }
+        if found := _facets(kinds, cells):
+            return sa.or_(*found)
+        others = dict.fromkeys(("dtype", "layout", "library", "effort"), word.__eq__)
+        found = _facets({"solver": lambda value: word in value, **others}, cells)
+        if keys := [key for key in {cell.device for cell in cells} if key.lower().startswith(word)]:
+            found.append(results.c.device_id.in_(sa.select(devices.c.id).where(devices.c.key.in_(keys))))
+        return sa.or_(*found, self.has(word))
 
     def _sizes(self, name: str, sizes: str) -> Condition:
         """One number stands for the same size on every axis."""
@@ -84,15 +99,10 @@ class WordSearch:
         return self.has(f"{field}-") | problems.c.network_config.endswith(field, autoescape=True)
 
 
-def _facets_with(word: str, cells: Sequence[Cell]) -> Iterator[Condition]:
-    """The census has every value, so a word that is in none of them costs the scan nothing."""
-    fits: dict[str, Callable[[str], bool]] = {
-        "solver": lambda value: word in value,
-        "direction": lambda value: any(word in (part, _SHORT_DIRECTIONS.get(part)) for part in value.split("_")),
-        **dict.fromkeys(("operation", "dtype", "layout", "library", "effort"), word.__eq__),
+def _facets(tests: Mapping[str, Callable[[str], bool]], cells: Sequence[Cell]) -> list[Condition]:
+    """The census has every value of each facet, so a test that none of them passes costs the scan nothing."""
+    passing = {
+        name: [value for value in {getattr(cell, name) for cell in cells} if value and test(value.lower())]
+        for name, test in tests.items()
     }
-    for name, is_fit in fits.items():
-        if values := [it for it in {getattr(cell, name) for cell in cells} if it and is_fit(it.lower())]:
-            yield results.c[name].in_(values)
-    if keys := [key for key in {cell.device for cell in cells} if key.lower().startswith(word)]:
-        yield results.c.device_id.in_(sa.select(devices.c.id).where(devices.c.key.in_(keys)))
+    return [results.c[name].in_(values) for name, values in passing.items() if values]

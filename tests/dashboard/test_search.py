@@ -105,6 +105,14 @@ def test_traffic_leaves_out_what_strided_windows_skip(spelling, elements):
     assert traffic_bytes(parse_problem(spelling)) == 4 * elements
 
 
+def test_a_direction_is_not_looked_for_in_the_names_of_solvers(api):
+    backward = key(2).removesuffix("F") + "B"
+    text = find_db({key(2): ("Gemm", 1), backward: ("ConvOclDirectFwd", 1)})
+    api.post("/v1/import", params={"name": "gfx90878.HIP.fdb.txt"}, content=text).raise_for_status()
+    for words, direction in (("gfx908 fwd", "forward"), ("ocldirectfwd", "backward_data")):
+        assert [it["direction"] for it in results(api, q=words)["results"]] == [direction]
+
+
 def test_a_result_can_be_narrowed_to_one_version(api):
     for version, ms in (("3.4.0", 1), ("3.5.0", 2)):
         name = {"name": "gfx90a68.HIP.fdb.txt", "miopen_version": version}

@@ -89,7 +89,7 @@ function progress(job, isAway) {
 }
 
 function baselineRemark(job) {
-  if (job.baseline_us) return ["it takes ", timeOn(job.device, job.baseline_us), " on the problems that it has a time for"];
+  if (job.baseline_us) return ["PyTorch takes ", timeOn(job.device, job.baseline_us), " where it was timed"];
   if (!job.baseline) return "not timed by this job";
   return isActive(job) || !job.after_us ? "not timed yet" : "no time: the worker lacks PyTorch, or it failed";
 }
