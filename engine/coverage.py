@@ -28,6 +28,7 @@ class StoredState(NamedTuple):
     solver: str | None = None
     time_us: float | None = None
     reason: str | None = None
+    unfinished: bool = False
 
 
 _LAUNCH_US = 5.0
@@ -44,6 +45,8 @@ class Covered(AnswerModel):
     """`naive` is stored, with a last-resort solver as the winner."""
     reason: str | None
     """Why it is `outdated`."""
+    unfinished: bool
+    """Whether its find was interrupted, or is still running, so that the winner is only the best so far."""
     solver: str | None
     time_us: float | None
     share: float
@@ -90,12 +93,14 @@ def own_findings(store: Store, devices: Devices, device: Device) -> Callable[[Pr
     def finding(problem: Problem) -> StoredState:
         if problem.unsupported():
             return StoredState("unsupported")
-        if (leader := devices.count(store.history(problem, device_key(device)), device).leader()) is None:
+        counted = devices.count(store.history(problem, device_key(device)), device)
+        if (leader := counted.leader()) is None:
             return StoredState("missing")
         trial, cause = leader
         if cause:
             return StoredState("outdated", trial.solver, trial.time_us, cause)
-        return _finding([(trial.solver, trial.time_us)])
+        unsearched = {each.solver for each in counted.trials} - {search.solver for search in counted.searches}
+        return _finding([(trial.solver, trial.time_us)])._replace(unfinished=bool(unsearched))
 
     return finding
 
@@ -123,11 +128,13 @@ def report(
 ) -> CoverageReport:
     found = [(entry, *find(entry.problem)) for entry in workload.entries]
     # The stored problems give the scale that turns a size into a cost.
-    scales = [time_us / _size(entry.problem) for entry, state, _, time_us, _ in found if state == "stored" and time_us]
+    scales = [
+        time_us / _size(entry.problem) for entry, state, _, time_us, _, _ in found if state == "stored" and time_us
+    ]
     scale = median(scales or [_LAUNCH_US / _LAUNCH_BYTES])
     costs = [
         0.0 if state == "unsupported" else entry.calls * (time_us or scale * _size(entry.problem))
-        for entry, state, _, time_us, _ in found
+        for entry, state, _, time_us, _, _ in found
     ]
     total = sum(costs) or 1.0
     problems = [
@@ -137,6 +144,7 @@ def report(
             calls=entry.calls,
             state=state,
             reason=reason,
+            unfinished=unfinished,
             solver=solver,
             time_us=time_us,
             share=cost / total,
@@ -144,7 +152,7 @@ def report(
             if library == "miopen" and state in ("naive", "missing")
             else None,
         )
-        for (entry, state, solver, time_us, reason), cost in zip(found, costs, strict=True)
+        for (entry, state, solver, time_us, reason, unfinished), cost in zip(found, costs, strict=True)
     ]
     counts = Counter(problem.state for problem in problems)
     return CoverageReport(

@@ -50,7 +50,6 @@ def test_a_second_find_takes_the_place_of_the_first_and_back_returns_to_its_answ
 
     page.panel("Answer").get_by_role("link", name="Details").click()
     provenance = page.panel("Provenance")
-    http.post("/v1/find", json={"problem": line(61)})  # the first find has been counted once this one is answered
     before = http.get("/v1/overview").json()
     page.button("Tune again").click()
     expect(provenance).to_contain_text(re.compile(r"effort\s*tune"))

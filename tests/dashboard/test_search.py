@@ -7,8 +7,9 @@ import pytest
 from hipfind.perfdb.browse.ceilings import traffic_bytes
 from hipfind.solvers.operations import miopen_key
 from hipfind.solvers.parse import parse_problem
-from support.dashboard import GPU, STALE, TUNED, find_db, key, list_result, store_gpu_results
+from support.dashboard import GPU, STALE, TUNED, find_db, key, list_result, made_up_trial, store_gpu_results
 from support.look_alikes import LOOK_ALIKES
+from support.made_up import with_code
 from support.services import refusal, service
 
 POOLING = "pool -n 8 -c 64 -H 64 -W 64 -y 2 -x 2 -u 2 -v 2 -m avg -F 1"
@@ -76,6 +77,15 @@ def test_lists_and_the_csv_say_what_is_outdated_or_unfinished(api):
     in_csv = csv.DictReader(api.get("/v1/results.csv").text.splitlines())
     for listed in (results(api)["results"], in_csv):
         assert expected.items() <= {it["network_config"]: it["caveat"] for it in listed}.items()
+
+
+def test_an_interrupted_find_is_unfinished_wherever_its_winner_shows(api):
+    problem = parse_problem("conv -n 2 -c 8 -H 9 -W 9 -k 8 -y 3 -x 3 -F 1")
+    api.context.store.add_trials(problem, GPU, [with_code(problem, GPU, made_up_trial(problem, "conv_naive", {}, 9.0))])
+    name = problem.network_config
+    assert details(api, name)["caveat"] == results(api, q=name)["results"][0]["caveat"] == "unfinished"
+    report = api.post("/v1/coverage", json={"workload": f"{name}\n{TUNED}", "device": GPU.id}).json()
+    assert {it["line"]: it["unfinished"] for it in report["problems"]} == {1: True, 2: False}
 
 
 def test_no_result_passes_its_ceilings(api):

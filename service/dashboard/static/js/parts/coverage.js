@@ -20,7 +20,7 @@ export function coveragePanels(report) {
     { title: "Line", class: "number wide muted", cell: (it) => count(it.line) },
     { title: "Problem", cell: (it) => [problemLink({ ...it, device, library }), it.reason && h("span.below", sentence(it.reason))] },
     { title: "Calls", class: "number wide", cell: (it) => count(it.calls) },
-    { title: "State", cell: (it) => tag(it.state, TONES[it.state]) },
+    { title: "State", cell: (it) => [tag(it.state, TONES[it.state]), it.unfinished && [" ", tag("unfinished", "warn", "Its find has not ended, so a faster kernel may exist.")]] },
     { title: "Winner", class: "wide", cell: (it) => solverName(it.solver) },
     { title: "Time", class: "number wide", cell: (it) => timeOn(device, it.time_us) },
     { title: h("span", { title: "Calls times time. A missing problem's time is estimated from its size." }, "Cost"), class: "number", cell: (it) => percent(it.state === "unsupported" ? null : it.share) },
