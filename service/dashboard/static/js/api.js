@@ -3,7 +3,7 @@
 import { withQuery } from "./address.js";
 import { token } from "./token.js";
 
-export class ApiError extends Error {
+export class CallError extends Error {
   /** The status is 0 if no answer came. */
   constructor(status, detail) {
     super(detail);
@@ -14,7 +14,7 @@ export class ApiError extends Error {
 export const serviceUrl = () => new URL(".", location.href).href.replace(/\/$/, "");
 
 /** The calls of one visit to a page. They are all aborted when the visit ends. Without a signal they outlast it. */
-export class Api {
+export class ServiceCalls {
   constructor(signal) {
     this.signal = signal;
   }
@@ -58,12 +58,12 @@ export class Api {
     const response = await fetch(`v1/${path}`, { signal: this.signal, ...request, headers }).catch(unanswered);
     if (response.ok) return response;
     const details = await response.json().catch(() => ({ detail: `the answer was ${response.status}` }));
-    throw new ApiError(response.status, details.detail);
+    throw new CallError(response.status, details.detail);
   }
 }
 
 function unanswered(error) {
-  throw error.name === "AbortError" ? error : new ApiError(0, "the service did not answer");
+  throw error.name === "AbortError" ? error : new CallError(0, "the service did not answer");
 }
 
 function json(body) {

@@ -4,7 +4,7 @@
 // whose calls end with the visit, the token's `access`, and `kept`, an object that is the same when Back returns to it.
 
 import { here, link, refresh } from "./address.js";
-import { Api } from "./api.js";
+import { ServiceCalls } from "./api.js";
 import { fill, h } from "./dom.js";
 import { currentEntry, forgetAll, leave, refill } from "./memory.js";
 import { errorNotice, heading } from "./parts/frame.js";
@@ -33,7 +33,7 @@ async function show() {
   const { page, params } = here();
   const entry = currentEntry();
   main.ariaBusy = "true";
-  const content = await contentOf(page, { params, api: new Api(signal), kept: entry.kept });
+  const content = await contentOf(page, { params, api: new ServiceCalls(signal), kept: entry.kept });
   if (signal.aborted) return;
 
   if (shownEntry) leave(shownEntry, main);

@@ -1,7 +1,7 @@
 // Paste a line, see the answer. A link only fills the form in: another site must not be able to start a measurement.
 
 import { link, record } from "../address.js";
-import { Api } from "../api.js";
+import { ServiceCalls } from "../api.js";
 import { palette } from "../charts/bars.js";
 import { fill, h } from "../dom.js";
 import { sentence } from "../format.js";
@@ -41,7 +41,7 @@ export async function render({ api, params, access, kept }) {
     kept.finding = new AbortController();
     const outlet = h("div.stack");
     fill(kept.outlet, outlet);
-    find(given, outlet, { api: new Api(kept.finding.signal), access, devices }).catch((error) => fill(outlet, errorNotice(error)));
+    find(given, outlet, { api: new ServiceCalls(kept.finding.signal), access, devices }).catch((error) => fill(outlet, errorNotice(error)));
   };
   const onkeydown = (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;

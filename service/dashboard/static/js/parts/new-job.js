@@ -1,7 +1,7 @@
 // The form that checks a workload's coverage and starts a job. One lasts for all visits, so nothing in it is lost.
 
 import { go, here } from "../address.js";
-import { Api, ApiError } from "../api.js";
+import { ServiceCalls, CallError } from "../api.js";
 import { fill, h } from "../dom.js";
 import { keep } from "../memory.js";
 import { coveragePanels } from "./coverage.js";
@@ -21,7 +21,7 @@ export function newJob(devices, { params, access, kept }) {
 
 /** Gives the function that readies it for a visit. */
 function build(access) {
-  const api = new Api();
+  const api = new ServiceCalls();
   const [errors, coverage] = [h("div.stack"), h("div.stack")];
   const workload = async () => {
     if (file.files.length) return textOf(file.files[0]);
@@ -105,10 +105,10 @@ function build(access) {
 }
 
 async function textOf(file) {
-  const unreadable = () => Promise.reject(new ApiError(400, `${file.name} cannot be read: check it, and choose it again`));
+  const unreadable = () => Promise.reject(new CallError(400, `${file.name} cannot be read: check it, and choose it again`));
   const start = String.fromCharCode(...new Uint8Array(await file.slice(0, 8).arrayBuffer().catch(unreadable)));
   if (OTHER_PACKINGS.some((mark) => start.startsWith(mark))) {
-    throw new ApiError(400, `${file.name} is compressed in a way that a browser cannot read: unpack it, or pack it with gzip`);
+    throw new CallError(400, `${file.name} is compressed in a way that a browser cannot read: unpack it, or pack it with gzip`);
   }
   const unpack = () => new Response(file.stream().pipeThrough(new DecompressionStream("gzip"))).blob().catch(unreadable);
   const plain = start.startsWith(GZIP) ? await unpack() : file;

@@ -1,6 +1,6 @@
 // A find, with a line of progress while it measures.
 
-import { ApiError } from "../api.js";
+import { CallError } from "../api.js";
 import { fill, h } from "../dom.js";
 import { counted } from "../format.js";
 import { timeOn } from "./labels.js";
@@ -12,10 +12,10 @@ export async function watchFind(api, request, device, outlet) {
   const times = new Map();
   for await (const [name, data] of api.events("find/watch", request)) {
     if (name === "answer") return data;
-    if (name === "error") throw new ApiError(data.status, data.detail);
+    if (name === "error") throw new CallError(data.status, data.detail);
     times.set(JSON.stringify([data.solver, data.config]), data.time_us ?? Infinity);
     const best = Math.min(...times.values());
     fill(status, `Measuring: ${counted(times.size, "trial")}`, best < Infinity && [", best so far ", timeOn(device, best)]);
   }
-  throw new ApiError(0, "the service stopped before it had answered");
+  throw new CallError(0, "the service stopped before it had answered");
 }
