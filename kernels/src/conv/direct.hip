@@ -96,7 +96,9 @@ HF_KERNEL_FITTING(conv_direct, THREADS, RESIDENT_BLOCKS,
             HF_UNROLL for (int i = 0; i < PART_PITCH / 4; ++i)
                 held[i] = hf::load<4>(hf::lds<float>() + mine.at[C] * SLOT_PITCH + part * PART_PITCH + 4 * i);
 #if HF_HAS_PACKED_FP32
-            add_packed_products<false>(staged, start, part, tile, [&](int i) -> float& { return held[i / 4][i % 4]; });
+            float flat[HELD];  // LLVM 19 may put the vectors in scratch if pairs are made from them
+            HF_UNROLL for (int i = 0; i < HELD; ++i) flat[i] = held[i / 4][i % 4];
+            add_packed_products<false>(staged, start, part, tile, [&](int i) -> float& { return flat[i]; });
 #else
             const auto add = [&](float value, int i, float& sum) { sum += value * held[i / 4][i % 4]; };
             for_each_product(staged, start, part, tile, add);
