@@ -30,17 +30,22 @@ from pathlib import Path
 from amdcode.building import build, described_device
 from amdcode.isa.choices import LAYERS, first_choice
 from amdcode.isa.counts import Counts, count
-from amdcode.listing import Kind, disassemble
+from amdcode.listing import Category, disassemble
 from hipfind.kernels.device import AMD_ARCHS
 from hipfind.kernels.errors import HipfindError
 
-_KINDS = {"mat": Kind.MATRIX, "fma": Kind.MULTIPLY_ADD, "valu": Kind.OTHER_VECTOR, "acc": Kind.ACCUMULATOR_MOVE}
-_ACCESSES = {"ldsR": Kind.LDS_READ, "ldsW": Kind.LDS_WRITE, "ld": Kind.LOAD, "st": Kind.STORE}
+_CATEGORIES = {
+    "mat": Category.MATRIX,
+    "fma": Category.MULTIPLY_ADD,
+    "valu": Category.OTHER_VECTOR,
+    "acc": Category.ACCUMULATOR_MOVE,
+}
+_ACCESSES = {"ldsR": Category.LDS_READ, "ldsW": Category.LDS_WRITE, "ld": Category.LOAD, "st": Category.STORE}
 
 
 def columns(counts: Counts) -> dict[str, object]:
-    def sizes(kind: Kind) -> str:
-        return "+".join(f"{n}x{size}" for size, n in sorted(counts.access_bytes[kind].items(), reverse=True)) or "0"
+    def sizes(category: Category) -> str:
+        return "+".join(f"{n}x{size}" for size, n in sorted(counts.access_bytes[category].items(), reverse=True)) or "0"
 
     return {
         "in": "loop" if counts.is_loop else "all",
@@ -49,8 +54,8 @@ def columns(counts: Counts) -> dict[str, object]:
         "spill": counts.spilled_registers,
         "lds": round(counts.lds_bytes / 1024),
         "occ": round(counts.waves_per_simd, 1),
-        **{title: counts.kinds[kind] for title, kind in _KINDS.items()},
-        **{title: sizes(kind) for title, kind in _ACCESSES.items()},
+        **{title: counts.categories[category] for title, category in _CATEGORIES.items()},
+        **{title: sizes(category) for title, category in _ACCESSES.items()},
         "kind": "".join(sorted({name[0] for name in counts.names if "_load" in name} & set("gbf"))) or None,
         "skip": counts.guarded_loads,
         "early": counts.early_waits,
@@ -59,7 +64,7 @@ def columns(counts: Counts) -> dict[str, object]:
         "bank": counts.bank_factor and round(counts.bank_factor, 2),
         "cap": counts.lds_cap and round(100 * counts.lds_cap),
         "stw": counts.serial_stores,
-        "bperm": counts.anywhere(Kind.LDS_SHUFFLE.value),
+        "bperm": counts.anywhere(Category.LDS_SHUFFLE.value),
         "dpp": counts.anywhere(r"_dpp$"),
         "nan": counts.anywhere(r"v_cmp_[ou]_f32"),
         "l2": counts.anywhere(r"buffer_wbl2"),

@@ -1,12 +1,13 @@
 """Building every solver for AMD's targets, with ROCm but without a GPU."""
 
+import re
 from importlib.util import find_spec
 
 from amdcode import building
 from hipfind.solvers.find import FindOptions, Proposal
 from hipfind.solvers.find.proposals import propose
 from hipfind.solvers.parse import parse_problems
-from hipfind.solvers.registry import examples
+from hipfind.solvers.registry import all_solvers, examples
 from support.tools import require
 
 NHWC = "--in_layout NHWC --fil_layout NHWC --out_layout NHWC"
@@ -24,6 +25,9 @@ LAYERS = (
     "reduce -D 2048,8192 -R 1 -O 3 -I 1",
     "reducefp16 -D 8192,2048 -R 0 -O 0",
 )
+# These need bulk copies, or matrix cores that have TF32 and lack fp32. No AMD GPU has either.
+NVIDIA_SOLVERS = [solver for solver in all_solvers() if re.search("^conv_boxes|3xtf32$", solver.id)]
+AMD_SOLVERS = [solver for solver in all_solvers() if solver not in NVIDIA_SOLVERS]
 
 
 def required(find, *args):

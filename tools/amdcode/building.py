@@ -85,6 +85,9 @@ def _compiler(device: Device) -> Compiler:
     return Compiler(device, CACHE, jobs=1)
 
 
+os.register_at_fork(after_in_child=_compiler.cache_clear)  # a compiler's threads stay with the parent
+
+
 @cache
 def _hiprtc_prelude() -> bytes:
     """The header that hiprtc puts before every source."""

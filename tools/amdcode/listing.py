@@ -14,8 +14,8 @@ _LINE = re.compile(r"^\t(\S.*?)\s*// ([0-9A-F]+):((?: [0-9A-F]{8})+)", re.MULTIL
 _REGISTERS = re.compile(r"([vsa])(?:(\d+)|\[(\d+):(\d+)\])")
 
 
-class Kind(Enum):
-    """Each value matches the start of a mnemonic. An instruction is of the first kind that matches."""
+class Category(Enum):
+    """Each value matches the start of a mnemonic. An instruction is of the first category that matches."""
 
     MATRIX = r"v_(mfma|wmma)"
     ACCUMULATOR_MOVE = r"v_accvgpr"
@@ -42,8 +42,8 @@ class Instruction:
         return self.text.partition(" ")[0]
 
     @cached_property
-    def kind(self) -> Kind:
-        return next(kind for kind in Kind if re.match(kind.value, self.name))
+    def category(self) -> Category:
+        return next(category for category in Category if re.match(category.value, self.name))
 
     @cached_property
     def operands(self) -> list[str]:

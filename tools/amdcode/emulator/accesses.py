@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from amdcode.emulator.errors import KernelFaultError, NotEmulatedError
 from amdcode.emulator.wave import Wave
-from amdcode.listing import Instruction, Kind
+from amdcode.listing import Category, Instruction
 
 Indices = NDArray[np.int64]
 _ATOMIC = re.compile(r"(?:global|flat)_atomic_(add|[su]?max|[su]?min|swap|or)(?:_([iubf])(32|64)|(_x2))?")
@@ -18,7 +18,7 @@ _ATOMIC = re.compile(r"(?:global|flat)_atomic_(add|[su]?max|[su]?min|swap|or)(?:
 
 def lds_access(wave: Wave, access: Instruction) -> None:
     """The hardware answers a read past the block's LDS with zeros, but a kernel that counts on them gets garbage."""
-    loads, lanes, size = access.kind is Kind.LDS_READ, np.flatnonzero(wave.active), access.piece_bytes
+    loads, lanes, size = access.category is Category.LDS_READ, np.flatnonzero(wave.active), access.piece_bytes
     starts = (wave.read(access.operands[loads])[lanes, None] + access.offsets) % 2**32
     inside = starts + size <= wave.lds.size
     if loads:
@@ -33,7 +33,7 @@ def lds_access(wave: Wave, access: Instruction) -> None:
 
 def global_access(wave: Wave, access: Instruction) -> None:
     """A flat address is taken for a global one. Any other shows as an access outside the tensors."""
-    loads, lanes, size = access.kind is Kind.LOAD, np.flatnonzero(wave.active), access.piece_bytes
+    loads, lanes, size = access.category is Category.LOAD, np.flatnonzero(wave.active), access.piece_bytes
     base = wave.read(access.operands[2]) if access.name.startswith("global") else 0
     addresses = wave.read(access.operands[loads])[lanes, None] + base + access.offsets
     places = _bytes_from(wave.memory.places(addresses, size, access.name), size)
@@ -58,7 +58,7 @@ def buffer_access(wave: Wave, access: Instruction) -> None:
     if (inside != (offsets % 2**32 < length)).any():
         raise KernelFaultError(f"whether {access.name} lies within its buffer depends on the GPU's family")
     places = _bytes_from(wave.memory.places(base + scalar_offset + offsets[inside], size, access.name), size)
-    if access.kind is Kind.LOAD:
+    if access.category is Category.LOAD:
         data = np.zeros((*offsets.shape, size), np.uint8)
         data[inside] = wave.memory.bytes[places]
         _set_registers(wave, access, lanes, data)

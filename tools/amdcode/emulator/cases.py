@@ -27,6 +27,15 @@ PROBLEMS = (
     f"convfp16 -n 2 -c 24 -H 7 -W 9 -k 40 -y 3 -x 3 -p 1 -q 1 {NHWC}",
     f"convbfp16 -n 2 -c 24 -H 7 -W 9 -k 40 -y 3 -x 3 -p 1 -q 1 {NHWC}",
     "convfp16 -n 2 -c 19 -H 9 -W 7 -k 21 -y 3 -x 2 -p 1 -q 0 -u 2 -v 1",
+    "convfp16 -n 2 -c 40 -H 9 -W 14 -k 21 -y 3 -x 3 -p 1 -q 1 -F 1",  # a patch that is loaded in pairs of columns
+    "convbfp16 -n 2 -c 20 -H 5 -W 6 -k 12 -y 4 -x 4 -p 1 -q 1 -u 2 -v 2 -m trans",
+    f"convfp16 -n 2 -c 12 -H 9 -W 11 -k 12 -y 3 -x 3 -p 1 -q 1 -g 12 {NHWC} -F 4",
+    "bnormfp64 -n 5 -c 3 -H 9 -W 11 -m 1 -F 1 -s 1 -r 1",
+    '{"operation": "batchnorm", "direction": "training", "residual": true, "activation": "relu",'
+    ' "x": {"lengths": [3, 4, 12, 14], "layout": "NCHW", "dtype": "fp16"}}',
+    '{"operation": "groupnorm", "direction": "forward", "groups": 4, "activation": "silu",'
+    ' "x": {"lengths": [2, 32, 7, 9], "layout": "NHWC", "dtype": "fp16"}}',
+    "reducefp64 -D 5,731 -R 1 -O 7",
     "bnormfp16 -n 5 -c 3 -H 19 -W 23 -m 1 -F 0 -b 1 -s 1",
     "reducebfp16 -D 5,1531 -R 1 -O 5",
 )
@@ -34,14 +43,14 @@ PROBLEMS = (
 _MOST_DRAWS = 2000
 
 
-class Case(NamedTuple):
+class EmulatedCase(NamedTuple):
     problem: Problem
     solver: str
     config: Config
     plan: Plan
 
 
-class Result(NamedTuple):
+class CaseResult(NamedTuple):
     outcome: Literal["right", "wrong", "not emulated"]
     message: str = ""
     executed: frozenset[str] = frozenset()
@@ -50,7 +59,7 @@ class Result(NamedTuple):
 
 def cases_of(
     solver: Solver[Any], device: Device, spellings: Sequence[str] = (), shortlisted: int = 1, drawn: int = 0
-) -> Iterator[Case]:
+) -> Iterator[EmulatedCase]:
     """For each problem that the solver takes, the first configs of its shortlist and some more drawn from its space."""
     for spelling in spellings or dict.fromkeys((*PROBLEMS, *examples(solver.operation), *solver.examples)):
         for problem in parse_problems(spelling):
@@ -62,7 +71,7 @@ def cases_of(
             configs += itertools.islice(_random_configs(solver, problem, device), drawn)
             for config in {tuple(config.items()): config for config in configs}.values():
                 if not (plan := solver.plan(problem, device, config)).fault(device):
-                    yield Case(problem, solver.id, config, plan)
+                    yield EmulatedCase(problem, solver.id, config, plan)
 
 
 def _random_configs(solver: Solver[Any], problem: Problem, device: Device) -> Iterator[Config]:
@@ -73,7 +82,7 @@ def _random_configs(solver: Solver[Any], problem: Problem, device: Device) -> It
             yield config
 
 
-def emulate(cases: Iterable[Case], device: Device) -> Iterator[tuple[Case, Result]]:
+def emulate(cases: Iterable[EmulatedCase], device: Device) -> Iterator[tuple[EmulatedCase, CaseResult]]:
     """tinygrad's functions use the host's memory unchecked, so a wild scalar load costs the child and one case."""
     load_tinygrad()
     pending = iter(cases)
@@ -83,17 +92,17 @@ def emulate(cases: Iterable[Case], device: Device) -> Iterator[tuple[Case, Resul
                 try:
                     yield case, child.submit(_run, case, device).result()
                 except BrokenProcessPool:
-                    yield case, Result("wrong", "the emulator's process died")
+                    yield case, CaseResult("wrong", "the emulator's process died")
                     break
 
 
-def _run(case: Case, device: Device) -> Result:
+def _run(case: EmulatedCase, device: Device) -> CaseResult:
     runtime = EmulatedRuntime(device)
     try:
         wrong = what_is_wrong(runtime, case.problem, case.plan)
     except NotEmulatedError as error:
-        return Result("not emulated", str(error))
+        return CaseResult("not emulated", str(error))
     except (KernelFaultError, CompileError) as error:
         wrong = " ".join(str(error).split())[:400]
     executed = frozenset(name for module in runtime.modules for name in module.executed)
-    return Result("wrong" if wrong else "right", wrong or "", executed)
+    return CaseResult("wrong" if wrong else "right", wrong or "", executed)

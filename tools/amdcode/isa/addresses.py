@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from amdcode.listing import Instruction, Kind, registers
+from amdcode.listing import Category, Instruction, registers
 
 Lanes = NDArray[np.int64]
 _ZERO = np.zeros(64, np.int64)
@@ -94,11 +94,11 @@ def lds_addresses(whole: Sequence[Instruction]) -> dict[Instruction, Lanes]:
     known: dict[str, Lanes] = {"v0": np.arange(64, dtype=np.int64)}
     addresses = {}
     for each in whole:
-        if each.kind in (Kind.LDS_READ, Kind.LDS_WRITE):
-            address = _value(each.operands[each.kind is Kind.LDS_READ], known)
+        if each.category in (Category.LDS_READ, Category.LDS_WRITE):
+            address = _value(each.operands[each.category is Category.LDS_READ], known)
             if address is not None:
                 addresses[each] = address
-        if each.kind in (Kind.LDS_WRITE, Kind.STORE) or each.name.startswith(("s_cmp", "s_bitcmp")):
+        if each.category in (Category.LDS_WRITE, Category.STORE) or each.name.startswith(("s_cmp", "s_bitcmp")):
             continue
         if written := each.operands and _names(each.operands[0]):
             result = _result(each, known)

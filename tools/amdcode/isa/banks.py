@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from amdcode.isa.addresses import lds_addresses
-from amdcode.listing import Instruction, Kind
+from amdcode.listing import Category, Instruction
 from hipfind.solvers.plan import ceil_div
 
 
@@ -18,13 +18,13 @@ class LdsCycles(NamedTuple):
 
 def lds_cycles(whole: Sequence[Instruction], part: Sequence[Instruction], all_banks: int) -> LdsCycles | None:
     """Over the LDS accesses of a part of a kernel. None if it has none, or if an address cannot be told."""
-    accesses = [each for each in part if each.kind in (Kind.LDS_READ, Kind.LDS_WRITE)]
+    accesses = [each for each in part if each.category in (Category.LDS_READ, Category.LDS_WRITE)]
     addresses = lds_addresses(whole) if accesses else {}
     if not accesses or any(each not in addresses for each in accesses):
         return None
     taken = conflict_free = 0
     for each in accesses:
-        is_single_read = each.kind is Kind.LDS_READ and len(each.offsets) == 1
+        is_single_read = each.category is Category.LDS_READ and len(each.offsets) == 1
         banks = all_banks if is_single_read else 32  # gfx950 has 64, but only for these
         for offset in each.offsets:
             for group in _lane_groups(each, banks):
@@ -37,7 +37,7 @@ def lds_cycles(whole: Sequence[Instruction], part: Sequence[Instruction], all_ba
 
 def _lane_groups(access: Instruction, banks: int) -> list[list[int]]:
     """The lanes that are served in one cycle where no two of them need different words of one bank."""
-    if access.kind is Kind.LDS_READ and access.piece_bytes > 8:
+    if access.category is Category.LDS_READ and access.piece_bytes > 8:
         quads = [(0, 5), (1, 4), (2, 7), (3, 6)] if banks == 32 else [(0, 3, 5, 6), (1, 2, 4, 7)]
         return [[half + 4 * quad + i for quad in group for i in range(4)] for half in (0, 32) for group in quads]
     size = banks // (4 if access.piece_bytes > 8 else ceil_div(access.piece_bytes, 4))

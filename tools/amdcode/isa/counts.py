@@ -11,7 +11,7 @@ from math import prod
 from amdcode.isa.banks import lds_cycles
 from amdcode.isa.flow import flow
 from amdcode.isa.waits import global_waits, lds_waits, serial_stores
-from amdcode.listing import Instruction, Kind, disassemble, instructions
+from amdcode.listing import Category, Instruction, disassemble, instructions
 from hipfind.kernels.chips import SIMDS_PER_CU, Chip
 from hipfind.kernels.device import Target
 from hipfind.kernels.resources import amd_metadata
@@ -34,10 +34,10 @@ class Counts:
     lds_bytes: int
     waves_per_simd: float
     """As many as the registers and the LDS allow."""
-    kinds: Counter[Kind]
+    categories: Counter[Category]
     names: Counter[str]
-    access_bytes: dict[Kind, Counter[int]]
-    """For each kind of memory access, how many there are of each size."""
+    access_bytes: dict[Category, Counter[int]]
+    """For each category of memory access, how many there are of each size."""
     guarded_loads: int
     """Branches round a global load."""
     early_waits: int
@@ -56,7 +56,7 @@ class Counts:
 
     @property
     def is_matrix_loop(self) -> bool:
-        return self.is_loop and self.kinds[Kind.MATRIX] > 0
+        return self.is_loop and self.categories[Category.MATRIX] > 0
 
     def anywhere(self, pattern: str) -> int:
         """How many instructions of the whole kernel have a mnemonic in which a regular expression is found."""
@@ -69,7 +69,9 @@ def count(step: Step, code: bytes, target: Target) -> Counts:
     part = loop or whole
     lds_bytes = step.lds_bytes + metadata[".group_segment_fixed_size"]
     cycles = lds_cycles(whole, part, target.chip.lds_banks) if is_gfx9 else None
-    matrix_cycles = sum(_matrix_cycles(each, target.chip) for each in part if each.kind is Kind.MATRIX and cycles)
+    matrix_cycles = sum(
+        _matrix_cycles(each, target.chip) for each in part if each.category is Category.MATRIX and cycles
+    )
     early_waits, cover = global_waits(part, bool(loop), counts_stores=is_gfx9)
     return Counts(
         is_loop=bool(loop),
@@ -79,11 +81,11 @@ def count(step: Step, code: bytes, target: Target) -> Counts:
         spilled_registers=metadata[".vgpr_spill_count"],
         lds_bytes=lds_bytes,
         waves_per_simd=_waves_per_simd(target, metadata[".vgpr_count"], lds_bytes, step.threads),
-        kinds=Counter(each.kind for each in part),
+        categories=Counter(each.category for each in part),
         names=Counter(each.name for each in part),
         access_bytes={
-            kind: Counter(each.piece_bytes for each in part if each.kind is kind for _ in each.offsets)
-            for kind in (Kind.LDS_READ, Kind.LDS_WRITE, Kind.LOAD, Kind.STORE)
+            category: Counter(each.piece_bytes for each in part if each.category is category for _ in each.offsets)
+            for category in (Category.LDS_READ, Category.LDS_WRITE, Category.LOAD, Category.STORE)
         },
         guarded_loads=_guarded_loads(part),
         early_waits=early_waits,
@@ -106,7 +108,7 @@ def _waves_per_simd(target: Target, registers: int, lds_bytes: int, threads: int
 
 
 def _guarded_loads(part: Sequence[Instruction]) -> int:
-    loads = [each.address for each in part if each.kind is Kind.LOAD]
+    loads = [each.address for each in part if each.category is Category.LOAD]
     skipped = (range(each.address, each.branch_target or 0) for each in part if each.name == "s_cbranch_execz")
     return sum(any(load in span for load in loads) for span in skipped)
 

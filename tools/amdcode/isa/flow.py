@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from amdcode.listing import Instruction, Kind
+from amdcode.listing import Category, Instruction
 
 _LEAST_MULTIPLY_ADDS = 100
 
@@ -22,9 +22,9 @@ def flow(kernel: Sequence[Instruction]) -> Flow:
     order, predecessors = _reverse_postorder(kernel)
 
     def work(body: set[int]) -> tuple[int, int, int]:
-        count = Counter(kernel[index].kind for index in body)
-        is_staged = count[Kind.BARRIER] > 0 and count[Kind.MULTIPLY_ADD] > _LEAST_MULTIPLY_ADDS
-        return count[Kind.MATRIX], count[Kind.MULTIPLY_ADD] if is_staged else 0, len(body)
+        count = Counter(kernel[index].category for index in body)
+        is_staged = count[Category.BARRIER] > 0 and count[Category.MULTIPLY_ADD] > _LEAST_MULTIPLY_ADDS
+        return count[Category.MATRIX], count[Category.MULTIPLY_ADD] if is_staged else 0, len(body)
 
     hot = max((body for body in _loops(order, predecessors) if any(work(body)[:2])), key=work, default=set())
     return Flow([kernel[index] for index in order], [kernel[index] for index in order if index in hot])

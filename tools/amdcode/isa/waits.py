@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from amdcode.listing import Instruction, Kind
+from amdcode.listing import Category, Instruction
 
 
 class Waits(NamedTuple):
@@ -17,23 +17,23 @@ class Waits(NamedTuple):
 
 
 class _InFlight(NamedTuple):
-    kind: Kind
+    category: Category
     work_before: int
     position: int
 
 
 def global_waits(part: Sequence[Instruction], is_loop: bool, counts_stores: bool) -> Waits:
     """`counts_stores` is for gfx9, where loads and stores share one counter."""
-    return _waits(part, is_loop, (Kind.LOAD, Kind.STORE) if counts_stores else (Kind.LOAD,), _global_left)
+    return _waits(part, is_loop, (Category.LOAD, Category.STORE) if counts_stores else (Category.LOAD,), _global_left)
 
 
 def lds_waits(part: Sequence[Instruction], is_loop: bool) -> Waits:
-    return _waits(part, is_loop, (Kind.LDS_READ, Kind.LDS_WRITE, Kind.LDS_SHUFFLE), _lds_left)
+    return _waits(part, is_loop, (Category.LDS_READ, Category.LDS_WRITE, Category.LDS_SHUFFLE), _lds_left)
 
 
 def serial_stores(part: Sequence[Instruction]) -> int:
     """How many stores wait until the store before them has landed, on gfx9."""
-    marks = "".join("S" if each.kind is Kind.STORE else "w" if _global_left(each) == 0 else "" for each in part)
+    marks = "".join("S" if each.category is Category.STORE else "w" if _global_left(each) == 0 else "" for each in part)
     return len(re.findall(r"(?<=S)w+S", marks))
 
 
@@ -57,20 +57,23 @@ def _left(wait: Instruction, counter: str, gfx12_name: str) -> int | None:
 
 
 def _waits(
-    part: Sequence[Instruction], is_loop: bool, counted: Collection[Kind], left_by: Callable[[Instruction], int | None]
+    part: Sequence[Instruction],
+    is_loop: bool,
+    counted: Collection[Category],
+    left_by: Callable[[Instruction], int | None],
 ) -> Waits:
     """A loop is walked twice and judged on its second pass, which inherits what the first left in flight."""
-    has_matrix = any(each.kind is Kind.MATRIX for each in part)
-    useful = Kind.MULTIPLY_ADD if is_loop and not has_matrix else Kind.MATRIX
+    has_matrix = any(each.category is Category.MATRIX for each in part)
+    useful = Category.MULTIPLY_ADD if is_loop and not has_matrix else Category.MATRIX
     in_flight: list[_InFlight] = []
     covers, work, early, last_early = [], 0, 0, -1
     for position, each in enumerate([*part, *part] if is_loop else part):
-        work += each.kind is useful
-        if each.kind in counted:
-            in_flight.append(_InFlight(each.kind, work, position))
-        elif each.kind is Kind.WAIT and (left := left_by(each)) is not None and len(in_flight) > left:
+        work += each.category is useful
+        if each.category in counted:
+            in_flight.append(_InFlight(each.category, work, position))
+        elif each.category is Category.WAIT and (left := left_by(each)) is not None and len(in_flight) > left:
             ended, in_flight = in_flight[: len(in_flight) - left], in_flight[len(in_flight) - left :]
-            reads = [access for access in ended if access.kind not in (Kind.STORE, Kind.LDS_WRITE)]
+            reads = [access for access in ended if access.category not in (Category.STORE, Category.LDS_WRITE)]
             if reads and (not is_loop or position >= len(part)):
                 covers.append(work - reads[-1].work_before)
                 if covers[-1] == 0 and reads[-1].position > last_early:

@@ -1,0 +1,91 @@
+"""AMD's machine code gives right results in an instruction emulator. docs/amd.md says how to supply one."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from amdcode.building import MissingToolError
+from amdcode.emulator.cases import cases_of, emulate
+from amdcode.emulator.comparison import load
+from amdcode.emulator.runtime import EmulatedRuntime
+from amdcode.emulator.translator import tinygrad_folder
+from hipfind.kernels.device import AMD_ARCHS
+from hipfind.solvers.find.device_kernels import DeviceKernels
+from hipfind.solvers.find.device_tensors import DeviceTensors
+from hipfind.solvers.find.messages import VERIFY_PROGRAM
+from hipfind.solvers.find.verification import Verifier
+from hipfind.solvers.operations import OPERATIONS
+from support.rocm import AMD_SOLVERS, NHWC, amd_device, build
+
+try:
+    tinygrad_folder()
+except MissingToolError as error:  # CI has no checkout either, so this skips even where tools are required
+    pytest.skip(str(error), allow_module_level=True)
+
+BY_ID = {solver.id: solver for solver in AMD_SOLVERS}
+
+
+@pytest.mark.parametrize("solver", BY_ID)
+@pytest.mark.parametrize("arch", AMD_ARCHS)
+def test_the_default_config_is_right_on_every_example(arch, solver, record_property):
+    device = amd_device(arch)
+    results = list(emulate(cases_of(BY_ID[solver], device), device))
+    record_property("cases", len(results))
+    assert results
+    assert [
+        f"{result.outcome}: {case.problem.network_config} with {case.config}: {result.message}"
+        for case, result in results
+        if result.outcome != "right"
+    ] == []
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        ("y[i] = b[first + i]", "y[i] = b[i]", "differ"),
+        ("outside_buffer = 0x80000000", "outside_buffer = 0x70000000", "goes outside the tensors"),
+    ],
+)
+def test_a_fault_in_amds_own_headers_is_caught(tmp_path, right, wrong, message):
+    device = amd_device("gfx942")
+    spelling = f"convfp16 -n 1 -c 32 -H 5 -W 6 -k 16 -y 3 -x 3 -p 1 -q 1 {NHWC} -F 1"
+    (case,) = cases_of(BY_ID["conv_igemm"], device, [spelling])
+    steps = []
+    for step in case.plan.steps:
+        program = step.program
+        body = program.source(device.target).partition(program.params.defines)[2]
+        (tmp_path / program.file.name).write_text(body.replace(right, wrong))
+        steps.append(replace(step, program=replace(program, file=tmp_path / program.file.name)))
+    sound, faulty = (
+        result for _, result in emulate([case, case._replace(plan=replace(case.plan, steps=steps))], device)
+    )
+    assert (sound.outcome, faulty.outcome) == ("right", "wrong")
+    assert message in faulty.message
+
+
+@pytest.mark.parametrize("spelling", ["reducebfp16 -D 9,37 -R 1 -O 3 -I 1", "reducefp64 -D 9,37 -R 1 -O 0"])
+@pytest.mark.parametrize("arch", AMD_ARCHS)
+def test_the_kernels_that_verify_pass_a_right_run_and_name_each_kind_of_damage(arch, spelling):
+    device = amd_device(arch)
+    (case,) = cases_of(BY_ID["reduce_threadwise_dynamic"], device, [spelling])
+    runtime, problem = EmulatedRuntime(device), case.problem
+    tensors = DeviceTensors(DeviceKernels(runtime, build(VERIFY_PROGRAM, device)), problem)
+    tensors.open()
+    verifier = Verifier(tensors, OPERATIONS["reduce"].reference(problem), problem.scalars, seed=0)
+    tensors.fill_workspace(case.plan.workspace_bytes)
+    tensors.load(verifier.plain.views)
+    load(runtime, problem, case.plan)(tensors.addresses, tensors.workspace)
+    assert verifier.judge().wrong is None
+
+    def verdict_with_a_changed_byte(name, offset):
+        byte = runtime.memory.view(tensors.addresses[name] + offset, 1)
+        byte ^= np.uint8(0x20)
+        wrong = verifier.judge().wrong
+        byte ^= np.uint8(0x20)
+        return wrong
+
+    size = problem.operands["y"].tensor.dtype.size
+    assert verdict_with_a_changed_byte("y", 3 * size - 1).startswith("y[2")
+    assert verdict_with_a_changed_byte("y", -1).startswith("it wrote outside y")
+    assert verdict_with_a_changed_byte("x", 0).startswith("it changed the input x")
