@@ -16,7 +16,7 @@ Counts are for one pass of the hot loop. A kernel that has none is counted whole
 
 These are always over the whole kernel:
 
-  stw       stores that wait for the store before (gfx9)  bperm, dpp  shuffles through LDS, and by DPP
+  stw       wide stores that wait for the last one (gfx9) bperm, dpp  shuffles through LDS, and by DPP
   nan       tests for NaN, as in software bf16 rounding   l2          write-backs of the whole L2
 """
 

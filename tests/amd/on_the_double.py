@@ -18,8 +18,7 @@ from hipfind.kernels.launch import LoadedInvoker
 from hipfind.kernels.resources import amd_metadata
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.plan import Plan, Step, Workspace, tensor_arg
-from hipfind.solvers.registry import all_solvers
-from support.rocm import amd_device, build, default_candidate
+from support.rocm import AMD_SOLVERS, amd_device, build, default_candidate
 
 DOUBLE = ctypes.CDLL("libamdhip64.so")
 DEVICE = amd_device("gfx942")
@@ -123,7 +122,7 @@ def test_memory_is_allocated_filled_and_copied():
     assert DOUBLE.hipGetLastError() == 0
 
 
-@pytest.mark.parametrize("solver", all_solvers(), ids=lambda solver: solver.id)
+@pytest.mark.parametrize("solver", AMD_SOLVERS, ids=lambda solver: solver.id)
 def test_each_launch_reaches_the_runtime_as_planned(solver, seen):
     runtime = open_device("hip:0")
     problem, chosen = default_candidate(solver, DEVICE)

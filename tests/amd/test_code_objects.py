@@ -1,5 +1,6 @@
-"""AMD's real compiler builds every solver's default config for every target, and the code objects are as meant."""
+"""AMD's real compiler builds every solver's default config, and the code objects are as meant."""
 
+from itertools import cycle
 from math import prod
 from unittest.mock import ANY
 
@@ -7,14 +8,13 @@ import pytest
 
 from amdcode.listing import disassemble
 from hipfind.kernels.build import BuildParams, Program
-from hipfind.kernels.device import AMD_ARCHS
+from hipfind.kernels.device import AMD_ARCHS, MORE_AMD_ARCHS
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.errors import CompileError
 from hipfind.kernels.invoker import ConstantArg, ScalarArg
 from hipfind.kernels.resources import amd_metadata, read_resources
 from hipfind.solvers.find.messages import VERIFY_PROGRAM
-from hipfind.solvers.registry import all_solvers
-from support.rocm import amd_device, build, default_candidate
+from support.rocm import AMD_SOLVERS, NVIDIA_SOLVERS, amd_device, applicable_problems, build, default_candidate
 
 
 def kind_and_size(arg):
@@ -26,8 +26,15 @@ def kind_and_size(arg):
     return "global_buffer", 8
 
 
-@pytest.mark.parametrize("solver", all_solvers(), ids=lambda solver: solver.id)
-@pytest.mark.parametrize("arch", AMD_ARCHS)
+def builds():
+    """Each solver is built for gfx942 and one other target. The emulator's test builds it for all the main ones."""
+    others = [arch for arch in (*AMD_ARCHS, *MORE_AMD_ARCHS) if arch != "gfx942"]
+    for other, solver in zip(cycle(others), AMD_SOLVERS):
+        for arch in ("gfx942", other):
+            yield pytest.param(arch, solver, id=f"{arch}-{solver.id}")
+
+
+@pytest.mark.parametrize(("arch", "solver"), list(builds()))
 def test_the_default_config_builds_fits_and_does_not_spill(arch, solver):
     device = amd_device(arch)
     problem, chosen = default_candidate(solver, device)
@@ -50,7 +57,13 @@ def test_the_default_config_builds_fits_and_does_not_spill(arch, solver):
         assert any(mnemonic in disassemble(codes[code_id]) for code_id in meant), "it has no matrix instruction"
 
 
-@pytest.mark.parametrize("arch", [*AMD_ARCHS, "gfx1030"])
+@pytest.mark.parametrize("solver", NVIDIA_SOLVERS, ids=lambda solver: solver.id)
+def test_the_solvers_that_are_left_out_apply_to_no_amd_target(solver):
+    for arch in (*AMD_ARCHS, *MORE_AMD_ARCHS):
+        assert list(applicable_problems(solver, amd_device(arch))) == []
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx1201", "gfx1030"])
 def test_the_kernels_that_verify_build(arch):
     assert read_resources(build(VERIFY_PROGRAM, amd_device(arch)))
 

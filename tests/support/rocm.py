@@ -20,6 +20,7 @@ LAYERS = (
     "convfp16 -n 64 -c 128 -H 56 -W 56 -k 128 -y 3 -x 3 -p 1 -q 1 -g 32",
     "bnormfp16 -n 64 -c 256 -H 28 -W 28 -m 1 --forw 1 -s 1 -r 1 --layout NHWC",
     "bnormfp16 -n 64 -c 256 -H 14 -W 14 -m 1 --forw 0 -b 1 -s 1",
+    "groupnormbfp16 -n 2 -c 320 -D 0 -H 64 -W 64 -g 32",
     "poolfp16 --input 64x64x112x112,NHWC -y 3 -x 3 -p 1 -q 1 -v 2 -u 2 -m max -F 1",
     "poolfp16 --input 64x64x112x112,NCHW -y 3 -x 3 -p 1 -q 1 -v 2 -u 2 -m max -F 2",
     "reduce -D 2048,8192 -R 1 -O 3 -I 1",
@@ -53,12 +54,17 @@ def build(program, device):
     return required(building.build, program, device)
 
 
-def default_candidate(solver, device):
-    """The first layer or example that the solver takes, with its default config."""
+def applicable_problems(solver, device):
     for spelling in (*LAYERS, *examples(solver.operation)):
         for problem in parse_problems(spelling):
             if problem.operation == solver.operation and solver.why_inapplicable(problem, device) is None:
-                for config in solver.shortlist(problem, device)[:1]:
-                    if isinstance(chosen := propose(problem, device, solver, config, FindOptions()), Proposal):
-                        return problem, chosen
+                yield problem
+
+
+def default_candidate(solver, device):
+    """The first layer or example that the solver takes, with its default config."""
+    for problem in applicable_problems(solver, device):
+        for config in solver.shortlist(problem, device)[:1]:
+            if isinstance(chosen := propose(problem, device, solver, config, FindOptions()), Proposal):
+                return problem, chosen
     raise AssertionError(f"{solver.id} takes no layer and no example on {device.target.arch}")

@@ -24,7 +24,7 @@ _FLOATS = (DType.FP16, DType.BF16, DType.FP32, DType.FP64)
 _WORKSPACE = "the workspace"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class HostInputs:
     scalars: Mapping[str, float]
     values: Mapping[str, Values]

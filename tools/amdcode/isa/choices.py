@@ -21,6 +21,7 @@ LAYERS = {
     "nhwc-bwd": f"convfp16 -n 128 -c 128 -H 28 -W 28 -k 128 {_3X3} {NHWC} -F 2",
     "nhwc-wrw": f"convfp16 -n 128 -c 128 -H 28 -W 28 -k 128 {_3X3} {NHWC} -F 4",
     "nchw-c64": f"convfp16 -n 128 -c 64 -H 56 -W 56 -k 64 {_3X3} -F 1",
+    "nchw-c128": f"convbfp16 -n 1 -c 128 -H 512 -W 512 -k 128 {_3X3} -F 1",
     "nchw-bf16": f"convbfp16 -n 2 -c 320 -H 64 -W 64 -k 320 {_3X3} -F 1",
     "fp32": f"conv -n 32 -c 128 -H 28 -W 28 -k 128 {_3X3} -F 1",
     "grouped": f"convfp16 -n 128 -c 256 -H 28 -W 28 -k 256 {_3X3} {NHWC} -g 32 -F 1",
@@ -28,11 +29,12 @@ LAYERS = {
     "dw7-bf16": f"convbfp16 -n 64 -c 96 -H 56 -W 56 -k 96 {_7X7} -g 96 -F 1",
     "bn-nchw": "bnormfp16 -n 128 -c 64 -H 112 -W 112 -m 1 --forw 1 -b 0 -s 1 -r 1 --layout NCHW",
     "bn-nhwc": "bnormfp16 -n 128 -c 512 -H 28 -W 28 -m 1 --forw 1 -b 0 -s 1 -r 1 --layout NHWC",
+    "gn-nchw": "groupnormbfp16 -n 2 -c 320 -D 0 -H 128 -W 128 -g 32",
     "maxpool": "poolfp16 --input 128x64x112x112,NHWC -y 3 -x 3 -p 1 -q 1 -v 2 -u 2 -m max -F 1",
     "reduce": "reducefp16 -D 65536,1024 -R 1 -O 7 -I 0",
 }
-"""One of each kind in the benchmark suite."""
-_HELPER_KERNELS = {"pack_weights", "repack", "transpose", "transform", "batchnorm_clear"}
+"""One of each kind in the benchmark suites."""
+_HELPER_KERNELS = {"pack_weights", "repack", "transpose", "transform", "clear_counters"}
 
 
 class Choice(NamedTuple):

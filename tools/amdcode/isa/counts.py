@@ -52,7 +52,7 @@ class Counts:
     whole_names: Counter[str]
     """Over the whole kernel, as are the next."""
     serial_stores: int | None
-    """Stores that wait for the store before. None off gfx9."""
+    """16-byte stores that wait for the one before. None off gfx9."""
 
     @property
     def is_matrix_loop(self) -> bool:

@@ -32,9 +32,14 @@ def lds_waits(part: Sequence[Instruction], is_loop: bool) -> Waits:
 
 
 def serial_stores(part: Sequence[Instruction]) -> int:
-    """How many stores wait until the store before them has landed, on gfx9."""
-    marks = "".join("S" if each.category is Category.STORE else "w" if _global_left(each) == 0 else "" for each in part)
-    return len(re.findall(r"(?<=S)w+S", marks))
+    """How many 16-byte stores wait until the one before has landed, on gfx9. Narrower ones hold a few statistics."""
+
+    def mark(each: Instruction) -> str:
+        if each.category is Category.STORE:
+            return "S" if each.piece_bytes == 16 else ""
+        return "w" if _global_left(each) == 0 else ""
+
+    return len(re.findall(r"(?<=S)w+S", "".join(map(mark, part))))
 
 
 def _global_left(wait: Instruction) -> int | None:

@@ -1,0 +1,124 @@
+"""The machine code of what a plain find tries first has the shape that it needs to be fast. Nothing here is timed."""
+
+from functools import cache
+
+import pytest
+
+from amdcode.isa.choices import first_choice
+from amdcode.isa.counts import count
+from amdcode.listing import Category
+from hipfind.kernels.build import BuildParams, Program
+from hipfind.kernels.device import MORE_AMD_ARCHS
+from hipfind.solvers.plan import Step
+from support.rocm import amd_device, build
+
+DIRECTIONS = ("nhwc-bf16", "nhwc-bwd", "nhwc-wrw")
+# hiprtc cannot build for gfx950, so that always gets clang.
+CDNA = ("gfx90a", "gfx942", "gfx942 clang", "gfx950")
+
+
+@cache
+def counts_of(layer, target, last_launch=False):
+    arch, _, clang = target.partition(" ")
+    device = amd_device(arch, bool(clang))
+    choice = first_choice(layer, device)
+    step = choice.steps[-1] if last_launch else choice.main_step
+    counts = count(step, build(step.program, device), device.target)
+    assert (counts.scratch_bytes, counts.spilled_registers) == (0, 0)
+    return counts
+
+
+def assert_loads_are_hidden(counts):
+    assert counts.is_matrix_loop
+    assert (counts.early_waits, counts.guarded_loads) == (0, 0)
+    assert counts.cover >= 0.75 * counts.categories[Category.MATRIX]
+    assert counts.waves_per_simd >= 2
+
+
+@pytest.mark.parametrize("layer", [*DIRECTIONS, "nchw-c128", "fp32"])
+@pytest.mark.parametrize("target", CDNA)
+def test_a_matrix_loop_keeps_cdnas_matrix_cores_busy(target, layer):
+    counts = counts_of(layer, target)
+    assert_loads_are_hidden(counts)
+    assert counts.categories[Category.ACCUMULATOR_MOVE] == 0
+    assert counts.bank_factor <= 1.1
+    assert counts.early_lds_waits <= 2
+    assert 2 not in counts.access_bytes[Category.LOAD]
+    assert layer == "fp32" or counts.access_bytes[Category.LDS_READ].keys() == {16}
+
+
+@pytest.mark.parametrize("layer", DIRECTIONS)
+@pytest.mark.parametrize("target", ["gfx1100", "gfx1201"])
+def test_a_matrix_loop_on_rdna_hides_its_loads_and_reads_whole_fragments(target, layer):
+    counts = counts_of(layer, target)
+    assert_loads_are_hidden(counts)
+    assert counts.access_bytes[Category.LDS_READ].keys() == {16}
+
+
+@pytest.mark.parametrize("target", MORE_AMD_ARCHS)
+def test_the_other_targets_use_their_matrix_cores(target):
+    assert_loads_are_hidden(counts_of(DIRECTIONS[MORE_AMD_ARCHS.index(target) % len(DIRECTIONS)], target))
+
+
+@pytest.mark.parametrize("layer", [*DIRECTIONS, "nchw-c128"])
+def test_gfx950_multiplies_at_its_full_rate_and_rounds_in_hardware(layer):
+    counts = counts_of(layer, "gfx950")
+    assert counts.anywhere("v_mfma") == counts.anywhere("v_mfma_f32_16x16x32") > 0
+    assert counts.anywhere("v_cmp_[ou]_f32") == 0
+
+
+@pytest.mark.parametrize("target", CDNA)
+def test_fp32_is_multiplied_exactly_on_the_matrix_cores(target):
+    counts = counts_of("fp32", target)
+    assert counts.anywhere("v_mfma") == counts.anywhere(r"v_mfma_f32_16x16x4_?f32") > 0
+    assert counts.categories[Category.OTHER_VECTOR] <= 2 * counts.categories[Category.MATRIX]
+
+
+@pytest.mark.parametrize("layer", ["dw3-nhwc", "dw7-bf16"])
+def test_depthwise_makes_one_trip_to_memory_with_many_waves_and_packed_products(layer):
+    counts = counts_of(layer, "gfx942")
+    assert counts.early_waits == 1
+    assert counts.waves_per_simd >= 4
+    assert counts.bank_factor <= 1.25
+    packed = counts.names["v_pk_fma_f32"]
+    assert 2 * packed >= 0.9 * (counts.categories[Category.MULTIPLY_ADD] + packed) > 0
+
+
+@pytest.mark.parametrize("layer", ["bn-nchw", "bn-nhwc", "gn-nchw"])
+def test_a_norm_stores_a_batch_without_waiting_and_never_empties_l2(layer):
+    counts = counts_of(layer, "gfx942", last_launch=True)
+    assert counts.access_bytes[Category.STORE][16] >= 4
+    assert counts.serial_stores == 0
+    assert counts.anywhere("buffer_wbl2") == 0
+
+
+def test_a_reduction_shuffles_mostly_within_the_vector_unit():
+    counts = counts_of("reduce", "gfx942")
+    assert counts.anywhere("ds_bpermute") <= 2 <= counts.anywhere("_dpp$")
+
+
+def test_the_counts_show_the_faults_of_a_careless_loop(tmp_path):
+    (tmp_path / "careless.hip").write_text(
+        """
+        #include "platform/matrix.h"
+        HF_KERNEL(careless, 256, const hf::Quad* x, hf::Quad* y, int stages) {
+            hf::matrix::Registers* tile = hf::lds<hf::matrix::Registers>();
+            float sums[4] = {};
+            HF_NO_UNROLL for (int stage = 0; stage < stages; ++stage) {
+                tile[threadIdx.x] = hf::bit_cast<hf::matrix::Registers>(x[stage * 256 + threadIdx.x]);
+                __syncthreads();
+                const auto fragment = hf::load<4>(hf::lds<hf::u32>() + hf::lane() % 32 * 32);
+                hf::matrix::instruction<hf::f16>(sums, fragment, fragment);
+                __syncthreads();
+            }
+            y[threadIdx.x] = hf::bit_cast<hf::Quad>(sums);
+            __threadfence();
+            y[threadIdx.x + 256] = x[threadIdx.x];
+        }""".replace("\n        #", "\n#")
+    )
+    device, program = amd_device("gfx942"), Program(tmp_path / "careless.hip", BuildParams())
+    counts = count(Step(program, "careless", (1,), 256, [], 40_000), build(program, device), device.target)
+    assert counts.is_matrix_loop
+    assert (counts.early_waits, counts.cover, counts.waves_per_simd, counts.serial_stores) == (1, 0, 1, 1)
+    assert counts.bank_factor == (8 + 1) / 2  # each read meets one bank eight times, and the write none twice
+    assert counts.anywhere("buffer_wbl2") == 1
