@@ -6,6 +6,8 @@
 // AMD's second launch bound counts waves per SIMD, and forcing it makes the compiler spill, so it is left out.
 #define HF_KERNEL_FITTING(name, threads, blocks, ...) \
     extern "C" __global__ void __launch_bounds__(threads) name(__VA_ARGS__)
+// shuffle_xor is much faster with a mask that is known at compile time.
+#define HF_PREFERS_CONSTANT_MASKS 1
 #include "types.h"
 #ifdef __gfx950__
 #define HF_ROUND_TO_BF16(value) __bf16(value)

@@ -1,17 +1,23 @@
 // Merging the states of a block's threads, always in the same order. A state has `State merge(State, State)`.
 
+// A loop over the powers of two below `count`, from the largest down. `count` is one too, and at most a wave.
+#if HF_PREFERS_CONSTANT_MASKS
+#define FOR_EACH_MASK(mask, count) HF_UNROLL for (int mask = HF_WAVE / 2; mask > 0; mask /= 2) if (mask < (count))
+#else
+#define FOR_EACH_MASK(mask, count) for (int mask = (count) / 2; mask > 0; mask /= 2)
+#endif
+
 // Merges each group of `lanes` neighbouring threads, a power of two, and gives all of them the result.
 // `lds` holds one state per wave, and is used only by groups wider than a wave.
 template <class State>
 HF_DEVICE State merge_lanes(State state, int lanes, State* lds) {
-    for (int mask = hf::min(lanes, HF_WAVE) / 2; mask > 0; mask /= 2)
-        state = merge(state, hf::shuffle_xor(state, mask));
+    FOR_EACH_MASK(mask, hf::min(lanes, HF_WAVE)) state = merge(state, hf::shuffle_xor(state, mask));
     if (lanes <= HF_WAVE) return state;
     const int waves = lanes / HF_WAVE;
     if (hf::lane() == 0) lds[hf::wave()] = state;
     __syncthreads();
     state = lds[(hf::wave() & -waves) + (hf::lane() & (waves - 1))];
-    for (int mask = waves / 2; mask > 0; mask /= 2) state = merge(state, hf::shuffle_xor(state, mask));
+    FOR_EACH_MASK(mask, waves) state = merge(state, hf::shuffle_xor(state, mask));
     return state;
 }
 
