@@ -91,13 +91,13 @@ def main() -> None:
             del checks[: len(recording.times_us)]
             if finder.device.is_gpu:  # on the cpu device, compiling ahead would disturb the timings
                 for check in checks:
-                    finder.compile_ahead(check.candidate.plan)
+                    finder.compile_ahead(check.proposal.plan)
         for recording, checks in spaces:
             started = time.monotonic()
             saved[recording.network_config, recording.solver] = recording
             try:
                 for check in checks:
-                    trial = finder.check(check.problem, check.candidate.solver, check.candidate.config)
+                    trial = finder.check(check.problem, check.proposal.solver, check.proposal.config)
                     recording.times_us.append(trial.time_us and round(trial.time_us, 2))
                     if not trial.ok:
                         print(f"  {trial.config}: {trial.outcome}: {trial.message[:200]}")

@@ -8,6 +8,10 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from hipfind.kernels.device import Device, amd_target, nvidia_target
+from hipfind.solvers.parse import parse_problem
+from hipfind.solvers.registry import solver_for
+
 TIMINGS = Path(__file__).with_name("timings.jsonl")
 
 
@@ -36,6 +40,16 @@ class Recording:
     @property
     def best_us(self) -> float:
         return min(filter(None, self.times_us))
+
+    @cached_property
+    def todays_estimates_us(self) -> list[float]:
+        """The solver's own, which may have changed since the recording. They take the L2 cache to have 50 MiB."""
+        arch, units = self.device.split(":")[:2]
+        target = nvidia_target(int(arch[2:])) if arch.startswith("sm") else amd_target(arch)
+        problem, device = parse_problem(self.network_config), Device(target, int(units), "", 2**36, 50 * 2**20, "", "")
+        solver = solver_for(problem, self.solver)
+        assert solver, f"there is no solver {self.solver}"
+        return [solver.estimate_us(problem, device, self.config(place)) for place in range(len(self.points))]
 
     def is_of_same_code(self, other: Recording) -> bool:
         return (self.device, self.source_hash, self.points) == (other.device, other.source_hash, other.points)

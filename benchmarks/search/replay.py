@@ -11,6 +11,7 @@ import importlib.util
 import math
 import random
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -34,6 +35,10 @@ def at_random(recording: Recording, trials: int, seed: int) -> list[int]:
 def by_estimate(recording: Recording, trials: int, seed: int) -> list[int]:
     shuffled = at_random(recording, len(recording.points), seed)
     return sorted(shuffled, key=recording.estimates_us.__getitem__)[:trials]
+
+
+def by_todays_estimate(recording: Recording, trials: int, seed: int) -> list[int]:
+    return by_estimate(replace(recording, estimates_us=recording.todays_estimates_us), trials, seed)
 
 
 def with_head_start(recordings: list[Recording], recording: Recording, trials: int, seed: int) -> list[int]:
@@ -62,7 +67,8 @@ def main() -> None:
         "hipfind": searched,
         "hipfind, head start": partial(with_head_start, recordings),
         "random": at_random,
-        "lowest estimates": by_estimate,
+        "lowest estimates, as recorded": by_estimate,
+        "lowest estimates, today's": by_todays_estimate,
     }
     if importlib.util.find_spec("kernel_tuner"):
         from kernel_tuner_peer import STRATEGIES, tuned

@@ -17,6 +17,7 @@ from hipfind.solvers.solver import Config, Solver, Space
 _LEAST_COUNT_TO_SPLIT = 32
 _PARTIALS_PER_THREAD = 16
 """Past this many, a launch of its own merges the partial sums sooner than every block could."""
+_LINE_BYTES, _MERGE_INSTRUCTIONS = 128, 60
 _PURPOSES = {
     Method.DIRECT: "Any batchnorm in one launch with no workspace, which suits inference and many small channels.",
     Method.SPLIT: "Batchnorm with blocks sharing each channel: one launch sums, and the next applies.",
@@ -142,10 +143,24 @@ class Batchnorm(Solver[BatchnormProblem]):
         memory_us = traffic_us(problem, device, self._method, blocks, reread_bytes, share)
         busy_us = max(memory_us, latency_us(device, blocks, launches.threads, passes * launches.batches - passes + 1))
         count = 1 + (self._method != Method.DIRECT) + config.get("merge", 0)
+        busy_us += _columns_us(problem, device, launches)
         return roofline.LAUNCH_US * count + busy_us * (1.02 if self.dynamic else 1)
 
     def plan(self, problem: BatchnormProblem, device: Device, config: Config) -> Plan:
         return self._launches(problem, device, config).plan()
+
+
+def _columns_us(problem: BatchnormProblem, device: Device, launches: Launches) -> float:
+    """What channels last adds: cache lines that a block reads only part of, and the merging of each block's sums."""
+    layout, config = launches.layout, launches.config
+    if not layout.has_columns or not layout.channels_inner:
+        return 0.0
+    columns = min(config["across"], layout.column_vectors) * layout.vector
+    wanted_bytes = min(_LINE_BYTES, layout.column_vectors * layout.vector * problem.x.dtype.size)
+    unused = max(0.0, 1 - columns * problem.x.dtype.size / wanted_bytes)
+    partials = (1 if config.get("merge") else launches.slices) * columns + launches.threads * layout.vector
+    merging_us = roofline.vector_us(device, launches.tiles * launches.slices * partials * _MERGE_INSTRUCTIONS)
+    return unused * roofline.memory_us(device, problem.moved_bytes) + has_sums(problem) * merging_us
 
 
 SOLVERS = tuple(Batchnorm(method, dynamic) for dynamic in (True, False) for method in Method)

@@ -112,11 +112,11 @@ def test_every_operation_gives_the_same_result_when_it_falls_back(monkeypatch):
 def test_a_graph_is_measured_as_it_compiles_and_comes_from_inductors_cache_next_time(monkeypatch, tmp_path):
     monkeypatch.delenv("HIPFIND_MODE")
     model, x = nn.Sequential(nn.Conv2d(4, 8, 3), nn.ReLU()), image()
-    counters = torch._dynamo.utils.counters["inductor"]
+    counters = torch._dynamo.utils.counters
     assert_same(compiled(model)(x), model(x))
     assert [row.reason for row in hipfind.torch.report().rows] == ["measured"]
 
     torch._dynamo.reset()
-    hits = counters["fxgraph_cache_hit"]
+    hits = counters["inductor"]["fxgraph_cache_hit"]
     assert_same(compiled(copy.deepcopy(model))(x), model(x))
-    assert counters["fxgraph_cache_hit"] == hits + 1
+    assert counters["inductor"]["fxgraph_cache_hit"] == hits + 1

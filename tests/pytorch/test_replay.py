@@ -97,6 +97,7 @@ def test_a_running_job_takes_the_replayer_up_when_it_is_built(monkeypatch):
 
 
 def test_without_a_cpp_compiler_the_job_runs_and_the_report_says_so(monkeypatch, tmp_path):
+    monkeypatch.setenv("HIPFIND_DEVICE", "cpu")
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setenv("HIPFIND_CACHE_DIR", str(tmp_path))
     program = (
