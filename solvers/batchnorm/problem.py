@@ -6,25 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import log2, prod
-from typing import Any, ClassVar, Literal, Self, get_args
-
-from pydantic import StrictBool
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.invoker import Access
 from hipfind.kernels.tensor import Tensor
-from hipfind.solvers.common.activation import ACTIVATIONS, Activation, activation_scalars
-from hipfind.solvers.common.norms.data import JsonNormData, check_choices, check_data, named_data, unsupported_types
-from hipfind.solvers.problem import Operand, Problem, ProblemError
-from hipfind.solvers.spelling.values import (
-    one_of,
-    read_dtype,
-    read_network_config,
-    read_switch,
-    read_tensor,
-    tensor_json,
-    write_network_config,
-)
+from hipfind.solvers.common.activation import Activation, activation_scalars
+from hipfind.solvers.common.norms.data import NormProblem, check_choices, check_data, named_data, unsupported_types
+from hipfind.solvers.problem import Operand, ProblemError
+from hipfind.solvers.spelling.declared import INFERRED, JsonDefault, Written
 
 Direction = Literal["inference", "training", "backward"]
 Mode = Literal["spatial", "per_activation"]
@@ -33,28 +23,28 @@ SUPPORTED_TYPES = (DType.FP16, DType.BF16, DType.FP32, DType.FP64)
 
 
 @dataclass(frozen=True)
-class BatchnormProblem(Problem):
+class BatchnormProblem(NormProblem):
     """y = activation(scale * (x - mean) / sqrt(variance + epsilon) + bias + residual), or its gradients."""
 
     operation: ClassVar[str] = "batchnorm"
 
     direction: Direction
     x: Tensor
-    y: Tensor
+    y: Annotated[Tensor, INFERRED]
     """In the backward direction, dy."""
-    mode: Mode
-    scale_type: DType
+    mode: Annotated[Mode, JsonDefault("spatial")]
+    scale_type: Annotated[DType, INFERRED]
     """The type of scale, bias and their gradients. Saved statistics have the accumulator's type."""
-    saved: bool = False
+    saved: Annotated[bool, INFERRED] = False
     """Whether the mean and 1 / sqrt(variance + epsilon) are operands: training writes them, the others read them."""
-    running: bool = False
+    running: Annotated[bool, INFERRED] = False
     """Whether the running mean and variance are operands: training updates them, inference reads them."""
-    dx: Tensor | None = None
-    residual: bool = False
-    """Whether a residual is added. It and its gradient have the strides of the output: y, or dx."""
-    activation: Activation = "none"
-    running_type: DType | None = None
+    dx: Annotated[Tensor | None, Written.WHEN_SET] = None
+    running_type: Annotated[DType | None, Written.WHEN_SET] = None
     """The type of the running statistics, if they have the 16 bits of x and not the accumulator's type."""
+    residual: Annotated[bool, Written.WHEN_SET] = False
+    """Whether a residual is added. It and its gradient have the strides of the output: y, or dx."""
+    activation: Annotated[Activation, Written.WHEN_SET] = "none"
 
     def __post_init__(self) -> None:
         check_choices(self.direction, DIRECTIONS, self.activation)
@@ -175,87 +165,14 @@ class BatchnormProblem(Problem):
         flags = {"channels_inner": channels_inner, "statistics_given": self.statistics_given, "backward": bool(self.dx)}
         return {name: log2(size) for name, size in sizes.items()} | {name: float(on) for name, on in flags.items()}
 
-    @property
-    def _rare_fields(self) -> dict[str, Any]:
-        """The fields that a spelling has only when they are set."""
-        activation = {} if self.activation == "none" else {"activation": self.activation}
-        running_type = {"running_type": self.running_type.value} if self.running_type else {}
-        return running_type | ({"residual": True} if self.residual else {}) | activation
-
-    @cached_property
-    def network_config(self) -> str:
-        return write_network_config(
-            self.operation,
-            self.direction,
-            **self.data,
-            mode=self.mode,
-            scale_type=self.scale_type,
-            saved=self.saved,
-            running=self.running,
-            **self._rare_fields,
-        )
-
     @classmethod
-    def from_network_config(cls, text: str) -> Self:
-        backward = text.startswith(f"{cls.operation}-backward")
-        direction: Any
-        direction, fields = read_network_config(
-            text,
-            ("running_type", "residual", "activation"),
-            **dict.fromkeys(("x", "dy", "dx") if backward else ("x", "y"), read_tensor),
-            **dict.fromkeys(("saved", "running", "residual"), read_switch),
-            activation=one_of({name: name for name in ACTIVATIONS}),
-            mode=one_of({mode: mode for mode in get_args(Mode)}),
-            **dict.fromkeys(("scale_type", "running_type"), read_dtype),
-        )
-        return cls(direction, y=fields.pop("dy" if backward else "y"), **fields)
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "operation": self.operation,
-            "direction": self.direction,
-            **{name: tensor_json(tensor) for name, tensor in self.data.items()},
-            "mode": self.mode,
-            "scale_type": self.scale_type.value,
-            "saved": self.saved,
-            "running": self.running,
-            **self._rare_fields,
-        }
-
-    @classmethod
-    def from_json(cls, value: Mapping[str, Any]) -> Self:
-        given = _JsonBatchnorm.read(value)
-        backward = given.direction == "backward"
-        x, y, dx = given.tensors(backward)
-        saved = given.direction != "inference" if given.saved is None else given.saved
-        usually_running = given.direction == "training" or not (backward or saved)
-        running = usually_running if given.running is None else given.running
-        scale_type = given.scale_type or accumulator_for(x.dtype)
-        return cls(
-            given.direction,
-            x,
-            y,
-            given.mode,
-            scale_type,
-            saved,
-            running,
-            dx,
-            given.residual,
-            given.activation,
-            given.running_type,
-        )
-
-
-class _JsonBatchnorm(JsonNormData):
-    operation: Literal["batchnorm"]
-    direction: Direction
-    mode: Mode = "spatial"
-    scale_type: DType | None = None
-    running_type: DType | None = None
-    saved: StrictBool | None = None
-    running: StrictBool | None = None
-    residual: StrictBool = False
-    activation: Activation = "none"
+    def _completed(cls, given: dict[str, Any]) -> dict[str, Any]:
+        given, direction = super()._completed(given), given["direction"]
+        saved = direction != "inference" if given["saved"] is None else given["saved"]
+        usually_running = direction == "training" or not (direction == "backward" or saved)
+        running = usually_running if given["running"] is None else given["running"]
+        scale_type = given["scale_type"] or accumulator_for(given["x"].dtype)
+        return given | {"saved": saved, "running": running, "scale_type": scale_type}
 
 
 def accumulator_for(dtype: DType) -> DType:

@@ -6,13 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import log2, prod
-from typing import Any, ClassVar, Literal, Self, get_args
-
-from pydantic import StrictBool
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.tensor import Tensor, axis_order, channels_last
-from hipfind.solvers.common.activation import ACTIVATIONS, Activation, activation_scalars
+from hipfind.solvers.common.activation import Activation, activation_scalars
 from hipfind.solvers.conv.geometry import (
     Direction,
     Geometry,
@@ -21,23 +19,12 @@ from hipfind.solvers.conv.geometry import (
     triple,
     with_spatial_axes,
 )
-from hipfind.solvers.problem import Operand, Problem, ProblemError
+from hipfind.solvers.problem import Operand, ProblemError
+from hipfind.solvers.spelling.declared import INFERRED, DeclaredProblem, JsonDefault, Written
 from hipfind.solvers.spelling.values import (
-    Integer,
-    JsonModel,
-    JsonTensor,
     joined,
     make_tensor,
-    one_of,
-    read_dtype,
-    read_integer,
-    read_integers,
-    read_network_config,
-    read_switch,
-    read_tensor,
     shown,
-    tensor_json,
-    write_network_config,
 )
 
 Math = Literal["exact", "tf32"]
@@ -45,41 +32,40 @@ DIRECTIONS: tuple[Direction, ...] = get_args(Direction)
 SUPPORTED_TYPES = (DType.FP32, DType.FP16, DType.BF16)
 _NAMES = {"forward": ("x", "w", "y"), "backward_data": ("dx", "w", "dy"), "backward_weights": ("x", "dw", "dy")}
 _OUTPUT = {"forward": "y", "backward_data": "dx", "backward_weights": "dw"}
-_EPILOGUE = ("scale", "bias", "residual", "activation", "bias_type")
 _MIRRORED: dict[Direction, Direction] = {"forward": "backward_data", "backward_data": "forward"}
 
 
 @dataclass(frozen=True)
-class ConvProblem(Problem):
+class ConvProblem(DeclaredProblem):
     """A 2D or 3D convolution. `x`, `w` and `y` are those of the forward operation, whatever the direction."""
 
     operation: ClassVar[str] = "conv"
 
-    direction: Direction
+    direction: Annotated[Direction, JsonDefault("forward")]
     x: Tensor
     w: Tensor
     """K x C/groups x filter, or if transposed C x K/groups x filter."""
-    y: Tensor
-    pads: tuple[int, ...]
-    strides: tuple[int, ...]
-    dilations: tuple[int, ...]
+    y: Annotated[Tensor, INFERRED]
+    pads: Annotated[tuple[int, ...], INFERRED]
+    strides: Annotated[tuple[int, ...], INFERRED]
+    dilations: Annotated[tuple[int, ...], INFERRED]
     groups: int = 1
-    transposed: bool = False
-    vector_length: int = 1
+    transposed: Annotated[bool, Written.IN_JSON_OR_WHEN_SET] = False
+    vector_length: Annotated[int, Written.WHEN_SET] = 1
     """Above 1 in MIOpen's vectorised layouts."""
-    x_cast: DType | None = None
-    w_cast: DType | None = None
-    y_cast: DType | None = None
-    scale: bool = False
-    bias: bool = False
-    residual: bool = False
-    activation: Activation = "none"
+    x_cast: Annotated[DType | None, Written.WHEN_SET] = None
+    w_cast: Annotated[DType | None, Written.WHEN_SET] = None
+    y_cast: Annotated[DType | None, Written.WHEN_SET] = None
+    scale: Annotated[bool, Written.WHEN_SET] = False
+    bias: Annotated[bool, Written.WHEN_SET] = False
+    residual: Annotated[bool, Written.WHEN_SET] = False
+    activation: Annotated[Activation, Written.WHEN_SET] = "none"
     """With the three above, the epilogue: y = activation(scale * conv + bias + residual), in fp32, rounded once."""
-    bias_type: DType = DType.FP32
+    bias_type: Annotated[DType, Written.WHEN_SET] = DType.FP32
     """It may also be the type of y, as in a model whose weights are 16-bit."""
-    math: Math = "exact"
+    math: Annotated[Math, Written.WHEN_SET] = "exact"
     """With `tf32`, the operands of each product may be rounded to TF32."""
-    stated_layout: str | None = field(default=None, compare=False)
+    stated_layout: Annotated[str | None, Written.NEVER] = field(default=None, compare=False)
     """The layout as the user named it. Where axes of length 1 let several fit, MIOpen's keys still tell them apart."""
 
     def __post_init__(self) -> None:
@@ -206,102 +192,21 @@ class ConvProblem(Problem):
         }
         return {name: log2(size) for name, size in sizes.items()} | {name: float(on) for name, on in flags.items()}
 
-    @cached_property
-    def network_config(self) -> str:
-        return write_network_config(
-            self.operation,
-            self.direction,
-            x=self.x,
-            w=self.w,
-            y=self.y,
-            pads=self.pads,
-            strides=self.strides,
-            dilations=self.dilations,
-            groups=self.groups,
-            transposed=self.transposed or None,
-            **self._rare_fields(),
-        )
-
     @classmethod
-    def from_network_config(cls, text: str) -> Self:
-        direction: Any
-        direction, fields = read_network_config(
-            text,
-            optional=("transposed", "vector_length", "x_cast", "w_cast", "y_cast", *_EPILOGUE, "math"),
-            **dict.fromkeys(("x", "w", "y"), read_tensor),
-            **dict.fromkeys(("pads", "strides", "dilations"), read_integers),
-            **dict.fromkeys(("groups", "vector_length"), read_integer),
-            **dict.fromkeys(("x_cast", "w_cast", "y_cast", "bias_type"), read_dtype),
-            **dict.fromkeys(("transposed", "scale", "bias", "residual"), read_switch),
-            activation=one_of({name: name for name in ACTIVATIONS}),
-            math=one_of({name: name for name in get_args(Math)}),
-        )
-        return cls(direction, **fields)
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "operation": self.operation,
-            "direction": self.direction,
-            "x": tensor_json(self.x),
-            "w": tensor_json(self.w),
-            "y": tensor_json(self.y),
-            "pads": list(self.pads),
-            "strides": list(self.strides),
-            "dilations": list(self.dilations),
-            "groups": self.groups,
-            "transposed": self.transposed,
-            **self._rare_fields(),
-        }
-
-    @classmethod
-    def from_json(cls, value: Mapping[str, Any]) -> Self:
-        given = _JsonConv.read(value)
-        x, w = given.x.tensor("x"), given.w.tensor("w")
-        axes = x.rank - 2
-        pads = (0,) * axes if given.pads is None else tuple(given.pads)
-        strides = (1,) * axes if given.strides is None else tuple(given.strides)
-        dilations = (1,) * axes if given.dilations is None else tuple(given.dilations)
-        y = given.y.tensor("y") if given.y else None
-        if x.rank == w.rank == 3 and len(pads) == len(strides) == len(dilations) == 1:
+    def _completed(cls, given: dict[str, Any]) -> dict[str, Any]:
+        x, w, y = (given[name] and given[name].tensor(name) for name in "xwy")
+        usual = {"pads": 0, "strides": 1, "dilations": 1}
+        axes = {name: (each,) * (x.rank - 2) if given[name] is None else given[name] for name, each in usual.items()}
+        if x.rank == w.rank == 3 and all(len(each) == 1 for each in axes.values()):
             x, w, y = with_spatial_axes(x, 2), with_spatial_axes(w, 2), y and with_spatial_axes(y, 2)
-            pads, strides, dilations = (0, *pads), (1, *strides), (1, *dilations)
-        stated = given.x.layout and given.x.layout.upper()
+            axes = {name: (usual[name], *each) for name, each in axes.items()}
+        stated = given["x"].layout and given["x"].layout.upper()
         if y is None:
-            lengths = output_lengths(x.lengths, w.lengths, pads, strides, dilations, given.groups, given.transposed)
+            lengths = output_lengths(
+                x.lengths, w.lengths, **axes, groups=given["groups"], transposed=given["transposed"]
+            )
             y = make_tensor("y", lengths, x.dtype, stated if stated and len(stated) == x.rank else x.layout)
-        options = (given.groups, given.transposed, given.vector_length, given.x_cast, given.w_cast, given.y_cast)
-        named = {name: getattr(given, name) for name in (*_EPILOGUE, "math")}
-        return cls(given.direction, x, w, y, pads, strides, dilations, *options, **named, stated_layout=stated)
-
-    def _rare_fields(self) -> dict[str, Any]:
-        casts = {"x_cast": self.x_cast, "w_cast": self.w_cast, "y_cast": self.y_cast}
-        vector = {"vector_length": self.vector_length} if self.vector_length > 1 else {}
-        named = {name: getattr(self, name) for name in (*_EPILOGUE, "math")}
-        given = {name: value for name, value in named.items() if value not in (False, "none", "exact", DType.FP32)}
-        return vector | {name: dtype.value for name, dtype in casts.items() if dtype} | given
-
-
-class _JsonConv(JsonModel):
-    operation: Literal["conv"]
-    direction: Direction = "forward"
-    x: JsonTensor
-    w: JsonTensor
-    y: JsonTensor | None = None
-    pads: list[Integer] | None = None
-    strides: list[Integer] | None = None
-    dilations: list[Integer] | None = None
-    groups: Integer = 1
-    transposed: StrictBool = False
-    vector_length: Integer = 1
-    x_cast: DType | None = None
-    w_cast: DType | None = None
-    y_cast: DType | None = None
-    scale: StrictBool = False
-    bias: StrictBool = False
-    residual: StrictBool = False
-    activation: Activation = "none"
-    bias_type: DType = DType.FP32
-    math: Math = "exact"
+        return given | axes | {"x": x, "w": w, "y": y, "stated_layout": stated}
 
 
 def output_lengths(

@@ -6,27 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import log2, prod
-from typing import Any, ClassVar, Literal, Self, get_args
-
-from pydantic import StrictBool
+from typing import Annotated, ClassVar, Literal, get_args
 
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.invoker import Access
 from hipfind.kernels.tensor import Tensor
-from hipfind.solvers.common.activation import ACTIVATIONS, Activation, activation_scalars
-from hipfind.solvers.common.norms.data import JsonNormData, check_choices, check_data, named_data, unsupported_types
-from hipfind.solvers.problem import Operand, Problem, ProblemError
-from hipfind.solvers.spelling.values import (
-    Integer,
-    one_of,
-    read_dtype,
-    read_integer,
-    read_network_config,
-    read_switch,
-    read_tensor,
-    tensor_json,
-    write_network_config,
-)
+from hipfind.solvers.common.activation import Activation, activation_scalars
+from hipfind.solvers.common.norms.data import NormProblem, check_choices, check_data, named_data, unsupported_types
+from hipfind.solvers.problem import Operand, ProblemError
+from hipfind.solvers.spelling.declared import INFERRED, JsonDefault, Written
 
 Direction = Literal["forward", "backward"]
 DIRECTIONS: tuple[Direction, ...] = get_args(Direction)
@@ -34,7 +22,7 @@ SUPPORTED_TYPES = (DType.FP16, DType.BF16, DType.FP32)
 
 
 @dataclass(frozen=True)
-class GroupnormProblem(Problem):
+class GroupnormProblem(NormProblem):
     """y = activation(scale * (x - mean) / sqrt(variance + epsilon) + bias), or its gradients.
 
     Each sample has a mean and a variance for each group of neighbouring channels. Scale and bias are per channel.
@@ -43,9 +31,9 @@ class GroupnormProblem(Problem):
     operation: ClassVar[str] = "groupnorm"
     accumulator: ClassVar[DType] = DType.FP32
 
-    direction: Direction
+    direction: Annotated[Direction, JsonDefault("forward")]
     x: Tensor
-    y: Tensor
+    y: Annotated[Tensor, INFERRED]
     """In the backward direction, dy."""
     groups: int
     activation: Activation = "none"
@@ -53,7 +41,7 @@ class GroupnormProblem(Problem):
     """The type of scale, bias and their gradients."""
     saved: bool = False
     """Whether the mean and 1 / sqrt(variance + epsilon) are operands: forward writes them and backward reads them."""
-    dx: Tensor | None = None
+    dx: Annotated[Tensor | None, Written.WHEN_SET] = None
 
     def __post_init__(self) -> None:
         check_choices(self.direction, DIRECTIONS, self.activation)
@@ -139,50 +127,3 @@ class GroupnormProblem(Problem):
             "statistics_given": float(self.statistics_given),
             "backward": float(bool(self.dx)),
         }
-
-    @property
-    def _options(self) -> dict[str, Any]:
-        return {
-            "groups": self.groups,
-            "activation": self.activation,
-            "scale_type": self.scale_type.value,
-            "saved": self.saved,
-        }
-
-    @cached_property
-    def network_config(self) -> str:
-        return write_network_config(self.operation, self.direction, **self.data, **self._options)
-
-    @classmethod
-    def from_network_config(cls, text: str) -> Self:
-        names = ("x", "dy", "dx") if text.startswith(f"{cls.operation}-backward") else ("x", "y")
-        direction: Any
-        direction, fields = read_network_config(
-            text,
-            (),
-            **dict.fromkeys(names, read_tensor),
-            groups=read_integer,
-            activation=one_of({name: name for name in ACTIVATIONS}),
-            scale_type=read_dtype,
-            saved=read_switch,
-        )
-        return cls(direction, y=fields.pop(names[1]), **fields)
-
-    def to_json(self) -> dict[str, Any]:
-        tensors = {name: tensor_json(tensor) for name, tensor in self.data.items()}
-        return {"operation": self.operation, "direction": self.direction, **tensors, **self._options}
-
-    @classmethod
-    def from_json(cls, value: Mapping[str, Any]) -> Self:
-        given = _JsonGroupnorm.read(value)
-        x, y, dx = given.tensors(given.direction == "backward")
-        return cls(given.direction, x, y, given.groups, given.activation, given.scale_type, given.saved, dx)
-
-
-class _JsonGroupnorm(JsonNormData):
-    operation: Literal["groupnorm"]
-    direction: Direction = "forward"
-    groups: Integer
-    activation: Activation = "none"
-    scale_type: DType = DType.FP32
-    saved: StrictBool = False

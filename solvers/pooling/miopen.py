@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, get_args
 
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.tensor import Tensor
-from hipfind.solvers.pooling.problem import INDEX_TYPES, IndexMode, PoolingProblem, output_sizes
-from hipfind.solvers.pooling.spellings import read_mode, read_pad_mode
+from hipfind.solvers.pooling.problem import INDEX_TYPES, IndexMode, Mode, PadMode, PoolingProblem, output_sizes
 from hipfind.solvers.problem import ProblemError
 from hipfind.solvers.spelling.driver_line import DriverLine, Flag, FlagTable
 from hipfind.solvers.spelling.values import joined, make_tensor, one_of, packed_layout, read_integers
@@ -27,8 +26,8 @@ _OPTIONS = {
     "pool_stride_d": Flag("s", 1),
     "pool_stride_h": Flag("v", 1),
     "pool_stride_w": Flag("u", 1),
-    "mode": Flag("m", "max", read_mode),
-    "pad_mode": Flag("z", "default", read_pad_mode),
+    "mode": Flag("m", "max", one_of({name: name for name in get_args(Mode)})),
+    "pad_mode": Flag("z", "default", one_of({name: name for name in get_args(PadMode)})),
     "index_position": Flag("M", "mask", one_of({"0": "mask", "1": "image"})),
     "index_type": Flag("I", None, one_of({name: dtype for dtype, name in _INDEX_NAMES.items()})),
     "forw": Flag("F", 0, one_of({"0": 0, "1": 1, "2": 2})),

@@ -6,11 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import log2, prod
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.tensor import Tensor
-from hipfind.solvers.problem import Operand, Problem, ProblemError
+from hipfind.solvers.problem import Operand, ProblemError
+from hipfind.solvers.spelling.declared import INFERRED, DeclaredProblem, JsonDefault, Written
+from hipfind.solvers.spelling.values import make_tensor, shown
 
 Direction = Literal["forward", "backward"]
 Mode = Literal["max", "avg", "avg_in"]
@@ -43,24 +45,27 @@ def output_sizes(
 
 
 @dataclass(frozen=True)
-class PoolingProblem(Problem):
+class PoolingProblem(DeclaredProblem):
     """In the backward direction, `x` and `y` describe dx and dy. The padding mode shows only in y's lengths."""
 
     operation: ClassVar[str] = "pooling"
+    _json_only: ClassVar[Mapping[str, Any]] = {"pad_mode": PadMode}
 
-    direction: Direction
-    mode: Mode
+    direction: Annotated[Direction, JsonDefault("forward")]
+    mode: Annotated[Mode, JsonDefault("max")]
     x: Tensor
-    y: Tensor
+    y: Annotated[Tensor, INFERRED]
     window: tuple[int, ...]
-    pads: tuple[int, ...]
-    strides: tuple[int, ...]
-    index_type: DType | None = None
+    pads: Annotated[tuple[int, ...], INFERRED]
+    strides: Annotated[tuple[int, ...], INFERRED]
+    index_type: Annotated[DType | None, Written.IN_JSON_OR_WHEN_SET] = None
     """The type of the indices that a max saves (forward) or reads (backward). None where there are none."""
-    index_mode: IndexMode | None = None
+    index_mode: Annotated[IndexMode | None, Written.IN_JSON_OR_WHEN_SET] = None
     """Whether an index is the row-major position in the window (mask) or in x's plane (image)."""
 
     def __post_init__(self) -> None:
+        if self.direction not in get_args(Direction):
+            raise ProblemError(f"the direction must be forward or backward, not {shown(self.direction)}")
         _ = self.pad_mode
         if self.x.dtype != self.y.dtype:
             raise ProblemError(f"x and y must have one type, not {self.x.dtype} and {self.y.dtype}")
@@ -153,24 +158,15 @@ class PoolingProblem(Problem):
         }
 
     @classmethod
-    def from_network_config(cls, text: str) -> Self:
-        from hipfind.solvers.pooling.spellings import read_config
-
-        return cls(**read_config(text))
-
-    @classmethod
-    def from_json(cls, value: Mapping[str, Any]) -> Self:
-        from hipfind.solvers.pooling.spellings import read_json
-
-        return cls(**read_json(value))
-
-    @cached_property
-    def network_config(self) -> str:
-        from hipfind.solvers.pooling.spellings import write_config
-
-        return write_config(self)
-
-    def to_json(self) -> dict[str, Any]:
-        from hipfind.solvers.pooling.spellings import write_json
-
-        return write_json(self)
+    def _completed(cls, given: dict[str, Any]) -> dict[str, Any]:
+        x, window, pad_mode = given["x"].tensor("x"), given["window"], given.pop("pad_mode")
+        usual = {"pads": 0, "strides": 1}
+        axes = {name: (each,) * len(window) if given[name] is None else given[name] for name, each in usual.items()}
+        lengths = x.lengths[:2] + output_sizes(x.lengths[2:], window, **axes, pad_mode=pad_mode or "default")
+        y = given["y"].tensor("y") if given["y"] else make_tensor("y", lengths, x.dtype, x.layout)
+        if pad_mode and y.lengths != lengths:
+            raise ProblemError(f"y has lengths {list(y.lengths)}, but pad_mode {pad_mode} gives {list(lengths)}")
+        if given["index_type"] or given["index_mode"] or (given["mode"], given["direction"]) == ("max", "backward"):
+            given["index_type"] = given["index_type"] or DType.UINT8
+            given["index_mode"] = given["index_mode"] or ("mask" if x.rank == 4 else "image")
+        return given | axes | {"x": x, "y": y}

@@ -6,28 +6,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import log2
-from typing import Any, ClassVar, Literal, Self, get_args
-
-from pydantic import StrictBool, StrictFloat
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.tensor import Tensor
-from hipfind.solvers.problem import Operand, Problem, ProblemError
+from hipfind.solvers.problem import Operand, ProblemError
+from hipfind.solvers.spelling.declared import INFERRED, DeclaredProblem, Written
 from hipfind.solvers.spelling.values import (
     Integer,
-    JsonModel,
-    JsonTensor,
     joined,
-    one_of,
-    read_dtype,
-    read_network_config,
-    read_number,
-    read_switch,
-    read_tensor,
     shown,
-    tensor_json,
-    write_network_config,
-    write_tensor,
 )
 
 Op = Literal["add", "mul", "min", "max", "amax", "mean", "norm1", "norm2"]
@@ -38,23 +26,26 @@ FLOAT_TYPES = (DType.FP16, DType.BF16, DType.FP32, DType.FP64)
 
 
 @dataclass(frozen=True)
-class ReduceProblem(Problem):
+class ReduceProblem(DeclaredProblem):
     """y = alpha * op(x) + beta * y. y keeps the rank of x, with length 1 on each reduced axis."""
 
     operation: ClassVar[str] = "reduce"
+    _leading = ("op",)
+    _json_only: ClassVar[Mapping[str, Any]] = {"axes": list[Integer]}
+    _names_axes = False
 
     x: Tensor
-    y: Tensor
+    y: Annotated[Tensor, INFERRED]
     op: Op
-    compute: DType = DType.FP32
+    compute: Annotated[DType, INFERRED] = DType.FP32
     """The least precision of the accumulator."""
-    indices: bool = False
+    indices: Annotated[bool, Written.IN_JSON_OR_WHEN_SET] = False
     """Whether to write where each result was first found, as a row-major offset within the reduced axes."""
-    propagate_nan: bool = False
+    propagate_nan: Annotated[bool, Written.IN_JSON_OR_WHEN_SET] = False
     """Whether a NaN wins a min, max or amax. The other operations always pass one on."""
-    alpha: float = 1.0
-    beta: float = 0.0
-    direction: str = "forward"
+    alpha: Annotated[float, Written.IN_JSON_OR_WHEN_SET] = 1.0
+    beta: Annotated[float, Written.IN_JSON_OR_WHEN_SET] = 0.0
+    direction: Literal["forward"] = "forward"
 
     def __post_init__(self) -> None:
         if self.direction != "forward":
@@ -72,6 +63,7 @@ class ReduceProblem(Problem):
         if self.indices and self.op not in SELECTING_OPS:
             raise ProblemError(f"only min, max and amax have indices, not {self.op}")
         object.__setattr__(self, "propagate_nan", self.propagate_nan and self.op in SELECTING_OPS)
+        object.__setattr__(self, "alpha", self.alpha + 0.0)  # the sum turns -0.0 into 0.0
 
     @cached_property
     def axes(self) -> tuple[int, ...]:
@@ -126,77 +118,21 @@ class ReduceProblem(Problem):
         flags = {"inner_reduced": inner in self.axes, "indices": self.indices, "selects": self.op in SELECTING_OPS}
         return {name: log2(size) for name, size in sizes.items()} | {name: float(on) for name, on in flags.items()}
 
-    @cached_property
-    def network_config(self) -> str:
-        return write_network_config(
-            self.operation,
-            self.direction,
-            op=self.op,
-            x=write_tensor(self.x, named=False),
-            y=write_tensor(self.y, named=False),
-            compute=self.compute,
-            indices=self.indices or None,
-            propagate_nan=self.propagate_nan or None,
-            alpha=None if self.alpha == 1 else self.alpha + 0.0,  # the sum turns -0.0 into 0.0
-            beta=self.beta or None,
-        )
-
-    @classmethod
-    def from_network_config(cls, text: str) -> Self:
-        direction, fields = read_network_config(
-            text,
-            optional=("indices", "propagate_nan", "alpha", "beta"),
-            **dict.fromkeys(("x", "y"), read_tensor),
-            **dict.fromkeys(("indices", "propagate_nan"), read_switch),
-            **dict.fromkeys(("alpha", "beta"), read_number),
-            op=one_of({op: op for op in OPS}),
-            compute=read_dtype,
-        )
-        return cls(direction=direction, **fields)
-
     def to_json(self) -> dict[str, Any]:
-        return {
-            "operation": self.operation,
-            "direction": self.direction,
-            "op": self.op,
-            "axes": list(self.axes),
-            "x": tensor_json(self.x, named=False),
-            "y": tensor_json(self.y, named=False),
-            "compute": self.compute.value,
-            "indices": self.indices,
-            "propagate_nan": self.propagate_nan,
-            "alpha": self.alpha,
-            "beta": self.beta,
-        }
+        return super().to_json() | {"axes": list(self.axes)}
 
     @classmethod
-    def from_json(cls, value: Mapping[str, Any]) -> Self:
-        given = _JsonReduce.read(value)
-        x = given.x.tensor("x")
-        y = given.y.tensor("y") if given.y else None
-        if given.axes is not None:
-            packed = packed_output(x, given.axes)
+    def _completed(cls, given: dict[str, Any]) -> dict[str, Any]:
+        x, y = given["x"].tensor("x"), given["y"] and given["y"].tensor("y")
+        if (axes := given.pop("axes")) is not None:
+            packed = packed_output(x, axes)
             if y and y.lengths != packed.lengths:
                 raise ProblemError(f"those axes give y the lengths {joined(packed.lengths)}, not {joined(y.lengths)}")
             y = y or packed
         if y is None:
             raise ProblemError("a reduction needs axes, or y with length 1 on each reduced axis")
-        compute = given.compute or (DType.FP64 if x.dtype == DType.FP64 else DType.FP32)
-        return cls(x, y, given.op, compute, given.indices, given.propagate_nan, given.alpha, given.beta)
-
-
-class _JsonReduce(JsonModel):
-    operation: Literal["reduce"]
-    direction: Literal["forward"] = "forward"
-    op: Op
-    x: JsonTensor
-    axes: list[Integer] | None = None
-    y: JsonTensor | None = None
-    compute: DType | None = None
-    indices: StrictBool = False
-    propagate_nan: StrictBool = False
-    alpha: StrictFloat = 1.0
-    beta: StrictFloat = 0.0
+        compute = given["compute"] or (DType.FP64 if x.dtype == DType.FP64 else DType.FP32)
+        return given | {"x": x, "y": y, "compute": compute}
 
 
 def packed_output(x: Tensor, axes: Sequence[int]) -> Tensor:

@@ -127,41 +127,10 @@ def read_tensor(text: str) -> Tensor:
     return make_tensor("the tensor", lengths, dtype, strides=read_integers(parts[1]))
 
 
-def write_network_config(
-    operation: str, direction: str, **fields: Tensor | tuple[int, ...] | float | str | None
-) -> str:
-    """The fields in the order given, leaving out None. A bool is written 0 or 1."""
-    words = [operation, direction]
-    for name, value in fields.items():
-        match value:
-            case None:
-                continue
-            case Tensor():
-                value = write_tensor(value)
-            case tuple():
-                value = joined(value)
-            case bool():
-                value = int(value)
-        words.append(f"{name}:{value}")
-    return "-".join(words)
-
-
-def read_network_config(
-    text: str, optional: Iterable[str] = (), **readers: Callable[[str], Any]
-) -> tuple[str, dict[str, Any]]:
-    """The direction, and each field's value by name. An `optional` field that is absent is left out."""
+def split_network_config(text: str) -> tuple[str, list[tuple[str, str]]]:
+    """The direction, and each field's name and text."""
     head, *items = _FIELD_START.split(text)
-    fields: dict[str, Any] = {}
-    for name, _, value in (item.partition(":") for item in items):
-        if name not in readers or name in fields:
-            raise ProblemError(f"the network config has an unknown or repeated field {shown(name)}")
-        try:
-            fields[name] = readers[name](value)
-        except ValueError as error:
-            raise ProblemError(f"field {name} of the network config: {error}") from None
-    if missing := readers.keys() - fields.keys() - set(optional):
-        raise ProblemError(f"the network config lacks {', '.join(sorted(missing))}")
-    return head.partition("-")[2], fields
+    return head.partition("-")[2], [item.partition(":")[::2] for item in items]
 
 
 class JsonModel(BaseModel):

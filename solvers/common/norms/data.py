@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.tensor import Tensor
 from hipfind.solvers.common.activation import ACTIVATIONS
 from hipfind.solvers.problem import ProblemError
-from hipfind.solvers.spelling.values import JsonModel, JsonTensor, joined, shown
+from hipfind.solvers.spelling.declared import DeclaredProblem
+from hipfind.solvers.spelling.values import JsonTensor, joined, shown
 
 
 def check_choices(direction: str, directions: Sequence[str], activation: str) -> None:
@@ -44,17 +46,23 @@ def unsupported_types(
     return None
 
 
-class JsonNormData(JsonModel):
-    x: JsonTensor
-    y: JsonTensor | None = None
-    dy: JsonTensor | None = None
-    dx: JsonTensor | None = None
+class NormProblem(DeclaredProblem):
+    """It has the fields `x`, `y` and `dx`. In the backward direction `y` is spelt dy."""
 
-    def tensors(self, backward: bool) -> tuple[Tensor, Tensor, Tensor | None]:
-        """x, y or dy, and dx. One that is left out is packed, in the layout of x."""
-        if self.y if backward else self.dy or self.dx:
+    _leading = ("x", "y", "dx")
+    _json_only: ClassVar[Mapping[str, Any]] = {"dy": JsonTensor}
+
+    @classmethod
+    def _spelt_names(cls, direction: str) -> Mapping[str, str]:
+        return {"y": "dy"} if direction == "backward" else {}
+
+    @classmethod
+    def _completed(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """A tensor that is left out is packed, in the layout of x."""
+        backward, dy = given["direction"] == "backward", given.pop("dy")
+        if given["y"] if backward else dy or given["dx"]:
             raise ProblemError("the backward direction takes x, dy and dx, and the others take x and y")
-        x = self.x.tensor("x")
+        x = given["x"].tensor("x")
         like_x = Tensor.packed(x.lengths, x.dtype, x.layout) if 2 <= x.rank <= 5 else x
-        y = self.y.tensor("y") if self.y else self.dy.tensor("dy") if self.dy else like_x
-        return x, y, self.dx.tensor("dx") if self.dx else like_x if backward else None
+        y = given["y"].tensor("y") if given["y"] else dy.tensor("dy") if dy else like_x
+        return given | {"x": x, "y": y, "dx": given["dx"].tensor("dx") if given["dx"] else like_x if backward else None}
