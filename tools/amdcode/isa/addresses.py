@@ -14,6 +14,7 @@ from amdcode.listing import Category, Instruction, registers
 
 Lanes = NDArray[np.int64]
 _ZERO = np.zeros(64, np.int64)
+_WITH_CARRY = re.compile(r"v_(add|sub)\w*_co_u32")
 
 
 def _signed(value: Any, bits: Any = 32) -> Any:
@@ -37,9 +38,9 @@ _RULES: dict[str, Callable[..., Any]] = {
     r"mbcnt_hi_u32_b32": lambda a, b: _lanes_below(a, 32) + b,
     r"bfrev_b32": lambda a: sum((a >> bit & 1) << 31 - bit for bit in range(32)),
     r"not_b32": lambda a: ~a,
-    r"add_[ui]\d\d": lambda a, b: a + b,
-    r"sub_[ui]\d\d": lambda a, b: a - b,
-    r"subrev_u\d\d": lambda a, b: b - a,
+    r"add_(co_)?[ui]\d\d": lambda a, b: a + b,
+    r"sub_(co_)?[ui]\d\d": lambda a, b: a - b,
+    r"subrev_(co_)?u\d\d": lambda a, b: b - a,
     r"and_b32": lambda a, b: a & b,
     r"andn2_b32": lambda a, b: a & ~b,
     r"or_b32": lambda a, b: a | b,
@@ -101,11 +102,16 @@ def lds_addresses(whole: Sequence[Instruction]) -> dict[Instruction, Lanes]:
         if each.category in (Category.LDS_WRITE, Category.STORE) or each.name.startswith(("s_cmp", "s_bitcmp")):
             continue
         if written := each.operands and _names(each.operands[0]):
-            result = _result(each, known)
-            for name in written:
-                known.pop(name, None)
-            if result is not None:
-                known[written[0]] = result
+            results = [_result(each, known)]
+            targets = [written]
+            if _WITH_CARRY.match(each.name):
+                results.append(_result(each, known, carry=True))
+                targets.append(_names(each.operands[1]))
+            for names, result in zip(targets, results, strict=True):
+                for name in names:
+                    known.pop(name, None)
+                if result is not None and names:
+                    known[names[0]] = result
     return addresses
 
 
@@ -118,6 +124,8 @@ def _names(operand: str) -> list[str]:
 def _value(operand: str, known: dict[str, Lanes]) -> Lanes | None:
     if names := _names(operand):
         return known.get(names[0], _ZERO if re.fullmatch(r"s\d+", operand) else None)
+    if re.fullmatch(r"-?\d\.\d+", operand):  # the compiler takes any constant with the right bits
+        return _ZERO + int(np.float32(operand).view(np.uint32))
     return _ZERO + _low(int(operand, 0), 32) if re.fullmatch(r"-?(0x[0-9a-f]+|\d+)", operand) else None
 
 
@@ -129,12 +137,12 @@ def _rule(stem: str) -> Callable[..., Any] | None:
     return next((rule for pattern, rule in _RULES.items() if re.fullmatch(pattern, stem)), None)
 
 
-def _result(instruction: Instruction, known: dict[str, Lanes]) -> Lanes | None:
-    """The low word of what an instruction writes, or None where that cannot be told."""
+def _result(instruction: Instruction, known: dict[str, Lanes], carry: bool = False) -> Lanes | None:
+    """The low word of what an instruction writes, or the carry of a sum, or None where that cannot be told."""
     stem, sources = re.sub(r"_(e32|e64|sdwa)$", "", instruction.name)[2:], instruction.operands[1:]
     if stem in ("addk_i32", "mulk_i32"):
         stem, sources = stem.replace("k", ""), [instruction.operands[0], str(_signed(int(sources[0], 0), 16))]
-    elif re.match(r"mad_[ui]64|addc_co|subb(rev)?_co", stem):
+    elif re.match(r"mad_[ui]64", stem) or _WITH_CARRY.match(instruction.name):
         sources = sources[1:]  # the first is the carry that it writes
     values = [value for source in sources if (value := _value(source, known)) is not None]
     if len(values) < len(sources) or instruction.flags.get("dst_sel", "DWORD") != "DWORD":
@@ -148,6 +156,8 @@ def _result(instruction: Instruction, known: dict[str, Lanes]) -> Lanes | None:
         result = rule(*values)
     else:
         return None
+    if carry:
+        return np.asarray(result >> 32 & 1)
     return np.asarray(_low(result, 16 if stem.endswith("16") else 32))
 
 
