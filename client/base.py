@@ -102,7 +102,7 @@ class BaseClient(ABC):
     def invoker(self, plan: Mapping[str, Any], provenance: Provenance | None = None) -> Invoker:
         """Makes the `invoker` of an answer callable."""
         try:
-            return Invoker(plain.Invoker.model_validate(plan), self._code, provenance)
+            return Invoker(plain.InvokerPlan.model_validate(plan), self._code, provenance)
         except ValidationError as error:
             raise HipfindError(f"this is not an invoker that this version of the client reads: {error}") from error
 

@@ -43,7 +43,7 @@ class Invoker:
     Threads can share it, and it can be copied and pickled.
     """
 
-    def __init__(self, plan: plain.Invoker, fetch_code: FetchCode, provenance: Provenance | None = None) -> None:
+    def __init__(self, plan: plain.InvokerPlan, fetch_code: FetchCode, provenance: Provenance | None = None) -> None:
         self.plan = plan
         self.fetch_code = fetch_code
         self._provenance = provenance or Provenance()

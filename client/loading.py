@@ -15,14 +15,14 @@ from hipfind.kernels.launch import LoadedInvoker
 open_runtime = cache(open_device)
 
 
-def runtime_for(plan: plain.Invoker, place: Place) -> Runtime:
+def runtime_for(plan: plain.InvokerPlan, place: Place) -> Runtime:
     runtime = open_runtime(plan.arch.replace("-", ":") if place == CPU else str(place))
     if runtime.target.arch != plan.arch:
         raise DeviceError(f"this invoker was built for {plan.arch}, but {place} is a {runtime.target.arch}")
     return runtime
 
 
-def load(plan: plain.Invoker, fetch_code: FetchCode, runtime: Runtime) -> LoadedInvoker:
+def load(plan: plain.InvokerPlan, fetch_code: FetchCode, runtime: Runtime) -> LoadedInvoker:
     return LoadedInvoker(runtime, plan, {code_id: _module(runtime, fetch_code(code_id)) for code_id in plan.code_ids})
 
 

@@ -38,7 +38,7 @@ class Provenance(BaseModel):
     release: str | None = Field(default_factory=_this_release)
 
 
-def pack(plan: plain.Invoker, fetch_code: FetchCode, provenance: Provenance) -> bytes:
+def pack(plan: plain.InvokerPlan, fetch_code: FetchCode, provenance: Provenance) -> bytes:
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr(_PLAN_FILE, plan.model_dump_json(indent=1))
@@ -48,12 +48,12 @@ def pack(plan: plain.Invoker, fetch_code: FetchCode, provenance: Provenance) -> 
     return packed.getvalue()
 
 
-def unpack(packed: bytes, name: object) -> tuple[plain.Invoker, FetchCode, Provenance]:
+def unpack(packed: bytes, name: object) -> tuple[plain.InvokerPlan, FetchCode, Provenance]:
     """`name` is what an error calls the bytes."""
     try:
         with zipfile.ZipFile(io.BytesIO(packed)) as archive:
             files = {file: archive.read(file) for file in archive.namelist()}
-        plan = plain.Invoker.model_validate_json(files[_PLAN_FILE])
+        plan = plain.InvokerPlan.model_validate_json(files[_PLAN_FILE])
         codes = {code_id: files[code_id] for code_id in plan.code_ids}
         note = files.get(_PROVENANCE_FILE)
         provenance = Provenance.model_validate_json(note) if note else Provenance(release=None)

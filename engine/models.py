@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field
 
 from hipfind.engine.errors import ErrorDetails
-from hipfind.kernels.invoker import Invoker
+from hipfind.kernels.invoker import InvokerPlan
 from hipfind.solvers.find import Baseline, Effort, FindOptions
 from hipfind.solvers.find.trial import Trial
 
@@ -115,7 +115,7 @@ class CandidateEntry(AnswerModel):
     max_error: float | None = None
     deterministic: bool | None = None
     compile_s: float | None = None
-    invoker: Invoker | None = None
+    invoker: InvokerPlan | None = None
     algorithm: str | None = None
     """This and the rest are for MIOpen's solvers only."""
     miopen_version: str | None = None

@@ -9,7 +9,7 @@ from hipfind.engine.answers import answer_of
 from hipfind.engine.models import Answer, BaselineEntry, CandidateEntry, FindTerms
 from hipfind.engine.remaining import is_dynamic, open_solvers
 from hipfind.kernels.device import Device
-from hipfind.kernels.invoker import Invoker
+from hipfind.kernels.invoker import InvokerPlan
 from hipfind.perfdb.results.counting import Cause, Counted
 from hipfind.perfdb.results.history import StoredTrial, best_of_each_solver
 from hipfind.solvers.find import Baseline, FindOptions, rejections, torch_version
@@ -106,6 +106,6 @@ def _candidate(stored: StoredTrial) -> CandidateEntry:
     return CandidateEntry(
         solver=trial.solver,
         config=dict(trial.config),
-        invoker=Invoker.model_validate_json(stored.invoker_json or ""),
+        invoker=InvokerPlan.model_validate_json(stored.invoker_json or ""),
         **{name: getattr(trial, name) for name in _FACTS},
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from hipfind.kernels.dtypes import DType
-from hipfind.kernels.invoker import WORKSPACE_ALIGNMENT, Arg, Invoker, Launch, TensorArg, TensorSlot, WorkspaceArg
+from hipfind.kernels.invoker import WORKSPACE_ALIGNMENT, Arg, InvokerPlan, Launch, TensorArg, TensorSlot, WorkspaceArg
 
 PREPARED = "prepared"
 """The name of the tensor of bytes that the first part writes and the second reads."""
@@ -14,11 +14,11 @@ PREPARED = "prepared"
 class SplitInvoker(NamedTuple):
     """Both are ordinary invokers. Each takes only the tensors that it lists."""
 
-    prepare: Invoker
-    run: Invoker
+    prepare: InvokerPlan
+    run: InvokerPlan
 
 
-def split(invoker: Invoker) -> SplitInvoker | None:
+def split(invoker: InvokerPlan) -> SplitInvoker | None:
     """The two parts, or None where no launch depends on the weights alone."""
     starts: dict[range, int] = {}
     size = 0
@@ -50,7 +50,7 @@ def split(invoker: Invoker) -> SplitInvoker | None:
     )
 
 
-def _with(invoker: Invoker, launches: tuple[Launch, ...], tensors: dict[str, TensorSlot]) -> Invoker:
+def _with(invoker: InvokerPlan, launches: tuple[Launch, ...], tensors: dict[str, TensorSlot]) -> InvokerPlan:
     uses_workspace = any(isinstance(arg, WorkspaceArg) for launch in launches for arg in launch.args)
     workspace_bytes = invoker.workspace_bytes if uses_workspace else 0
     return invoker.model_copy(update={"launches": launches, "tensors": tensors, "workspace_bytes": workspace_bytes})

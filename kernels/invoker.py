@@ -89,7 +89,7 @@ class TensorSlot(_Value):
     alignment_bytes: PositiveInt
 
 
-class Invoker(_Value):
+class InvokerPlan(_Value):
     format: Literal[1, 2] = 1
     """2 where a launch has tensor maps, so that a client which does not know them refuses the invoker."""
     backend: BackendName

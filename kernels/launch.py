@@ -13,7 +13,7 @@ from hipfind.kernels.invoker import (
     WORKSPACE_ALIGNMENT,
     Arg,
     ConstantArg,
-    Invoker,
+    InvokerPlan,
     Launch,
     ScalarArg,
     TensorArg,
@@ -45,7 +45,7 @@ class NativeInvoker(NamedTuple):
 class LoadedInvoker:
     """An invoker with its code loaded on a device. It trusts its addresses, and serves one thread at a time."""
 
-    def __init__(self, runtime: Runtime, invoker: Invoker, modules: Mapping[str, object]) -> None:
+    def __init__(self, runtime: Runtime, invoker: InvokerPlan, modules: Mapping[str, object]) -> None:
         """`modules` holds what `runtime.load` gave for each of the invoker's code ids."""
         self._runtime, self._defaults = runtime, invoker.scalars
         self._names = list(invoker.tensors)

@@ -29,7 +29,7 @@ class Kernel(NamedTuple):
     """One problem's launches, with their code."""
 
     solver: str
-    plan: plain.Invoker
+    plan: plain.InvokerPlan
     fetch_code: FetchCode
 
 
@@ -48,7 +48,7 @@ def is_capturing(device: torch.device) -> bool:
 class TorchLauncher:
     """Threads can share it."""
 
-    def __init__(self, plan: plain.Invoker, fetch_code: FetchCode, runtime: Runtime, device: torch.device) -> None:
+    def __init__(self, plan: plain.InvokerPlan, fetch_code: FetchCode, runtime: Runtime, device: torch.device) -> None:
         self.plan, self._load = plan, partial(load, plan, fetch_code, runtime)
         self.is_repeatable = True
         """Whether its launches depend on nothing but the addresses and scalars."""
@@ -87,7 +87,7 @@ class TorchLauncher:
 class ConstantWeightsLauncher(TorchLauncher):
     """Does the launches that depend only on `w` once for each such tensor."""
 
-    def __init__(self, plan: plain.Invoker, fetch_code: FetchCode, runtime: Runtime, device: torch.device) -> None:
+    def __init__(self, plan: plain.InvokerPlan, fetch_code: FetchCode, runtime: Runtime, device: torch.device) -> None:
         super().__init__(plan, fetch_code, runtime, device)
         self._runtime, self._device = runtime, device
         self._parts = [(part, TorchLauncher(part, fetch_code, runtime, device)) for part in split(plan) or ()]

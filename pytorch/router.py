@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count
 
 import torch
@@ -205,7 +205,7 @@ class Router:
     def _hand_over(self, route: Route, reason: str) -> None:
         launcher = route.launcher
         route.leave(reason)
-        route.launcher, route.attend = launcher, launcher and (lambda route: self._last_call(route, reason))
+        route.launcher, route.attend = launcher, partial(self._last_call, reason=reason) if launcher else None
 
     def _use(self, route: Route, kernel: Kernel, reason: str) -> None:
         kind = ConstantWeightsLauncher if route.terms.constant_weights else TorchLauncher

@@ -12,7 +12,7 @@ from hipfind.kernels.invoker import (
     WORKSPACE_ALIGNMENT,
     Arg,
     ConstantArg,
-    Invoker,
+    InvokerPlan,
     Launch,
     TensorArg,
     TensorMap,
@@ -68,8 +68,8 @@ class Plan:
         """What must be compiled, by code id."""
         return {step.program.code_id(device): step.program for step in self.steps}
 
-    def invoker(self, problem: Problem, device: Device) -> Invoker:
-        return Invoker(
+    def invoker(self, problem: Problem, device: Device) -> InvokerPlan:
+        return InvokerPlan(
             format=2 if any(step.tensor_maps for step in self.steps) else 1,
             backend=device.target.backend,
             arch=device.target.arch,

@@ -13,11 +13,11 @@ TaskState = Literal["waiting", "found", "done", "failed"]
 ACTIVE: tuple[JobState, ...] = ("queued", "running")
 
 
-class _Record(BaseModel):
+class _JobModel(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True, frozen=True)
 
 
-class JobTerms(_Record):
+class JobTerms(_JobModel):
     id: str
     name: str
     state: JobState
@@ -51,7 +51,7 @@ class Job(JobTerms):
     """That sum over the winners' sum for the same problems."""
 
 
-class SkippedLine(_Record):
+class SkippedLine(_JobModel):
     line: int
     kind: str
     """unreadable, other_operation or noise."""
@@ -59,7 +59,7 @@ class SkippedLine(_Record):
     text: str
 
 
-class Failure(_Record):
+class Failure(_JobModel):
     line: int
     network_config: str
     reason: str
@@ -73,7 +73,7 @@ class JobDetails(Job):
     """The first 1,000."""
 
 
-class Task(_Record):
+class Task(_JobModel):
     """One problem of a job."""
 
     line: int

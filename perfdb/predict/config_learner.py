@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from hipfind.kernels.device import Device
 from hipfind.perfdb.db.database import Database
-from hipfind.perfdb.predict.config_model import ConfigModel, Offer, feature_rows, offer, problem_features
+from hipfind.perfdb.predict.config_model import ConfigModel, RatedConfig, feature_rows, offer, problem_features
 from hipfind.perfdb.predict.ledger import Ledger
 from hipfind.perfdb.predict.models import DataState, Subject
 from hipfind.perfdb.predict.pace import Checkpoint
@@ -33,7 +33,7 @@ _TREES = {"objective": "huber", "alpha": 0.2, "learning_rate": 0.15, "num_leaves
 
 class _Lesson(NamedTuple):
     problem: Problem
-    offers: list[Offer]
+    offers: list[RatedConfig]
     """Fastest first."""
     times_us: list[float]
 

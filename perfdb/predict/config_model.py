@@ -38,7 +38,7 @@ _NEAR = 5
 _log = logging.getLogger(__name__)
 
 
-class Offer(NamedTuple):
+class RatedConfig(NamedTuple):
     solver: Solver[Any]
     config: Config
     estimate_us: float
@@ -50,7 +50,7 @@ def problem_features(problem: Problem) -> dict[str, float]:
 
 
 def feature_rows(
-    problem: Problem, device: Device, offers: Sequence[Offer], names: Mapping[str, Sequence[str]]
+    problem: Problem, device: Device, offers: Sequence[RatedConfig], names: Mapping[str, Sequence[str]]
 ) -> NDArray[np.float64]:
     """What the trees are given. `names` lists the problem's features, the solvers and the parameters that they know."""
     features = problem_features(problem)
@@ -68,8 +68,8 @@ def feature_rows(
     return np.array(rows, dtype=np.float64)
 
 
-def offer(problem: Problem, device: Device, solver: Solver[Any], config: Config) -> Offer:
-    return Offer(solver, config, max(solver.estimate_us(problem, device, config), 1e-3))
+def offer(problem: Problem, device: Device, solver: Solver[Any], config: Config) -> RatedConfig:
+    return RatedConfig(solver, config, max(solver.estimate_us(problem, device, config), 1e-3))
 
 
 class ConfigModel:
@@ -103,8 +103,8 @@ class ConfigModel:
         return [Hint(each.solver.id, each.config) for _, each in scored], reasons
 
     def _scored(
-        self, problem: Problem, device: Device, options: FindOptions, offers: list[Offer]
-    ) -> list[tuple[float, Offer]]:
+        self, problem: Problem, device: Device, options: FindOptions, offers: list[RatedConfig]
+    ) -> list[tuple[float, RatedConfig]]:
         """Each with its expected cost, lowest first."""
         costs_us = np.array([each.estimate_us for each in offers])
         if self._trees and offers:
@@ -121,7 +121,7 @@ class ConfigModel:
         nearest: list[int],
         is_trusted: Trust,
         reasons: dict[str, str],
-    ) -> Iterator[Offer]:
+    ) -> Iterator[RatedConfig]:
         """Its favourites, then what near problems propose. `reasons` gains why a solver does not apply."""
         try:
             if reason := solver.why_inapplicable(problem, device):

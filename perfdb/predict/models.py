@@ -15,7 +15,7 @@ import sqlalchemy as sa
 
 from hipfind.perfdb.db.database import Database, upsert
 from hipfind.perfdb.db.location import StoreError
-from hipfind.perfdb.predict.pace import Checkpoint, Pace, StoppedError
+from hipfind.perfdb.predict.pace import Checkpoint, Pace, TrainingStoppedError
 from hipfind.perfdb.predict.tables import models
 
 M = TypeVar("M")
@@ -113,7 +113,7 @@ class Models(Generic[M]):
             for subject, state in self._due():
                 try:
                     self._renewed(subject, state)
-                except StoppedError:
+                except TrainingStoppedError:
                     return
                 except Exception:
                     self._failed[subject] = state

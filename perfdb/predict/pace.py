@@ -13,7 +13,7 @@ _SLICE_S, _REST_PER_WORK, _LONGEST_REST_S = 0.02, 19, 2.0
 _QUIET_S = 0.5
 
 
-class StoppedError(Exception):
+class TrainingStoppedError(Exception):
     """Training was given up, because the service is closing."""
 
 
@@ -33,7 +33,7 @@ class Pace:
 
     def check(self) -> None:
         if self.stopping.is_set():
-            raise StoppedError
+            raise TrainingStoppedError
 
     def give_way(self) -> None:
         now = time.monotonic()

@@ -41,7 +41,7 @@ def describe_pooling(
     axes: int, is_max: bool, options: tuple[Any, ...], *, x: Tensor, dy: Tensor | None = None, **_: Tensor | None
 ) -> Described:
     defaults = _MAX_DEFAULTS if is_max else _AVG_DEFAULTS
-    call = defaults | dict(zip(defaults, options, strict=False))
+    call: dict[str, Any] = defaults | dict(zip(defaults, options, strict=False))
     is_batched = x.dim() == axes + 2
     if not is_batched and (x.dim() != axes + 1 or not x.is_contiguous()):
         raise NoProblemError("x has no batch axis and is not contiguous")

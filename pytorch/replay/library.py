@@ -121,7 +121,16 @@ def _build() -> bytes:
     flags.append(f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}")
     with tempfile.TemporaryDirectory(prefix="hipfind-") as folder:
         built = Path(folder, "replay.so")
-        command = [*compiler_command(), *flags, SOURCE, "-o", built, f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10"]
+        command = [
+            *compiler_command(),
+            *flags,
+            str(SOURCE),
+            "-o",
+            str(built),
+            f"-L{_TORCH / 'lib'}",
+            "-ltorch_cpu",
+            "-lc10",
+        ]
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, errors="replace") as compiler:
             atexit.register(compiler.kill)
             errors = compiler.communicate()[1]

@@ -29,7 +29,7 @@ _kept: list[object] = []
 
 
 class _ThisThread(threading.local):
-    recording: Recording | None = None
+    recording: CallRecording | None = None
 
 
 this_thread = _ThisThread()
@@ -39,7 +39,7 @@ class _UnrepeatableError(Exception):
     """The call did something that a script cannot."""
 
 
-class Recording:
+class CallRecording:
     def __init__(self, arguments: Sequence[Any], argument_count: int) -> None:
         """`arguments` may lack the operator's last ones, which are no tensors."""
         given = [(slot, each) for slot, each in enumerate(arguments) if isinstance(each, Tensor)]
@@ -135,7 +135,7 @@ class Recording:
 def recorded(call: Callable[[], Any], arguments: Sequence[Any], argument_count: int) -> Any:
     """Makes the call, and leaves a script if one is wanted and every later call of its form will go the same way."""
     is_wanted = len(_kept) < _MOST_KEPT and library.loaded.wants_script()
-    outer, recording = this_thread.recording, Recording(arguments, argument_count) if is_wanted else None
+    outer, recording = this_thread.recording, CallRecording(arguments, argument_count) if is_wanted else None
     this_thread.recording = recording
     try:
         result = call()

@@ -24,14 +24,14 @@ _DEVICE = re.compile(r"((?:gfx[0-9]|sm[0-9]|cpu)[\w-]*(?::[^@]*)?)(?:@(.+))?", r
 _ALL = 1_000_000
 
 
-class _Operand(NamedTuple):
+class _ComparedFile(NamedTuple):
     database: str | None
     """None for the command's own perf db."""
     device: str | None
     version: str | None
 
     @classmethod
-    def read(cls, text: str, device: str | None) -> _Operand:
+    def read(cls, text: str, device: str | None) -> _ComparedFile:
         if "://" in text or os.path.exists(text):  # noqa: PTH110 (Path raises for a name that is too long)
             return cls(text, device, None)
         if named := _DEVICE.fullmatch(text):
@@ -67,7 +67,7 @@ def diff(
     OLD and NEW are each a device in the perf db (gfx942:304), one in a version (gfx942:304@3.5), another perf db, or
     anything that `hipfind import` takes.
     """
-    operands = _Operand.read(old, device), _Operand.read(new, device)
+    operands = _ComparedFile.read(old, device), _ComparedFile.read(new, device)
     if target.url and (operands[0].database is None) != (operands[1].database is None):
         raise click.UsageError("a service compares its own results only: import the file first")
     if target.url and operands[0].database is None:
@@ -82,7 +82,7 @@ def diff(
         raise HipfindError(f"{answer['slower']} of {answer['compared']} problems are slower")
 
 
-def _ask(target: Connection, old: _Operand, new: _Operand, library: str | None, terms: dict[str, Any]) -> Any:
+def _ask(target: Connection, old: _ComparedFile, new: _ComparedFile, library: str | None, terms: dict[str, Any]) -> Any:
     from hipfind.service.cli.api import connect
 
     sides = {"old_device": old.device, "old_version": old.version, "new_device": new.device, "new_version": new.version}
@@ -90,7 +90,7 @@ def _ask(target: Connection, old: _Operand, new: _Operand, library: str | None, 
         return api.get("/v1/diff", library=library, **sides, **terms)
 
 
-def _compare(db: str, old: _Operand, new: _Operand, library: str | None, terms: dict[str, Any]) -> Any:
+def _compare(db: str, old: _ComparedFile, new: _ComparedFile, library: str | None, terms: dict[str, Any]) -> Any:
     from hipfind.perfdb.transfer.diff import Wanted, compare
 
     with ExitStack() as stack:

@@ -27,7 +27,7 @@ _KEEP_ALIVE_S = 30
 _log = logging.getLogger(__name__)
 
 
-class _Server(uvicorn.Server):
+class _UvicornServer(uvicorn.Server):
     def __init__(self, context: Engine) -> None:
         config = uvicorn.Config(
             create_app(context),
@@ -60,7 +60,7 @@ class _Server(uvicorn.Server):
 def serve(settings: Settings) -> None:
     """Serves until SIGINT or SIGTERM, drains, and raises that signal again."""
     with _listen(settings) as listener, Engine(settings) as context:
-        server = _Server(context)
+        server = _UvicornServer(context)
         address, port = listener.getsockname()[:2]
         url = f"http://[{address}]:{port}" if listener.family == socket.AF_INET6 else f"http://{address}:{port}"
         device = context.measurer.device.id if context.measurer else None
@@ -90,7 +90,7 @@ def private_service(context: Engine) -> Iterator[httpx.Client]:
     with tempfile.TemporaryDirectory(prefix="hipfind-") as folder, socket.socket(socket.AF_UNIX) as listener:
         listener.bind(path := f"{folder}/api")
         listener.listen()
-        server = _Server(context)
+        server = _UvicornServer(context)
         thread = threading.Thread(target=server.run, args=([listener],), name="private service", daemon=True)
         gc.freeze()
         thread.start()

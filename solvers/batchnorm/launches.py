@@ -9,7 +9,7 @@ from hipfind.kernels.build import SOURCE_ROOT, BuildParams, Program
 from hipfind.kernels.device import Device
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.invoker import Arg
-from hipfind.solvers.batchnorm.layout import Kind, Layout, has_sums, read_tensors
+from hipfind.solvers.batchnorm.layout import BatchnormKind, BatchnormLayout, has_sums, read_tensors
 from hipfind.solvers.batchnorm.problem import BatchnormProblem
 from hipfind.solvers.common.norms.launches import (
     DEFAULT_STREAM,
@@ -55,7 +55,7 @@ _POINTERS = (
 class Launches:
     problem: BatchnormProblem
     device: Device
-    layout: Layout
+    layout: BatchnormLayout
     method: Method
     dynamic: bool
     config: Config
@@ -83,7 +83,7 @@ class Launches:
     def tiles(self) -> int:
         """The blocks that cover one slice."""
         layout = self.layout
-        if layout.kind == Kind.FLAT:
+        if layout.kind == BatchnormKind.FLAT:
             return ceil_div(self.problem.x.elements, self.threads * self.unroll * layout.vector)
         return ceil_div(layout.column_vectors, self.across) if layout.has_columns else layout.columns
 
@@ -104,7 +104,7 @@ class Launches:
     @property
     def batches(self) -> int:
         """How many times each thread waits for memory in one pass over its slice."""
-        return 1 if self.layout.kind == Kind.FLAT else ceil_div(self.per_slice, self.lanes * self.unroll)
+        return 1 if self.layout.kind == BatchnormKind.FLAT else ceil_div(self.per_slice, self.lanes * self.unroll)
 
     @property
     def sums_bytes(self) -> int:
@@ -115,9 +115,9 @@ class Launches:
     @property
     def lds_bytes(self) -> int:
         layout, line_bytes = self.layout, (5 if self.problem.dx else 4) * self.problem.accumulator.size
-        if layout.kind == Kind.FLAT:
+        if layout.kind == BatchnormKind.FLAT:
             return (self.threads * self.unroll * layout.vector // layout.reduced[0].length + 2) * line_bytes
-        if layout.kind == Kind.PLANES:
+        if layout.kind == BatchnormKind.PLANES:
             return self.threads // self.device.target.wave_size * self.sums_bytes
         table_bytes = round_up(self.threads * layout.vector * self.sums_bytes, line_bytes)
         return table_bytes + self.across * layout.vector * line_bytes
@@ -130,8 +130,12 @@ class Launches:
     def most_unroll(self) -> int:
         """The most loads per tensor that a thread has both items and registers for."""
         layout = self.layout
-        room = (16 if layout.kind == Kind.PLANES and self.threads <= 512 else 8) // read_tensors(self.problem)
-        return room if layout.kind == Kind.FLAT else min(room, max(2, power_of_two(ceil_div(layout.items, self.lanes))))
+        room = (16 if layout.kind == BatchnormKind.PLANES and self.threads <= 512 else 8) // read_tensors(self.problem)
+        return (
+            room
+            if layout.kind == BatchnormKind.FLAT
+            else min(room, max(2, power_of_two(ceil_div(layout.items, self.lanes))))
+        )
 
     @cached_property
     def _index(self) -> DType:

@@ -22,7 +22,7 @@ from hipfind.solvers.plan import ACCESS_BYTES, ceil_div
 _MOST_AXES = 4
 
 
-class Kind(IntEnum):
+class BatchnormKind(IntEnum):
     FLAT = 0
     """Inference on packed channels-first data."""
     PLANES = 1
@@ -34,8 +34,8 @@ class Kind(IntEnum):
 
 
 @dataclass(frozen=True)
-class Layout:
-    kind: Kind
+class BatchnormLayout:
+    kind: BatchnormKind
     vector: int
     kept: list[Axis]
     """In the order of the parameters. Strides are in x, the output and dy."""
@@ -45,7 +45,7 @@ class Layout:
 
     @property
     def has_columns(self) -> bool:
-        return self.kind in (Kind.COLUMNS, Kind.STRIDED)
+        return self.kind in (BatchnormKind.COLUMNS, BatchnormKind.STRIDED)
 
     @property
     def channels_inner(self) -> bool:
@@ -63,7 +63,7 @@ class Layout:
     @property
     def items(self) -> int:
         """The accesses per channel, or per vector of columns."""
-        if self.kind == Kind.PLANES:
+        if self.kind == BatchnormKind.PLANES:
             return self._plane_vectors[0] * positions(self.reduced[1:])
         return positions(self.reduced) // self.fold
 
@@ -80,16 +80,16 @@ class Layout:
         """The kernel's shape struct."""
         channels = length_fields(positions(self.kept), index)
         match self.kind:
-            case Kind.FLAT:
+            case BatchnormKind.FLAT:
                 plane = self.reduced[0].length
                 return self.columns * self.items, int(plane % self.vector > 0), *length_fields(plane, index), *channels
-            case Kind.PLANES:
+            case BatchnormKind.PLANES:
                 vectors, ragged = self._plane_vectors
                 sizes = self.columns, _stride(self.kept), _stride(self.reduced[1:]), self.reduced[0].length, self.items
                 return *sizes, int(ragged), *length_fields(vectors, index)
-            case Kind.COLUMNS:
+            case BatchnormKind.COLUMNS:
                 return self.columns, self.items, _stride(self.reduced) * self.fold, *channels
-            case Kind.STRIDED:
+            case BatchnormKind.STRIDED:
                 kept, reduced = (axes_fields(axes, _MOST_AXES, 3, index) for axes in (self.kept, self.reduced))
                 return self.columns, self.items, *channels, *kept, *reduced
 
@@ -109,7 +109,7 @@ def read_tensors(problem: BatchnormProblem) -> int:
 
 
 @lru_cache(maxsize=256)
-def layout_of(problem: BatchnormProblem, dynamic: bool, may_fold: bool) -> Layout:
+def layout_of(problem: BatchnormProblem, dynamic: bool, may_fold: bool) -> BatchnormLayout:
     """The fastest kernel that fits. A dynamic program has only vectors of the full width."""
     x = problem.x
     tensors = (x, problem.data[problem.output], problem.y)
@@ -119,7 +119,7 @@ def layout_of(problem: BatchnormProblem, dynamic: bool, may_fold: bool) -> Layou
     ordered = (Axis(axis.length, (*axis.strides, at)) for axis, at in zip(axes[1:], in_parameters, strict=False))
     kept = [Axis(axis.length, axis.strides[:3]) for axis in merged(ordered, order_by=3)]
     full = ACCESS_BYTES // x.dtype.size
-    strided = Layout(Kind.STRIDED, 1, kept, reduced)
+    strided = BatchnormLayout(BatchnormKind.STRIDED, 1, kept, reduced)
     if len(kept) > 1 or any(tensor.strides != x.strides for tensor in tensors):
         return strided
 
@@ -128,10 +128,10 @@ def layout_of(problem: BatchnormProblem, dynamic: bool, may_fold: bool) -> Layou
         aligned = gcd(full, width, _stride(reduced))
         fold = gcd(full // aligned, rows) if may_fold and _stride(reduced) == width else 1
         if aligned * fold == full or (aligned * fold > 1 and not dynamic):
-            return Layout(Kind.COLUMNS, aligned * fold, kept, reduced, fold)
+            return BatchnormLayout(BatchnormKind.COLUMNS, aligned * fold, kept, reduced, fold)
     elif _stride(reduced) == 1 and len(reduced) <= 2 and reduced[0].length >= full:
         if has_sums(problem):
-            return Layout(Kind.PLANES, full, kept, reduced)
+            return BatchnormLayout(BatchnormKind.PLANES, full, kept, reduced)
         if x.is_packed():
-            return Layout(Kind.FLAT, full, kept, reduced)
+            return BatchnormLayout(BatchnormKind.FLAT, full, kept, reduced)
     return strided

@@ -7,7 +7,7 @@ from dataclasses import replace
 from hipfind.kernels.device import Device
 from hipfind.solvers import roofline
 from hipfind.solvers.batchnorm.launches import FILE, Launches
-from hipfind.solvers.batchnorm.layout import Kind, Layout, has_sums, layout_of, read_tensors
+from hipfind.solvers.batchnorm.layout import BatchnormKind, BatchnormLayout, has_sums, layout_of, read_tensors
 from hipfind.solvers.batchnorm.problem import BatchnormProblem
 from hipfind.solvers.common.norms.launches import DEFAULT_STREAM, STREAMS, Method, nearest_config, traffic_us
 from hipfind.solvers.common.shape import DYNAMIC_THREADS, distinct, latency_us, power_of_two, powers_of_two
@@ -36,7 +36,7 @@ class Batchnorm(Solver[BatchnormProblem]):
         self.dynamic = dynamic
         self._method = method
 
-    def _layout(self, problem: BatchnormProblem) -> Layout:
+    def _layout(self, problem: BatchnormProblem) -> BatchnormLayout:
         # Folding puts one channel in several columns, which only a split merges.
         return layout_of(problem, self.dynamic, may_fold=self._method != Method.DIRECT or not has_sums(problem))
 
@@ -53,14 +53,14 @@ class Batchnorm(Solver[BatchnormProblem]):
             return "inference with given statistics has no sums to share among blocks"
         if problem.count < _LEAST_COUNT_TO_SPLIT:
             return f"{problem.count} elements per channel are too few to share among blocks"
-        if self._method == Method.PIPELINED and self._layout(problem).kind != Kind.PLANES:
+        if self._method == Method.PIPELINED and self._layout(problem).kind != BatchnormKind.PLANES:
             return "it finishes one channel after another, which needs contiguous planes and equal strides throughout"
         return None
 
     def space(self, problem: BatchnormProblem, device: Device) -> Space:
         layout = self._layout(problem)
         most = DYNAMIC_THREADS if self.dynamic or layout.has_columns else 1024
-        space = {"threads": powers_of_two(64 if layout.kind == Kind.PLANES else 128, most)}
+        space = {"threads": powers_of_two(64 if layout.kind == BatchnormKind.PLANES else 128, most)}
         if layout.has_columns:
             space["across"] = powers_of_two(1, min(power_of_two(layout.column_vectors), 256))
         if self._method == Method.SPLIT:
@@ -72,8 +72,8 @@ class Batchnorm(Solver[BatchnormProblem]):
         elif layout.has_columns and not has_sums(problem):
             space["batches"] = (1, 2, 4, 8, 16)
         if not self.dynamic:
-            space |= {"unroll": powers_of_two(1 if layout.kind == Kind.FLAT else 2, 16), "stream": STREAMS}
-            if layout.kind == Kind.PLANES and layout.plane_alignment == layout.vector // 2:
+            space |= {"unroll": powers_of_two(1 if layout.kind == BatchnormKind.FLAT else 2, 16), "stream": STREAMS}
+            if layout.kind == BatchnormKind.PLANES and layout.plane_alignment == layout.vector // 2:
                 space["vector"] = (layout.plane_alignment, layout.vector)
         return space
 
@@ -105,19 +105,19 @@ class Batchnorm(Solver[BatchnormProblem]):
             configs.append(config)
         return distinct(configs)
 
-    def _wishes(self, problem: BatchnormProblem, device: Device, layout: Layout) -> list[dict[str, int]]:
+    def _wishes(self, problem: BatchnormProblem, device: Device, layout: BatchnormLayout) -> list[dict[str, int]]:
         """Good values by rule of thumb, which may lie outside the space."""
         deep = max(8 // power_of_two(read_tensors(problem)), 2) * (2 if problem.residual and not problem.dx else 1)
-        if layout.kind == Kind.FLAT:
+        if layout.kind == BatchnormKind.FLAT:
             return [{"threads": 256, "unroll": 4}, {"threads": 128, "unroll": 2}]
         if self._method == Method.PIPELINED:
             return [
                 {"threads": 256, "unroll": deep, "batches": 1, "lag": 2},
                 {"threads": 256, "unroll": deep, "batches": 2, "lag": 1},
             ]
-        if layout.kind == Kind.PLANES and self._method == Method.SPLIT:
+        if layout.kind == BatchnormKind.PLANES and self._method == Method.SPLIT:
             return [{"threads": 256, "unroll": deep, "blocks_per_cu": count} for count in (4, 16)]
-        if layout.kind == Kind.PLANES:  # a channel that fits the block's registers is read only once
+        if layout.kind == BatchnormKind.PLANES:  # a channel that fits the block's registers is read only once
             return [{"threads": power_of_two(layout.items // unroll), "unroll": unroll} for unroll in (deep, 2 * deep)]
 
         # Where channels are neighbours in memory, threads side by side read a cache line, or four.

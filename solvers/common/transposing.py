@@ -77,16 +77,16 @@ class Transposing(Wrapper[P]):
         return replace(inner, steps=steps, workspace_bytes=workspace.size_bytes, alignment_bytes=16)
 
 
-class _Axis(NamedTuple):
+class _CopiedAxis(NamedTuple):
     length: int
     source: int
     target: int
 
 
-def _axes(source: Tensor, target: Tensor) -> list[_Axis]:
+def _axes(source: Tensor, target: Tensor) -> list[_CopiedAxis]:
     """The axes from the target's fastest to its slowest, with those that are neighbours in both tensors joined."""
-    axes: list[_Axis] = []
-    given = map(_Axis, source.lengths, source.strides, target.strides)
+    axes: list[_CopiedAxis] = []
+    given = map(_CopiedAxis, source.lengths, source.strides, target.strides)
     for axis in sorted((axis for axis in given if axis.length > 1), key=lambda axis: axis.target):
         if axes and axis[1:] == (axes[-1].source * axes[-1].length, axes[-1].target * axes[-1].length):
             axes[-1] = axes[-1]._replace(length=axes[-1].length * axis.length)
@@ -97,11 +97,11 @@ def _axes(source: Tensor, target: Tensor) -> list[_Axis]:
 
 def transpose_step(source: Tensor, source_arg: Arg, target: Tensor, target_arg: Arg) -> Step:
     """A launch that copies between two tensors of one shape and type. It is dynamic, and wants 16-byte alignment."""
-    across, *rest = axes = (_axes(source, target) + [_Axis(1, 0, 0)] * _MOST_AXES)[:_MOST_AXES]
+    across, *rest = axes = (_axes(source, target) + [_CopiedAxis(1, 0, 0)] * _MOST_AXES)[:_MOST_AXES]
     rest.sort(key=lambda axis: (axis.source == 0, axis.source))
     along, *others = rest
 
-    def width(axis: _Axis, side: int) -> int:
+    def width(axis: _CopiedAxis, side: int) -> int:
         multiples = [axis.length, *(other[side] for other in axes if other is not axis)]
         counts = (count for count in (8, 4, 2) if count * source.dtype.size <= 16 and axis[side] == 1)
         return next((count for count in counts if not any(each % count for each in multiples)), 1)

@@ -122,7 +122,7 @@ class _Digit(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _View:
+class _WinogradView:
     geometry: Geometry
 
     @property
@@ -228,4 +228,4 @@ class _View:
         return Step(Program(_FILE, params), "transform", (ceil_div(prod(radices), _THREADS),), _THREADS, args)
 
 
-_view = lru_cache(maxsize=256)(_View)
+_view = lru_cache(maxsize=256)(_WinogradView)

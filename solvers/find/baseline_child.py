@@ -65,7 +65,7 @@ class BaselineHandler:
         tensors = random_tensors(problem, self._place)
         peer = operation_of(problem).baseline(problem, tensors)
         given = {name: each.clone() for name, each in tensors.items() if problem.operands[name].access != "out"}
-        error = _error(problem, peer, _Inputs(given, problem.scalars))
+        error = _error(problem, peer, _TorchInputs(given, problem.scalars))
         if not error <= max(_TOLERANCES.get(tensor.dtype, 0.0) for tensor, _ in problem.operands.values()):
             return {"reason": f"PyTorch's result is wrong: it is off by {error:.3g} of its size", "max_error": None}
         times = self._times(peer) | {"max_error": error}
@@ -96,7 +96,7 @@ def random_tensors(problem: Problem, place: torch.device) -> dict[str, torch.Ten
     return tensors
 
 
-class _Inputs:
+class _TorchInputs:
     def __init__(self, tensors: Mapping[str, torch.Tensor], scalars: Mapping[str, float]) -> None:
         self._tensors, self.scalars = tensors, scalars
 
@@ -111,7 +111,7 @@ def _selected(tensor: torch.Tensor, selection: Selection) -> Values:
     return values
 
 
-def _error(problem: Problem, peer: Peer, inputs: _Inputs) -> float:
+def _error(problem: Problem, peer: Peer, inputs: _TorchInputs) -> float:
     """Runs the peer once, and compares its floating-point outputs with the reference."""
     reference, random, errors = reference_for(problem), np.random.default_rng(0), [0.0]
     for name, result in peer.run(**peer.inputs).items():

@@ -11,7 +11,7 @@ from hipfind.kernels.backends import open_device
 from hipfind.kernels.constant_weights import PREPARED, split
 from hipfind.kernels.device import Device
 from hipfind.kernels.errors import OutOfMemoryError
-from hipfind.kernels.invoker import Invoker
+from hipfind.kernels.invoker import InvokerPlan
 from hipfind.kernels.launch import LoadedInvoker
 from hipfind.solvers.find.device_kernels import POISON, DeviceKernels
 from hipfind.solvers.find.device_tensors import DeviceTensors
@@ -150,7 +150,7 @@ class KernelHandler:
         self._tensors.fill_workspace(max(built.invoker.workspace_bytes for built in builts))
         self._tensors.load(self._verifier.plain.views)
 
-    def _loaded(self, invoker: Invoker) -> LoadedInvoker:
+    def _loaded(self, invoker: InvokerPlan) -> LoadedInvoker:
         return LoadedInvoker(self._runtime, invoker, self._modules)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from hipfind.kernels.build import SOURCE_ROOT, BuildParams, Program
-from hipfind.kernels.invoker import Invoker
+from hipfind.kernels.invoker import InvokerPlan
 
 VERIFY_THREADS, REPORT_SLOTS = 256, 32
 VERIFY_PROGRAM = Program(SOURCE_ROOT / "find/verify.hip", BuildParams(THREADS=VERIFY_THREADS, SLOTS=REPORT_SLOTS))
@@ -19,7 +19,7 @@ Digests = Mapping[str, int]
 class Built:
     """A compiled config."""
 
-    invoker: Invoker
+    invoker: InvokerPlan
     codes: Mapping[str, bytes]
     compile_s: float
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from hipfind.kernels.invoker import Invoker
+from hipfind.kernels.invoker import InvokerPlan
 from hipfind.solvers.plan import ACCESS_BYTES
 
 TrialKey = tuple[str, tuple[tuple[str, int], ...]]
@@ -56,7 +56,7 @@ class Trial:
     dynamic: bool = False
     compile_s: float = 0.0
     """What compiling its programs takes with an empty cache. After a machine failure, the time lost on it so far."""
-    invoker: Invoker | None = field(default=None, compare=False, repr=False)
+    invoker: InvokerPlan | None = field(default=None, compare=False, repr=False)
     """The launches that were verified. A find sets this and `codes` on every ok trial."""
     codes: Mapping[str, bytes] = field(default_factory=dict, compare=False, repr=False)
     """The code objects that were verified, by id."""

@@ -23,7 +23,7 @@ FILLING_THREADS_PER_CU = 768
 """Roughly how many threads, each with several loads in flight, keep the memory busy."""
 
 
-class Axis(NamedTuple):
+class WindowAxis(NamedTuple):
     """One spatial axis. The properties are those of `Axis` in axis.h, which explains them."""
 
     size: int
@@ -66,20 +66,22 @@ class Axis(NamedTuple):
         """Whether its one window is exactly the image."""
         return (self.outputs, self.window, self.pad) == (1, self.size, 0)
 
-    def tiled(self, outputs: int) -> Axis:
+    def tiled(self, outputs: int) -> WindowAxis:
         """With tiles that stand for so many outputs."""
-        return Axis(*self[:6], outputs * self.stride if self.backward else outputs)
+        return WindowAxis(*self[:6], outputs * self.stride if self.backward else outputs)
 
 
-def axes_of(problem: PoolingProblem) -> tuple[Axis, ...]:
+def axes_of(problem: PoolingProblem) -> tuple[WindowAxis, ...]:
     """Depth, height and width. A 2D problem has a depth of 1."""
     backward = problem.direction == "backward"
     given = zip(
         problem.x.lengths[2:], problem.y.lengths[2:], problem.window, problem.pads, problem.strides, strict=True
     )
     # A stride past the padded image is never taken, so cutting it changes nothing and keeps it within the index type.
-    axes = [Axis(size, count, taps, pad, min(step, size + pad), backward) for size, count, taps, pad, step in given]
-    return (Axis(1, 1, 1, 0, 1, backward), *axes)[-3:]
+    axes = [
+        WindowAxis(size, count, taps, pad, min(step, size + pad), backward) for size, count, taps, pad, step in given
+    ]
+    return (WindowAxis(1, 1, 1, 0, 1, backward), *axes)[-3:]
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ class Images:
 
     outer: int
     inner: int
-    axes: tuple[Axis, ...]
+    axes: tuple[WindowAxis, ...]
 
     @cached_property
     def target_elements(self) -> int:
@@ -113,7 +115,7 @@ def widths(problem: PoolingProblem, *multiples: int) -> list[int]:
     return [1, 2, 4, 8][: gcd(ACCESS_BYTES // problem.x.dtype.size, *multiples).bit_length()]
 
 
-def padded_plane(axes: Sequence[Axis]) -> int:
+def padded_plane(axes: Sequence[WindowAxis]) -> int:
     """A bound on the positions that a kernel computes within one plane, those in the padding included."""
     return prod(axis.size + 2 * axis.window + axis.stride for axis in axes)
 

@@ -13,9 +13,9 @@ from hipfind.solvers import roofline
 from hipfind.solvers.plan import ACCESS_BYTES, Plan, Step, ceil_div
 from hipfind.solvers.pooling.kernel import (
     KERNELS,
-    Axis,
     Images,
     PackedSolver,
+    WindowAxis,
     bounded_us,
     images_of,
     operations_per_tap,
@@ -34,7 +34,7 @@ MOST_LOADS = 128
 
 
 @dataclass(frozen=True)
-class Tiling:
+class PoolTiling:
     """One config's tiles, and what each costs a thread."""
 
     images: Images
@@ -58,12 +58,12 @@ class Tiling:
         return self.images.params() | {"VECTOR": self.vector}
 
 
-def tiling_of(problem: PoolingProblem, config: Config) -> Tiling:
+def tiling_of(problem: PoolingProblem, config: Config) -> PoolTiling:
     return _tiling(problem, (config["tile_d"], config["tile_h"], config["tile_w"]), config["vector"])
 
 
 @lru_cache(maxsize=4096)
-def _tiling(problem: PoolingProblem, sizes: tuple[int, ...], vector: int) -> Tiling:
+def _tiling(problem: PoolingProblem, sizes: tuple[int, ...], vector: int) -> PoolTiling:
     images = images_of(problem)
     d, h, w = axes = tuple(axis.tiled(size) for axis, size in zip(images.axes, sizes, strict=True))
     reads_indices = problem.index_type is not None and w.backward
@@ -76,7 +76,7 @@ def _tiling(problem: PoolingProblem, sizes: tuple[int, ...], vector: int) -> Til
     rows, row_pairs, targets = d.span * h.span, d.meetings * h.meetings, d.tile * h.tile * w.tile
     taps = row_pairs * w.meetings if reads_indices else rows * w.meetings + (row_pairs - rows) * w.tile
     conversions = (rows * w.span * (1 + reads_indices) + targets) * (problem.x.dtype.size == 2)
-    return Tiling(
+    return PoolTiling(
         images=Images(images.outer, images.inner, axes),
         vector=vector,
         results=targets * vector * (1 + saves_indices),
@@ -117,7 +117,7 @@ class _TileSolver(PackedSolver):
         return list(_best_tiles(self, problem, device))
 
     @staticmethod
-    def _crowding(tiling: Tiling) -> float:
+    def _crowding(tiling: PoolTiling) -> float:
         """How much a tile's registers cost in threads that could have hidden latency."""
         return 1 + max(0, tiling.results + tiling.row_values - 56) / 400
 
@@ -211,7 +211,7 @@ def _staging(problem: PoolingProblem, config: Config) -> _Staging:
     return _Staging(in_depth, bands, ceil_div(all_bands, bands), bands * band_tiles, sources, targets, lds_bytes)
 
 
-def _rows_read(axis: Axis, bands: int) -> int:
+def _rows_read(axis: WindowAxis, bands: int) -> int:
     """The most rows that so many neighbouring bands read, wherever they start and however many images they cross."""
     if bands % axis.tiles == 0:
         return bands // axis.tiles * axis.sources

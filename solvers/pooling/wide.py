@@ -12,9 +12,9 @@ from hipfind.solvers.plan import ACCESS_BYTES, Plan, Step, Workspace, ceil_div
 from hipfind.solvers.pooling.kernel import (
     KERNELS,
     NULL,
-    Axis,
     Images,
     PackedSolver,
+    WindowAxis,
     bounded_us,
     images_of,
     operations_per_tap,
@@ -52,10 +52,10 @@ class _Windows:
         return ceil_div(self.loads, config["split"] * config["parts"])
 
 
-def _joined(slower: Axis, whole: Axis) -> Axis:
+def _joined(slower: WindowAxis, whole: WindowAxis) -> WindowAxis:
     """Two axes as one, where the window spans all of the faster. Positions keep their row-major numbers."""
     size = whole.size
-    return Axis(
+    return WindowAxis(
         slower.size * size, slower.outputs, slower.window * size, slower.pad * size, slower.stride * size, False
     )
 
@@ -66,7 +66,7 @@ def _windows(problem: PoolingProblem) -> _Windows:
     d, h, w = images.axes
     for _ in range(2):
         if w.is_whole:
-            d, h, w = Axis(1, 1, 1, 0, 1, False), d, _joined(h, w)
+            d, h, w = WindowAxis(1, 1, 1, 0, 1, False), d, _joined(h, w)
     vector = widths(problem, images.inner)[-1]
     lanes = 1 << (min(images.inner // vector, 256 // (vector * problem.x.dtype.size), 32).bit_length() - 1)
     width = ACCESS_BYTES // problem.x.dtype.size if images.inner == 1 else vector

@@ -26,7 +26,7 @@ _MOST_VECTOR_AXES = 3
 _SECTOR_BYTES = 32
 
 
-class Kind(IntEnum):
+class ReduceKind(IntEnum):
     ROWS = 0
     """The contiguous axis is reduced. Rows may have any length and alignment."""
     COLUMNS = 1
@@ -36,8 +36,8 @@ class Kind(IntEnum):
 
 
 @dataclass(frozen=True)
-class Layout:
-    kind: Kind
+class ReduceLayout:
+    kind: ReduceKind
     vector: int
     kept: list[Axis]
     """With strides in x and y."""
@@ -54,12 +54,12 @@ class Layout:
     @property
     def owners(self) -> int:
         """The groups of threads that the first launch needs."""
-        return self.outputs if self.kind == Kind.ROWS else ceil_div(self.outputs, self.vector)
+        return self.outputs if self.kind == ReduceKind.ROWS else ceil_div(self.outputs, self.vector)
 
     @property
     def items(self) -> int:
         """The accesses that each group shares out."""
-        if self.kind == Kind.ROWS:
+        if self.kind == ReduceKind.ROWS:
             return self._row_vectors[0] * positions(self.reduced[1:])
         return positions(self.reduced) // self.fold
 
@@ -71,7 +71,7 @@ class Layout:
     def fields(self, index: DType) -> tuple[int, ...]:
         """The kernel's RowShape or ColumnShape."""
         kept, reduced, tail = self.kept, self.reduced, 0
-        if self.kind == Kind.ROWS:
+        if self.kind == ReduceKind.ROWS:
             row, *rows = reduced
             vectors, ragged = self._row_vectors
             return (
@@ -84,10 +84,10 @@ class Layout:
             tail = reduced[0].length % self.fold * kept[0].length
             kept = [Axis(kept[0].length * self.fold, (1, 0)), *kept[1:]]
             reduced = [Axis(self.items, tuple(stride * self.fold for stride in reduced[0].strides))]
-        most = _MOST_VECTOR_AXES if self.kind == Kind.COLUMNS else MAX_RANK
+        most = _MOST_VECTOR_AXES if self.kind == ReduceKind.COLUMNS else MAX_RANK
         return self.outputs, self.items, tail, *axes_fields(kept, most, 2, index), *axes_fields(reduced, most, 2, index)
 
-    def of_partials(self, slices: int) -> Layout:
+    def of_partials(self, slices: int) -> ReduceLayout:
         """The second launch of a split. It reads one row of `outputs` partial results per slice."""
         kept: list[Axis] = []
         reduced: list[Axis] = []
@@ -98,18 +98,18 @@ class Layout:
             if self.fold > 1 and not reduced:
                 reduced.append(Axis(self.fold, (stride, self.reduced[0].strides[1])))
                 stride *= self.fold
-        return Layout(Kind.STRIDED, 1, kept, [*reduced, Axis(slices, (stride, 0))])
+        return ReduceLayout(ReduceKind.STRIDED, 1, kept, [*reduced, Axis(slices, (stride, 0))])
 
 
 @lru_cache(maxsize=256)
-def layout_of(problem: ReduceProblem, dynamic: bool, split: bool) -> Layout:
+def layout_of(problem: ReduceProblem, dynamic: bool, split: bool) -> ReduceLayout:
     """The fastest kernel that fits. A dynamic program has only vectors of the full width."""
     x, y, axes = problem.x, problem.y, problem.axes
     index_strides = {axis: prod(x.lengths[later] for later in axes if later > axis) * problem.indices for axis in axes}
     kept = merged(Axis(y.lengths[axis], (x.strides[axis], y.strides[axis])) for axis in range(x.rank))
     reduced = merged(Axis(x.lengths[axis], (x.strides[axis], index_strides[axis])) for axis in axes)
     full = ACCESS_BYTES // x.dtype.size
-    strided = Layout(Kind.STRIDED, 1, kept, reduced)
+    strided = ReduceLayout(ReduceKind.STRIDED, 1, kept, reduced)
     if max(len(kept), len(reduced)) > _MOST_VECTOR_AXES:
         return strided
 
@@ -117,7 +117,7 @@ def layout_of(problem: ReduceProblem, dynamic: bool, split: bool) -> Layout:
         length = reduced[0].length
         if kept and len(reduced) > 1 and length * x.dtype.size < _SECTOR_BYTES:
             return strided  # one result's rows would each use a sliver of a sector, and its neighbours' the rest
-        return Layout(Kind.ROWS, full if dynamic else min(full, power_of_two(length)), kept, reduced)
+        return ReduceLayout(ReduceKind.ROWS, full if dynamic else min(full, power_of_two(length)), kept, reduced)
 
     if kept and kept[0].strides[0] == 1:
         width = kept[0].length
@@ -125,7 +125,7 @@ def layout_of(problem: ReduceProblem, dynamic: bool, split: bool) -> Layout:
         aligned = gcd(outer, width, *(axis.strides[0] for axis in reduced))
         foldable = split and outer == full and len(reduced) == 1 and reduced[0].strides[0] == width
         if aligned < full and foldable and reduced[0].length >= 4 * full:
-            return Layout(Kind.COLUMNS, full, kept, reduced, fold=full // aligned)
+            return ReduceLayout(ReduceKind.COLUMNS, full, kept, reduced, fold=full // aligned)
         if aligned == full or (aligned > 1 and not dynamic):
-            return Layout(Kind.COLUMNS, aligned, kept, reduced)
+            return ReduceLayout(ReduceKind.COLUMNS, aligned, kept, reduced)
     return strided

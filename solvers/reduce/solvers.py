@@ -30,7 +30,7 @@ from hipfind.solvers.plan import (
     round_up,
     tensor_arg,
 )
-from hipfind.solvers.reduce.layout import Kind, Layout, layout_of
+from hipfind.solvers.reduce.layout import ReduceKind, ReduceLayout, layout_of
 from hipfind.solvers.reduce.problem import OPS, ReduceProblem
 from hipfind.solvers.solver import Config, Solver, Space
 from hipfind.solvers.spelling.values import MAX_RANK
@@ -40,7 +40,7 @@ _LEAST_COUNT_TO_SPLIT = 32
 _PARTIALS_THREADS = 256
 
 
-class Method(StrEnum):
+class ReduceMethod(StrEnum):
     THREAD = "threadwise"
     WAVE = "wavewise"
     BLOCK = "blockwise"
@@ -48,10 +48,10 @@ class Method(StrEnum):
 
 
 _PURPOSES = {
-    Method.THREAD: "One thread computes each result of a reduction, which suits many short ones.",
-    Method.WAVE: "Up to a wave shares each result of a reduction, which suits rows of moderate length.",
-    Method.BLOCK: "Up to a block shares each result of a reduction, which suits long ones with many results.",
-    Method.SPLIT: "Several blocks and a second launch share each result of a reduction, which suits few results.",
+    ReduceMethod.THREAD: "One thread computes each result of a reduction, which suits many short ones.",
+    ReduceMethod.WAVE: "Up to a wave shares each result of a reduction, which suits rows of moderate length.",
+    ReduceMethod.BLOCK: "Up to a block shares each result of a reduction, which suits long ones with many results.",
+    ReduceMethod.SPLIT: "Several blocks and a second launch share each result of a reduction, which suits few results.",
 }
 
 
@@ -61,38 +61,38 @@ class Reduce(Solver[ReduceProblem]):
     operation = "reduce"
     files = (_FILE,)
 
-    def __init__(self, method: Method, dynamic: bool) -> None:
+    def __init__(self, method: ReduceMethod, dynamic: bool) -> None:
         self.id = f"reduce_{method}_{'dynamic' if dynamic else 'static'}"
         self.__doc__ = _PURPOSES[method]
         self.dynamic = dynamic
         self._method = method
-        self._split = method == Method.SPLIT
+        self._split = method == ReduceMethod.SPLIT
 
-    def _layout(self, problem: ReduceProblem) -> Layout:
+    def _layout(self, problem: ReduceProblem) -> ReduceLayout:
         return layout_of(problem, self.dynamic, self._split)
 
     def reject(self, problem: ReduceProblem, device: Device) -> str | None:
-        if self._method == Method.WAVE and self._layout(problem).kind != Kind.ROWS:
+        if self._method == ReduceMethod.WAVE and self._layout(problem).kind != ReduceKind.ROWS:
             return "a wave's lanes read along a contiguous row, and the reduced axes form none worth reading so"
         if self._split and problem.count < _LEAST_COUNT_TO_SPLIT:
             return f"{problem.count} elements per result are too few to share among blocks"
         return None
 
     def space(self, problem: ReduceProblem, device: Device) -> Space:
-        wave, rows = device.target.wave_size, self._layout(problem).kind == Kind.ROWS
+        wave, rows = device.target.wave_size, self._layout(problem).kind == ReduceKind.ROWS
         most = DYNAMIC_THREADS if self.dynamic else 1024
         least_lanes, most_lanes = {
-            Method.THREAD: (1, 1),
-            Method.WAVE: (2, wave),
-            Method.BLOCK: (2 * wave if rows else 2, most),
-            Method.SPLIT: (wave if rows else 1, most),
+            ReduceMethod.THREAD: (1, 1),
+            ReduceMethod.WAVE: (2, wave),
+            ReduceMethod.BLOCK: (2 * wave if rows else 2, most),
+            ReduceMethod.SPLIT: (wave if rows else 1, most),
         }[self._method]
         space = {"threads": powers_of_two(128, most), "lanes": powers_of_two(least_lanes, most_lanes)}
         if self._split:
             space["blocks_per_cu"] = (1, 2, 3, 4, 6, 8, 16, 32)
         if not self.dynamic:
             space |= {"unroll": (1, 2, 4, 8), "stream": (0, 1)}
-            if rows and self._method in (Method.THREAD, Method.WAVE):
+            if rows and self._method in (ReduceMethod.THREAD, ReduceMethod.WAVE):
                 space["outputs"] = (1, 2, 4)
         return space
 
@@ -117,7 +117,7 @@ class Reduce(Solver[ReduceProblem]):
         by_occupancy = power_of_two(THREADS_PER_CU * device.compute_units // (2 * layout.owners))
 
         def config(threads: int, blocks_per_cu: int, unroll: int) -> Config:
-            if layout.kind == Kind.ROWS:
+            if layout.kind == ReduceKind.ROWS:
                 lanes = min(by_work, threads)
             else:  # neighbouring threads read at least a cache line between them
                 across = min(power_of_two(layout.owners), 32 if self._split or layout.vector == 1 else 8)
@@ -132,7 +132,7 @@ class Reduce(Solver[ReduceProblem]):
             configs.append(config(256, 4, 4) if self._split else config(128, 8, 4))
         return distinct(each for each in configs if self.prune(problem, device, each) is None)
 
-    def _geometry(self, layout: Layout, device: Device, config: Config) -> tuple[int, int, int]:
+    def _geometry(self, layout: ReduceLayout, device: Device, config: Config) -> tuple[int, int, int]:
         """The blocks that cover the results, the slices of a result's items, and the items of one slice."""
         tiles = ceil_div(layout.owners, config["threads"] // config["lanes"] * config.get("outputs", 1))
         if not self._split:
@@ -145,21 +145,21 @@ class Reduce(Solver[ReduceProblem]):
         layout = self._layout(problem)
         tiles, slices, per_slice = self._geometry(layout, device, config)
         batches = ceil_div(per_slice, config["lanes"] * config.get("unroll", DYNAMIC_UNROLL))
-        side_by_side = config["lanes"] if layout.kind == Kind.ROWS else config["threads"] // config["lanes"]
-        run = layout.items if layout.kind == Kind.ROWS else layout.owners
+        side_by_side = config["lanes"] if layout.kind == ReduceKind.ROWS else config["threads"] // config["lanes"]
+        run = layout.items if layout.kind == ReduceKind.ROWS else layout.owners
         scattered = side_by_side * layout.vector * problem.x.dtype.size < 64 and run > 4 * side_by_side
         partial_bytes = 2 * slices * layout.outputs * _state_bytes(problem) * self._split
         memory_us = roofline.memory_us(device, problem.moved_bytes * (1.5 if scattered else 1) + partial_bytes)
         busy_us = max(memory_us, latency_us(device, tiles * slices, config["threads"], batches))
         return roofline.LAUNCH_US * (1 + self._split) + busy_us * (1.02 if self.dynamic else 1)
 
-    def _lds_bytes(self, problem: ReduceProblem, device: Device, layout: Layout, config: Config) -> int:
-        if layout.kind != Kind.ROWS:
+    def _lds_bytes(self, problem: ReduceProblem, device: Device, layout: ReduceLayout, config: Config) -> int:
+        if layout.kind != ReduceKind.ROWS:
             return config["threads"] * layout.vector * _state_bytes(problem)
         wave = device.target.wave_size
         return config["threads"] // wave * _state_bytes(problem) if config["lanes"] > wave else 0
 
-    def _program(self, problem: ReduceProblem, layout: Layout, config: Config, index: DType) -> Program:
+    def _program(self, problem: ReduceProblem, layout: ReduceLayout, config: Config, index: DType) -> Program:
         static = not self.dynamic
         params = BuildParams(
             X=problem.x.dtype,
@@ -191,7 +191,7 @@ class Reduce(Solver[ReduceProblem]):
         workspace, y = Workspace(), tensor_arg("y")
         partials = workspace.take(slices * layout.outputs * _state_bytes(problem)) if self._split else y
 
-        def args(source: Arg, shape: Layout, lanes: int) -> list[Arg]:
+        def args(source: Arg, shape: ReduceLayout, lanes: int) -> list[Arg]:
             return [
                 *(source, y, tensor_arg("indices") if problem.indices else y, partials),
                 *(ScalarArg(dtype=problem.accumulator, scalar=name) for name in ("alpha", "beta")),
@@ -218,4 +218,4 @@ def _state_bytes(problem: ReduceProblem) -> int:
     return problem.accumulator.size * (2 if problem.indices else 1)
 
 
-SOLVERS = tuple(Reduce(method, dynamic) for dynamic in (True, False) for method in Method)
+SOLVERS = tuple(Reduce(method, dynamic) for dynamic in (True, False) for method in ReduceMethod)

@@ -94,7 +94,7 @@ class _Line(NamedTuple):
     repeats: int = 1
 
 
-class _Reading(NamedTuple):
+class _WorkloadReader(NamedTuple):
     problems: list[Problem]
     calls: int = 1
     line: int | None = None
@@ -146,18 +146,18 @@ def _read(stream: IO[str], max_problems: int) -> Workload:
     return workload
 
 
-def _read_line(text: str, form: str) -> _Reading | ProblemError:
+def _read_line(text: str, form: str) -> _WorkloadReader | ProblemError:
     try:
         if form == "json":
             return _read_json(text)
         problems = parse_problems(text)
         is_find = form == "driver" and DriverLine.read(text).is_find
-        return _Reading(problems, calls=0 if is_find else 1, notes=notes_on(text))
+        return _WorkloadReader(problems, calls=0 if is_find else 1, notes=notes_on(text))
     except ProblemError as error:
         return type(error)(str(error))  # without the traceback, which would keep every frame alive
 
 
-def _read_json(text: str) -> _Reading:
+def _read_json(text: str) -> _WorkloadReader:
     """A problem's JSON spelling, or `{"problem": any spelling}`. Either may have `calls`."""
     try:
         row = json.loads(text.removesuffix(","))
@@ -168,7 +168,7 @@ def _read_json(text: str) -> _Reading:
     calls, line = _count("calls", row.pop("calls", 1)), row.pop("line", None)
     spelling = row.get("problem", row)
     problems = parse_problems(spelling)
-    return _Reading(problems, calls, None if line is None else _count("line", line), notes_on(spelling))
+    return _WorkloadReader(problems, calls, None if line is None else _count("line", line), notes_on(spelling))
 
 
 def _count(name: str, value: object) -> int:

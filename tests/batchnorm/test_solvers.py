@@ -84,6 +84,28 @@ def test_every_direction_means_what_pytorch_means(layout, mode):
         np.testing.assert_allclose(ours[name].ravel(), values.ravel(), rtol=1e-4, atol=1e-5, err_msg=name)
 
 
+@pytest.mark.parametrize(("layout", "activation"), [("NCHW", "relu"), ("NHWC", "silu")])
+def test_a_residual_and_an_activation_mean_what_pytorch_means(layout, activation):
+    require(find_spec("torch"), "needs PyTorch")
+    import torch
+
+    rng, direct = np.random.default_rng(0), BY_ID["batchnorm_direct_dynamic"]
+    x = {"lengths": [5, 4, 3, 6], "dtype": "fp32", "layout": layout}
+    fields = {"operation": "batchnorm", "x": x, "residual": True, "activation": activation, "running": False}
+    training, backward = (parse_problem(fields | {"direction": name}) for name in ("training", "backward"))
+    x, residual, dy = rng.normal(0, 2, (3, 5, 4, 3, 6))
+    given = {"x": x, "residual": residual, "scale": rng.uniform(0.5, 2, 4), "bias": rng.normal(size=4)}
+    ours = run(training, direct, **given)
+    ours |= run(backward, direct, **given, dy=dy, **{name: ours[name] for name in ours if "saved" in name})
+
+    leaves = {name: torch.tensor(values, requires_grad=True) for name, values in given.items()}
+    normed = torch.nn.functional.batch_norm(leaves["x"], None, None, leaves["scale"], leaves["bias"], training=True)
+    y = getattr(torch.nn.functional, activation)(normed + leaves["residual"])
+    y.backward(torch.tensor(dy))
+    for name, values in ({"y": y.detach()} | {f"d{name}": leaf.grad for name, leaf in leaves.items()}).items():
+        np.testing.assert_allclose(ours[name], values, rtol=1e-4, atol=1e-5, err_msg=name)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_variance_is_sound_far_from_zero_after_an_outlier_and_on_a_constant(layout):
     problem = parse_problem(f"bnorm -n 6 -c 4 -H 57 -W 58 -m 1 -F 1 -s 1 -L {layout}")

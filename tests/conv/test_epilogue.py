@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from hipfind.client import Invoker, TensorError
 from hipfind.kernels.constant_weights import split
 from hipfind.solvers.common import activation_reference
 from hipfind.solvers.common.activation import ACTIVATIONS
@@ -17,6 +18,7 @@ from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.problem import ProblemError
 from hipfind.solvers.registry import registered, solvers_for
 from support.conv_shapes import random_conv, small_filter_in_fp32, with_random_epilogue
+from support.norm_cases import run
 from support.solver_checks import assert_right, assert_right_on_random, finder
 
 BY_ID = {solver.id: solver for solver in SOLVERS}
@@ -63,6 +65,15 @@ def test_a_strided_transposed_convolution_takes_the_epilogue(solver):
     assert_right(replace(parse_problem(line), **EVERY_STEP), BY_ID[solver])
 
 
+@pytest.mark.parametrize("solver", ["conv_igemm", "conv_patch", "conv_direct", "conv_naive"])
+def test_the_result_is_rounded_once(solver):
+    """The sum 2049 is no fp16 number, so a sum that is rounded before the bias is added gives 0."""
+    problem = replace(parse_problem(f"convfp16 -n 1 -c 8 -H 3 -W 3 -k 8 -y 3 -x 3 {NHWC} -F 1"), bias=True)
+    x = np.zeros((1, 8, 3, 3))
+    x[0, 0, 0, :2] = 2048, 1
+    assert (run(problem, BY_ID[solver], x=x, bias=-2048)["y"] == 1).all()
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_each_activation_is_right_in_fp32(activation):
     bare = parse_problem("conv -n 2 -c 24 -H 9 -W 9 -k 8 -y 3 -x 3 -F 1")
@@ -103,6 +114,25 @@ def test_only_the_launches_that_read_just_the_weights_can_be_done_once(line, sol
     parts = split(solver.plan(problem, device, solver.shortlist(problem, device)[0]).invoker(problem, device))
     assert (parts and [launch.kernel for launch in parts.prepare.launches]) == prepared
     assert parts is None or parts.prepare.tensors.keys() == {"w", "prepared"}
+
+
+def test_prepared_weights_give_the_same_bits_and_are_not_read_again():
+    problem, solver = parse_problem(f"convfp16 -n 1 -c 32 -H 9 -W 9 -k 32 -y 3 -x 3 {NHWC} -F 1"), BY_ID["conv_patch"]
+    rng, device = np.random.default_rng(0), finder().device
+    tensors = run(problem, solver, x=rng.normal(size=problem.x.lengths), w=rng.normal(size=problem.w.lengths))
+    plan = solver.plan(problem, device, solver.shortlist(problem, device)[0])
+    layer = Invoker(plan.invoker(problem, device), finder().build(plan).__getitem__).prepare(w=tensors["w"])
+    tensors["w"][...] = 0
+    layer(x=tensors["x"], y=(y := np.zeros_like(tensors["y"])))
+    assert y.any() and (y == tensors["y"]).all()
+
+
+def test_a_residual_of_the_wrong_shape_is_refused_by_name():
+    problem, solver = replace(parse_problem("conv -n 1 -c 4 -H 5 -W 5 -k 4 -F 1"), residual=True), BY_ID["conv_naive"]
+    tensors, device = run(problem, solver), finder().device
+    plan = solver.plan(problem, device, solver.shortlist(problem, device)[0])
+    with pytest.raises(TensorError, match="residual"):
+        Invoker(plan.invoker(problem, device), finder().build(plan).__getitem__)(**tensors | {"residual": tensors["x"]})
 
 
 @pytest.mark.parametrize(

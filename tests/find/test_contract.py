@@ -5,7 +5,7 @@ import math
 import pytest
 
 from hipfind.kernels.device import AMD_ARCHS, CPU_FORMS, Device, amd_target, nvidia_target
-from hipfind.kernels.invoker import Invoker, TensorArg, WorkspaceArg
+from hipfind.kernels.invoker import InvokerPlan, TensorArg, WorkspaceArg
 from hipfind.solvers.find import FindOptions, selftest, shortlist
 from hipfind.solvers.operations import OPERATIONS
 from hipfind.solvers.parse import parse_problems
@@ -62,7 +62,7 @@ def test_its_shortlist_gives_sound_plans_on_every_gpu(solver):
                 plan = solver.plan(problem, device, config)
                 assert {step.program.file for step in plan.steps} <= set(solver.files), "an edit would go unnoticed"
                 invoker = plan.invoker(problem, device)
-                assert Invoker.model_validate_json(invoker.model_dump_json()) == invoker
+                assert InvokerPlan.model_validate_json(invoker.model_dump_json()) == invoker
                 args = [arg for launch in invoker.launches for arg in launch.args]
                 assert {arg.tensor for arg in args if isinstance(arg, TensorArg)} <= problem.operands.keys()
                 assert all(

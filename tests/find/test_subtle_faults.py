@@ -1,11 +1,14 @@
 """Kernels that are right on ordinary random data, or on one launch, and must still never win."""
 
+from dataclasses import replace
+
 import pytest
 
 from hipfind.solvers.find import FindOptions, rank
 from hipfind.solvers.find.trial import Outcome
 from hipfind.solvers.parse import parse_problem
-from hipfind.solvers.registry import registered
+from hipfind.solvers.registry import registered, solver_for
+from hipfind.solvers.solver import Solver
 from support.solver_checks import assert_right, finder
 from support.subtle import Fault, Subtle
 
@@ -47,3 +50,44 @@ def test_it_is_caught_with_no_rival_to_compare_it_with(fault, problem, cause):
 
 def test_bits_may_change_where_a_kernel_says_so():
     assert not assert_right(SUM, Subtle(Fault.CHANGING_BITS, deterministic=False)).deterministic
+
+
+class Forgetful(Solver):
+    """A built-in solver that computes the problem with some fields changed."""
+
+    id = "forgetful"
+    takes_fused = True
+
+    def __init__(self, solver, changes):
+        self.solver, self.changes, self.files, self.operation = solver, changes, solver.files, solver.operation
+
+    def estimate_us(self, problem, device, config):
+        return 1.0
+
+    def plan(self, problem, device, config):
+        other = replace(problem, **self.changes)
+        return self.solver.plan(other, device, self.solver.shortlist(other, device)[0])
+
+
+X = {"lengths": [3, 8, 5, 6], "dtype": "fp32"}
+CONV = {"operation": "conv", "x": X, "w": X | {"lengths": [4, 8, 1, 1]}, "scale": True, "bias": True, "residual": True}
+BATCHNORM = {"operation": "batchnorm", "direction": "training", "x": X, "residual": True, "activation": "relu"}
+GROUPNORM = {"operation": "groupnorm", "x": X, "groups": 4, "activation": "silu"}
+
+
+@pytest.mark.parametrize(
+    ("problem", "solver", "changes"),
+    [
+        (CONV, "conv_naive", {"residual": False}),
+        (CONV, "conv_naive", {"scale": False}),
+        (CONV | {"activation": "relu6"}, "conv_naive", {"activation": "relu"}),
+        (CONV | {"activation": "gelu"}, "conv_naive", {"activation": "gelu_tanh"}),
+        (CONV, "conv_igemm", {"math": "tf32"}),
+        (BATCHNORM, "batchnorm_direct_static", {"residual": False}),
+        (GROUPNORM, "groupnorm_serial", {"groups": 2}),
+        (GROUPNORM, "groupnorm_serial", {"activation": "hardswish"}),
+    ],
+)
+def test_a_fused_step_that_is_left_out_or_only_similar_is_caught(problem, solver, changes):
+    problem = parse_problem(problem)
+    assert finder().check(problem, Forgetful(solver_for(problem, solver), changes)).outcome == Outcome.WRONG_RESULT

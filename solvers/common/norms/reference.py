@@ -54,6 +54,7 @@ class Moments(NamedTuple):
             deviations = x - pivot
             total = total + deviations.sum(axis=axes, keepdims=True)
             squares = squares + np.square(deviations).sum(axis=axes, keepdims=True)
+        assert pivot is not None
         mean, variance = pivot + total / count, np.maximum(squares / count - (total / count) ** 2, 0.0)
         error = summing_error(accumulator, count) * (np.abs(mean) + np.sqrt(squares / count))
         return cls(Expected(mean, error), Expected(variance, (2 * np.sqrt(variance) + error) * error))

@@ -131,7 +131,7 @@ class BoxesLaunch:
 
     @cached_property
     def tiles(self) -> int:
-        return self._channel_tiles * self.box.count * self.pixels.phases
+        return self._channel_tiles * self.box.tiles * self.pixels.phases
 
     @cached_property
     def _chunks(self) -> int:

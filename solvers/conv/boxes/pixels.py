@@ -19,7 +19,7 @@ _MOST_PATCH_ROWS = 400
 
 
 class PhaseTaps(NamedTuple):
-    count: int
+    taps: int
     origin: int
     first_tap: int
 
@@ -36,16 +36,16 @@ class PixelAxis(NamedTuple):
 
     @property
     def most_taps(self) -> int:
-        return max(taps.count for taps in self.phases)
+        return max(each.taps for each in self.phases)
 
     @property
     def mean_taps(self) -> float:
-        return sum(taps.count for taps in self.phases) / len(self.phases)
+        return sum(each.taps for each in self.phases) / len(self.phases)
 
 
 class PixelBox(NamedTuple):
     sizes: tuple[int, ...]
-    count: int
+    tiles: int
     """How many cover one phase of the result."""
     period: int
     """Along the last axis, taps that are this far apart share a patch."""
@@ -103,16 +103,17 @@ class Pixels:
     @cached_property
     def boxes(self) -> dict[int, PixelBox]:
         """The best box for each width of product that needs fewer boxes than every narrower one."""
-        last, best = self.axes[3], {}
+        last = self.axes[3]
+        best: dict[int, tuple[tuple[float, int], PixelBox]] = {}
         for box in self._all_boxes():
             columns = round_up(box.inner_rows * box.sizes[3], 8)
             loaded = box.patch_rows * min(box.period, last.most_taps) / last.most_taps
-            key = (box.count * (2 * columns + loaded + 128), -box.sizes[0])
+            key = (box.tiles * (2 * columns + loaded + 128), -box.sizes[0])
             if columns not in best or key < best[columns][0]:
                 best[columns] = (key, box)
         useful: dict[int, PixelBox] = {}
         for columns, (_, box) in sorted(best.items()):
-            if all(box.count < other.count for other in useful.values()):
+            if all(box.tiles < other.tiles for other in useful.values()):
                 useful[columns] = box
         return useful
 

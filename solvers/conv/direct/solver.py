@@ -14,7 +14,7 @@ from hipfind.kernels.device import Device
 from hipfind.solvers import roofline
 from hipfind.solvers.conv.direct.block import Block, best_block, few_waves_cost, smallest_block
 from hipfind.solvers.conv.direct.box import memory_order
-from hipfind.solvers.conv.direct.stencil import Axis, C, D, H, Stencil, Tile, W, stencil_of
+from hipfind.solvers.conv.direct.stencil import C, D, H, Stencil, StencilAxis, Tile, W, stencil_of
 from hipfind.solvers.conv.epilogue import epilogue_args, epilogue_params
 from hipfind.solvers.conv.gemm_view import is_buffered
 from hipfind.solvers.conv.problem import ConvProblem
@@ -43,7 +43,7 @@ DIRECT_EXAMPLES = (
 _tile = lru_cache(maxsize=8192)(Tile)
 
 
-class _Direct(Solver[ConvProblem]):
+class _DirectSolver(Solver[ConvProblem]):
     """What the two kernels' solvers share.
 
     `rows`, `columns` and `channels` are a thread's tile, and `threads` is the most in a block. With channels last, a
@@ -146,7 +146,7 @@ class _Direct(Solver[ConvProblem]):
         return best_block(tile, device, self._stages(config), config["threads"], config.get("run_bytes", 0))
 
 
-class ConvDirect(_Direct):
+class ConvDirect(_DirectSolver):
     """Forward and backward data for depthwise filters and small groups, on the vector units.
 
     With `staged`, the result goes out through LDS, in whole chunks.
@@ -177,7 +177,7 @@ class ConvDirect(_Direct):
         return config["threads"] in (128, 256) and config["staged"] == scattered
 
 
-class ConvDirectWeights(_Direct):
+class ConvDirectWeights(_DirectSolver):
     """The weight gradient for depthwise filters and small groups, on the vector units.
 
     With 2 `stages`, a block copies one box while it computes another.
@@ -252,7 +252,7 @@ def _space(stencil: Stencil, wave_size: int) -> Space:
     return space | {"walk": sorted({1, *walks}), "stages": [1, 2], "quarter_fills": [0, 2, 4, 8]}
 
 
-def _tile_lengths(axis: Axis, usual: tuple[int, ...]) -> list[int]:
+def _tile_lengths(axis: StencilAxis, usual: tuple[int, ...]) -> list[int]:
     """Multiples of a backward stride, less those that would spend over a fifth of their work past the axis's end."""
     lengths = {min(axis.targets, each) for each in (*usual, 3 * axis.up, 2 * axis.up, axis.up) if each % axis.up == 0}
     lengths = {each for each in lengths if each in usual or each == axis.targets or axis.up > 1}

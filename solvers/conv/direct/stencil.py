@@ -19,7 +19,7 @@ _STREAMED = 48
 _ROLLED_ABOVE = 40  # a tile of one row gains nothing from holding more weights than this
 
 
-class Axis(NamedTuple):
+class StencilAxis(NamedTuple):
     """Target `o` and tap `t` meet source (o * stride + t * dilation - pad) / up, where that is whole."""
 
     sources: int
@@ -45,8 +45,8 @@ class Axis(NamedTuple):
         return [at // self.up for at in scaled if at % self.up == 0 and -last <= at // self.up < self.sources]
 
 
-def plain_axis(length: int) -> Axis:
-    return Axis(length, length, taps=1, stride=1, up=1, dilation=1, pad=0)
+def plain_axis(length: int) -> StencilAxis:
+    return StencilAxis(length, length, taps=1, stride=1, up=1, dilation=1, pad=0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +54,7 @@ class Stencil:
     geometry: Geometry
     source: Tensor
     target: Tensor
-    axes: tuple[Axis, ...]
+    axes: tuple[StencilAxis, ...]
     """By tensor axis. Those for N and C are plain."""
     ins: int
     """Source channels per group."""
@@ -86,11 +86,11 @@ def stencil_of(geometry: Geometry) -> Stencil:
     per_group = per_k * geometry.k_per_group
     plain = (plain_axis(geometry.batch), plain_axis(geometry.groups))
     if geometry.direction != "backward_data":
-        axes = [Axis(xs, ys, taps, stride, 1, dilation, pad) for xs, ys, taps, stride, dilation, pad in spatial]
+        axes = [StencilAxis(xs, ys, taps, stride, 1, dilation, pad) for xs, ys, taps, stride, dilation, pad in spatial]
         strides = (0, per_group, per_k, per_c, *per_tap)
         return Stencil(geometry, x, y, (*plain, *axes), geometry.c_per_group, geometry.k_per_group, strides)
     axes = [
-        Axis(ys, xs, taps, 1, stride, dilation, (taps - 1) * dilation - pad)
+        StencilAxis(ys, xs, taps, 1, stride, dilation, (taps - 1) * dilation - pad)
         for xs, ys, taps, stride, dilation, pad in spatial
     ]
     last_tap = sum((taps - 1) * step for taps, step in zip(geometry.filter, per_tap, strict=True))

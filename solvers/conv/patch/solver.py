@@ -89,7 +89,7 @@ class ConvPatch(Solver[ConvProblem]):
         }
 
     def prune(self, problem: ConvProblem, device: Device, config: Config) -> str | None:
-        launch = _Launch.of(problem, device, config)
+        launch = _PatchLaunch.of(problem, device, config)
         layout = launch.layout
         if config["stages"] > max(1 + device.target.has(Feature.ASYNC_COPY), layout.stages):
             return "the pipeline is deeper than the product"
@@ -107,7 +107,7 @@ class ConvPatch(Solver[ConvProblem]):
         return launch.tiling.misfit(launch.load_registers, launch.lds_bytes)
 
     def estimate_us(self, problem: ConvProblem, device: Device, config: Config) -> float:
-        launch = _Launch.of(problem, device, config)
+        launch = _PatchLaunch.of(problem, device, config)
         stages = launch.layout.stages
         busy_us = launch.tiling.time_us(device, launch.blocks, launch.resident, stages, config, launch.load)
         packing_us = helper_us(device, 4 * launch.packed_elements)
@@ -119,7 +119,7 @@ class ConvPatch(Solver[ConvProblem]):
         tiles = best_of_each(ranked, lambda config: (config["tile_m"], config["tile_n"], config["waves"]), 4)
         if device.target.has(Feature.ASYNC_COPY):
             return tiles
-        return with_other_sides(ranked, tiles[:3], lambda config: _Launch.of(problem, device, config).resident)
+        return with_other_sides(ranked, tiles[:3], lambda config: _PatchLaunch.of(problem, device, config).resident)
 
     def favourites(self, problem: ConvProblem, device: Device) -> list[Config]:
         space = self.space(problem, device)
@@ -135,7 +135,7 @@ class ConvPatch(Solver[ConvProblem]):
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
         g, workspace = problem.geometry, Workspace()
-        launch = _Launch.of(problem, device, config)
+        launch = _PatchLaunch.of(problem, device, config)
         reach = max(gemm_view(g, False, False).reach, launch.packed_elements)
         params = BuildParams(
             **launch.layout.build_params,
@@ -168,7 +168,7 @@ def _distinct(values: Iterable[int], effect: Callable[[int], int]) -> list[int]:
 
 
 @dataclass(frozen=True)
-class _Launch:
+class _PatchLaunch:
     """The main kernel under one config."""
 
     layout: PatchLayout
@@ -176,7 +176,7 @@ class _Launch:
     stages: int
 
     @classmethod
-    def of(cls, problem: ConvProblem, device: Device, config: Config) -> _Launch:
+    def of(cls, problem: ConvProblem, device: Device, config: Config) -> _PatchLaunch:
         sizes = (config["merge"], config["strip"], config["granules"], config["tile_m"])
         layout = _layout(problem.geometry, *sizes, step_granules(device.target), device.target.has(Feature.BUFFER_LOAD))
         tiling = Tiling.of(device.target, problem.dtype, config, layout.layers, tf32=problem.math == "tf32")
