@@ -27,7 +27,7 @@ _SPARE_REGISTERS = 8
 """AMD's compilers spill a few registers of a tile that is counted to fill the file exactly."""
 _LONE_WAVE_COST = 1.6
 """Where data passes through registers, a SIMD with one wave idles at each barrier and each write to LDS. A guess."""
-_CONFLICT_STALL = 0.1
+_CONFLICT_STALL = 0.15
 """With two waves on a SIMD, a read that meets a bank twice also delays the products that wait for it. A guess."""
 _PLAIN_ORDER_COST = 1.02
 """Of blocks in their plain order, on a GPU of several dies. Only a measurement can tell, so it just breaks the tie."""

@@ -8,9 +8,10 @@ from functools import cached_property, lru_cache
 
 from hipfind.kernels.build import SOURCE_ROOT, BuildParams, Program
 from hipfind.kernels.chips import Feature
-from hipfind.kernels.device import Device
+from hipfind.kernels.device import Device, Matrix
 from hipfind.kernels.invoker import Arg
 from hipfind.solvers.common.tiling import (
+    FRAGMENT,
     StageLoad,
     Tiling,
     best_of_each,
@@ -37,6 +38,7 @@ _FILE = SOURCE_ROOT / "conv" / "patch.hip"
 _PACK_THREADS = 256
 _MOST_GRANULES = 128
 """Of depth in a stage, whose steps are unrolled."""
+_ROW_ADDRESSES = 5
 _MOST_TAPS = 512
 _MOST_DEPTH_TAPS = 16
 _MOST_LAYERS = 9
@@ -224,6 +226,8 @@ class _PatchLaunch:
         else:
             patch = ceil_div(layout.planes * layout.span, threads) * (3 + waiting)
         total = patch + ceil_div(self._weight_granules, threads) * waiting
+        if self.tiling.target.matrix == Matrix.MFMA:  # lanes read four granules, which differ in their shifts
+            total += _ROW_ADDRESSES * self.tiling.wave_m // FRAGMENT
         # With one stage, the loads are over before there are any sums.
         return total if layout.stages > 1 else max(0, total + 28 - self.tiling.registers)
 

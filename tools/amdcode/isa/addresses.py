@@ -60,6 +60,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     r"mul_hi_u32": lambda a, b: _low(a * b >> 32, 32),
     r"mul_hi_u32_u24": lambda a, b: _low(a, 24) * _low(b, 24) >> 32,
     r"mul_hi_i32": lambda a, b: _signed(a) * _signed(b) >> 32,
+    r"min_u16": lambda a, b: np.minimum(_low(a, 16), _low(b, 16)),
     r"min_u32": np.minimum,
     r"max_u32": np.maximum,
     r"min_i32": lambda a, b: np.minimum(_signed(a), _signed(b)),
