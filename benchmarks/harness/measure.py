@@ -197,8 +197,8 @@ class Bench:
             _, peer = self._prepare(problem := parse_problem(key))
             self.tidy()
         torch.compiler.reset()
-        # Autotuning a convolution takes minutes.
-        options = {} if problem.operation == "conv" else torch._inductor.list_mode_options("max-autotune-no-cudagraphs")
+        # Autotuning holds the device for seconds on a fused norm, and for minutes on a convolution.
+        options = {} if problem.is_fused else torch._inductor.list_mode_options("max-autotune-no-cudagraphs")
         times = []
 
         def backend(graph: torch.fx.GraphModule, examples: list[Tensor]) -> Callable[..., Any]:

@@ -44,6 +44,7 @@ struct Parameters {
 
     // Of all the threads that ask for a channel's line, one `writes` its statistics or gradients.
     HF_DEVICE Line line(Index channel, Sums sums, bool writes) const {
+        Line line = line_from(channel, 0, 1);  // so that these loads do not wait for the root
 #if MOMENTS
         const Acc mean = sums.mean, inverse = inverse_root(sums.variance(count) + epsilon);
 #else
@@ -52,7 +53,8 @@ struct Parameters {
         const Acc spread = is_saved ? saved_inverse[channel] : hf::convert<Acc>(running_variance[channel]);
         const Acc inverse = is_saved ? spread : inverse_root(spread + epsilon);
 #endif
-        Line line = line_from(channel, mean, inverse);
+        line.mean = mean;
+        line.slope *= inverse;
 #if BACKWARD
         if (writes) {
             dbias[channel] = hf::convert<SCALE>(sums.dy);
