@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Generator
 from contextlib import closing, suppress
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 from hipfind.engine.queue import FindQueue, Measurement, Priority, stopping
 from hipfind.engine.stored_find import StoredFind
@@ -18,7 +18,7 @@ from hipfind.perfdb.db.claims import Claims
 from hipfind.perfdb.results.neighbours import Neighbours
 from hipfind.perfdb.results.rows import device_key
 from hipfind.perfdb.results.store import Store
-from hipfind.solvers.find import Finder, FindOptions
+from hipfind.solvers.find import Finder, FindOptions, Hint
 from hipfind.solvers.find.trial import Outcome
 from hipfind.solvers.problem import Problem
 
@@ -43,7 +43,8 @@ class Measurer:
         self._neighbours = Neighbours(store, device_key(device))
         self._claims = Claims(store.database)
         self._steps: dict[Measurement, Generator[bool, None, None]] = {}
-        self._prefetched: WeakSet[Measurement] = WeakSet()
+        self._prefetched: WeakKeyDictionary[Measurement, list[Hint]] = WeakKeyDictionary()
+        """With the hints that are being compiled. Newer ones would make the device wait for the compiler."""
         self._thread = threading.Thread(target=self._work, name="measurer", daemon=True)
         self._thread.start()
 
@@ -86,9 +87,11 @@ class Measurer:
 
     def _prefetch(self, measurement: Measurement) -> None:
         if measurement not in self._prefetched and measurement not in self._steps:
-            self._prefetched.add(measurement)
+            self._prefetched[measurement] = []
             with suppress(Exception):  # the find itself will meet the same error, and report it
-                StoredFind(self._store, self.device, measurement.problem, measurement.options).prefetch(self.finder)
+                find = StoredFind(self._store, self.device, measurement.problem, measurement.options)
+                hints = self._prefetched[measurement] = find.hints(self._neighbours)
+                find.prefetch(self.finder, hints)
 
     def _advance(self, measurement: Measurement) -> bool:
         """False if it must wait for another process, which is measuring the same problem."""
@@ -121,7 +124,8 @@ class Measurer:
         try:
             find = StoredFind(self._store, device, problem, options)
             if find.needs_trials:
-                with closing(find.run(self.finder, self._neighbours)) as trials:
+                hints = self._prefetched.get(measurement) or find.hints(self._neighbours)
+                with closing(find.run(self.finder, hints)) as trials:
                     for trial in trials:
                         self.outcomes[trial.outcome] += 1
                         measurement.trials.append(trial)

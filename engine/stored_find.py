@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 
@@ -44,16 +44,20 @@ class StoredFind:
             options, effort="find" if self._is_refresh else options.effort, baseline=self.needs_baseline
         )
 
-    def prefetch(self, finder: Finder) -> None:
-        if self.needs_trials:
-            finder.prefetch(self._problem, self._options, self._starts, self._is_refresh)
+    def hints(self, neighbours: Neighbours) -> list[Hint]:
+        """The configs that won on the bare problem and on similar ones."""
+        if self._is_refresh or not self.needs_trials:
+            return []
+        return [hint for hint in (*self._bare_hints(), *neighbours.hints(self._problem)) if hint.solver in self._open]
 
-    def run(self, finder: Finder, neighbours: Neighbours) -> Generator[Trial, None, None]:
+    def prefetch(self, finder: Finder, hints: Sequence[Hint] = ()) -> None:
+        if self.needs_trials:
+            finder.prefetch(self._problem, self._options, self._starts, self._is_refresh, hints)
+
+    def run(self, finder: Finder, hints: Sequence[Hint]) -> Generator[Trial, None, None]:
         """Yields each trial once it is stored."""
         problem, known = self._problem, {trial.key: trial for trial in self._counted.trials}
         with_code = {stored.trial.key for stored in self._counted.servable}
-        hints = [] if self._is_refresh else [*self._bare_hints(), *neighbours.hints(problem)]
-        hints = [hint for hint in hints if hint.solver in self._open]
         finding = finder.find(problem, self._options, list(known.values()), hints, self._starts, self._is_refresh)
         with closing(finding) as trials:
             for trial in trials:

@@ -91,7 +91,12 @@ class Finder:
         return evaluator.measure(chosen, evaluator.compile(chosen))
 
     def prefetch(
-        self, problem: Problem, options: FindOptions = _PLAIN, starts: Sequence[Hint] = (), starts_only: bool = False
+        self,
+        problem: Problem,
+        options: FindOptions = _PLAIN,
+        starts: Sequence[Hint] = (),
+        starts_only: bool = False,
+        hints: Sequence[Hint] = (),
     ) -> None:
         """Starts compiling what a find with these arguments will measure first, and does not wait."""
         if refusal(problem, self.device) is None:
@@ -99,7 +104,7 @@ class Finder:
             if options.baseline:
                 self._baselines.warm()
             first = list(fitting(problem, self.device, starts, options))
-            for each in openers(problem, self.device, options, first, starts_only)[0]:
+            for each in openers(problem, self.device, options, first, starts_only, hints)[0]:
                 self.compile_ahead(each.plan)
 
     def compile_ahead(self, plan: Plan) -> None:

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import islice
 from math import prod
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from hipfind.solvers.solver import Config, Solver
 CPU_FLOPS_LIMIT = 8 * 10**9
 CPU_BYTES_LIMIT = 512 * 2**20
 _SMALL_SPACE = 16
+_FIND_HINTS, _SEARCH_HINTS = 3, 5
 _EXPECTED_TO_LOSE = 1.15
 """A solver's lowest estimate over the lowest of all."""
 _FAILED = "the solver failed with"
@@ -129,14 +131,25 @@ def fitting(problem: Problem, device: Device, hints: Iterable[Hint], options: Fi
 
 
 def openers(
-    problem: Problem, device: Device, options: FindOptions, starts: Sequence[Proposal], starts_only: bool
+    problem: Problem,
+    device: Device,
+    options: FindOptions,
+    starts: Sequence[Proposal],
+    starts_only: bool,
+    hints: Iterable[Hint] = (),
 ) -> tuple[list[Proposal], list[Proposal]]:
-    """The starts and the shortlists, in two rounds. With `starts_only`, a solver with a start offers nothing else."""
+    """The starts, the shortlists and the first hints that fit, in two rounds.
+
+    With `starts_only`, a solver that has a start skips its shortlist.
+    """
+    hinted = islice(
+        fitting(problem, device, hints, options), _FIND_HINTS if options.effort == "find" else _SEARCH_HINTS
+    )
     if starts_only:
         wanted = frozenset(filter(options.takes, (solver.id for solver in solvers_for(problem))))
         options = replace(options, solvers=wanted - {each.solver.id for each in starts})
     first, second = _two_rounds(shortlist(problem, device, options)[0], device, options)
-    return [*starts, *first], second
+    return [*starts, *first, *hinted], second
 
 
 def _two_rounds(

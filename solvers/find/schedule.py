@@ -7,7 +7,6 @@ import time
 from collections import Counter, deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
 from hipfind.solvers.find.evaluator import HOPELESS, Compiles, Evaluator
@@ -25,7 +24,6 @@ SEARCH_WIDTH = 6
 the seed alone decides the order."""
 MOST_LOST_COMPILE_S = 300.0
 """A config whose compiles have been killed or have timed out for this long in all counts as not compiling."""
-_FIND_HINTS, _SEARCH_HINTS = 3, 5
 _CPU_PATIENCE_S = 10.0
 """After this long, a plain find on the cpu device tries only the solvers that have had no trial."""
 _FINALISTS, _FINALIST_RANGE, _MOST_FINALS = 4, 1.15, 3
@@ -98,14 +96,9 @@ class Schedule:
         favourites = list(self._hints)
         if options.remeasure:
             favourites[:0] = (Hint(each.solver, each.config) for each in rank(self._trials.values(), options))
-        count = _FIND_HINTS if options.effort == "find" else _SEARCH_HINTS
         failed = [Hint(t.solver, t.config) for t in self._trials.values() if t.outcome is Outcome.MACHINE_FAILURE]
-        first, second = openers(problem, device, options, list(self._starts.values()), self._starts_only)
-        others = [
-            *first,
-            *islice(fitting(problem, device, favourites, options), count),
-            *fitting(problem, device, failed, options),
-        ]
+        first, second = openers(problem, device, options, list(self._starts.values()), self._starts_only, favourites)
+        others = [*first, *fitting(problem, device, failed, options)]
         ordered = self._starts | {each.key: each for each in sorted(others, key=self._least_cost_us)}
         return list(ordered.values()), second
 
