@@ -28,7 +28,7 @@ _SPARE_REGISTERS = 8
 _LONE_WAVE_COST = 1.6
 """Where data passes through registers, a SIMD with one wave idles at each barrier and each write to LDS. A guess."""
 _CONFLICT_STALL = 0.15
-"""With two waves on a SIMD, a read that meets a bank twice also delays the products that wait for it. A guess."""
+"""In a loop with two waves on a SIMD, a bank conflict also delays the products that wait for the read. A guess."""
 _PLAIN_ORDER_COST = 1.02
 """Of blocks in their plain order, on a GPU of several dies. Only a measurement can tell, so it just breaks the tie."""
 
@@ -232,7 +232,7 @@ class Tiling:
         if Feature.ASYNC_COPY not in chip.features:
             cycles += stages * barriers * _BARRIER_CYCLES
             cycles *= _LONE_WAVE_COST if resident * self.waves < 2 * SIMDS_PER_CU else 1
-            cycles *= 1 + _CONFLICT_STALL * (load.first_conflicts - 1)
+            cycles *= 1 + _CONFLICT_STALL * (load.first_conflicts - 1) if stages > 1 else 1
             cycles *= _PLAIN_ORDER_COST if config.get("by_die") == 0 else 1
         return roofline.cycles_us(device, cycles)
 
