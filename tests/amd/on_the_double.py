@@ -147,6 +147,20 @@ def test_each_launch_reaches_the_runtime_as_planned(solver, seen):
         runtime.unload(module)
 
 
+def test_a_caller_in_c_makes_the_same_launches_as_python(two_launches, seen):
+    loaded, bases = load(open_device("hip:0"), *two_launches()), [1 << 40, 2 << 40, 3 << 40]
+    native = loaded.native([256, 512])
+    for cell, _, base, offset in native.cells:
+        ctypes.c_uint64.from_address(cell).value = bases[base] + offset
+    signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, *[ctypes.c_uint] * 7, *[ctypes.c_void_p] * 3)
+    for launch, start, function, params in native.launches:
+        sizes = (*launch.grid, *launch.block, launch.lds_bytes)
+        assert ctypes.cast(start, signature)(function, *sizes, 0x5000, params, None) == 0
+
+    loaded.run(bases[1:], bases[0], None, stream=0x5000)
+    assert len(seen) == 4 and seen[:2] == seen[2:]
+
+
 def test_a_refused_launch_and_a_damaged_code_object_raise(two_launches, seen):
     runtime = open_device("hip:0")
     with pytest.raises(DeviceError, match="launching copy failed: hipErrorInvalidValue"):
