@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 Checkpoint = Callable[[], None]
-"""Training calls it often. It may pause, or raise StoppedError."""
+"""Training calls it often. It may pause, or raise TrainingStoppedError."""
 
 _SLICE_S, _REST_PER_WORK, _LONGEST_REST_S = 0.02, 19, 2.0
 _QUIET_S = 0.5

@@ -31,5 +31,5 @@ def test_training_rests_only_while_requests_are_coming(monkeypatch):
 
     paced.check()
     paced.stopping.set()
-    with pytest.raises(pace.StoppedError):
+    with pytest.raises(pace.TrainingStoppedError):
         paced.check()

@@ -8,10 +8,11 @@ import pytest
 
 from hipfind.kernels.device import CPU_FORMS
 from hipfind.kernels.dtypes import DType
+from hipfind.solvers.common import summing
 from hipfind.solvers.find import FindOptions, shortlist
 from hipfind.solvers.operations import reference_for
 from hipfind.solvers.parse import parse_problem
-from hipfind.solvers.reduce import reference, solvers
+from hipfind.solvers.reduce import solvers
 from hipfind.solvers.reduce.solvers import SOLVERS
 from support.norm_cases import MI300X, applicable, random_reduce, run
 from support.solver_checks import assert_right, assert_right_on_random
@@ -107,7 +108,7 @@ def test_the_reference_agrees_with_itself_in_pieces(line, monkeypatch):
         return reference_for(problem).expected([*problem.operands][-1], selection, Inputs()).values
 
     whole = expected()
-    monkeypatch.setattr(reference, "SLAB_ELEMENTS", 20)
+    monkeypatch.setattr(summing, "SLAB_ELEMENTS", 20)
     np.testing.assert_array_equal(expected(), whole)
 
 
