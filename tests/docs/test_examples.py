@@ -41,6 +41,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(folder)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     monkeypatch.setenv("HIPFIND_DEVICE", "cpu")
+    monkeypatch.setenv("HIPFIND_BASELINE", "0")  # or else each command would start PyTorch
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     namespace, address = {}, ADDRESS
     with ExitStack() as stack:

@@ -32,16 +32,17 @@ def test_it_is_right_in_each_familys_form(solver):
     """The three forms with waves of 32 differ in their matrix layouts, so other kernels share the examples out."""
     wave_64, *wave_32 = CPU_FORMS
     results = []
-    for form in CPU_FORMS:
+    offered = {form: selftest.checks(finder(form).device, [solver]) for form in CPU_FORMS}
+    for form, checks in offered.items():
         device = finder(form).device
         planned = [
             check
-            for number, check in enumerate(selftest.checks(device, [solver]))
+            for number, check in enumerate(checks)
             if form in (wave_64, wave_32[number % 3]) or uses_matrix_cores(check, device)
         ]
         results += [(form, *result) for result in selftest.run(finder(form), planned)]
     assert results, "no example reaches it"
-    if all(selftest.checks(finder(form).device, [solver]) for form in CPU_FORMS):
+    if all(offered.values()):
         assert {finder(form).device.target.wave_size for form, _, _ in results} == {32, 64}
     assert not [
         f"{trial.config} on cpu:{form}, {check.problem.network_config}: {trial.outcome}: {trial.message}"

@@ -84,7 +84,7 @@ def test_ctrl_c_keeps_what_tune_measured_and_the_same_command_carries_on(tmp_pat
     db, log = tmp_path / "perf.db", tmp_path / "model.log"
     Database(db).close()
     log.write_text("\n".join(["conv -n x", *map(line, range(10, 15)), line(10)]))
-    command = [*PACED, "tune", log, "--db", db, "--device", "cpu", "--effort", "exhaustive"]
+    command = [*PACED, "tune", log, "--db", db, "--device", "cpu", "--effort", "exhaustive", "--no-baseline"]
     # A shell's background job ignores SIGINT, and so would its children.
     with subprocess.Popen(["env", "--default-signal=INT", *command], stderr=subprocess.PIPE, text=True) as first:
         wait_for(lambda: len(stored_trials(db)) > 2)

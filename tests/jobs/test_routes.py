@@ -4,10 +4,12 @@ import json
 
 import pytest
 
+from hipfind.solvers.find import torch_version
 from hipfind.solvers.parse import parse_problem
 from support.jobs import job_when, report_at_end, stored_trials, submit
 from support.paced import CONFIGS, PACED, line
 from support.services import served, service
+from support.tools import require
 
 UNSUPPORTED = "convint8 -n 1 -c 8 -H 9 -W 9 -k 8 -y 3 -x 3 -F 1"
 
@@ -41,6 +43,14 @@ def test_a_log_is_tuned_and_reported_and_bad_lines_stop_nothing(http):
 
     again = report_at_end(http, submit(http, [11, 12], effort="tune"))
     assert (again["done"], again["trials"], again["before_us"]) == (2, 0, again["after_us"])
+
+
+def test_a_report_gives_the_gain_over_pytorch(http):
+    require(torch_version(), "needs PyTorch")
+    report = report_at_end(http, submit(http, [13, 13], effort="find", baseline=True))
+    [problem] = report["problems"]
+    assert report["baseline_us"] == pytest.approx(2 * problem["baseline_us"])
+    assert report["baseline_speedup"] == pytest.approx(problem["baseline_us"] / problem["after_us"], rel=0.01)
 
 
 def test_cancel_stops_the_work_and_resume_finishes_it(http):

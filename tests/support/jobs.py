@@ -10,7 +10,9 @@ from support.services import wait_for
 
 
 def submit(http, widths=(), **fields):
-    response = http.post("/v1/jobs", json={"workload": "\n".join(map(line, widths)), "effort": "exhaustive", **fields})
+    """It asks for no baseline unless told to, since that would start PyTorch in every worker."""
+    usual = {"workload": "\n".join(map(line, widths)), "effort": "exhaustive", "baseline": False}
+    response = http.post("/v1/jobs", json=usual | fields)
     assert response.status_code == 202, response.text
     return response.json()["id"]
 

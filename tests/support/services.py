@@ -52,11 +52,12 @@ def served(db, *flags, command=HIPFIND, **popen):
 
 
 def wait_for(condition, timeout_s=120):
-    """The condition's first true value."""
-    deadline = time.monotonic() + timeout_s
+    """The condition's first true value. Asking costs both sides time, so a long wait asks less often."""
+    start = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"still waiting after {timeout_s} s"
-        time.sleep(0.02)
+        waited_s = time.monotonic() - start
+        assert waited_s < timeout_s, f"still waiting after {timeout_s} s"
+        time.sleep(min(0.02 + waited_s / 20, 0.1))
     return value
 
 
