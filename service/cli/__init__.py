@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import signal
 import sys
 from typing import Any
@@ -71,5 +73,8 @@ def hipfind() -> None:
 
 
 def main() -> None:
+    # Looking for garbage among the modules, as they load and again at exit, would take a third of a short command.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # unwinds, which ends child processes
     hipfind(prog_name="hipfind")
