@@ -1,5 +1,6 @@
 """Settings and fixtures for all the tests."""
 
+import gc
 import os
 import uuid
 from pathlib import Path
@@ -15,6 +16,8 @@ for name in [name for name in os.environ if name.startswith("HIPFIND_")]:
 # One compile cache serves every test and every run: compiling is most of their time. Delete it for a cold run.
 os.environ["HIPFIND_CACHE_DIR"] = str(Path(__file__).parent.parent / "build" / "test-cache")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # Inductor's vector code is slow to compile for the cpu
+gc.set_threshold(50_000)  # as the command line does
 
 settings.register_profile(
     "repeatable", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]

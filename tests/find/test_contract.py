@@ -11,6 +11,7 @@ from hipfind.solvers.operations import OPERATIONS
 from hipfind.solvers.parse import parse_problems
 from hipfind.solvers.registry import all_solvers, examples
 from support.solver_checks import finder
+from support.tools import THOROUGH
 
 GPUS = [
     Device(target, 120, "some GPU", 2**36, 2**25, "", "")
@@ -29,7 +30,10 @@ def uses_matrix_cores(check, device):
 
 @every_solver
 def test_it_is_right_in_each_familys_form(solver):
-    """The three forms with waves of 32 differ in their matrix layouts, so other kernels share the examples out."""
+    """The three forms with waves of 32 differ in their matrix layouts, and share the examples out.
+
+    A matrix kernel runs its first two examples in every form, and in a thorough run all of them.
+    """
     wave_64, *wave_32 = CPU_FORMS
     results = []
     offered = {form: selftest.checks(finder(form).device, [solver]) for form in CPU_FORMS}
@@ -38,7 +42,7 @@ def test_it_is_right_in_each_familys_form(solver):
         planned = [
             check
             for number, check in enumerate(checks)
-            if form in (wave_64, wave_32[number % 3]) or uses_matrix_cores(check, device)
+            if form in (wave_64, wave_32[number % 3]) or ((THOROUGH or number < 2) and uses_matrix_cores(check, device))
         ]
         results += [(form, *result) for result in selftest.run(finder(form), planned)]
     assert results, "no example reaches it"

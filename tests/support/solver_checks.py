@@ -9,6 +9,7 @@ from hipfind.solvers.find import Finder, FindOptions
 from hipfind.solvers.find.proposals import Proposal, propose
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.problem import Problem
+from support.tools import THOROUGH
 
 
 @cache
@@ -32,10 +33,11 @@ def assert_right(problem, solver, config=None, form=CPU_FORMS[0]):
 def assert_right_on_random(make_problem, solver, cases, forms=CPU_FORMS, seed=0, any_config=True):
     """Checks `cases` problems from `make_problem(rng)`, skipping those that the solver rejects. Forms take turns.
 
-    Each gets a random config, or else the default. Every new combination of build parameters costs a compile.
+    Each gets a random config, or else the default. Every new combination of build parameters costs a compile, so a
+    run that is not thorough stops after half of the cases, once each form has had one.
     """
     rng = random.Random(f"{solver.id} {seed}")
-    for case in range(cases):
+    for case in range(cases if THOROUGH else max(cases // 2, min(cases, len(forms)))):
         form = forms[case % len(forms)]
         device = finder(form).device
         for _ in range(1000):

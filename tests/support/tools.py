@@ -1,8 +1,10 @@
-"""Programs and packages that only some tests need."""
+"""What only some runs of the tests have: programs, packages, and the time for every case."""
 
 import os
 
 import pytest
+
+THOROUGH = bool(os.environ.get("TEST_THOROUGH"))
 
 
 def require(found, reason):
