@@ -1,5 +1,6 @@
 """Killing a process in mid-kernel can reset an AMD GPU. The cpu device stands in for one here."""
 
+import os
 import signal
 
 import pytest
@@ -30,9 +31,11 @@ def test_the_wait_for_a_killed_process_has_a_limit_and_nothing_starts_beside_it(
     child = runner.Runner("cpu")
     child.revive()
     process = child._process
+    process.send_signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, process.pid, os.WSTOPPED)  # until it has stopped, it could still end by itself
     with monkeypatch.context() as stuck:
         stuck.setattr(runner, "_EXIT_TIMEOUT_S", 0.05)
-        stuck.setattr(process, "kill", lambda: process.send_signal(signal.SIGSTOP))
+        stuck.setattr(process, "kill", lambda: None)
         child.stop()
     try:
         with pytest.raises(DeviceError, match=f"{process.pid} is stuck in the driver"):
