@@ -15,6 +15,7 @@ from hipfind.kernels.invoker import ConstantArg, ScalarArg
 from hipfind.kernels.resources import amd_metadata, read_resources
 from hipfind.solvers.find.messages import VERIFY_PROGRAM
 from support.rocm import AMD_SOLVERS, NVIDIA_SOLVERS, amd_device, applicable_problems, build, default_candidate
+from support.tools import THOROUGH
 
 
 def kind_and_size(arg):
@@ -27,10 +28,13 @@ def kind_and_size(arg):
 
 
 def builds():
-    """Each solver is built for gfx942 and one other target. The emulator's test builds it for all the main ones."""
-    others = [arch for arch in (*AMD_ARCHS, *MORE_AMD_ARCHS) if arch != "gfx942"]
-    for other, solver in zip(cycle(others), AMD_SOLVERS):
-        for arch in ("gfx942", other):
+    """Each solver is built for gfx942 and one other target. The emulator's test builds it for all the main ones.
+
+    A dynamic solver has its static twin's source, so it needs a thorough run to be built for the other target.
+    """
+    others = cycle(arch for arch in (*AMD_ARCHS, *MORE_AMD_ARCHS) if arch != "gfx942")
+    for solver in AMD_SOLVERS:
+        for arch in ("gfx942", next(others)) if THOROUGH or not solver.id.endswith("_dynamic") else ("gfx942",):
             yield pytest.param(arch, solver, id=f"{arch}-{solver.id}")
 
 

@@ -28,21 +28,24 @@ def uses_matrix_cores(check, device):
     return any('"matrix.h"' in step.program.source(device.target) for step in check.proposal.plan.steps)
 
 
+def forms_for(number, check, device):
+    """Past a solver's first two examples, the forms share them out, unless the run is thorough."""
+    wave_64, *wave_32 = CPU_FORMS
+    if number >= 2 and not THOROUGH:
+        return [CPU_FORMS[number % len(CPU_FORMS)]]
+    # The forms with waves of 32 differ only in their matrix layouts.
+    return CPU_FORMS if uses_matrix_cores(check, device) else [wave_64, wave_32[number % 3]]
+
+
 @every_solver
 def test_it_is_right_in_each_familys_form(solver):
-    """The three forms with waves of 32 differ in their matrix layouts, and share the examples out.
-
-    A matrix kernel runs its first two examples in every form, and in a thorough run all of them.
-    """
-    wave_64, *wave_32 = CPU_FORMS
     results = []
     offered = {form: selftest.checks(finder(form).device, [solver]) for form in CPU_FORMS}
     for form, checks in offered.items():
-        device = finder(form).device
         planned = [
             check
             for number, check in enumerate(checks)
-            if form in (wave_64, wave_32[number % 3]) or ((THOROUGH or number < 2) and uses_matrix_cores(check, device))
+            if form in forms_for(number, check, finder(form).device) or not all(offered.values())
         ]
         results += [(form, *result) for result in selftest.run(finder(form), planned)]
     assert results, "no example reaches it"
