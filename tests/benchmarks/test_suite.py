@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from support.tools import require
+from support.tools import require, thorough
 
 ROOT = Path(__file__).parents[2]
 LINES = """
@@ -17,6 +17,7 @@ MIOpenDriver poolfp16 --input 2x8x9x9,NHWC -u 2 -v 2 -p 1 -q 1 -F 2
 """
 
 
+@thorough
 def test_the_suite_checks_and_times_each_winner_and_survives_a_failure(tmp_path):
     require(importlib.util.find_spec("torch"), "needs PyTorch")
     (tmp_path / "lines.txt").write_text(LINES)

@@ -16,6 +16,7 @@ from support.dashboard import FORMULA, GPU, MARKUP, RECORDS, STALE, TUNED, find_
 from support.pages import figure, paste, rows, upload
 from support.row_sums import HOLD_FILE, line
 from support.services import served
+from support.tools import thorough
 
 IMPORTED = {"device": "gfx90a:104", "library": "miopen"}
 CPU_NOTICE = "cpu timing, not a GPU measurement"
@@ -307,6 +308,7 @@ def test_a_wrong_address_says_what_is_wrong(page):
     expect(page.get_by_role("link", name="Go to the overview")).to_be_visible()
 
 
+@thorough
 def test_signing_in_to_an_empty_service_leads_to_the_first_result(page, tmp_path):
     page.refusals = {401}
 

@@ -19,8 +19,10 @@ from support.jobs import (
 )
 from support.paced import PACED, line
 from support.services import served, wait_for
+from support.tools import thorough
 
 
+@thorough
 def test_a_job_finishes_after_its_service_is_killed(tmp_path):
     db = tmp_path / "perf.db"
     with served(db, command=PACED) as http:
@@ -58,6 +60,7 @@ def test_two_workers_on_postgresql_share_a_job_and_one_is_killed_for_good(postgr
     assert_each_trial_stored_once(db, report, earlier)
 
 
+@thorough
 def test_a_service_without_a_device_routes_finds_and_jobs_to_the_workers_that_have_one(tmp_path):
     db = tmp_path / "perf.db"
     with served(db, "--device", "none", command=PACED) as http, worker(db):
@@ -80,6 +83,7 @@ def test_a_service_without_a_device_routes_finds_and_jobs_to_the_workers_that_ha
             assert job_when(http, waiting, lambda job: job["state"] == "done")["device"].startswith("cpu-gfx1100:1")
 
 
+@thorough
 def test_ctrl_c_keeps_what_tune_measured_and_the_same_command_carries_on(tmp_path):
     db, log = tmp_path / "perf.db", tmp_path / "model.log"
     Database(db).close()

@@ -18,6 +18,7 @@ from support.miopen_files import (
     records_in,
 )
 from support.services import served
+from support.tools import thorough
 
 
 def write_nodes():
@@ -101,6 +102,7 @@ def test_an_export_replaces_no_other_records_unasked(cli):
     assert "cannot use" in cli(*export[:-1], f"{USER_FIND}/below", status=1).stderr
 
 
+@thorough
 def test_the_benchmark_runs(tmp_path):
     (tmp_path / SYSTEM_FIND).write_text(find_record(key(), A=2, B=1))
     command = [sys.executable, Path(__file__).parents[2] / "benchmarks" / "miopen_import.py", SYSTEM_FIND]

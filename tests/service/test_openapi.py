@@ -10,12 +10,14 @@ from pathlib import Path
 
 from support.row_sums import ROW_SUMS
 from support.services import served
+from support.tools import thorough
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
 QUICK = ["--phases", "examples,fuzzing", "--max-examples", "8"]
 THOROUGH = ["--phases", "examples,coverage,fuzzing", "--max-examples", "50"]
 
 
+@thorough
 def test_schemathesis_finds_no_fault(tmp_path):
     with served(tmp_path / "db", command=ROW_SUMS) as http:
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{http.base_url}/openapi.json"]

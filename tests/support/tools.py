@@ -5,6 +5,7 @@ import os
 import pytest
 
 THOROUGH = bool(os.environ.get("TEST_THOROUGH"))
+thorough = pytest.mark.skipif(not THOROUGH, reason="CI has no time for it: set TEST_THOROUGH=1")
 
 
 def require(found, reason):
