@@ -121,10 +121,17 @@ def shortlist(problem: Problem, device: Device, options: FindOptions) -> tuple[l
 
 
 def fitting(problem: Problem, device: Device, hints: Iterable[Hint], options: FindOptions) -> Iterator[Proposal]:
-    """The proposals for those hints that fit the problem, the device and the options."""
-    for solver_id, config in hints:
+    """The proposals for those hints that fit the problem, the device and the options.
+
+    A hint may come from an older release or another problem. A choice that it does not make gets its first value.
+    """
+    for solver_id, given in hints:
         solver = solver_for(problem, solver_id)
-        if solver and options.takes(solver_id) and solver.accepts(problem, device, config):
+        if not (solver and options.takes(solver_id)) or solver.why_inapplicable(problem, device):
+            continue
+        space = solver.space(problem, device)
+        config = {name: given.get(name, values[0]) for name, values in space.items() if values}
+        if solver.accepts(problem, device, config):
             offer = propose(problem, device, solver, config, options)
             if isinstance(offer, Proposal):
                 yield offer

@@ -93,6 +93,11 @@ def test_low_estimates_run_first_and_a_hopeless_one_never_starts():
     assert found.rejected == {"naive": "cut off: its estimate is 45 times the best time"}
 
 
+def test_a_start_from_before_the_solver_had_another_choice_is_measured_with_its_first_value():
+    found = Find([Simulated("grown", 100, [5, 0])], starts=[Hint("grown", {"a": 5})], starts_only=True)
+    assert [trial.config for trial in found.trials] == [{"a": 5, "b": 0}]
+
+
 class Listed(Simulated):
     def shortlist(self, problem, device):
         return [{"a": a} for a in range(3)]
