@@ -15,7 +15,7 @@ from hipfind.kernels.invoker import ConstantArg, ScalarArg
 from hipfind.kernels.resources import amd_metadata, read_resources
 from hipfind.solvers.find.messages import VERIFY_PROGRAM
 from support.rocm import AMD_SOLVERS, NVIDIA_SOLVERS, amd_device, applicable_problems, build, default_candidate
-from support.tools import THOROUGH
+from support.tools import is_spared_twin
 
 
 def kind_and_size(arg):
@@ -28,13 +28,10 @@ def kind_and_size(arg):
 
 
 def builds():
-    """Each solver is built for gfx942 and one other target. The emulator's test builds it for all the main ones.
-
-    A dynamic solver has its static twin's source, so it needs a thorough run to be built for the other target.
-    """
+    """Each solver is built for gfx942 and one other target. The emulator's test builds it for all the main ones."""
     others = cycle(arch for arch in (*AMD_ARCHS, *MORE_AMD_ARCHS) if arch != "gfx942")
     for solver in AMD_SOLVERS:
-        for arch in ("gfx942", next(others)) if THOROUGH or not solver.id.endswith("_dynamic") else ("gfx942",):
+        for arch in ("gfx942",) if is_spared_twin(solver) else ("gfx942", next(others)):
             yield pytest.param(arch, solver, id=f"{arch}-{solver.id}")
 
 

@@ -15,3 +15,8 @@ def require(found, reason):
             pytest.fail(reason)
         pytest.skip(reason, allow_module_level=True)
     return found
+
+
+def is_spared_twin(solver):
+    """A dynamic solver has its static twin's source, so some of its builds wait for a thorough run."""
+    return solver.id.endswith("_dynamic") and not THOROUGH
