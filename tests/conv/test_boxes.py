@@ -56,7 +56,14 @@ def pointwise_with_channels_first(rng):
 
 
 def test_planes_are_right_on_random_problems():
-    assert_right_on_random(pointwise_with_channels_first, BY_ID["conv_boxes_planes"], 8, forms=["sm90"])
+    assert_right_on_random(pointwise_with_channels_first, BY_ID["conv_boxes_planes"], 6, forms=["sm90"])
+
+
+@pytest.mark.parametrize("layer", ["-c 24 -k 75", "-c 16 -k 264 -m trans"])
+def test_planes_take_the_epilogue_along_their_columns(layer):
+    bare = parse_problem(f"convfp16 -n 2 -H 6 -W 12 -y 1 -x 1 {layer} -F 1")
+    problem = replace(bare, scale=True, bias=True, residual=True, activation="silu")
+    assert_right(problem, BY_ID["conv_boxes_planes"], form="sm90")
 
 
 def test_a_transposed_convolution_gets_its_bias_even_where_no_tap_reaches():

@@ -10,6 +10,7 @@
 //
 // PLANES is a 1x1 filter with channels first (solvers/conv/boxes/planes.py). Its groups all have the same image, and lie
 // along an axis of their own in the other tensors. With SECOND_LINE_MAJOR, the image is contiguous along its pixels.
+// Its pixels are the epilogue's channels, of which there are PLANE_COUNT.
 #include "boxes_ring.h"
 #include "epilogue.h"
 
@@ -203,7 +204,9 @@ struct Writer {
         }
     }
 
-    HF_DEVICE void write(const GroupSums& sums, int set, const Corner& corner, const Epilogue& epilogue, const ChannelTerms<2>& terms) {
+    // terms(i) gives those of this lane's four sums in the i-th eight columns.
+    template <class Terms>
+    HF_DEVICE void write(const GroupSums& sums, int set, const Corner& corner, const Epilogue& epilogue, Terms terms) {
         if (leads() && (!Epilogue::has_residual || set >= SLOTS)) {
             hf::bulk::wait_stores<SLOTS - 1>();
             if (Epilogue::has_residual) load_residual(set, corner);
@@ -220,7 +223,7 @@ struct Writer {
             HF_UNROLL for (int i = first; i < hf::min(first + together, eighths); ++i)
                 if (Epilogue::has_residual) residuals[i - first] = hf::bulk::load_columns<T>(rows + i * 8 * row_bytes);
             HF_UNROLL for (int i = first; i < hf::min(first + together, eighths); ++i)
-                hf::bulk::store_columns(rows + i * 8 * row_bytes, epilogue.finish(sums.four(set, i), terms, residuals[i - first]));
+                hf::bulk::store_columns(rows + i * 8 * row_bytes, epilogue.finish(sums.four(set, i), terms(i), residuals[i - first]));
         }
         hf::bulk::publish_lds();
         hf::bulk::sync_group(group);
@@ -238,6 +241,14 @@ HF_DEVICE ChannelTerms<2> own_terms(const Epilogue& epilogue, int slab_channel) 
     return terms;
 }
 
+// With PLANES, the terms of a lane's four sums in eight columns: two neighbouring channels, twice.
+HF_DEVICE ChannelTerms<4> column_terms(const Epilogue& epilogue, int first_column) {
+    const auto pair = epilogue.terms<2, 2 - PLANE_COUNT % 2>(first_column + hf::lane() % 4 * 2, PLANE_COUNT);
+    ChannelTerms<4> terms;
+    HF_UNROLL for (int i = 0; i < 4; ++i) terms.scale[i] = pair.scale[i % 2], terms.bias[i] = pair.bias[i % 2];
+    return terms;
+}
+
 HF_DEVICE void multiply_tiles(Writer writer, const Epilogue& epilogue) {
     const int group = writer.group, line = ALTERNATE ? 0 : group * SLABS * slab;
     Reader reader;
@@ -250,7 +261,7 @@ HF_DEVICE void multiply_tiles(Writer writer, const Epilogue& epilogue) {
         }
         writer.begin_tile(tile, line);
         ChannelTerms<2> terms[SLABS];
-        HF_UNROLL for (int set = 0; set < SLABS; ++set) terms[set] = own_terms(epilogue, tile.in_result(line + set * slab).at[0]);
+        HF_UNROLL for (int set = 0; set < SLABS * !PLANES; ++set) terms[set] = own_terms(epilogue, tile.in_result(line + set * slab).at[0]);
 
         // A group that waited on a ring ahead of its turn could not tell one round of the ring from the next.
         if (ALTERNATE) barriers().turns[group].wait((round / 2 + 1 - group) % 2);
@@ -262,7 +273,11 @@ HF_DEVICE void multiply_tiles(Writer writer, const Epilogue& epilogue) {
         if (ALTERNATE && hf::lane() == 0) barriers().turns[1 - group].arrive();
         sums.settle();
         reader.free_last();
-        HF_UNROLL for (int set = 0; set < SLABS; ++set) writer.write(sums, set, tile.in_result(line + set * slab), epilogue, terms[set]);
+        HF_UNROLL for (int set = 0; set < SLABS; ++set)
+            writer.write(sums, set, tile.in_result(line + set * slab), epilogue, [&](int i) {
+                if constexpr (PLANES) return column_terms(epilogue, tile.pixel[3] + 8 * i);
+                else return terms[set];
+            });
     }
     if (writer.leads()) hf::bulk::wait_stores<0>();
 }

@@ -246,6 +246,7 @@ class BoxesLaunch:
             REDUCED=reduced,
             GROUPS=self.groups,
             PLANES=False,
+            PLANE_COUNT=0,
             AXES=tuple(tables),
             PERIOD=box.period,
             SHIFT_ROWS=self.pixels.shift * box.inner_rows,

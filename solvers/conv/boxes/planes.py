@@ -28,7 +28,6 @@ class ConvBoxesPlanes(ConvBoxes):
     """conv_boxes for 1x1 filters with channels first, where a tile is positions of one image by `columns` channels."""
 
     id = "conv_boxes_planes"
-    takes_fused = False
 
     def reject(self, problem: ConvProblem, device: Device) -> str | None:
         g = problem.geometry
@@ -90,7 +89,8 @@ class _PlanesLaunch(BoxesLaunch):
     @property
     def names(self) -> list[str]:
         g = self.problem.geometry
-        return [g.w_name, *((g.y_name, g.x_name) if self._is_backward else (g.x_name, g.y_name))]
+        images = (g.y_name, g.x_name) if self._is_backward else (g.x_name, g.y_name)
+        return [g.w_name, *images, *["residual"] * self.problem.residual]
 
     @property
     def groups(self) -> int:
@@ -105,9 +105,11 @@ class _PlanesLaunch(BoxesLaunch):
         g, columns = self.problem.geometry, self.config["columns"]
         read, written = (g.y, g.x) if self._is_backward else (g.x, g.y)
         rows = Tensor((1, g.c_per_group, 1, 1, g.k_per_group), (1, 1, 1, 1, g.w.strides[0]), g.w.dtype)
-        boxes = ((rows, SLAB if self._is_backward else columns), (_turned(read), SLAB), (_turned(written), columns))
+        result = (_turned(written), columns)
+        boxes = ((rows, SLAB if self._is_backward else columns), (_turned(read), SLAB), result, result)
         return tuple(tensor_map(tensor, (3, 2, 0, 4), (1, 1, 1, count)) for tensor, count in boxes)
 
     @property
     def build_params(self) -> dict[str, BuildValue]:
-        return super().build_params | {"PLANES": True, "SECOND_LINE_MAJOR": self._is_backward}
+        planes = {"PLANES": True, "PLANE_COUNT": self.pixels.axes[3].pixels}
+        return {**super().build_params, **planes, "SECOND_LINE_MAJOR": self._is_backward}
