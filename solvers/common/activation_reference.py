@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from hipfind.kernels.dtypes import DType
 from hipfind.solvers.common.activation import Activation
 from hipfind.solvers.common.reference import Expected, Values
 
@@ -18,6 +19,8 @@ _STEEPEST = 1.5
 """Hardswish's slope just below 3. No other activation is as steep."""
 _KERNEL_ERROR = 2.0**-20
 """What the kernels' fast exponential and reciprocal may lose, relative to the larger of the input and the output."""
+_QUICK_SILU_ERROR = 2.0**-17
+"""The same for a SiLU that is rounded to 16 bits. Over all floats, an H200's was at most 2^-17.9 of the input off."""
 
 
 def _logistic(x: Values) -> Values:
@@ -56,12 +59,13 @@ def derivative(activation: Activation, x: Values, slope: float = 0.0) -> Values:
     return gate + x * change
 
 
-def activated(activation: Activation, before: Expected, slope: float = 0.0) -> Expected:
-    """The activation of expected values, with their tolerance carried through it."""
+def activated(activation: Activation, before: Expected, dtype: DType, slope: float = 0.0) -> Expected:
+    """The activation of expected values, with their tolerance carried through it. They will be rounded to `dtype`."""
     if activation == "none":
         return before
     values = value(activation, before.values, slope)
-    own_error = _KERNEL_ERROR * np.maximum(np.abs(before.values), np.abs(values))
+    share = _QUICK_SILU_ERROR if activation == "silu" and dtype.size == 2 else _KERNEL_ERROR
+    own_error = share * np.maximum(np.abs(before.values), np.abs(values))
     return Expected(values, max(_STEEPEST, abs(slope)) * before.tolerance + own_error)
 
 

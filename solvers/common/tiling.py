@@ -68,10 +68,18 @@ def with_other_sides(ranked: list[Config], chosen: list[Config], resident: Calla
 
     Those are one buffer or two, one block on a compute unit or more, and the order of the blocks.
     """
-    for kind in (lambda config: config["stages"] > 1, lambda config: resident(config) > 1):
+    chosen = with_both_kinds(ranked, chosen, (lambda config: config["stages"] > 1, lambda config: resident(config) > 1))
+    return chosen + [{**config, "by_die": 0} for config in chosen[:1] if config.get("by_die")]
+
+
+def with_both_kinds(
+    ranked: list[Config], chosen: list[Config], splits: Iterable[Callable[[Config], Hashable]]
+) -> list[Config]:
+    """Each split sorts configs into two kinds. This adds the best of a kind that the short list lacks."""
+    for kind in splits:
         listed = {kind(config) for config in chosen}
         chosen = chosen + [config for config in best_of_each(ranked, kind, 2) if kind(config) not in listed]
-    return chosen + [{**config, "by_die": 0} for config in chosen[:1] if config.get("by_die")]
+    return chosen
 
 
 def line_tiles(lines: int, sizes: Iterable[int]) -> tuple[int, ...]:
@@ -97,6 +105,8 @@ class StageLoad:
     gathered_elements: int
     address_cycles: int = 0
     """For each wave, where the shape is not compiled in."""
+    first_reads: float = 1.0
+    """The share of the first operand's fragments that are read from LDS, and not kept from the step before."""
     first_conflicts: float = 1.0
     """LDS cycles to read the first operand, over those with no bank conflict."""
 
@@ -213,7 +223,8 @@ class Tiling:
         size, chip, ahead = self.dtype.size, self.target.chip, max(1, config["stages"] - 1)
         second_readers = self.waves_m / 4 if self.grouped else self.waves_m * (1 if self.on_cores else 2)
         loaded = load.copied_bytes + load.gathered_elements * size
-        read = (self.tile_m * self.waves_n * load.first_conflicts + self.tile_n * second_readers) * load.depth * size
+        first_readers = self.waves_n * load.first_reads * load.first_conflicts
+        read = (self.tile_m * first_readers + self.tile_n * second_readers) * load.depth * size
         busy = (
             self.tile_m * self.tile_n * load.depth / self._macs_per_cycle + (read + loaded) / chip.lds_bytes_per_cycle
         )

@@ -78,7 +78,7 @@ class ConvReference(Reference):
         tolerance = np.abs(scale) * bare.tolerance + _HALF_ROUNDING.get(problem.dtype, 0.0) * np.abs(scaled)
         tolerance += 4 * _FP32_ROUNDING * (np.abs(scaled) + np.abs(bias) + np.abs(residual))
         before = Expected(scaled + bias + residual, tolerance)
-        return activated(problem.activation, before, inputs.scalars.get("slope", 0.0))
+        return activated(problem.activation, before, problem.dtype, inputs.scalars.get("slope", 0.0))
 
     def _tolerance(self, size: Values) -> Values:
         """The error allowed where partial sums are about `size`.

@@ -1,5 +1,6 @@
 """The machine code of what a plain find tries first has the shape that it needs to be fast. Nothing here is timed."""
 
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -9,6 +10,8 @@ from amdcode.isa.counts import count
 from amdcode.listing import Category
 from hipfind.kernels.build import BuildParams, Program
 from hipfind.kernels.device import MORE_AMD_ARCHS
+from hipfind.solvers.conv.patch.solver import ConvPatch
+from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.plan import Step
 from support.rocm import amd_device, build
 
@@ -72,6 +75,17 @@ def test_fp32_is_multiplied_exactly_on_the_matrix_cores(target):
     counts = counts_of("fp32", target)
     assert counts.anywhere("v_mfma") == counts.anywhere(r"v_mfma_f32_16x16x4_?f32") > 0
     assert counts.categories[Category.OTHER_VECTOR] <= 2 * counts.categories[Category.MATRIX]
+
+
+def test_small_groups_load_the_next_tile_while_they_multiply():
+    assert_loads_are_hidden(counts_of("grouped", "gfx942"))
+
+
+def test_a_large_tile_with_a_residual_keeps_its_sums_in_registers():
+    device = amd_device("gfx942")
+    problem = replace(parse_problem("convfp16 -n 128 -c 64 -H 56 -W 56 -k 64 -y 3 -x 3 -p 1 -q 1 -F 1"), residual=True)
+    step = ConvPatch().plan(problem, device, ConvPatch().shortlist(problem, device)[0]).steps[-1]
+    assert count(step, build(step.program, device), device.target).scratch_bytes == 0
 
 
 @pytest.mark.parametrize("layer", ["dw3-nhwc", "dw7-bf16"])

@@ -14,6 +14,7 @@ constexpr float log2_e = 1.44269504f;
 constexpr float tanh_linear = 1.59576912f, tanh_cubic = 0.0713548163f;
 
 HF_DEVICE float logistic(float x) { return hf::reciprocal(1 + hf::power_of_two(-log2_e * x)); }
+HF_DEVICE float silu_of_twice(float half) { return half * hf::quick_tanh(half) + half; }
 HF_DEVICE float gaussian(float x) { return hf::power_of_two(-0.5f * log2_e * x * x); }
 
 // The standard normal distribution function, by formula 26.2.17 of Abramowitz and Stegun. It is within 7.5e-8.
@@ -26,11 +27,13 @@ HF_DEVICE float normal_below(float x) {
 
 HF_DEVICE float clamp(float x, float most) { return -hf::max_or_nan(-hf::max_or_nan(x, 0), -most); }
 
-template <int Kind>
+// `Result` is the type that the value will be rounded to.
+template <int Kind, class Result>
 HF_DEVICE float value(float x, float slope = 0) {
     if constexpr (Kind == Relu) return hf::max_or_nan(x, 0);
     else if constexpr (Kind == Relu6) return clamp(x, 6);
     else if constexpr (Kind == LeakyRelu) return x > 0 ? x : x * slope;
+    else if constexpr (Kind == Silu && hf::has_quick_tanh && sizeof(Result) == 2) return silu_of_twice(0.5f * x);
     else if constexpr (Kind == Silu) return x * logistic(x);
     else if constexpr (Kind == Gelu) return x * normal_below(x);
     else if constexpr (Kind == GeluTanh) return x * logistic(x * (tanh_linear + tanh_cubic * x * x));

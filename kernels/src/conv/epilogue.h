@@ -45,6 +45,17 @@ struct Epilogue {
         return {scale + WITH_SCALE * channel, bias + WITH_BIAS * channel, residual + WITH_RESIDUAL * offset, slope};
     }
 
+    // The same epilogue with the terms of `count` channels from `first` on in LDS, which has 8 bytes for each of `most`.
+    // A barrier must follow.
+    HF_DEVICE Epilogue in_lds(float* lds, int first, int count, int most) const {
+        BIAS_T* biases = reinterpret_cast<BIAS_T*>(lds + most);
+        for (int i = threadIdx.x; i < count; i += blockDim.x) {
+            if (WITH_SCALE) lds[i] = scale[first + i];
+            if (WITH_BIAS) biases[i] = bias[first + i];
+        }
+        return {lds - first, biases - first, residual, slope};
+    }
+
     // `channel` is a multiple of `Width`. If a count of `channels` is given, those past it get an earlier one's terms.
     template <int Count, int Width = Count>
     HF_DEVICE ChannelTerms<Count> terms(int channel, int channels = 0) const {
@@ -74,7 +85,7 @@ struct Epilogue {
             if (WITH_SCALE) sums[i] *= terms.scale[i / (Count / Channels)];
             if (WITH_BIAS) sums[i] += terms.bias[i / (Count / Channels)];
             if (WITH_RESIDUAL) sums[i] += wide[i];
-            sums[i] = activation::value<ACTIVATION>(sums[i], slope);
+            sums[i] = activation::value<ACTIVATION, T>(sums[i], slope);
         }
         return hf::convert<T>(sums);
     }

@@ -127,7 +127,9 @@ HF_MATRIX_KERNEL(igemm, threads, RESIDENT, const T* __restrict__ a, const T* __r
                 hf::store(partials + partial_index(first, second), values);
             }
     } else {
-        writer.write(product, 0, static_cast<T*>(out) + group_offset, epilogue, block.second + own_n, shape.channels);
+        decltype(writer)::Residuals residuals;
+        writer.write<false>(product, 0, hf::lds<T>(), static_cast<T*>(out) + group_offset, epilogue, block.second + own_n,
+                            shape.channels, residuals);
     }
 }
 

@@ -60,8 +60,8 @@ struct PairLoader {
                 // Only the last granule can be short, and it has its first few channels.
                 const int last = e <= (merged.reduced - 1) % granule_size ? 0 : e;
                 const bool has_channel = merged.reduced % stage_channels == 0 || last < channels;
-                held[slot][e] = hf::read_if<hf::u32>((exists[slot] >> z & 1) && has_channel, image + (offsets[slot] + shared),
-                                                     e * image_strides.channel);
+                held[slot][e] = hf::hold_if<4>((exists[slot] >> z & 1) && has_channel, image + (offsets[slot] + shared),
+                                               e * image_strides.channel);
             }
         }
     }

@@ -16,7 +16,7 @@ struct Data {
 
     HF_DEVICE Acc y(const Line& line, Acc x, Acc residual) const {
         const Acc value = before_activation(line, x, residual);
-        return ACTIVATION == activation::None ? value : activation::value<ACTIVATION>(value, slope);
+        return ACTIVATION == activation::None ? value : activation::value<ACTIVATION, T>(value, slope);
     }
 
     // The gradient at the activation's input.

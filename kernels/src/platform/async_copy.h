@@ -87,6 +87,8 @@ HF_DEVICE void await(const Part& loaded) {
 HF_DEVICE u32 pair_halves(u32 first, u32 second, bool high) {
 #if HF_AMD
     return __builtin_amdgcn_perm(second, first, high ? 0x07060302 : 0x05040100);
+#elif HF_NVIDIA
+    return __byte_perm(first, second, high ? 0x7632 : 0x5410);
 #else
     return high ? first >> 16 | (second & 0xffff0000) : (first & 0xffff) | second << 16;
 #endif
@@ -120,19 +122,16 @@ struct Copy {
 };
 
 // The same for elements that lie apart. Each waits in a register of its own: packing them would wait for the loads.
-template <class Elem, int Count>
+// With `Together`, that many neighbours are loaded as one, and count as one element.
+template <class Elem, int Elements, int Together = 1>
 struct Gather {
+    static constexpr int Count = Elements / Together, bytes = Together * sizeof(Elem);
     u32 held[Count];
 
     // The element is at `from + shared`, as for `read_if`.
     template <class Source, class Offset>
     HF_DEVICE void start(int element, Source from, Offset shared, bool wanted) {
-        if constexpr (same<Source, const Elem*>) {
-            held[element] = 0;
-            if (wanted) held[element] = *reinterpret_cast<const Word<sizeof(Elem)>*>(from + shared);
-        } else {
-            held[element] = read_if<Word<sizeof(Elem)>>(wanted, from, shared);
-        }
+        held[element] = hold_if<bytes>(wanted, from, shared);
     }
 
     HF_DEVICE void arrive() const {
@@ -140,10 +139,10 @@ struct Gather {
     }
 
     HF_DEVICE void finish(Elem* to) const {
-        if constexpr (sizeof(Elem) == 4 || Count == 1) {
-            Vec<Word<sizeof(Elem)>, Count> words;
+        if constexpr (bytes == 4 || Count == 1) {
+            Vec<Word<bytes>, Count> words;
             HF_UNROLL for (int i = 0; i < Count; ++i) words[i] = held[i];
-            store(to, bit_cast<Vec<Elem, Count>>(words));
+            store(to, bit_cast<Vec<Elem, Elements>>(words));
         } else {
             Vec<u32, Count / 2> pairs;
             HF_UNROLL for (int i = 0; i < Count / 2; ++i) pairs[i] = held[2 * i] + (held[2 * i + 1] << 16);

@@ -14,6 +14,25 @@ HF_DEVICE Part read_if(bool wanted, const Elem* from, Offset shared = 0) {
     return part;
 }
 
+// The same for 2 or 4 bytes of a tensor that the kernel does not write, in a register of their own.
+// NVIDIA's compiler would branch around such a read, and use the value there, which waits for one load at a time.
+template <int Bytes, class Elem, class Offset>
+HF_DEVICE u32 hold_if(bool wanted, const Elem* from, Offset shared) {
+#if HF_NVIDIA
+#define HF_HOLD(type)                                                                                            \
+    asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %2, 0; mov.u32 %0, 0; @wanted ld.global.nc." type " %0, [%1]; }" \
+                 : "=r"(held) : "l"(from + shared), "r"(u32(wanted)))
+    u32 held;
+    if constexpr (Bytes == 2) HF_HOLD("u16");
+    else HF_HOLD("u32");
+    return held;
+#else
+    u32 held = 0;
+    if (wanted) held = *reinterpret_cast<const Word<Bytes>*>(from + shared);
+    return held;
+#endif
+}
+
 #if HF_HAS_BUFFER_LOAD
 constexpr u32 buffer_bytes = 0x7ffffffe, outside_buffer = 0x80000000;
 
@@ -61,6 +80,9 @@ template <class Part, class Elem>
 HF_DEVICE Part read_if(bool wanted, BufferPointer<Elem> from, int shared = 0) {
     return read_buffer<Part>(from.tensor, wanted ? from.bytes : outside_buffer, u32(shared) * u32(sizeof(Elem)));
 }
+
+template <int Bytes, class Elem>
+HF_DEVICE u32 hold_if(bool wanted, BufferPointer<Elem> from, int shared) { return read_if<Word<Bytes>>(wanted, from, shared); }
 
 template <int Count, class Elem>
 HF_DEVICE Vec<Elem, Count> load_if(bool wanted, BufferPointer<Elem> from) {

@@ -8,6 +8,7 @@
 //     load<Side>(at)           a fragment; at(line, depth) gives an element's address in LDS
 //     multiply(sums, a, b)     on float sums[results], this lane's share of the tile
 //     first(r), second(r)      where this lane's result r lies; each `run` results are neighbours along `second`
+//     load_tile, store_tile    if `moves_tiles`: 16-bit values in the results' places, from or to LDS in one instruction
 //
 // All of a wave's lanes take part. It runs on the matrix cores where they take the type, and else as fp32
 // multiply-adds. On the matrix cores, a 16-bit operand can be line-major only with HF_HAS_TRANSPOSING_READ.
@@ -111,7 +112,28 @@ struct CoreOp {
     }
 
     static HF_DEVICE void multiply(float* sums, const Registers& a, const Registers& b) { instruction<Kind>(sums, a, b); }
+
+    static constexpr bool moves_tiles = has_quarter_store && sizeof(Kind) == 2;
+
+    // The tile's 16 rows in LDS are `pitch` apart, and run along its first lines or its second.
+    template <bool AlongFirst>
+    static HF_DEVICE int own_row(int pitch) {
+        const int row = lane() % 8, low = lane() / 8 % 2 * 8, high = lane() / 16 * 8;
+        return AlongFirst ? (high + row) * pitch + low : (low + row) * pitch + high;
+    }
+
+    template <bool AlongFirst>
+    static HF_DEVICE Vec<Kind, results> load_tile(const Kind* tile, int pitch) {
+        return bit_cast<Vec<Kind, results>>(load_quarters<AlongFirst>(tile + own_row<AlongFirst>(pitch)));
+    }
+
+    template <bool AlongFirst>
+    static HF_DEVICE void store_tile(Kind* tile, int pitch, const Vec<Kind, results>& values) {
+        store_quarters<AlongFirst>(tile + own_row<AlongFirst>(pitch), bit_cast<Registers>(values));
+    }
 #else
+    static constexpr bool moves_tiles = false;
+
     static HF_DEVICE int own_line() {
         const int line = lane() % 16;
         return Alternating && depth_bytes == 64 ? line / 8 * 8 + line % 4 * 2 + (line / 4 ^ line / 8) % 2 : line;
@@ -182,7 +204,7 @@ struct PartsOp : CoreOp<tf32, FirstLineMajor, SecondLineMajor, false> {
 template <class Elem, bool FirstLineMajor, bool SecondLineMajor>
 struct VectorOp {
     static constexpr int depth = 4, run = 2, firsts = results / 4;
-    static constexpr bool reads_ahead = false;
+    static constexpr bool reads_ahead = false, moves_tiles = false;
     template <Side Which> struct Fragment { float at[Which == First ? firsts : 4][depth]; };
 
     // In each four lanes, two share their first lines and two their second: NVIDIA's LDS serves such pairs at once.

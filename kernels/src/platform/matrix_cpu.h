@@ -73,6 +73,23 @@ inline Registers load_quarters(const void* row) {
     });
     return bit_cast<Registers>(mine.got);
 }
+
+constexpr bool has_quarter_store = true;
+
+// stmatrix, its reverse.
+template <bool Transposed>
+inline void store_quarters(void* row, const Registers& words) {
+    struct Post { u16* row; Vec<u16, 8> given; } mine{static_cast<u16*>(row), bit_cast<Vec<u16, 8>>(words)};
+    check_aligned(row, 16);
+    fibers::wave_collective(&mine, [](void** lanes) {
+        Post** posts = reinterpret_cast<Post**>(lanes);
+        for (int lane = 0; lane < 32; ++lane)
+            for (int i = 0; i < 8; ++i) {
+                const int across = lane / 4, along = lane % 4 * 2 + i % 2;
+                posts[i / 2 * 8 + (Transposed ? along : across)]->row[Transposed ? across : along] = posts[lane]->given[i];
+            }
+    });
+}
 #endif
 
 }  // namespace hf::matrix

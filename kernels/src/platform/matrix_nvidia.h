@@ -14,6 +14,18 @@ HF_DEVICE Registers load_quarters(const void* row) {
     return got;
 }
 
+#define HF_STMATRIX(transpose)                                                                       \
+    asm volatile("stmatrix.sync.aligned.m8n8.x4" transpose ".shared.b16 [%4], {%0, %1, %2, %3};"      \
+                 :: "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(lds_address(row)) : "memory")
+
+constexpr bool has_quarter_store = __CUDA_ARCH__ >= 900;
+
+template <bool Transposed>
+HF_DEVICE void store_quarters(void* row, const Registers& words) {
+    if constexpr (Transposed) HF_STMATRIX(".trans");
+    else HF_STMATRIX("");
+}
+
 #define HF_MMA(depth, type)                                                                                 \
     asm("mma.sync.aligned.m16n8k" depth ".row.col.f32." type "." type ".f32 "                               \
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                   \

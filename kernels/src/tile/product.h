@@ -2,6 +2,10 @@
 #include "platform/matrix_group.h"
 #include "lds_tile.h"
 
+struct NeverSlides {
+    HF_DEVICE bool operator()(int) const { return false; }
+};
+
 // `Sharing` is how many consecutive waves have the same second lines. `Math` is a FloatMath. It and
 // `Alternating` are described in platform/matrix.h.
 template <class Elem, int Layers, int Rows, int Columns, bool FirstLineMajor, class SecondTile, int Sharing,
@@ -26,42 +30,47 @@ struct Product {
 
     // Step `i` of a stage's `Steps`, each of which adds Op::depth deep to the layer `layer(i)`.
     //
-    // first(i, row, line, depth) is an address in that row's fragment of the first operand. The second operand is
-    // `tile`, from `line` on. With Op::reads_ahead, a step multiplies what the one before has read, so a stage has one
-    // more call, with i = Steps.
-    template <int Steps, class Layer, class At>
-    HF_DEVICE void step(int i, Layer layer, At first, const Elem* tile, int line) {
+    // first(i, row, line, depth) is an address in that row's fragment of the first operand. If `slides(i)`, each row but
+    // the last has the fragment that the next row had in the step before. The second operand is `tile`, from `line` on.
+    // With Op::reads_ahead, a step multiplies what the one before has read, so a stage has one more call, with i = Steps.
+    template <int Steps, class Layer, class At, class Slides = NeverSlides>
+    HF_DEVICE void step(int i, Layer layer, At first, const Elem* tile, int line, Slides slides = {}) {
         using namespace hf::matrix;
         const auto read_second = [&](int column) {
             return Op::template load<Second>(
                 [&](int j, int k) { return SecondTile::in_fragment(tile, line, column, i * Op::depth, j, k); });
         };
-        FirstFragment firsts[Rows];
-        if (i < Steps) {
-            HF_UNROLL for (int row = 0; row < Rows; ++row)
-                firsts[row] = Op::template load<First>([&](int j, int k) { return first(i, row, j, k); });
-        }
+        const auto read_first = [&](int step) {
+            HF_UNROLL for (int row = 0; row < Rows; ++row) {
+                if (row + 1 < Rows && slides(step)) firsts.at[row] = firsts.at[row + 1];
+                else firsts.at[row] = Op::template load<First>([&](int j, int k) { return first(step, row, j, k); });
+            }
+        };
         if constexpr (grouped) {
+            // With registers for three steps' fragments, the next step's are read before the wait for the last step.
+            constexpr bool early = hf::is_half<Elem> && (Rows < 4 || !hf::same<Slides, NeverSlides>);
+            if (!early || i == 0) read_first(i);
             open_group_batch();
             HF_UNROLL for (int row = 0; row < Rows; ++row)
-                group_multiply<Kind, SecondTile, Columns * 16>(sums[layer(i)][row], firsts[row], tile, line, i * Op::depth);
+                group_multiply<Kind, SecondTile, Columns * 16>(sums[layer(i)][row], firsts.at[row], tile, line, i * Op::depth);
             close_group_batch();
+            if (early && i + 1 < Steps) read_first(i + 1);
             wait_group_batches<1>();
         } else if constexpr (Op::reads_ahead) {
+            const Firsts before = firsts;
+            if (i < Steps) read_first(i);
             HF_UNROLL for (int column = 0; column < Columns; ++column) {
                 SecondFragment second;
                 if (i < Steps) second = read_second(column);
                 hf::keep_order();
-                if (i > 0) multiply_column(layer(i - 1), column, read_firsts, read_seconds[column]);
+                if (i > 0) multiply_column(layer(i - 1), column, before.at, read_seconds[column]);
                 hf::keep_order();
                 if (i < Steps) read_seconds[column] = second;
             }
-            if (i < Steps) {
-                HF_UNROLL for (int row = 0; row < Rows; ++row) read_firsts[row] = firsts[row];
-            }
         } else {
+            read_first(i);
             HF_UNROLL for (int column = 0; column < Columns; ++column)
-                multiply_column(layer(i), column, firsts, read_second(column));
+                multiply_column(layer(i), column, firsts.at, read_second(column));
             hf::keep_order();
         }
     }
@@ -89,7 +98,7 @@ struct Product {
     }
 
 private:
-    FirstFragment read_firsts[Op::reads_ahead ? Rows : 1];
+    struct Firsts { FirstFragment at[Rows]; } firsts;
     SecondFragment read_seconds[Op::reads_ahead ? Columns : 1];
 
     HF_DEVICE void multiply_column(int layer, int column, const FirstFragment* firsts, const SecondFragment& second) {

@@ -4,6 +4,16 @@
 #include "conv/epilogue.h"
 #include "product.h"
 
+template <int Value>
+struct Constant { static constexpr int value = Value; };
+
+// A loop that is always unrolled. LLVM leaves a long one rolled up, and then keeps the sums that it indexes in scratch.
+template <int Count, int Next = 0, class Body>
+HF_DEVICE void for_each_constant(Body body) {
+    body(Constant<Next>{});
+    if constexpr (Next + 1 < Count) for_each_constant<Count, Next + 1>(body);
+}
+
 // One line's part of an element's offset, and whether the tensor has such a line.
 template <class Offset>
 struct Spot {
@@ -18,7 +28,7 @@ struct SumsWriter {
     using Op = typename Sums::Op;
     static constexpr int length = 16 * (AlongFirst ? Sums::rows * Woven : Sums::columns), runs = length / Width;
     static constexpr int parts = AlongFirst ? Sums::columns : Sums::rows * Woven, pitch = length + 16 / sizeof(T);
-    static constexpr int turns = (16 * runs + HF_WAVE - 1) / HF_WAVE;
+    static constexpr int turns = (16 * runs + HF_WAVE - 1) / HF_WAVE, run = AlongFirst ? 1 : Op::run;
     FirstSpot first;
     SecondSpot second;
 
@@ -33,10 +43,27 @@ struct SumsWriter {
         }
     }
 
-    // Asks the cache for the residual, before the product starts.
+    // A lane's runs of the residual. Those of so many parts `ahead` are on their way while a part is written.
+    struct Residuals { hf::Vec<T, Width> runs[parts][turns]; };
+    static constexpr int part_registers = turns * hf::ceil_div<int>(Width * sizeof(T), 4);
+    static constexpr int ahead = hf::min(parts, hf::max(1, 32 / part_registers));
+
+    HF_DEVICE void load_residual(Residuals& residuals, int part, const Epilogue& epilogue) const {
+        for_each_run(part, [&](int turn, int, auto offset, bool inside) {
+            residuals.runs[part][turn] = epilogue.residual_at<Width>(offset, inside);
+        });
+    }
+
+    template <int Parts>
+    HF_DEVICE void load_residuals(Residuals& residuals, const Epilogue& epilogue) const {
+        HF_UNROLL for (int part = 0; part < Parts * Epilogue::has_residual; ++part) load_residual(residuals, part, epilogue);
+    }
+
+    // Asks the cache for the residual, before the product ends. `Together` lines at a time are neighbours in the tensor.
+    template <int Together = length>
     HF_DEVICE void prefetch(const Epilogue& epilogue) const {
         if constexpr (Epilogue::has_residual) {
-            constexpr int step = hf::min<int>(length, 64 / sizeof(T)), steps = (length + step - 1) / step;
+            constexpr int step = hf::min<int>(hf::min(length, Together), 64 / sizeof(T)), steps = (length + step - 1) / step;
             HF_UNROLL for (int done = 0; done < 16 * parts * steps; done += HF_WAVE) {
                 const unsigned item = done + hf::lane(), across = item / steps, along = item % steps * step;
                 const auto a = first(AlongFirst ? along : across), b = second(AlongFirst ? across : along);
@@ -45,48 +72,87 @@ struct SumsWriter {
         }
     }
 
-    // Writes the layers from `layer` on. The second lines are the epilogue's channels, of which `channels` exist.
-    // The block's LDS must hold 16 rows for each wave, each row a wave's lines along the runs and 16 bytes more.
-    HF_DEVICE void write(const Sums& product, int layer, T* out, const Epilogue& epilogue, int first_channel,
-                         int channels) const {
-        T* strip = hf::lds<T>() + hf::wave() * 16 * pitch;
-        hf::Vec<T, Width> residuals[turns];
-        const auto load_residuals = [&](int part) {
-            for_each_run(part, [&](int turn, int, auto offset, bool inside) {
-                residuals[turn] = epilogue.residual_at<Width>(offset, inside);
-            });
-        };
-        if (Epilogue::has_residual) load_residuals(0);
+    // The terms of a lane's sums in a tile whose second lines start at `channel`.
+    static HF_DEVICE ChannelTerms<Sums::results> terms_of(const Epilogue& epilogue, int channel, int channels) {
+        ChannelTerms<Sums::results> terms;
+        HF_UNROLL for (int r = 0; r < Sums::results; r += run) {
+            const auto some = epilogue.terms<run, hf::min(run, Width)>(channel + Op::second(r), channels);
+            HF_UNROLL for (int i = 0; i < run; ++i) terms.scale[r + i] = some.scale[i], terms.bias[r + i] = some.bias[i];
+        }
+        return terms;
+    }
 
-        HF_UNROLL for (int part = 0; part < parts; ++part) {
+    // A lane's values of the 16 x 16 tile that starts at a place in the strip, in the order of its sums.
+    using Values = hf::Vec<T, Sums::results>;
+    static constexpr bool whole_tiles = Op::moves_tiles && (Woven == 1 || !AlongFirst);
+
+    static HF_DEVICE int place_of(int r) {
+        return AlongFirst ? Op::second(r) * pitch + Op::first(r) * Woven : Op::first(r) * pitch + Op::second(r);
+    }
+
+    static HF_DEVICE Values load_tile(const T* tile) {
+        if constexpr (whole_tiles) return Op::template load_tile<AlongFirst>(tile, pitch);
+        Values values;
+        HF_UNROLL for (int r = 0; r < Sums::results; r += run) {
+            const auto some = hf::load<run>(tile + place_of(r));
+            HF_UNROLL for (int i = 0; i < run; ++i) values[r + i] = some[i];
+        }
+        return values;
+    }
+
+    static HF_DEVICE void store_tile(T* tile, const Values& values) {
+        if constexpr (whole_tiles) return Op::template store_tile<AlongFirst>(tile, pitch, values);
+        HF_UNROLL for (int r = 0; r < Sums::results; r += run) {
+            hf::Vec<T, run> some;
+            HF_UNROLL for (int i = 0; i < run; ++i) some[i] = values[r + i];
+            hf::store(tile + place_of(r), some);
+        }
+    }
+
+    // Writes the layers from `layer` on. The second lines are the epilogue's channels, of which `channels` exist.
+    // `strips` is LDS with 16 rows for each wave, each row a wave's lines along the runs and 16 bytes more.
+    // With `Loaded`, the caller has loaded all the `residuals`.
+    template <bool Loaded>
+    HF_DEVICE void write(const Sums& product, int layer, T* strips, T* out, const Epilogue& epilogue, int first_channel,
+                         int channels, Residuals& residuals) const {
+        constexpr int tiles = length / 16;
+        // Where a part's tiles share their terms, there are registers to move them all at once.
+        constexpr bool together = whole_tiles && AlongFirst;
+        T* strip = strips + hf::wave() * 16 * pitch;
+        const auto tile_at = [&](int tile) { return strip + (AlongFirst ? tile / Woven * 16 * Woven + tile % Woven : tile * 16); };
+        ChannelTerms<Sums::results> part_terms[parts + 1];
+        if (AlongFirst) part_terms[0] = terms_of(epilogue, first_channel, channels);
+        if (!Loaded) load_residuals<ahead>(residuals, epilogue);
+
+        for_each_constant<parts>([&](auto number) {
+            constexpr int part = decltype(number)::value;
+            if (AlongFirst && part + 1 < parts) part_terms[part + 1] = terms_of(epilogue, first_channel + 16 * (part + 1), channels);
+            Values values[tiles] = {};
             if constexpr (Epilogue::has_residual) {
                 for_each_run(part, [&](int turn, int at, auto, bool inside) {
-                    if (inside) hf::store(strip + at, residuals[turn]);
+                    if (inside) hf::store(strip + at, residuals.runs[part][turn]);
                 });
-                if (part + 1 < parts) load_residuals(part + 1);
+                if constexpr (!Loaded && part + ahead < parts) load_residual(residuals, part + ahead, epilogue);
                 hf::sync_wave();
+                HF_UNROLL for (int tile = 0; tile < tiles * together; ++tile) values[tile] = load_tile(tile_at(tile));
             }
-            HF_UNROLL for (int tile = 0; tile < length / 16; ++tile) {
+            HF_UNROLL for (int tile = 0; tile < tiles; ++tile) {
                 const int weave = (AlongFirst ? tile : part) % Woven, row = (AlongFirst ? tile : part) / Woven;
                 const int column = AlongFirst ? part : tile;
-                const float* sums = product.sums[layer + weave][row] + column * Sums::results;
-                constexpr int run = AlongFirst ? 1 : Op::run, together = hf::min(run, Width);
-                HF_UNROLL for (int r = 0; r < Sums::results; r += run) {
-                    T* at = strip + (AlongFirst ? Op::second(r) * pitch + (row * 16 + Op::first(r)) * Woven + weave
-                                                : Op::first(r) * pitch + tile * 16 + Op::second(r));
-                    hf::Vec<float, run> values;
-                    HF_UNROLL for (int i = 0; i < run; ++i) values[i] = sums[r + i];
-                    const int channel = first_channel + column * 16 + Op::second(r);
-                    const auto residual = Epilogue::has_residual ? hf::load<run>(at) : hf::Vec<T, run>{};
-                    hf::store(at, epilogue.finish(values, epilogue.terms<run, together>(channel, channels), residual));
-                }
+                hf::Vec<float, Sums::results> sums;
+                HF_UNROLL for (int r = 0; r < Sums::results; ++r) sums[r] = product.sums[layer + weave][row][column * Sums::results + r];
+                if (Epilogue::has_residual && !together) values[tile] = load_tile(tile_at(tile));
+                if constexpr (AlongFirst) values[tile] = epilogue.finish(sums, part_terms[part], values[tile]);
+                else values[tile] = epilogue.finish(sums, terms_of(epilogue, first_channel + 16 * column, channels), values[tile]);
+                if (!together) store_tile(tile_at(tile), values[tile]);
             }
+            HF_UNROLL for (int tile = 0; tile < tiles * together; ++tile) store_tile(tile_at(tile), values[tile]);
             hf::sync_wave();
             for_each_run(part, [&](int, int at, auto offset, bool inside) {
                 if (inside) hf::store(out + offset, hf::load<Width>(strip + at));
             });
             hf::sync_wave();
-        }
+        });
     }
 };
 

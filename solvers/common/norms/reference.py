@@ -87,7 +87,8 @@ class NormValues(ABC):
         """Over all the elements that share a statistic, each weighted by its scale."""
 
     def y(self, selection: Selection) -> Expected:
-        return activated(self._norm.activation, self._before(selection, self._normalised(selection)), self._slope)
+        before = self._before(selection, self._normalised(selection))
+        return activated(self._norm.activation, before, self._norm.dtype, self._slope)
 
     def dresidual(self, selection: Selection) -> Expected:
         return self._gradient(selection, self._normalised(selection))

@@ -34,10 +34,13 @@ class Side:
     residue_step: int
 
     @classmethod
-    def of(cls, dim: Dimension, fold: int = 1) -> Side:
-        """With `fold`, each tap stands for that many, in the order in which they lie in the image."""
+    def of(cls, dim: Dimension, fold: int = 1, lead: int = 0) -> Side:
+        """With `fold`, each tap stands for that many, in the order in which they lie in the image.
+
+        `lead` taps that the filter lacks come before its first.
+        """
         reads = []
-        for index in range(dim.filter_length):
+        for index in range(-lead, dim.filter_length):
             if dim.tap_step > 0:
                 reads.append((dim.origin + index * dim.tap_step, index, 0))
             else:
@@ -90,8 +93,8 @@ class PatchLayout:
     tile_m: int
     step_granules: int
     """How many granules deep one product of fragments is."""
-    may_pair: bool = False
-    """Whether a gather may load two columns at once, as `kernels/src/conv/patch_pairs.h` does."""
+    stacked: bool = False
+    """Whether a wave's fragments lie one below the other, so that a tap can use those of the tap above it."""
 
     @property
     def granule(self) -> int:
@@ -130,7 +133,18 @@ class PatchLayout:
 
     @cached_property
     def columns(self) -> Side:
-        return Side.of(self.dimensions[2], self.fold)
+        return Side.of(self.dimensions[2], self.fold, self.dimensions[2].origin % 2 if self.folds_words else 0)
+
+    @cached_property
+    def folds_words(self) -> bool:
+        """Whether each two folded columns are whole words of the image, as in a first layer with a stride of 2."""
+        image, across = self.operands.image, self.dimensions[2]
+        if (self.fold, self.geometry.x.dtype.size, across.tap_step) != (2, 2, 1):
+            return False
+        is_dense = image.width == 1 or (image.channel, image.width) == (1, self.reduced)
+        starts = (image.group, image.outer, image.depth, image.height, image.channel * (image.width == 1))
+        is_aligned = gcd(across.image_length, across.image_step, *starts) % 2 == 0
+        return is_dense and is_aligned and across.origin % 2 <= across.filter_length % 2
 
     @property
     def layers(self) -> int:
@@ -185,7 +199,7 @@ class PatchLayout:
     def pairs(self) -> int:
         """The most aligned pairs of columns that a tile's positions touch, or 0 if they are not loaded in pairs."""
         image, across, step = self.operands.image, self.dimensions[2], self.dimensions[2].image_step
-        if not (self.may_pair and self.gathered and self.geometry.x.dtype.size == 2 and self.fold == 1):
+        if not (self.gathered and self.geometry.x.dtype.size == 2 and self.fold == 1):
             return 0
         starts = (image.group, image.outer, image.channel, image.depth, image.height)
         strip_step = self.strip * step if self.strips > 1 else 0
@@ -238,14 +252,32 @@ class PatchLayout:
     def _granule_taps(self) -> list[tuple[int, int, tuple[int, int, int]]]:
         """A stage's granules of depth, in whole steps: the layer, the shift in LDS, and the filter's part in it."""
         by_layer: dict[int, list[tuple[int, int, tuple[int, int, int]]]] = {}
-        for row, column, granule in product(self.rows.taps, self.columns.taps, range(self.granules)):
+        along_rows = list(product(self.columns.taps, range(self.granules)))
+        taps = [(row, *each) for row in self.rows.taps for each in along_rows]
+        if self.stacked:
+            rows = sorted(self.rows.taps, key=lambda row: (row.residue, row.shift))
+            steps = (
+                along_rows[first : first + self.step_granules]
+                for first in range(0, len(along_rows), self.step_granules)
+            )
+            taps = [(row, *each) for step in steps for row in rows for each in step]
+        for row, column, granule in taps:
             plane = sum(map(int.__mul__, (granule, column.residue, row.residue), self._pitches))
             layer = row.phase * self.dimensions[2].phases + column.phase
             shift = plane + row.shift * self._pitch + column.shift
             by_layer.setdefault(layer, []).append((layer, shift, (row.index, column.index, granule)))
-        for taps in by_layer.values():
-            taps += [(*taps[-1][:2], (-1, 0, 0))] * (-len(taps) % self.step_granules)
+        for listed in by_layer.values():
+            listed += [(*listed[-1][:2], (-1, 0, 0))] * (-len(listed) % self.step_granules)
         return list(chain(*by_layer.values()))
+
+    def first_reads(self, rows: int) -> float:
+        """The share of a wave's fragments of the patch that it reads from LDS, if it has so many rows of them."""
+        if not self.stacked:
+            return 1.0
+        along_rows = len(self.columns.taps) * self.granules
+        places = {(tap.residue, tap.shift) for tap in self.rows.taps}
+        sliding = sum((residue, shift - 1) in places for residue, shift in places) / len(places)
+        return 1 - sliding * (along_rows - along_rows % self.step_granules) / along_rows * (rows - 1) / rows
 
     @cached_property
     def steps(self) -> int:
@@ -261,7 +293,7 @@ class PatchLayout:
             dtype, [(self.written, result.channel)], (result.group, result.outer, *result[3:])
         )
         others = (result.group, result.channel)
-        if self.strips == 1 and self.layers == 1:
+        if self.strips == 1 and self.layers == 1 and not self.stacked:
             lengths = (self.geometry.batch, deep.pixels, down.pixels, across.pixels)
             along_pixels = access_width(dtype, list(zip(lengths, (result.outer, *result[3:]), strict=True)), others)
         else:
@@ -294,6 +326,8 @@ class PatchLayout:
             "GRANULES": self.granules,
             "GATHERED": self.gathered,
             "PAIRS": self.pairs,
+            "FOLDED_WORDS": self.folds_words,
+            "STACKED": self.stacked,
             "SPAN": self.span,
             "REACH": self._reach,
             **dict(zip(("GRANULE_PITCH", "COLUMN_RESIDUE_PITCH", "ROW_RESIDUE_PITCH"), self._pitches, strict=True)),

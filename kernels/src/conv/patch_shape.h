@@ -1,0 +1,36 @@
+// The tables of patch.hip, and how its pixels and positions are counted.
+#include "tile/product.h"
+
+// The image is read at pixel * step + origin + offset. Offsets are a shift in steps plus a residue.
+struct Dimension { int pixels, positions, image_length, step, origin, residues, residue_step, phases, result_length; };
+struct Strides { INDEX group, outer, channel, depth, height, width; };
+struct Channels { int reduced, written; };
+
+constexpr Dimension down{ROWS}, across{COLUMNS}, deep{DEPTHS};  // in depth, each tap is a residue
+constexpr Strides image_strides{IMAGE_STRIDES}, filter_strides{FILTER_STRIDES}, result_strides{RESULT_STRIDES};
+constexpr Channels merged{MERGED_CHANNELS}, original{CHANNELS};
+
+constexpr int threads = WAVES_M * WAVES_N * HF_WAVE, wave_m = TILE_M / WAVES_M, wave_n = TILE_N / WAVES_N;
+constexpr int granule_size = 16 / sizeof(T), step_granules = hf::matrix::depth_bytes / 16;
+constexpr int granule_channels = granule_size / FOLD, stage_channels = GRANULES * granule_channels;
+constexpr int chunks = (merged.reduced + stage_channels - 1) / stage_channels, stages = deep.residues * chunks;
+constexpr int tiles_n = (merged.written + TILE_N - 1) / TILE_N;
+
+using Weights = LdsTile<T, TILE_N, STEPS * step_granules * granule_size, false, step_granules * granule_size>;
+using Sums = Product<T, down.phases * across.phases, wave_m / 16, wave_n / 16, false, Weights, WAVES_M, TF32, true>;
+
+// A pixel or a position, by slice and by its row and column in the strip.
+struct Point {
+    int slice, row, column;
+
+    HF_DEVICE Point(unsigned index, unsigned rows, unsigned columns)
+        : slice(index / columns / rows), row(index / columns % rows), column(index % columns) {}
+    HF_DEVICE int image() const { return unsigned(slice) / STRIPS / deep.pixels; }
+    HF_DEVICE int depth() const { return unsigned(slice) / STRIPS % deep.pixels; }
+    HF_DEVICE int whole_column() const { return unsigned(slice) % STRIPS * across.pixels + column; }
+};
+
+HF_DEVICE int position_of(int pixel) {
+    const Point at(hf::min(pixel, PIXELS - 1), down.pixels, across.pixels);
+    return (at.slice * down.positions + at.row) * across.positions + at.column;
+}

@@ -1,0 +1,111 @@
+// One tile of patch.hip: which pixels each wave has, where their fragments lie, and how their sums are written.
+#include "patch_loaders.h"
+#include "tile/write_sums.h"
+
+// Where one of a step's granules of depth lies in the patch: its plane, and the shift of its tap.
+HF_DEVICE int shift_of(int step, int granule) {
+    constexpr int shifts[] = {SHIFTS};
+    return shifts[step * step_granules + granule];
+}
+
+// The same, less that of the step's first granule, for a `granule` that differs between lanes. Most steps have the
+// same distances, and so share this value.
+HF_DEVICE int further_shift(int step, unsigned granule) {
+    const int gap = shift_of(step, 1) - shift_of(step, 0);
+    int shift = granule * gap;
+    HF_UNROLL for (int g = 2; g < step_granules; ++g) shift += granule >= g ? shift_of(step, g) - shift_of(step, g - 1) - gap : 0;
+    return shift;
+}
+
+struct Positions { int at[Sums::rows]; };
+
+// TILE_M pixels by TILE_N channels of one group, and this wave's share of them.
+struct Tile {
+    int first_pixel, column_tile;
+
+    HF_DEVICE int group() const { return column_tile / tiles_n; }
+    HF_DEVICE int first_channel() const { return column_tile % tiles_n * TILE_N; }
+    HF_DEVICE int channels() const { return hf::min(TILE_N, merged.written - first_channel()); }
+    static HF_DEVICE int own_n() { return hf::wave() / WAVES_M % WAVES_N * wave_n; }
+
+    // Of one of this wave's lines. They are consecutive pixels or, with STACKED, 16 columns of consecutive rows. A tap
+    // one row further down then needs only one fragment that the wave does not have yet.
+    HF_DEVICE int pixel_of(unsigned line) const {
+        constexpr int width = STACKED ? across.pixels : 16, abreast = width / 16;
+        const unsigned wave = hf::wave() % WAVES_M;
+        return first_pixel + wave / abreast * (abreast * wave_m) + wave % abreast * 16 + (STACKED ? line / 16 * width + line % 16 : line);
+    }
+
+    HF_DEVICE ImageLoader loader(const T* image) const {
+        const int last_position = position_of(first_pixel + TILE_M - 1) + REACH;
+        return ImageLoader(image + group() * image_strides.group, position_of(first_pixel), last_position);
+    }
+
+    // Where in the patch each of this lane's lines of the product starts.
+    HF_DEVICE Positions own_positions() const {
+        Positions positions;
+        HF_UNROLL for (int row = 0; row < Sums::rows; ++row) {
+            const int pixel = pixel_of(row * 16 + Sums::Op::own_line());
+            if (STACKED && row > 0) positions.at[row] = positions.at[row - 1] + across.positions;
+            else positions.at[row] = STACKED && pixel >= PIXELS ? 0 : position_of(pixel) - position_of(first_pixel);
+        }
+        return positions;
+    }
+
+    HF_DEVICE auto writer(int phase) const {
+        const auto pixel_spot = [phase, tile = *this](unsigned i) {
+            const int pixel = tile.pixel_of(i / across.phases);
+            const Point at(pixel, down.pixels, across.pixels);
+            const int h = at.row * down.phases + phase, w = at.whole_column() * across.phases + i % across.phases;
+            const INDEX offset = at.image() * result_strides.outer + at.depth() * result_strides.depth +
+                                 h * result_strides.height + w * result_strides.width;
+            return Spot<INDEX>{offset, pixel < PIXELS && h < down.result_length && w < across.result_length};
+        };
+        const auto channel_spot = [channel = first_channel() + own_n()](int j) {
+            return Spot<INDEX>{(channel + j) * result_strides.channel, merged.written % TILE_N == 0 || channel + j < merged.written};
+        };
+        return sums_writer<Sums, OUT_ALONG_PIXELS, OUT_WIDTH, across.phases>(pixel_spot, channel_spot);
+    }
+};
+
+// A tile's share of the result. With EARLY_RESIDUAL, its residual waits in registers during the product.
+struct TileOutput {
+    using Writer = decltype(Tile{}.writer(0));
+    Tile tile;
+    Epilogue epilogue;
+    Writer::Residuals residuals[down.phases];
+
+    HF_DEVICE TileOutput(Tile tile, const Epilogue& of_group) : tile(tile), epilogue(of_group) {
+        HF_UNROLL for (int phase = 0; phase < down.phases * EARLY_RESIDUAL; ++phase)
+            tile.writer(phase).load_residuals<Writer::parts>(residuals[phase], epilogue);
+    }
+
+    HF_DEVICE void prefetch_residual() const {
+        HF_UNROLL for (int phase = 0; phase < down.phases * !EARLY_RESIDUAL; ++phase)
+            tile.writer(phase).prefetch<STACKED && OUT_ALONG_PIXELS ? 16 : Writer::length>(epilogue);
+    }
+
+    HF_DEVICE void write(const Sums& product, T* strips, T* result) {
+        HF_UNROLL for (int phase = 0; phase < down.phases; ++phase)
+            tile.writer(phase).write<EARLY_RESIDUAL>(product, phase * across.phases, strips, result, epilogue,
+                                                     tile.first_channel() + tile.own_n(), merged.written, residuals[phase]);
+    }
+};
+
+HF_DEVICE void multiply(Sums& product, int step, const T* planes, const Positions& positions, const T* weights) {
+    const auto layer = [](int i) {
+        constexpr int layers[] = {LAYERS};
+        return layers[i];
+    };
+    const auto at = [&](int i, int row, int, unsigned k) {
+        return planes + int(granule_size * (positions.at[row] + further_shift(i, k / granule_size)) + k % granule_size) +
+               granule_size * shift_of(i, 0);
+    };
+    const auto slides = [](int i) {
+        bool is_one_row_down = i > 0;
+        HF_UNROLL for (int g = 0; g < step_granules; ++g) is_one_row_down &= shift_of(i, g) == shift_of(hf::max(i - 1, 0), g) + across.positions;
+        return is_one_row_down;
+    };
+    if constexpr (STACKED) product.step<STEPS>(step, layer, at, weights, Tile::own_n(), slides);
+    else product.step<STEPS>(step, layer, at, weights, Tile::own_n());
+}
