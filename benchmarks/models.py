@@ -133,7 +133,8 @@ def main() -> int:
     kinds = ["hipfind", "eager", "inductor", *["inductor-other"] * (not options.one_layout)]
     jobs = [(name, kind) for name in options.models for kind in kinds]
     jobs = [job for job in jobs if job[1] != "inductor-other" or len(zoo.case_named(job[0]).lengths) > 3]
-    jobs.sort(key=lambda job: not zoo.case_named(job[0]).training)  # they take longest to compile
+    # Training takes longest to compile. A peer's second layout seldom wins, so it is the first to be given up.
+    jobs.sort(key=lambda job: (not zoo.case_named(job[0]).training, job[1] == "inductor-other"))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, ExitStack() as services:
         db, cache = options.db or f"{scratch}/perf.db", options.cache or Path(scratch, "cache")
         logs = (Path(scratch, f"service{number}.log") for number in range(options.services))

@@ -17,13 +17,14 @@ from torch import Tensor, nn
 
 import hipfind.torch
 from harness import zoo
+from hipfind.torch import tally
 from hipfind.torch.replay import library
 
 Work = Callable[[], list[Tensor]]
 Results = dict[str, Any]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _CHECKED_SAMPLES = 4
-_TIMED_S = 0.12
+_TIMED_S, _ROUNDS = 0.12, 3
 _MOST_WARM_UPS = 140
 
 
@@ -119,12 +120,16 @@ def _eager(model: Model) -> Callable[[], Results]:
     def timed() -> Results:
         library.request(wait=True)
         rounds: dict[str, list[float]] = {"pytorch_us": [], "us": []}
-        for name in (*rounds, *rounds):
+        in_python = []
+        for name in [*rounds] * _ROUNDS:
             with hipfind.torch.enable() if name == "us" else nullcontext():
                 work(), work()  # hipfind looks its kernels up, and then leaves scripts for the replayer
                 rounds[name].append(wall_us(work))
+                in_python += [_calls_in_python(work)] if name == "us" else []
         with hipfind.torch.enable():
             facts = {"error": model.error(work), "ran": _ran(work), "kernels": _kernels(work)}
+            # With these, a slow row shows whether the host or the GPU was slow.
+            facts |= {"rounds_us": rounds, "calls_in_python": in_python, "replay_us": _replay_us(work)}
         replays = {name: _replay_us(each) for name, each in peers.items()}
         return {name: min(times) for name, times in rounds.items()} | errors | facts | {"peers_us": replays}
 
@@ -191,6 +196,16 @@ def _ran(work: Work) -> dict[str, int]:
     for name, row in _rows().items():
         calls[row.ran] += row.calls - before.get(name, 0)
     return dict(+calls)
+
+
+def _calls_in_python(work: Work) -> dict[str, int]:
+    """One pass's calls that the replayer did not take, by how their solver was chosen."""
+    before = {name: row.calls for name, row in tally.ROWS.items()}
+    work()
+    calls: Counter[str] = Counter()
+    for name, row in tally.ROWS.items():
+        calls[row.reason] += row.calls - before.get(name, 0)
+    return dict(+calls) | dict.fromkeys(tally.NOTES, 0)
 
 
 def _kernels(work: Work) -> list[tuple[str, float]]:
