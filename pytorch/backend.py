@@ -20,6 +20,7 @@ def compile_graph(
     from hipfind.client.problems import allows_tf32
     from hipfind.torch import session
     from hipfind.torch.compiled.decompositions import Decompositions
+    from hipfind.torch.compiled.instance_norms import as_group_norms
     from hipfind.torch.compiled.rewriting import ConstantsPass, FusingPass
 
     active = session.current() if session.is_enabled else session.start(TorchSettings.read())
@@ -28,6 +29,7 @@ def compile_graph(
     is_working = all(active.router(device).is_working for device in devices)
     state = repr((active.settings, is_working, allows_tf32(torch.float32, True), torch.backends.cudnn.enabled))
 
+    as_group_norms(module)
     patches = list_mode_options(mode) if mode and mode != "default" else {}
     patches = patches | {name.replace("-", "_"): setting for name, setting in (options or {}).items()}
     with config.patch(patches):

@@ -70,6 +70,17 @@ def test_the_graph_works_channels_last_and_its_caller_cannot_tell():
 
 
 @torch.no_grad()
+def test_an_instance_norm_takes_in_its_activation_unless_it_has_running_statistics():
+    norms = nn.InstanceNorm2d(8, 0.1, affine=True), nn.InstanceNorm2d(8, track_running_stats=True)
+    nn.init.uniform_(norms[0].weight), nn.init.uniform_(norms[0].bias)
+    model = nn.Sequential(nn.Conv2d(4, 8, 3), norms[0], nn.LeakyReLU(), nn.Conv2d(8, 8, 1), norms[1]).bfloat16().eval()
+    x = image(2, 4, 6, 7).bfloat16()
+    assert_same(compiled(model)(x), model(x), 3e-2)
+    (norm,) = (each for each in ran() if each.operation == "groupnorm")
+    assert (norm.groups, norm.activation, norm.x.lengths, norm.x.layout) == (8, "leaky_relu", (2, 8, 4, 5), "NHWC")
+
+
+@torch.no_grad()
 def test_at_batch_1_the_problems_that_run_are_those_that_were_found():
     model = nn.Sequential(nn.Conv2d(4, 8, 3), nn.Upsample(scale_factor=2.0), nn.Conv2d(8, 8, 3)).bfloat16()
     x = image(1, 4, 5, 6).bfloat16()
