@@ -86,6 +86,9 @@ class FusingPass(_Pass):
         decompose(graph, self._decompositions, self._kept, before)
         layouts.propagate(graph, before)
         graph.eliminate_dead_code()
+        for node in graph.nodes:
+            if node.target in ops.CALLS:  # Inductor keeps to an operation's strides only if its node lists them
+                node.meta["eager_input_vals"] = map_arg((node.args, node.kwargs), value)
 
 
 class ConstantsPass(_Pass):

@@ -89,6 +89,20 @@ def test_at_batch_1_the_problems_that_run_are_those_that_were_found():
 
 
 @torch.no_grad()
+def test_inductor_gives_a_concatenation_the_layout_that_was_found():
+    """Left to itself, the Inductor of PyTorch 2.11 makes it channels first."""
+
+    class Joining(nn.Sequential):
+        def forward(self, x):
+            y = self[0](x)
+            return self[1](torch.cat([y, y * 2], 1))
+
+    model, x = Joining(nn.Conv2d(4, 8, 3), nn.Conv2d(16, 8, 3)).bfloat16(), image().bfloat16()
+    assert_same(compiled(model, options={"force_pointwise_cat": True})(x), model(x), 3e-2)  # as it does on a GPU
+    assert [row.calls for row in hipfind.torch.report().rows] == [1, 1]
+
+
+@torch.no_grad()
 def test_one_graph_serves_every_length():
     model = nn.Sequential(nn.Conv1d(4, 8, 3), nn.LeakyReLU(0.3), nn.ConvTranspose1d(8, 4, 4, 2)).bfloat16()
     fast = compiled(model, dynamic=True)
