@@ -12,8 +12,9 @@ from hipfind.kernels.cache import default_folder
 from hipfind.torch.launching import Kernel
 from hipfind.torch.settings import TorchSettings
 
-_LOOKUP_TIMEOUT_S, _MEASURING_TIMEOUT_S = 10.0, 120.0
-"""For each problem of a batch. A service that is planning other clients' finds can take seconds over a lookup."""
+_LOOKUP_TIMEOUT_S = 5.0
+_MEASURING_TIMEOUT_S = 120.0
+"""For each problem of a batch."""
 
 
 class RouteTerms(NamedTuple):
@@ -48,13 +49,15 @@ class AnswerSource:
             raise
 
     def stored(self, names: Sequence[str], terms: RouteTerms) -> list[MeasuredKernel | str]:
-        if len(names) == 1:
-            return self._find(self._client, names, terms, "fast")
-        return self._find_patiently(names, terms, "fast", _LOOKUP_TIMEOUT_S)
+        return self._find(self._client, names, terms, "fast")
 
     def measure(self, names: Sequence[str], terms: RouteTerms) -> list[MeasuredKernel | str]:
         self.known.update(names)
-        return self._find_patiently(names, terms, "hybrid", _MEASURING_TIMEOUT_S)
+        if not self._url:
+            return self._find(self._client, names, terms, "hybrid")
+        self._client.network_configs(self._device)  # a service that hangs then costs seconds, not the long timeout
+        with Client(self._url, timeout_s=_MEASURING_TIMEOUT_S * len(names)) as patient:
+            return self._find(patient, names, terms, "hybrid")
 
     def refresh(self) -> None:
         """Learns what others have measured since."""
@@ -67,15 +70,6 @@ class AnswerSource:
 
     def close(self) -> None:
         self._client.close()
-
-    def _find_patiently(
-        self, names: Sequence[str], terms: RouteTerms, mode: str, each_s: float
-    ) -> list[MeasuredKernel | str]:
-        if not self._url:
-            return self._find(self._client, names, terms, mode)
-        self._client.network_configs(self._device)  # a service that hangs then costs seconds, not the long timeout
-        with Client(self._url, timeout_s=each_s * len(names)) as patient:
-            return self._find(patient, names, terms, mode)
 
     def _find(
         self, client: BaseClient, names: Sequence[str], terms: RouteTerms, mode: str
