@@ -73,7 +73,7 @@ def hipfind() -> None:
 
 
 def main() -> None:
-    # Looking for garbage among the modules, as they load and again at exit, would take a third of a short command.
+    # Looking for garbage among the modules, as they load and again at exit, would take up to a fifth of a command.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # unwinds, which ends child processes
