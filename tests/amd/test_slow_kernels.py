@@ -33,6 +33,7 @@ def test_the_wait_for_a_killed_process_has_a_limit_and_nothing_starts_beside_it(
     process = child._process
     process.send_signal(signal.SIGSTOP)
     os.waitid(os.P_PID, process.pid, os.WSTOPPED)  # until it has stopped, it could still end by itself
+    lifeline = os.dup(child._lifeline)  # closing its last copy would kill the process too
     with monkeypatch.context() as stuck:
         stuck.setattr(runner, "_EXIT_TIMEOUT_S", 0.05)
         stuck.setattr(process, "kill", lambda: None)
@@ -41,6 +42,7 @@ def test_the_wait_for_a_killed_process_has_a_limit_and_nothing_starts_beside_it(
         with pytest.raises(DeviceError, match=f"{process.pid} is stuck in the driver"):
             child.revive()
     finally:
+        os.close(lifeline)
         process.kill()
         process.wait()
     child.revive()
