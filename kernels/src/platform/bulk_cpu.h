@@ -109,27 +109,13 @@ inline void multiply_rows(float* sums, const void* first, const void* second, u3
     sync_wave();  // a wave is one instruction stream: no lane may free the operands ahead of another
 }
 
-template <bool Stores>
-inline void exchange_columns(void* row, u16* four) {
-    struct Post { u16 *row, *four; } mine{static_cast<u16*>(row), four};
-    check_aligned(row, 16);
-    fibers::wave_collective(&mine, [](void** lanes) {
-        Post** posts = reinterpret_cast<Post**>(lanes);
-        for (int lane = 0; lane < HF_WAVE; ++lane)
-            for (int i = 0; i < 4; ++i) {
-                u16 &in_lds = posts[i / 2 * 8 + lane % 4 * 2 + i % 2]->row[lane / 4], &held = posts[lane]->four[i];
-                (Stores ? in_lds : held) = Stores ? held : in_lds;
-            }
-    });
-}
-
 template <class Half>
-inline void store_columns(void* row, Vec<Half, 4> four) { exchange_columns<true>(row, &four[0].bits); }
+inline void store_columns(void* row, Vec<Half, 4> four) { matrix::exchange_quarters<true, true, 2>(row, &four[0].bits); }
 
 template <class Half>
 inline Vec<Half, 4> load_columns(void* row) {
     Vec<Half, 4> four;
-    exchange_columns<false>(row, &four[0].bits);
+    matrix::exchange_quarters<false, true, 2>(row, &four[0].bits);
     return four;
 }
 

@@ -58,37 +58,36 @@ inline void instruction(float* sums, const Registers& a, const Registers& b) {
 }
 
 #if HF_MATRIX_MMA
-// ldmatrix: lanes 8q to 8q + 7 name the rows of quarter q, and every lane gets two elements of each quarter.
-template <bool Transposed>
-inline Registers load_quarters(const void* row) {
-    struct Post { const u16* row; Vec<u16, 8> got; } mine{static_cast<const u16*>(row)};
+// ldmatrix and stmatrix: lanes 8q to 8q + 7 name the rows of quarter q, and every lane holds two elements of each quarter.
+template <bool Stores, bool Transposed, int Quarters>
+inline void exchange_quarters(const void* row, u16* held) {
+    struct Post { u16 *row, *held; } mine{static_cast<u16*>(const_cast<void*>(row)), held};
     check_aligned(row, 16);
     fibers::wave_collective(&mine, [](void** lanes) {
         Post** posts = reinterpret_cast<Post**>(lanes);
         for (int lane = 0; lane < 32; ++lane)
-            for (int i = 0; i < 8; ++i) {
+            for (int i = 0; i < 2 * Quarters; ++i) {
                 const int across = lane / 4, along = lane % 4 * 2 + i % 2;
-                posts[lane]->got[i] = posts[i / 2 * 8 + (Transposed ? along : across)]->row[Transposed ? across : along];
+                u16& in_lds = posts[i / 2 * 8 + (Transposed ? along : across)]->row[Transposed ? across : along];
+                if (Stores) in_lds = posts[lane]->held[i];
+                else posts[lane]->held[i] = in_lds;
             }
     });
-    return bit_cast<Registers>(mine.got);
+}
+
+template <bool Transposed>
+inline Registers load_quarters(const void* row) {
+    Vec<u16, 8> held;
+    exchange_quarters<false, Transposed, 4>(row, &held[0]);
+    return bit_cast<Registers>(held);
 }
 
 constexpr bool has_quarter_store = true;
 
-// stmatrix, its reverse.
 template <bool Transposed>
 inline void store_quarters(void* row, const Registers& words) {
-    struct Post { u16* row; Vec<u16, 8> given; } mine{static_cast<u16*>(row), bit_cast<Vec<u16, 8>>(words)};
-    check_aligned(row, 16);
-    fibers::wave_collective(&mine, [](void** lanes) {
-        Post** posts = reinterpret_cast<Post**>(lanes);
-        for (int lane = 0; lane < 32; ++lane)
-            for (int i = 0; i < 8; ++i) {
-                const int across = lane / 4, along = lane % 4 * 2 + i % 2;
-                posts[i / 2 * 8 + (Transposed ? along : across)]->row[Transposed ? across : along] = posts[lane]->given[i];
-            }
-    });
+    auto held = bit_cast<Vec<u16, 8>>(words);
+    exchange_quarters<true, Transposed, 4>(row, &held[0]);
 }
 #endif
 
