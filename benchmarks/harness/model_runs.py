@@ -188,24 +188,23 @@ def _captured(work: Work) -> Work:
     return graph.replay
 
 
-def _ran(work: Work) -> dict[str, int]:
-    """One pass's calls, by what ran them."""
-    before = {name: row.calls for name, row in _rows().items()}
+def _count_calls(work: Work, rows: Callable[[], dict[str, hipfind.torch.ReportRow]], field: str) -> dict[str, int]:
+    """One pass's calls, by a field of their rows."""
+    before = {name: row.calls for name, row in rows().items()}
     work()
     calls: Counter[str] = Counter()
-    for name, row in _rows().items():
-        calls[row.ran] += row.calls - before.get(name, 0)
+    for name, row in rows().items():
+        calls[getattr(row, field)] += row.calls - before.get(name, 0)
     return dict(+calls)
 
 
+def _ran(work: Work) -> dict[str, int]:
+    return _count_calls(work, _rows, "ran")
+
+
 def _calls_in_python(work: Work) -> dict[str, int]:
-    """One pass's calls that the replayer did not take, by how their solver was chosen."""
-    before = {name: row.calls for name, row in tally.ROWS.items()}
-    work()
-    calls: Counter[str] = Counter()
-    for name, row in tally.ROWS.items():
-        calls[row.reason] += row.calls - before.get(name, 0)
-    return dict(+calls) | dict.fromkeys(tally.NOTES, 0)
+    """Unlike a report's rows, the tally's own leave out the calls that the replayer took."""
+    return _count_calls(work, tally.ROWS.copy, "reason") | dict.fromkeys(tally.NOTES, 0)
 
 
 def _kernels(work: Work) -> list[tuple[str, float]]:
