@@ -16,7 +16,8 @@ _PARAMETERS = ("input", "running_mean", "running_var", "weight", "bias", "use_in
 def as_group_norms(module: GraphModule) -> None:
     """Those that need a gradient stay, since a group norm saves its statistics in the type of its input."""
     graph = module.graph
-    for node in graph.find_nodes(op="call_function", target=functional.instance_norm):
+    norms = graph.find_nodes(op="call_function", target=functional.instance_norm)
+    for node in norms:
         call, y = dict(zip(_PARAMETERS, node.args, strict=False)) | dict(node.kwargs), node.meta.get("example_value")
         has_running = any(isinstance(call.get(name), Node) for name in ("running_mean", "running_var"))
         if y is None or y.requires_grad or has_running or call.get("use_input_stats", True) is not True:
@@ -29,4 +30,5 @@ def as_group_norms(module: GraphModule) -> None:
             normed = graph.call_function(torch.group_norm, (x, channels, *terms))
             node.replace_all_uses_with(graph.call_method("to", (normed, y.dtype)), propagate_meta=True)
         graph.erase_node(node)
+    if norms:
         module.recompile()
