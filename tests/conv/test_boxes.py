@@ -56,7 +56,7 @@ def pointwise_with_channels_first(rng):
 
 
 def test_planes_are_right_on_random_problems():
-    assert_right_on_random(pointwise_with_channels_first, BY_ID["conv_boxes_planes"], 6, forms=["sm90"])
+    assert_right_on_random(pointwise_with_channels_first, BY_ID["conv_boxes_planes"], 8, forms=["sm90"])
 
 
 @pytest.mark.parametrize("layer", ["-c 24 -k 75", "-c 16 -k 264 -m trans"])
