@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from hipfind.engine.engine import Engine
@@ -22,9 +22,16 @@ _log = logging.getLogger(__name__)
 
 
 def make_bundle(
-    engine: Engine, problems: Sequence[Problem], path: Path, more_code: Mapping[str, bytes]
+    engine: Engine,
+    problems: Sequence[Problem],
+    path: Path,
+    more_code: Mapping[str, bytes],
+    families: Collection[str] = (),
 ) -> BundleReport:
-    """It replaces an earlier bundle, and no other file. `more_code` goes in beside the winners' own."""
+    """It replaces an earlier bundle, and no other file. `more_code` goes in beside the winners' own.
+
+    `families` names those whose stored entries go in too.
+    """
     if path.exists() and not is_bundle(path.absolute()):
         raise HipfindError(f"{path} exists and is not a bundle, so it was left as it is: name another file")
     devices = [known.device for known in engine.store.devices() if known.device]
@@ -41,8 +48,8 @@ def make_bundle(
                 _log.warning("%s", result.detail)
     try:
         with tempfile.TemporaryDirectory(prefix=".hipfind-", dir=path.parent) as folder:
-            report = write_bundle(engine.store, problems, devices, Path(folder, "bundle"), more_code)
-            if not report.problems:
+            report = write_bundle(engine.store, problems, devices, Path(folder, "bundle"), more_code, families)
+            if not (report.problems or report.families):
                 raise HipfindError(f"{engine.database.name} has no winner for any of the problems: tune them first")
             Path(folder, "bundle").replace(path)
     except OSError as error:

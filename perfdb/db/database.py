@@ -7,8 +7,10 @@ import os
 import sqlite3
 import threading
 import time
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import partial
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, Self
@@ -40,7 +42,7 @@ class Database:
         """`location` is a SQLite file's path or a URL. A database that is refused is left as it was.
 
         Without `upgrade` nothing is written, and the database may have an earlier format or none. A bundle is always
-        opened read-only.
+        opened read-only, and one of an earlier format is upgraded in memory.
         """
         self.url = database_url(location)
         self.path = sqlite_path(self.url)
@@ -51,11 +53,14 @@ class Database:
         self.read_only = self.path is not None and is_bundle(self.path)
         if self.path:
             _check_file(self.path, create, writes=upgrade and not self.read_only)
+        self._in_memory: sqlite3.Connection | None = None
         self.engine = self._create_engine()
         try:
             self.format_found = self._inspect()
             if upgrade and not self.read_only:
                 self._upgrade()
+            elif upgrade and self.path and self.format_found != migrations.REVISIONS[-1]:
+                self._upgrade_in_memory(self.path)
         except BaseException:
             self.close()
             raise
@@ -89,6 +94,8 @@ class Database:
 
     def close(self) -> None:
         self.engine.dispose()
+        if self._in_memory:
+            self._in_memory.close()
 
     def __enter__(self) -> Self:
         return self
@@ -96,8 +103,8 @@ class Database:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _create_engine(self) -> sa.Engine:
-        options: dict[str, Any] = {"pool_size": 8, "max_overflow": 40}
+    def _create_engine(self, **options: Any) -> sa.Engine:
+        options |= {"pool_size": 8, "max_overflow": 40}
         if self.path:
             options["connect_args"] = {"timeout": _BUSY_TIMEOUT_S, "isolation_level": None}
         else:
@@ -172,6 +179,19 @@ class Database:
                 copy = Path(f"{stem}.format-{found}.{time.strftime('%Y%m%dT%H%M%S')}.backup")
                 back_up(self.url, copy)
                 _log.warning("upgrading %s from format %s; it was first backed up to %s", self.name, found, copy)
+            migrations.upgrade(connection)
+
+    def _upgrade_in_memory(self, path: Path) -> None:
+        """From here on, connections go to a copy. It lives as long as one connection to it stays open."""
+        uri = f"file:hipfind-{uuid.uuid4().hex}?mode=memory&cache=shared"
+        connect = partial(sqlite3.connect, uri, uri=True, isolation_level=None, check_same_thread=False)
+        self._in_memory = connect()
+        with closing(sqlite3.connect(f"{path.as_uri()}?immutable=1&mode=ro", uri=True)) as bundle:
+            bundle.backup(self._in_memory)
+        self.engine.dispose()
+        self.engine = self._create_engine(creator=connect)
+        with self.engine.begin() as connection:
+            connection.exec_driver_sql("BEGIN IMMEDIATE")
             migrations.upgrade(connection)
 
     def _enter_wal_mode(self) -> None:
@@ -250,6 +270,8 @@ def _check_file(path: Path, create: bool, writes: bool) -> None:
 
 
 def _configure_sqlite(connection: sqlite3.Connection, _: object) -> None:
+    # Damage that makes a text invalid is then found by the digests, like any other.
+    connection.text_factory = partial(str, encoding="utf-8", errors="replace")
     # With a write-ahead log, NORMAL loses nothing when a process dies, and only the last commits when power fails.
     connection.executescript(
         "PRAGMA foreign_keys = ON; PRAGMA synchronous = NORMAL; PRAGMA cache_size = -16384;"

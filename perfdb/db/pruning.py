@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import sqlalchemy as sa
@@ -11,16 +12,16 @@ import sqlalchemy as sa
 from hipfind.kernels.device import Device
 from hipfind.perfdb.db import tables
 from hipfind.perfdb.db.database import Database
-from hipfind.perfdb.db.maintenance import damaged_code
+from hipfind.perfdb.db.maintenance import damaged_code, damaged_trials
 from hipfind.perfdb.db.schema import metadata
 from hipfind.perfdb.miopen.removing import delete_file, replaced_files
-from hipfind.perfdb.results import rows
+from hipfind.perfdb.results import families, rows
 from hipfind.perfdb.results.counting import Counted, count
 from hipfind.perfdb.results.history import StoredTrial
 from hipfind.perfdb.results.store import Store
 from hipfind.perfdb.results.summary import summarise
 from hipfind.solvers.parse import parse_problem
-from hipfind.solvers.problem import ProblemError
+from hipfind.solvers.problem import Problem, ProblemError
 from hipfind.solvers.registry import solver_for
 
 _SECONDS_PER_DAY = 86400
@@ -46,10 +47,12 @@ def prune(database: Database, older_than_days: float | None = None, dry_run: boo
     """
     store, pruned = Store(database), Pruned()
     oldest = 0.0 if older_than_days is None else time.time() - older_than_days * _SECONDS_PER_DAY
+    if not dry_run:
+        _drop_damaged_launches(database)
     devices = {known.key: known.device for known in store.devices()}
     with database.read() as connection:
         started_tick = connection.execute(sa.select(tables.clock.c.tick)).scalar_one()
-        unused_code = set(connection.scalars(sa.select(tables.code_objects.c.id)))
+        unused_code = set(connection.scalars(sa.select(tables.code_objects.c.id))) - families.named_code(connection)
         damaged = set(damaged_code(connection))
         subjects = connection.execute(_subjects()).all()
         replaced = replaced_files(connection)
@@ -80,7 +83,7 @@ def prune(database: Database, older_than_days: float | None = None, dry_run: boo
         pruned.trials += len(doomed)
         if doomed and not dry_run:
             with database.write() as connection:
-                _remove_trials(connection, subject.problem_id, subject.device_id, doomed)
+                _remove_trials(connection, subject.problem_id, subject.device_id, problem, doomed)
                 _tidy(connection, subject.problem_id, subject.device_id, counted, device, subject.complete)
     pruned.code_objects = len(unused_code | damaged)
     if dry_run:
@@ -92,6 +95,22 @@ def prune(database: Database, older_than_days: float | None = None, dry_run: boo
         pruned.misses = connection.execute(tables.demand.delete().where(*_old_misses(oldest))).rowcount
         _remove_unused_problems(connection)
     return pruned
+
+
+def _drop_damaged_launches(database: Database) -> None:
+    """Their problems and families will be measured again."""
+    trials, table = tables.trials, tables.families
+    with database.read() as connection:
+        bad_trials = damaged_trials(connection)
+        bad_entries = [row for row in connection.execute(table.select()) if not families.is_sound(row)]
+    if not (bad_trials or bad_entries):
+        return
+    with database.write() as connection:
+        for row in bad_trials:
+            connection.execute(trials.update().filter_by(id=row.id).values(invoker_json=None, digest=None))
+        for row in bad_entries:
+            connection.execute(table.delete().filter_by(device_id=row.device_id, created_at=row.created_at))
+        rows.reset_answers(connection)
 
 
 def _subjects() -> sa.Executable:
@@ -106,10 +125,13 @@ def _subjects() -> sa.Executable:
     )
 
 
-def _remove_trials(connection: sa.Connection, problem_id: int, device_id: int, doomed: Iterable[StoredTrial]) -> None:
+def _remove_trials(
+    connection: sa.Connection, problem_id: int, device_id: int, problem: Problem, doomed: Iterable[StoredTrial]
+) -> None:
     """A trial that has been measured again in the meantime stays."""
     mine = tables.trials.delete().where(rows.about(tables.trials, problem_id, device_id))
-    for row in map(rows.trial_row, doomed):
+    for stored in doomed:
+        row = rows.trial_row(stored, problem)
         connection.execute(mine.filter_by(**{name: row[name] for name in (*_STAMP, "config", "measured_at")}))
 
 
@@ -133,16 +155,23 @@ def _tidy(
 
 def _named_code(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> set[str]:
     invokers = sa.select(tables.trials.c.invoker_json).where(tables.trials.c.invoker_json.is_not(None), *conditions)
-    return {code_id for text in connection.scalars(invokers) for code_id in rows.code_ids(text)}
+    named = set()
+    for invoker_json in connection.scalars(invokers):
+        with suppress(ValueError, KeyError):  # a dry run leaves damaged launches in place
+            named |= rows.code_ids(invoker_json)
+    return named
 
 
 def _remove_code(connection: sa.Connection, unused: set[str], damaged: set[str], started_tick: int) -> None:
     trials, results, table = tables.trials, tables.results, tables.code_objects
     unused = unused - _named_code(connection, rows.same_subject(trials, results), results.c.tick > started_tick)
+    unused -= families.named_code(connection)
     for some in rows.in_parts(sorted(unused | damaged)):
         connection.execute(table.delete().where(table.c.id.in_(some)))
-    for code_id in damaged:  # the trials that named it will be measured again
-        connection.execute(trials.update().where(trials.c.invoker_json.contains(code_id)).values(invoker_json=None))
+    for code_id in damaged:  # what named it will be measured again
+        naming = trials.update().where(trials.c.invoker_json.contains(code_id))
+        connection.execute(naming.values(invoker_json=None, digest=None))
+        connection.execute(tables.families.delete().where(tables.families.c.code_ids.contains(code_id)))
     if damaged:
         rows.reset_answers(connection)
 

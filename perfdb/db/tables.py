@@ -107,6 +107,7 @@ trials = Table(
     Column("alignment_bytes", Integer, nullable=False, server_default="16"),
     Column("invoker_json", Text),  # set only together with the code objects that it names
     Column("merged", Boolean, nullable=False, server_default=false()),
+    Column("digest", Text),  # of the problem's network config and the invoker
     UniqueConstraint(*TRIAL_KEY),
 )
 
@@ -165,6 +166,30 @@ code_objects = Table(
     Column("id", Text, primary_key=True),
     Column("code", LargeBinary, nullable=False),
     Column("sha256", Text, nullable=False),
+)
+
+# What was found for a family: a problem whose batch and image lengths are left open.
+families = Table(
+    "families",
+    metadata,
+    Column("device_id", RowId, ForeignKey("devices.id"), primary_key=True, nullable=False),
+    Column("family", Text, primary_key=True),
+    Column("id", Text, primary_key=True),
+    Column("body", Text, nullable=False),  # JSON
+    Column("code_ids", Text, nullable=False),  # between spaces
+    Column("digest", Text, nullable=False),  # of the four columns above
+    Column("created_at", Double, nullable=False),
+    Column("merged", Boolean, nullable=False, server_default=false()),  # it came from a file, without its code
+)
+
+# Tuning that jobs left undone.
+pending = Table(
+    "pending",
+    metadata,
+    Column("device_id", RowId, ForeignKey("devices.id"), primary_key=True, nullable=False),
+    Column("key", Text, primary_key=True),
+    Column("body", Text, nullable=False),  # JSON
+    Column("weight", Double, nullable=False),
 )
 
 # How often each problem was asked for. A hit was answered from stored results; anything else is a miss.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import logging
 import math
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -26,8 +27,15 @@ FACETS = ("operation", "direction", "dtype", "layout", "flops")
 MAX_MESSAGE_CHARS = 8000
 _KEYS_PER_QUERY = 500
 TRIAL_FIELDS = tuple(field.name for field in fields(Trial) if field.name in tables.trials.c)
-TRIAL_COLUMNS = tables.trials.c[*TRIAL_FIELDS, *StoredTrial._fields[1:]]
+TRIAL_COLUMNS = tables.trials.c[*TRIAL_FIELDS, *StoredTrial._fields[1:], "digest"]
 SEARCH_COLUMNS = tables.searches.c[tuple(field.name for field in fields(FinishedSearch))]
+
+_log = logging.getLogger(__name__)
+
+
+def digest_of(*texts: object) -> str:
+    """Damage can turn a stored text into a value of any type, so it takes any."""
+    return hashlib.sha256("\0".join(map(str, texts)).encode()).hexdigest()
 
 
 def canonical_json(value: Mapping[str, Any]) -> str:
@@ -45,6 +53,11 @@ def about(table: sa.Table, problem_id: int, device_id: int) -> sa.ColumnElement[
 
 def same_subject(table: sa.Table, other: sa.Table) -> sa.ColumnElement[bool]:
     return (table.c.problem_id == other.c.problem_id) & (table.c.device_id == other.c.device_id)
+
+
+def on_device(table: sa.Table, device: Device | str) -> sa.ColumnElement[bool]:
+    key = device if isinstance(device, str) else device_key(device)
+    return table.c.device_id == sa.select(tables.devices.c.id).where(tables.devices.c.key == key).scalar_subquery()
 
 
 def device_key(device: Device) -> str:
@@ -89,14 +102,23 @@ def ensure_problem(connection: sa.Connection, problem: Problem) -> int:
     return int(found or connection.execute(table.insert().returning(table.c.id), problem_row(problem)).scalar_one())
 
 
-def read_trial(row: Sequence[Any]) -> StoredTrial:
-    """`row` has TRIAL_COLUMNS."""
+def read_trial(row: Sequence[Any], network_config: str) -> StoredTrial:
+    """`row` has TRIAL_COLUMNS. A damaged invoker is left out, so the trial is not served and is measured again."""
     values = dict(zip(TRIAL_FIELDS, row, strict=False))
     values["config"], values["outcome"] = from_json(values["config"]), Outcome(values["outcome"])
-    return StoredTrial(Trial(**values), *row[len(TRIAL_FIELDS) :])
+    stored = StoredTrial(Trial(**values), *row[len(TRIAL_FIELDS) : -1])
+    if row[-1] == trial_digest(network_config, stored.invoker_json):
+        return stored
+    _log.warning("the stored launches of %s are damaged, and are not used: run `hipfind db check`", network_config)
+    return stored._replace(invoker_json=None)
 
 
-def trial_row(stored: StoredTrial) -> dict[str, Any]:
+def trial_digest(network_config: str, invoker_json: str | None) -> str | None:
+    """It covers the problem too, so that launches which turn up under another problem count as damaged."""
+    return None if invoker_json is None else digest_of(network_config, invoker_json)
+
+
+def trial_row(stored: StoredTrial, problem: Problem) -> dict[str, Any]:
     trial = stored.trial
     row = {name: getattr(trial, name) for name in TRIAL_FIELDS} | {
         "config": canonical_json(trial.config),
@@ -104,13 +126,16 @@ def trial_row(stored: StoredTrial) -> dict[str, Any]:
         "message": trial.message[:MAX_MESSAGE_CHARS].replace("\0", ""),  # PostgreSQL's text cannot hold a NUL
         # JSON has no infinity or NaN, and a wrong result's message gives the values.
         "max_error": trial.max_error if math.isfinite(trial.max_error or 0.0) else None,
+        "digest": trial_digest(problem.network_config, stored.invoker_json),
     }
     return row | {name: getattr(stored, name) for name in StoredTrial._fields[1:]}
 
 
-def write_trials(connection: sa.Connection, problem_id: int, device_id: int, trials: Iterable[StoredTrial]) -> None:
+def write_trials(
+    connection: sa.Connection, problem_id: int, device_id: int, problem: Problem, trials: Iterable[StoredTrial]
+) -> None:
     """Each takes the place of any trial with its key, so repeating a write does no harm."""
-    rows = [{"problem_id": problem_id, "device_id": device_id, **trial_row(stored)} for stored in trials]
+    rows = [{"problem_id": problem_id, "device_id": device_id, **trial_row(stored, problem)} for stored in trials]
     upsert(connection, tables.trials, rows, tables.TRIAL_KEY)
 
 
@@ -160,7 +185,7 @@ def code_ids(invoker_json: str) -> set[str]:
 
 
 def is_sound(code_object: sa.Row[Any]) -> bool:
-    return bool(hashlib.sha256(code_object.code).hexdigest() == code_object.sha256)
+    return isinstance(code_object.code, bytes) and hashlib.sha256(code_object.code).hexdigest() == code_object.sha256
 
 
 def reset_answers(connection: sa.Connection) -> None:

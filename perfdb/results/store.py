@@ -90,7 +90,7 @@ class Store:
             for trial in trials:
                 if trial.invoker:
                     rows.write_code(connection, {code_id: trial.codes[code_id] for code_id in trial.invoker.code_ids})
-            rows.write_trials(connection, *subject, stored)
+            rows.write_trials(connection, *subject, problem, stored)
             # Most trials of a long search cannot change the winner, and reading all the others for each is slow.
             listed = touch(connection, *subject, complete=False)
             if listed is None or any(

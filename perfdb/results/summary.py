@@ -49,7 +49,8 @@ def read_histories(connection: sa.Connection, problems: Sequence[Problem], devic
         by_id = {problem_id: histories[name] for problem_id, name, _ in found}
         subjects = {"problem_ids": list(by_id), "device_id": found[0][2]}
         for problem_id, *row in connection.execute(_TRIALS, subjects):
-            by_id[problem_id].trials.append(rows.read_trial(row))
+            history = by_id[problem_id]
+            history.trials.append(rows.read_trial(row, history.problem.network_config))
         for problem_id, *row in connection.execute(_SEARCHES, subjects):
             by_id[problem_id].searches.append(rows.read_search(row))
         for problem_id, facts in connection.execute(_BASELINES, subjects):

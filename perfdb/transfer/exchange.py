@@ -1,6 +1,6 @@
-"""hipfind's own results as JSON Lines: one line for each device, trial and finished search.
+"""hipfind's own results as JSON Lines: one line for each device, trial, search, family entry and pending item.
 
-A file holds no code and no launches, only a digest of each invoker. `merging` builds them again from the solver.
+A file holds no code, and nothing in it is ever launched. `merging` builds a trial's launches again from the solver.
 """
 
 from __future__ import annotations
@@ -21,8 +21,9 @@ from hipfind.kernels.device import CPU_FORMS, Device, Target, amd_target, cpu_ta
 from hipfind.kernels.errors import HipfindError
 from hipfind.perfdb.db import tables
 from hipfind.perfdb.db.database import Database
-from hipfind.perfdb.results import rows
+from hipfind.perfdb.results import families, rows
 from hipfind.perfdb.results.history import FinishedSearch, StoredTrial
+from hipfind.perfdb.results.pending import PendingItem
 from hipfind.perfdb.transfer.merging import ForeignResults, ForeignSearch, ForeignTrial, Merger, invoker_digest
 from hipfind.perfdb.transfer.reading import ImportReport, numbered_lines
 from hipfind.solvers.find import Effort
@@ -33,11 +34,12 @@ from hipfind.solvers.spelling.values import shown
 
 FORMAT = 1
 _BATCH = 1000
-_MAX_LINE_CHARS = 2**17
+_MAX_LINE_CHARS = 2**20
 _CLOCK_SKEW_S = 86_400
 _JSON_COLUMNS = ("config", "limits")
 
 _Text = Annotated[str, Field(max_length=500, pattern=r"^[^\x00]*$")]
+_Body = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 _Count = Annotated[int, Field(ge=0, lt=2**63)]
 _Small = Annotated[int, Field(ge=0, lt=2**31)]
 _Amount = Annotated[float, Field(ge=0)]
@@ -124,7 +126,32 @@ class _SearchLine(_ResultLine):
         return ForeignSearch(FinishedSearch(*stamp, self.effort, self.limits), self.finished_at)
 
 
-_AnyLine = Annotated[_Header | _DeviceLine | _TrialLine | _SearchLine, Field(discriminator="type")]
+class _FamilyLine(_ExchangeLine):
+    type: Literal["family"]
+    device: _Text
+    family: _Text
+    id: _Text
+    body: _Body
+    code_ids: tuple[Annotated[str, Field(pattern=r"^\w{1,100}$")], ...]
+    created_at: _Amount
+
+    def merge(self, merger: Merger, device: Device) -> bool:
+        return merger.merge_family(device, families.FamilyEntry(**self.model_dump(exclude={"type", "device"})))
+
+
+class _PendingLine(_ExchangeLine):
+    type: Literal["pending"]
+    device: _Text
+    key: Annotated[str, Field(max_length=2000, pattern=r"^[^\x00]*$")]
+    body: _Body
+    weight: float
+
+    def merge(self, merger: Merger, device: Device) -> bool:
+        return merger.merge_pending(device, PendingItem(self.key, self.body, self.weight))
+
+
+_RecordLine = _TrialLine | _SearchLine | _FamilyLine | _PendingLine
+_AnyLine = Annotated[_Header | _DeviceLine | _RecordLine, Field(discriminator="type")]
 
 
 def export_results(database: Database, device: str | None = None) -> Iterator[str]:
@@ -146,9 +173,19 @@ def export_results(database: Database, device: str | None = None) -> Iterator[st
             ordered = query.order_by(*subject, *table.primary_key).execution_options(yield_per=_BATCH)
             for row in connection.execute(ordered).mappings():
                 values = {name: json.loads(value) if name in _JSON_COLUMNS else value for name, value in row.items()}
+                values.pop("digest", None)
                 if invoker_json := values.pop("invoker_json", None):
                     values["invoker_digest"] = invoker_digest(invoker_json)
                 yield _line(type=kind, **values)
+        for entry in filter(families.is_sound, connection.execute(_with_device(tables.families).where(wanted))):
+            yield _line(type="family", device=entry.device, **families.read_entry(entry)._asdict())
+        for item in connection.execute(_with_device(tables.pending).where(wanted)):
+            yield _line(type="pending", device=item.device, key=item.key, body=item.body, weight=item.weight)
+
+
+def _with_device(table: sa.Table) -> sa.Select[*tuple[Any, ...]]:
+    device = tables.devices.c.key.label("device")
+    return sa.select(device, table).select_from(table.join(tables.devices)).order_by(device, *table.primary_key)
 
 
 def _is_named(device: str) -> sa.ColumnElement[bool]:
@@ -184,6 +221,7 @@ def _read(path: Path, merger: Merger, report: ImportReport) -> None:
                 devices[rows.device_key(line.device())] = line.device()
             elif not isinstance(line, _Header):
                 _check(line, devices)
+            if isinstance(line, _ResultLine):
                 problems[line.network_config] = problems.get(line.network_config) or parse_problem(line.network_config)
         except ValidationError as error:
             fault = error.errors()[0]
@@ -194,6 +232,10 @@ def _read(path: Path, merger: Merger, report: ImportReport) -> None:
             continue
         if isinstance(line, _Header) and line.format > FORMAT:
             raise HipfindError(f"it has format {line.format}, from a newer hipfind: this one reads up to {FORMAT}")
+        if isinstance(line, _FamilyLine | _PendingLine):
+            report.records += 1
+            report.unchanged &= not line.merge(merger, devices[line.device])
+            report.devices = sorted({*report.devices, line.device})
         if isinstance(line, _TrialLine | _SearchLine):
             batch[line.network_config, line.device].append(line)
             report.records += 1
@@ -202,7 +244,7 @@ def _read(path: Path, merger: Merger, report: ImportReport) -> None:
     _write(merger, batch, problems, devices, report)
 
 
-def _check(line: _TrialLine | _SearchLine, devices: dict[str, Device]) -> None:
+def _check(line: _RecordLine, devices: dict[str, Device]) -> None:
     if line.device not in devices:
         raise HipfindError(f"no line before it describes the device {shown(line.device)}")
     if isinstance(line, _TrialLine):

@@ -16,9 +16,11 @@ from hipfind.kernels.compiler import Compiled, Compiler
 from hipfind.kernels.device import Device
 from hipfind.kernels.errors import HipfindError
 from hipfind.perfdb.db import tables
-from hipfind.perfdb.db.database import Database, upsert
+from hipfind.perfdb.db.database import Database, insert, upsert
 from hipfind.perfdb.results import rows
+from hipfind.perfdb.results.families import FamilyEntry, entry_row
 from hipfind.perfdb.results.history import NO_LIMITS, FinishedSearch, StoredTrial
+from hipfind.perfdb.results.pending import PendingItem
 from hipfind.perfdb.results.store import Store
 from hipfind.perfdb.results.summary import summarise
 from hipfind.solvers.find import Hint
@@ -81,6 +83,25 @@ class Merger:
         with self._database.write() as connection:
             return sum(_write(connection, part, trials) for part, trials in zip(parts, rebuilt, strict=True)) > 0
 
+    def merge_family(self, device: Device, entry: FamilyEntry) -> bool:
+        """Whether it was new. It is kept apart from the entries that can be launched: see `Families.merged`."""
+        with self._database.write() as connection:
+            row = entry_row(entry, _device_id(connection, device), merged=True)
+            held = connection.execute(
+                tables.families.select().filter_by(device_id=row["device_id"], family=entry.family, id=entry.id)
+            ).first()
+            is_new = held is None or bool(held.merged and held.created_at < entry.created_at)
+            if is_new:
+                upsert(connection, tables.families, [row])
+        return is_new
+
+    def merge_pending(self, device: Device, item: PendingItem) -> bool:
+        """Whether it was new."""
+        with self._database.write() as connection:
+            statement = insert(connection, tables.pending).on_conflict_do_nothing().returning(tables.pending.c.key)
+            row = {"device_id": _device_id(connection, device), **item._asdict()}
+            return connection.execute(statement, row).first() is not None
+
     def _rebuild(self, part: ForeignResults, foreign: ForeignTrial) -> _Rebuilt:
         stored = foreign.stored._replace(merged=True)
         trial, device = stored.trial, replace(part.device, compiler=stored.compiler)
@@ -117,13 +138,18 @@ def _finish(rebuilt: _Rebuilt) -> tuple[StoredTrial, dict[str, bytes]]:
     return rebuilt.stored, codes
 
 
-def _write(connection: sa.Connection, part: ForeignResults, trials: list[tuple[StoredTrial, dict[str, bytes]]]) -> bool:
-    key = rows.device_key(part.device)
+def _device_id(connection: sa.Connection, device: Device) -> int:
+    """A description from a file never replaces one that is there."""
+    key = rows.device_key(device)
     is_described = connection.scalar(sa.select(tables.devices.c.description).filter_by(key=key)) is not None
-    device_id = rows.ensure_device(connection, key if is_described else part.device)
+    return rows.ensure_device(connection, key if is_described else device)
+
+
+def _write(connection: sa.Connection, part: ForeignResults, trials: list[tuple[StoredTrial, dict[str, bytes]]]) -> bool:
+    device_id = _device_id(connection, part.device)
     subject = {"problem_id": rows.ensure_problem(connection, part.problem), "device_id": device_id}
 
-    trial_rows = [subject | rows.trial_row(stored) for stored, _ in trials]
+    trial_rows = [subject | rows.trial_row(stored, part.problem) for stored, _ in trials]
     new_trials = _newer(connection, tables.trials, tables.TRIAL_KEY, "measured_at", trial_rows)
     search_rows = [subject | rows.search_row(replace(search, merged=True), at) for search, at in part.searches]
     search_key = tables.searches.primary_key.columns.keys()

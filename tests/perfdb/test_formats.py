@@ -1,6 +1,7 @@
 """Every format that was ever released opens whole. The files in `formats` are never changed or made again.
 
-Each holds a job and a find of ROW_SUMS on the cpu device, a prediction, and one imported MIOpen record.
+Each holds a job and a find of ROW_SUMS on the cpu device, a prediction, and one imported MIOpen record. From
+format 0003 on, each also holds a family entry and a pending item.
 """
 
 import json
@@ -9,14 +10,19 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from hipfind import migrations
+from hipfind.engine import LocalClient
 from hipfind.perfdb.db import maintenance
-from hipfind.perfdb.db.database import Database
+from hipfind.perfdb.db.database import BUNDLE_MARK, Database
+from hipfind.perfdb.results.families import Families
+from hipfind.perfdb.results.pending import Pending
 from support.miopen_files import DEVICE, line
 from support.services import find, service
 
+KEY = "cpu:1:intel-r-xeon-r-processor-2-00ghz"
 ROW_SUMS = "reduce-forward-op:add-x:4x8:fp32-y:4x1:fp32-compute:fp32"
 
 
@@ -33,6 +39,10 @@ def test_a_perf_db_of_each_format_opens_whole(revision, tmp_path):
         checked = maintenance.check(database)
     assert (checked.format, checked.faults) == (revision, [])
     assert {"trials": 15, "searches": 6, "code_objects": 4, "results": 2, "demand": 2}.items() <= checked.counts.items()
+    with Database(path) as database:
+        assert maintenance.check(database).faults == []
+        kept = [entry.body for entry in Families(database).all(KEY)], [item.key for item in Pending(database).all(KEY)]
+    assert kept == ((['{"note": "an example"}'], ["an example"]) if revision >= "0003" else ([], []))
 
     with service(path, device="none", background=False) as http:
         trials = [row for row in map(json.loads, http.get("/v1/export").iter_lines()) if row["type"] == "trial"]
@@ -46,6 +56,21 @@ def test_a_perf_db_of_each_format_opens_whole(revision, tmp_path):
         answer = find(http, ROW_SUMS, device="cpu:1", mode="fast")
         assert (answer["source"], answer["winner"]["solver"]) == ("stored", problem["solver"])
         assert http.get(f"/v1/code/{answer['winner']['invoker']['launches'][0]['code']}").status_code == 200
+
+
+@pytest.mark.parametrize("revision", migrations.REVISIONS)
+def test_a_bundle_of_each_format_runs_and_is_left_as_it_is(revision, tmp_path):
+    path = unpack(revision, tmp_path)
+    with closing(sqlite3.connect(path)) as db:
+        db.executescript(f"PRAGMA journal_mode = DELETE; PRAGMA application_id = {BUNDLE_MARK}")
+    path.chmod(0o444)
+    before = path.read_bytes()
+    x, y = np.arange(32, dtype=np.float32).reshape(4, 8), np.zeros((4, 1), np.float32)
+    with LocalClient(path, "none") as client:
+        found = client.find(ROW_SUMS, device=KEY, mode="fast")
+        found.invoker(x=x, y=y)
+    assert (found.source, y.tolist()) == ("stored", x.sum(1, keepdims=True).tolist())
+    assert (path.read_bytes(), list(tmp_path.iterdir())) == (before, [path])
 
 
 def test_the_first_formats_radeon_uploads_join_their_device_and_their_pair(tmp_path):
