@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from contextlib import ExitStack, closing
 from functools import partial
@@ -25,6 +26,8 @@ from hipfind.perfdb.results.rows import device_key
 from hipfind.perfdb.results.store import Store
 from hipfind.solvers.find import Finder
 
+_log = logging.getLogger(__name__)
+
 
 class Engine:
     """Closing it ends every thread and child process that it started."""
@@ -41,6 +44,8 @@ class Engine:
     def _open(self, stack: ExitStack, device: Device | None) -> None:
         settings, max_queued = self.settings, self.settings.limits.max_queued_finds
         self.database = stack.enter_context(Database(settings.db))
+        if self.database.is_new:
+            _log.warning("created a new, empty perf db: %s", self.database.name)
         self.store = Store(self.database)
         self.demand = stack.enter_context(closing(Demand(self.database)))
         code_cache = CodeCache(settings.cache_dir, settings.cache_bytes)

@@ -7,7 +7,6 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
@@ -22,6 +21,8 @@ from hipfind.engine.finds import FindCall
 from hipfind.engine.models import BatchRequest, FindRequest, FindTerms
 from hipfind.engine.settings import NO_DEVICE, Settings
 from hipfind.kernels.errors import HipfindError
+from hipfind.kernels.folders import cache_folder
+from hipfind.perfdb.db.location import resolved_location
 
 Request = TypeVar("Request", bound=FindTerms)
 
@@ -34,9 +35,8 @@ class LocalClient(BaseClient):
     """
 
     def __init__(self, db: str | os.PathLike[str] | None = None, device: str = "auto") -> None:
-        location = os.fspath(db or os.environ.get("HIPFIND_DB") or Settings.db)
-        location = location if "://" in location else str(Path(location).expanduser().absolute())
-        self._settings = Settings(db=location, device=device, background=False)
+        location = resolved_location(db or os.environ.get("HIPFIND_DB") or Settings.db)
+        self._settings = Settings(db=location, device=device, cache_dir=cache_folder(), background=False)
         self._device = None if device == NO_DEVICE else open_runtime(device).device
         self._is_closed = False
         self._codes: dict[str, bytes] = {}

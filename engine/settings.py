@@ -32,7 +32,8 @@ class Limits:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    db: str = "hipfind.db"
+    db: str = field(default="hipfind.db", repr=False)
+    """A path or a URL, which may hold a password."""
     device: str = "auto"
     """A selector such as hip:0, or NO_DEVICE."""
     cache_dir: Path | None = None

@@ -6,14 +6,19 @@ import hashlib
 import logging
 import os
 import re
+import stat
 import struct
 import uuid
 from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
+
+from hipfind.kernels import folders
 
 DEFAULT_LIMIT_BYTES = 2**30
 _CODE_ID = re.compile(r"[0-9a-f]{64}")
 _ENTRY = re.compile(r"[0-9a-f]{64}\.(code|\w+\.part)")
+_PERF_DB = re.compile(r"perf-.*\.db")
 _SEAL_BYTES = 32
 _SECONDS = struct.Struct("<d")
 _SLACK = 0.1
@@ -22,21 +27,15 @@ _SLACK = 0.1
 _log = logging.getLogger(__name__)
 
 
-def default_folder() -> Path:
-    """HIPFIND_CACHE_DIR, or else `hipfind` in the user's cache folder."""
-    if named := os.environ.get("HIPFIND_CACHE_DIR"):
-        return Path(named)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hipfind"
-
-
 class CodeCache:
     """Losing an entry only costs a compile, so a damaged entry is a miss and a failed write is only logged.
 
-    The entries that were used least recently are dropped first.
+    The entries that were used least recently are dropped first. An entry is native code, so none is read from a
+    file or folder that another user can write.
     """
 
     def __init__(self, folder: Path | None = None, limit_bytes: int = DEFAULT_LIMIT_BYTES) -> None:
-        self.folder = folder or default_folder()
+        self.folder = folders.resolved(folder) if folder else folders.cache_folder()
         self.limit_bytes = limit_bytes
         self._room_bytes = 0
 
@@ -50,7 +49,10 @@ class CodeCache:
             return None
         path = self._path(code_id)
         try:
-            entry = path.read_bytes()
+            if not self._is_private():
+                return None
+            with path.open("rb") as file:
+                entry = b"" if folders.others_can_write(os.fstat(file.fileno())) else file.read()
         except OSError:
             return None
         seal, body = entry[:_SEAL_BYTES], entry[_SEAL_BYTES:]
@@ -66,8 +68,11 @@ class CodeCache:
         body = _SECONDS.pack(compile_s) + code
         part = self.folder / f"{code_id}.{uuid.uuid4().hex}.part"
         try:
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._room_bytes -= part.write_bytes(_seal(code_id, body) + body)
+            folders.make_private_folder(self.folder)
+            if not self._is_private():
+                return
+            with open(part, "xb", opener=partial(os.open, mode=0o644)) as file:
+                self._room_bytes -= file.write(_seal(code_id, body) + body)
             part.replace(self._path(code_id))
             if self._room_bytes < 0:
                 self._trim()
@@ -75,6 +80,24 @@ class CodeCache:
             _log.warning("cannot write to the compile cache in %s: %s", self.folder, error)
             with suppress(OSError):
                 part.unlink()
+
+    def _is_private(self) -> bool:
+        """A folder that is this user's and holds only hipfind's files is made private, and loses its entries."""
+        status = self.folder.stat()
+        if not folders.others_can_write(status):
+            return True
+        if folders.is_ours(status) and not status.st_mode & stat.S_ISVTX and self._holds_only_our_files():
+            self.folder.chmod(folders.PRIVATE_FOLDER_MODE)
+            for path in self.folder.iterdir():
+                if _ENTRY.fullmatch(path.name):
+                    path.unlink(missing_ok=True)
+            _log.warning("others could write to the compile cache %s: it is now private, and starts anew", self.folder)
+            return True
+        _warn_of_shared(self.folder)
+        return False
+
+    def _holds_only_our_files(self) -> bool:
+        return all(_ENTRY.fullmatch(path.name) or _PERF_DB.match(path.name) for path in self.folder.iterdir())
 
     def _path(self, code_id: str) -> Path:
         return self.folder / f"{code_id}.code"
@@ -94,6 +117,14 @@ class CodeCache:
             path.unlink(missing_ok=True)
             total_bytes -= size
         self._room_bytes = int(self.limit_bytes * _SLACK)
+
+
+@cache
+def _warn_of_shared(folder: Path) -> None:
+    _log.warning(
+        "the compile cache %s is not used, since other users can write to it: name a private one in HIPFIND_CACHE_DIR",
+        folder,
+    )
 
 
 def _seal(code_id: str, body: bytes) -> bytes:

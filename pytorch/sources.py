@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import socket
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from hipfind.client import Client, Found, ServiceError
 from hipfind.client.base import BaseClient
-from hipfind.kernels.cache import default_folder
 from hipfind.torch.launching import Kernel
 from hipfind.torch.settings import TorchSettings
 
@@ -80,11 +78,9 @@ class AnswerSource:
 
 def _local(db: str | None, selector: str) -> BaseClient:
     from hipfind.engine import LocalClient
+    from hipfind.perfdb.db.location import default_perf_db
 
-    if db is None:
-        default_folder().mkdir(parents=True, exist_ok=True)
-    # One for each host, since a home folder is often on a network file system, where SQLite's locks are not safe.
-    return LocalClient(db or default_folder() / f"perf-{socket.gethostname()}.db", selector)
+    return LocalClient(db or default_perf_db(), selector)
 
 
 def _read(found: Found | ServiceError, terms: RouteTerms) -> MeasuredKernel | str:

@@ -1,7 +1,10 @@
 """Settings and fixtures for all the tests."""
 
+import atexit
 import gc
 import os
+import shutil
+import tempfile
 import uuid
 from pathlib import Path
 
@@ -15,6 +18,9 @@ for name in [name for name in os.environ if name.startswith("HIPFIND_")]:
     del os.environ[name]
 # One compile cache serves every test and every run: compiling is most of their time. Delete it for a cold run.
 os.environ["HIPFIND_CACHE_DIR"] = str(Path(__file__).parent.parent / "build" / "test-cache")
+# A job's default perf db must not be the developer's own.
+os.environ["XDG_DATA_HOME"] = tempfile.mkdtemp(prefix="hipfind-test-data-")
+atexit.register(shutil.rmtree, os.environ["XDG_DATA_HOME"], ignore_errors=True)
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # Inductor's vector code is slow to compile for the cpu
 gc.set_threshold(50_000)  # as the command line does

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 _FLAGS = ["-std=c++20", "-O1", "-fPIC", "-shared", "-pipe", "-s", "-w", "-fvisibility=hidden", "-fno-strict-aliasing"]
 _FLAGS += ["-fno-exceptions", "-fno-math-errno", "-fno-gnu-unique", "-finline-small-functions", "-nodefaultlibs"]
 _STACK_BYTES = 128 * 1024 + 320  # not a power of two, so that the fibers' stack tops fall in different cache sets
+_VERSION_TIMEOUT_S = 60
 _LAUNCH_LOCK = threading.Lock()  # a library keeps the running thread's indices in static variables
 os.register_at_fork(
     before=_LAUNCH_LOCK.acquire, after_in_parent=_LAUNCH_LOCK.release, after_in_child=_LAUNCH_LOCK.release
@@ -40,7 +41,13 @@ _MACHINE_FAILURE = re.compile(r"Killed|Terminated|No space left|out of memory|me
 
 
 def compiler_command() -> list[str]:
-    command = shlex.split(os.environ.get("CXX", "")) or [next(filter(shutil.which, ("g++", "clang++")), "c++")]
+    """CXX is a program, or a command line as a shell would read it."""
+    named = os.environ.get("CXX", "")
+    try:
+        command = [named] if shutil.which(named) else shlex.split(named)
+    except ValueError as error:
+        raise CompilerStoppedError(f"there is no C++ compiler, since CXX cannot be read: {error}") from None
+    command = command or [next(filter(shutil.which, ("g++", "clang++")), "c++")]
     if not shutil.which(command[0]):
         raise CompilerStoppedError("there is no C++ compiler: install g++ or clang++, or name one in CXX")
     return command
@@ -53,8 +60,11 @@ def _flags() -> list[str]:
 @cache
 def compiler_version() -> str:
     try:
-        printed = subprocess.run([*compiler_command(), "--version"], capture_output=True, text=True, check=False).stdout
-    except CompileError:
+        command = [*compiler_command(), "--version"]
+        printed = subprocess.run(
+            command, input="", capture_output=True, text=True, errors="replace", timeout=_VERSION_TIMEOUT_S, check=False
+        ).stdout
+    except (CompileError, OSError, subprocess.TimeoutExpired):
         return "none"  # running a saved invoker needs no compiler
     return printed.partition("\n")[0] + f" for {platform.machine()}"
 

@@ -7,26 +7,30 @@ import shutil
 import sqlite3
 import subprocess
 import tempfile
-from contextlib import closing
 from pathlib import Path
 
 import sqlalchemy as sa
 
+from hipfind.kernels.folders import PRIVATE_FILE_MODE
+from hipfind.perfdb.db.files import copy
 from hipfind.perfdb.db.location import StoreError, shown_url, sqlite_path
 
 
 def back_up(url: sa.URL, target: Path) -> None:
-    """Writes a consistent copy: a SQLite file, or an archive for pg_restore. It appears whole or not at all."""
+    """Writes a consistent copy: a SQLite file, or an archive for pg_restore. It appears whole or not at all.
+
+    The file has the perf db's mode, and the archive is private.
+    """
     if target.exists():
         raise StoreError(f"{target} already exists: a backup never replaces a file")
     try:
         with tempfile.TemporaryDirectory(prefix=".hipfind-", dir=target.parent) as folder:
             part = Path(folder) / "backup"
             if path := sqlite_path(url):
-                with closing(sqlite3.connect(path)) as source, closing(sqlite3.connect(part)) as copy:
-                    source.backup(copy)
+                copy(path, part)
             else:
                 _dump(url, part)
+                part.chmod(PRIVATE_FILE_MODE)
             part.rename(target)
     except (OSError, sqlite3.Error) as error:
         cause = error.strerror if isinstance(error, OSError) else error

@@ -11,6 +11,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
+from itertools import chain, count
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, Self
@@ -53,6 +54,8 @@ class Database:
         self.read_only = self.path is not None and is_bundle(self.path)
         if self.path:
             _check_file(self.path, create, writes=upgrade and not self.read_only)
+        self.is_new = False
+        """Whether this object created it."""
         self._in_memory: sqlite3.Connection | None = None
         self.engine = self._create_engine()
         try:
@@ -174,12 +177,20 @@ class Database:
             lock = "BEGIN IMMEDIATE" if self.path else f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})"
             connection.exec_driver_sql(lock)
             found = self._format(connection)  # another process may have got there first
-            if found not in (None, migrations.REVISIONS[-1]):
-                stem = self.path or Path(f"hipfind-{self.url.database}").absolute()
-                copy = Path(f"{stem}.format-{found}.{time.strftime('%Y%m%dT%H%M%S')}.backup")
+            if found is not None and found != migrations.REVISIONS[-1]:
+                copy = self._backup_path(found)
                 back_up(self.url, copy)
                 _log.warning("upgrading %s from format %s; it was first backed up to %s", self.name, found, copy)
             migrations.upgrade(connection)
+        self.is_new = found is None
+
+    def _backup_path(self, format_found: str) -> Path:
+        """An upgrade that was killed may have left a backup within this very second."""
+        stem = self.path or Path(f"hipfind-{self.url.database}").absolute()
+        now = time.strftime("%Y%m%dT%H%M%S")
+        times = chain([now], (f"{now}-{number}" for number in count(2)))
+        paths = (Path(f"{stem}.format-{format_found}.{each}.backup") for each in times)
+        return next(path for path in paths if not path.exists())
 
     def _upgrade_in_memory(self, path: Path) -> None:
         """From here on, connections go to a copy. It lives as long as one connection to it stays open."""
@@ -260,6 +271,8 @@ def _check_file(path: Path, create: bool, writes: bool) -> None:
         if not path.exists():
             if not create:
                 raise StoreError(f"there is no perf db at {path}: name one with --db")
+            if path.suffix == ".bundle":
+                raise StoreError(f"there is no bundle at {path}: `hipfind bundle` makes one")
             path.parent.mkdir(parents=True, exist_ok=True)
         # The mode bits are consulted too, because root may write anything.
         for part in filter(Path.exists, (path, path.parent) if writes else ()):

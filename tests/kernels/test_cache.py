@@ -69,3 +69,35 @@ for _ in range(200):
 """
     writers = [subprocess.Popen([sys.executable, "-c", script, tmp_path, letter]) for letter in "ab"]
     assert [writer.wait() for writer in writers] == [0, 0]
+
+
+def test_the_folder_is_private_whatever_the_umask(tmp_path):
+    before = os.umask(0)
+    try:
+        CodeCache(tmp_path / "new" / "cache").put(code_id(1), b"code")
+    finally:
+        os.umask(before)
+    assert [path.stat().st_mode & 0o777 for path in sorted(tmp_path.rglob("*"))] == [0o700, 0o700, 0o644]
+
+
+def test_a_cache_of_ours_that_others_could_write_starts_anew_as_a_private_one(tmp_path):
+    cache = CodeCache(tmp_path)
+    cache.put(code_id(1), b"planted")
+    (tmp_path / "perf-host.db").touch()
+    tmp_path.chmod(0o775)
+    assert [cache.get(code_id(1)), cache.get(code_id(1))] == [None, None]
+    cache.put(code_id(1), b"code")
+    assert (cache.get(code_id(1)), tmp_path.stat().st_mode & 0o777) == (b"code", 0o700)
+    assert (tmp_path / "perf-host.db").exists()
+
+
+def test_nothing_is_read_from_a_shared_folder_or_a_file_that_others_can_write(tmp_path, caplog):
+    cache = CodeCache(tmp_path)
+    cache.put(code_id(1), b"planted")
+    (tmp_path / "a colleague's notes").touch()
+    tmp_path.chmod(0o775)
+    assert (cache.get(code_id(1)), tmp_path.stat().st_mode & 0o777) == (None, 0o775)
+    assert "other users can write to it" in caplog.text
+    tmp_path.chmod(0o700)
+    (tmp_path / f"{code_id(1)}.code").chmod(0o664)
+    assert cache.get(code_id(1)) is None
