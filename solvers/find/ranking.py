@@ -15,7 +15,9 @@ from hipfind.solvers.registry import solvers_for
 
 LEAST_COMPILE_S = 0.05
 """No compiler is quicker than this. It stands in where a static kernel has not been compiled."""
-_LEAST_NOISE, _FEW_SAMPLES_NOISE = 0.01, 0.10
+_LEAST_NOISE, _MOST_NOISE = 0.01, 0.05
+"""As shares of a former winner's time. However unsteady the timings are, a larger lead is never put down to noise."""
+_ENOUGH_SAMPLES = 3
 
 
 def allowed(trials: Iterable[Trial], options: FindOptions) -> list[Trial]:
@@ -52,7 +54,9 @@ def cost_us(trial: Trial, options: FindOptions) -> float:
     time_us = run_time_us(trial, options) if trial.ok else trial.bound_us
     if time_us is None:
         return math.inf
-    return time_us - trial.margin_us + compile_share_us(trial.dynamic, trial.compile_s, options)
+    # A margin was granted under one caller's options, perhaps by a release that had no limit on it.
+    margin_us = trial.margin_us if trial.margin_us <= _MOST_NOISE * time_us else 0.0
+    return time_us - margin_us + compile_share_us(trial.dynamic, trial.compile_s, options)
 
 
 def rank(trials: Iterable[Trial], options: FindOptions) -> list[Trial]:
@@ -67,17 +71,18 @@ def best_cost_us(trials: Iterable[Trial], options: FindOptions) -> float:
 def defended(incumbent: Trial, rivals: Sequence[Trial], options: FindOptions) -> Trial:
     """The former winner, with the margin that keeps it first if no rival leads it by more than the noise."""
     time_us, leads_us = run_time_us(incumbent, options) or 0.0, []
+    tie_us = time_us * 1e-6
     for rival in rivals:
-        share = _LEAST_NOISE if min(rival.samples, incumbent.samples) >= 3 else _FEW_SAMPLES_NOISE
+        share = _LEAST_NOISE if min(rival.samples, incumbent.samples) >= _ENOUGH_SAMPLES else _MOST_NOISE
         noise_us = max(share * time_us, ((rival.spread_us or 0.0) + (incumbent.spread_us or 0.0)) / 2)
         leads_us.append(cost_us(incumbent, options) - cost_us(rival, options))
-        if leads_us[-1] > noise_us:
+        if leads_us[-1] > noise_us or leads_us[-1] + tie_us > _MOST_NOISE * time_us:
             return incumbent
     lead_us = max(leads_us, default=-1.0)
     if lead_us < 0:
         return incumbent
     message = f"it stays the winner: a rival's lead of {lead_us:.2f} us is within the noise"
-    return replace(incumbent, margin_us=lead_us + time_us * 1e-6, message=message)
+    return replace(incumbent, margin_us=lead_us + tie_us, message=message)
 
 
 def unsettled(

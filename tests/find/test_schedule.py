@@ -7,6 +7,7 @@ import pytest
 
 from hipfind.kernels.device import Device, amd_target
 from hipfind.solvers.find import FindOptions, Hint, rank, rejections, unsettled
+from hipfind.solvers.find.ranking import defended
 from hipfind.solvers.find.schedule import Schedule
 from hipfind.solvers.find.trial import Outcome
 from hipfind.solvers.parse import parse_problem
@@ -175,6 +176,18 @@ def test_a_known_winner_gives_way_only_to_a_lead_above_the_noise(challenger_us, 
     holder = Simulated("holder", 100)
     found = Find([holder, Simulated("challenger", challenger_us)], Find([holder]).trials)
     assert (found.winner.solver, found.races) == (winner, [{"holder", "challenger"}])
+
+
+@pytest.mark.parametrize(("rival_us", "is_kept"), [(1150.0, True), (1100.0, False), (684.0, False)])
+@pytest.mark.parametrize("timing", [{"spread_us": 900.0, "samples": 9}, {"spread_us": 0.0, "samples": 1}])
+def test_no_unsteady_timing_keeps_a_winner_that_is_clearly_slower(rival_us, is_kept, timing):
+    options = FindOptions()
+    holder = replace(Find([Simulated("holder", 1190)]).winner, **timing)
+    rival = replace(holder, solver="rival", time_us=rival_us)
+    kept, stored = defended(holder, [rival], options), replace(holder, margin_us=1191 - rival_us)
+    assert bool(kept.message) == is_kept
+    for each in (kept, stored):
+        assert rank([rival, each], options)[0].solver == ("holder" if is_kept else "rival")
 
 
 def test_a_known_winner_is_judged_by_its_time_today():
