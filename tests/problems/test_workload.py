@@ -56,12 +56,63 @@ def test_all_spellings_of_a_problem_add_up():
     assert entries("\n".join(lines)) == [(problem, 1116, 1)]
 
 
-def test_a_count_may_be_written_as_a_float_or_as_text_and_an_array_is_explained():
-    lines = [json.dumps({"problem": A, "calls": calls}) for calls in (12.0, "30", 1.5, True)]
-    workload = read_workload("\n".join([*lines, json.dumps([{"problem": B}])]))
+def test_a_count_in_json_may_be_a_float_or_text():
+    workload = read_workload("\n".join(json.dumps({"problem": A, "calls": calls}) for calls in (12.0, "30", 1.5, True)))
     assert [entry.calls for entry in workload.entries] == [42]
-    assert [(each.line, "whole number" in each.reason) for each in workload.skipped[:2]] == [(3, True), (4, True)]
-    assert "JSON array" in workload.skipped[2].reason
+    assert [(each.line, "whole number" in each.reason) for each in workload.skipped] == [(3, True), (4, True)]
+
+
+SPELLINGS = [A, f"./bin/MIOpenDriver {A}", parse_problem(A).network_config, miopen_key(parse_problem(A))]
+LOGGED = f"MIOpen(HIP): Command [LogCmdConvolution] ./bin/MIOpenDriver {A} -t 1"
+COUNT, LABEL = "read as its count", "a line number, so the line is one call"
+
+
+def reading(text):
+    workload = read_workload(text)
+    assert ([entry.problem for entry in workload.entries], workload.skipped) == ([parse_problem(A)], []), text
+    return workload.entries[0].calls, " ".join(workload.notes)
+
+
+@pytest.mark.parametrize(
+    ("form", "calls", "note"),
+    [
+        *((form, 40, COUNT) for form in ("40\t{}", "  40 {}", "40 {}", "     40 {}", "40,{}", '40;"{}"', "40.0 {}")),
+        *((form, 40, COUNT) for form in ("| 40 | `{}` |", "{}\t40", "{},40", '"{}",40', "('{}', 40)", '["{}", 40]')),
+        *((form, 40, "") for form in ("40x {}", "40 \xd7 {}", "40 calls: {}", "calls=40 {}", "{} x40", "3. {} x 40")),
+        *((form, 40, "") for form in ("{}  # 40 calls", "{} (40 times)", "{}, count: 40")),
+        *((form, 40, "") for form in (",command,calls\n0,{},40", 'Count;Time;Line\r\n40;7;"{}"\r\n')),
+        *((form, 1, LABEL) for form in ("40: {}", "40:{}", "[40] {}", "40. {}", "40) {}", "    40\t{}", "0 {}")),
+        ("1,200 {}", 1200, COUNT),
+        ("1.200 {}", 1, LABEL),
+        ("rank,command\n40,{}", 1, ""),
+    ],
+)
+def test_a_count_is_read_however_it_is_written_and_a_doubtful_number_is_explained(form, calls, note):
+    for spelling in SPELLINGS:
+        found, notes = reading(form.format(spelling))
+        assert (found, note in notes, bool(notes)) == (calls, True, bool(note)), spelling
+
+
+def test_a_number_beside_a_logged_line_or_a_flag_is_not_always_a_count():
+    assert [reading(f"{lead}{LOGGED}")[0] for lead in ("     40 ", "40\t", "40x ", "40 ", "3: ")] == [40] * 3 + [1] * 2
+    assert reading(f"{LOGGED}Epoch: 3") == reading(f"{A}  # layer: 3") == (1, "")
+    assert LABEL in reading(f"4711 {LOGGED}")[1]
+    assert reading(f"12:00:01 count=5 {LOGGED}") == reading(A.replace(" ", "\t")) == (1, "")
+    assert entries("reduce -D 4,8 -O 0 -R 0,1") == [(parse_problem("reduce -D 4,8 -R 0,1 -O 0"), 1, 1)]
+    assert "whole number" in read_workload(f"calls,problem\nmany,{A}").why_empty()
+
+
+@pytest.mark.parametrize("indent", [None, 0, 2])
+def test_a_json_array_is_read_item_by_item(indent):
+    items = [A, parse_problem(A).to_json(), {"problem": A, "calls": 10}, {"cmd": f"MIOpenDriver {A}", "count": 100}]
+    for value in (items, {"problems": items}, {A: 100, f"MIOpenDriver {A}": 12}, {"problem": A, "calls": 112}):
+        assert reading(f"\ufeff# a title\n{json.dumps(value, indent=indent)}\n{A}") == (113, "")
+    assert reading(json.dumps([A] * 1000, indent=indent)) == (1000, "")
+    assert reading(json.dumps(["./bin/MIOpenDriver", *A.split()], indent=indent)) == (1, "")
+    text = json.dumps([A, "conv -n x", B], indent=indent)
+    lines = [1, 1, 1] if indent is None else [2, 3, 4]
+    assert [entries(text)[0][2], read_workload(text).skipped[0].line, entries(text)[1][2]] == lines
+    assert "not valid JSON" in read_workload(json.dumps(items[2:3], indent=indent)[:-4]).why_empty()
 
 
 def test_what_a_command_sends_in_place_of_a_log_reads_back_the_same():
