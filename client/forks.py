@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from typing import Protocol
 from weakref import WeakSet
+
+from hipfind.kernels.forks import at_fork
 
 
 class Renewable(Protocol):
@@ -24,4 +25,4 @@ def _renew_all() -> None:
         owner._renew()
 
 
-os.register_at_fork(after_in_child=_renew_all)
+at_fork(after_in_child=_renew_all)

@@ -16,10 +16,10 @@ from hipfind.client.errors import ServiceError
 from hipfind.client.forks import renew_in_children
 from hipfind.client.loading import open_runtime
 from hipfind.engine.engine import Engine
-from hipfind.engine.errors import ErrorDetails
+from hipfind.engine.errors import ErrorDetails, StatusError
 from hipfind.engine.finds import FindCall
 from hipfind.engine.models import BatchRequest, FindRequest, FindTerms
-from hipfind.engine.settings import NO_DEVICE, Settings
+from hipfind.engine.settings import NO_DEVICE, Limits, Settings
 from hipfind.kernels.errors import HipfindError
 from hipfind.kernels.folders import cache_folder
 from hipfind.perfdb.db.location import resolved_location
@@ -79,13 +79,15 @@ class LocalClient(BaseClient):
 
     def _find(self, body: dict[str, Any]) -> dict[str, Any]:
         with self._engine() as engine:
-            request = _read(FindRequest, body)
+            request = _read(FindRequest, body, engine.settings.limits)
             reply = engine.finds.finish(engine.finds.begin(FindCall(request.problem, request.terms())))
         return dict(json.loads(reply.to_json()))
 
     def _find_batch(self, body: dict[str, Any]) -> list[dict[str, Any]]:
         with self._engine() as engine:
-            request = _read(BatchRequest, body)
+            if refusal := engine.settings.limits.batch_refusal(len(body["problems"])):
+                raise StatusError(413, refusal)
+            request = _read(BatchRequest, body, engine.settings.limits)
             results = map(engine.finds.finish_entry, engine.finds.begin_batch(request.problems, request.terms()))
             return [
                 each.model_dump() if isinstance(each, ErrorDetails) else json.loads(each.to_json()) for each in results
@@ -99,9 +101,24 @@ class LocalClient(BaseClient):
         return self._codes[code_id]
 
 
-def _read(model: type[Request], body: dict[str, Any]) -> Request:
+def _read(model: type[Request], body: dict[str, Any], limits: Limits) -> Request:
+    if _is_nested_beyond(body, limits.max_json_depth):
+        raise StatusError(
+            400, f"the request passes the limit of {limits.max_json_depth} levels of nesting (max_json_depth)"
+        )
+    if (size_bytes := len(json.dumps(body, default=str, skipkeys=True))) > limits.max_body_bytes:
+        raise StatusError(
+            413, f"the request has {size_bytes} bytes, and the limit is {limits.max_body_bytes} (max_body_bytes)"
+        )
     try:
         return model.model_validate(body)
     except ValidationError as error:
         faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()[:5])
         raise HipfindError("; ".join(faults)) from None
+
+
+def _is_nested_beyond(value: object, levels: int) -> bool:
+    if not isinstance(value, dict | list | tuple):
+        return False
+    parts = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_is_nested_beyond(part, levels - 1) for part in parts)

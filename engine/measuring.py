@@ -14,7 +14,7 @@ from hipfind.engine.queue import FindQueue, Measurement, Priority, stopping
 from hipfind.engine.stored_find import StoredFind
 from hipfind.kernels.device import Device
 from hipfind.kernels.errors import HipfindError
-from hipfind.perfdb.db.claims import Claims
+from hipfind.perfdb.db.claims import open_claims
 from hipfind.perfdb.results.neighbours import Neighbours
 from hipfind.perfdb.results.rows import device_key
 from hipfind.perfdb.results.store import Store
@@ -41,7 +41,7 @@ class Measurer:
         self._finder: Finder | None = None
         self._opening = threading.Lock()
         self._neighbours = Neighbours(store, device_key(device))
-        self._claims = Claims(store.database)
+        self._claims = open_claims(store.database)
         self._steps: dict[Measurement, Generator[bool, None, None]] = {}
         self._prefetched: WeakKeyDictionary[Measurement, list[Hint]] = WeakKeyDictionary()
         """With the hints that are being compiled. Newer ones would make the device wait for the compiler."""
@@ -133,7 +133,7 @@ class Measurer:
                 facts = {"network_config": problem.network_config, "effort": options.effort}
                 _log.info("measured", extra=facts | {"trials": len(measurement.trials)})
             if find.needs_baseline:
-                measurement.baseline = self.finder.baseline(problem)
+                measurement.baseline = self.finder.baseline(problem, deterministic=options.deterministic)
                 if measurement.baseline.lasting:
                     self._store.add_baseline(problem, device, measurement.baseline)
         finally:

@@ -136,6 +136,8 @@ class BaselineEntry(AnswerModel):
     version: str
     library: str
     """The vendor's library behind PyTorch, with its version. Empty on the cpu."""
+    settings: str = ""
+    """What else decided the library's choice of kernel: `deterministic`, and variables such as MIOPEN_FIND_MODE."""
     time_us: float | None = None
     bare_time_us: float | None = None
     """For a fused problem, PyTorch's time without the element-wise steps."""

@@ -29,6 +29,15 @@ class Limits:
     max_queued_jobs: int = 1_000
     """Jobs that have not ended."""
 
+    def batch_refusal(self, problems: int) -> str | None:
+        """Why a batch of so many problems is refused, if it is."""
+        limit = self.max_batch_problems
+        return (
+            f"the batch has {problems} problems, and the limit is {limit} (max_batch_problems)"
+            if problems > limit
+            else None
+        )
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:

@@ -56,13 +56,16 @@ class StoredResults:
 
     @cached_property
     def baseline(self) -> Baseline | None:
-        """That of the installed PyTorch if this process would measure it, and otherwise the latest."""
-        stored, version = self.counted.history.baselines, torch_version()
-        if self.is_local and not self.is_final:
-            if version is None and not stored:
-                return Baseline(reason="PyTorch is not installed on the machine that measures")
-            stored = [each for each in stored if version in (None, each.version)]
-        return next(iter(stored), None)
+        """That of this process's PyTorch and settings if it would measure it, and otherwise the latest that fits."""
+        stored, deterministic = self.counted.history.baselines, self.terms.deterministic
+        fitting = [each for each in stored if each.deterministic == deterministic]
+        if self.is_final:
+            return next(iter(fitting or stored), None)
+        if self.is_local and torch_version():
+            return next((each for each in fitting if each.holds_here(deterministic)), None)
+        if self.is_local and not fitting:
+            return Baseline(reason="PyTorch is not installed on the machine that measures")
+        return next(iter(fitting), None)
 
     def answer(self, label: str, baseline: Baseline | None = None) -> Answer:
         """Raises, with each solver's reason, if none has a trial to offer. `baseline` replaces the stored one."""

@@ -14,7 +14,7 @@ from hipfind.perfdb.results.keeping import worth_keeping
 from hipfind.perfdb.results.neighbours import Neighbours
 from hipfind.perfdb.results.rows import device_key
 from hipfind.perfdb.results.store import Store
-from hipfind.solvers.find import Finder, FindOptions, Hint, torch_version
+from hipfind.solvers.find import Finder, FindOptions, Hint
 from hipfind.solvers.find.proposals import fitting
 from hipfind.solvers.find.trial import Trial, TrialKey
 from hipfind.solvers.problem import Problem
@@ -30,7 +30,7 @@ class StoredFind:
         self._store, self._device, self._problem, self._asked = store, device, problem, options
         history = store.history(problem, device_key(device))
         self.needs_trials = not is_answered(count(history, device, device.compiler), device, options)
-        has_baseline = any(each.version == torch_version() for each in history.baselines)
+        has_baseline = any(each.holds_here(options.deterministic) for each in history.baselines)
         self.needs_baseline = options.baseline and (options.remeasure or not has_baseline)
         self._counted = counted = count(history, device, device.compiler, measuring=True)
         self._open = open_solvers(counted, device, options) if self.needs_trials else frozenset()

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
+
+import psutil
 
 from hipfind.kernels.build import Program
 from hipfind.kernels.cache import CodeCache
@@ -42,7 +43,7 @@ class Compiler:
     ) -> None:
         self.device = device
         self.cache = cache or CodeCache()
-        self.jobs = jobs or min(len(os.sched_getaffinity(0)), _MAX_DEFAULT_JOBS)
+        self.jobs = jobs or min(len(psutil.Process().cpu_affinity()), _MAX_DEFAULT_JOBS)
         self._timeout_s = timeout_s
         self._changed = threading.Condition()
         self._queued: dict[str, Program] = {}

@@ -1,8 +1,9 @@
 """The errors that hipfind raises on purpose. Each message names its cause and can be shown to a user as it is."""
 
-from signal import SIGINT, SIGKILL, SIGTERM
+from signal import SIGINT, SIGTERM
 
-STOPPING_SIGNALS = (SIGKILL, SIGTERM, SIGINT)
+_SIGKILL = 9  # Windows has no name for it
+STOPPING_SIGNALS = (_SIGKILL, SIGTERM, SIGINT)
 """A process that one of these ended was stopped from outside, and did not crash."""
 
 

@@ -11,6 +11,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -22,6 +23,7 @@ from typing import TYPE_CHECKING, Any
 from hipfind.kernels.backends.base import Launcher, Runtime
 from hipfind.kernels.device import CPU_FORMS, Device, Target, cpu_target
 from hipfind.kernels.errors import STOPPING_SIGNALS, CompileError, CompilerStoppedError, DeviceError, OutOfMemoryError
+from hipfind.kernels.forks import at_fork
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -34,9 +36,7 @@ _FLAGS += ["-fno-exceptions", "-fno-math-errno", "-fno-gnu-unique", "-finline-sm
 _STACK_BYTES = 128 * 1024 + 320  # not a power of two, so that the fibers' stack tops fall in different cache sets
 _VERSION_TIMEOUT_S = 60
 _LAUNCH_LOCK = threading.Lock()  # a library keeps the running thread's indices in static variables
-os.register_at_fork(
-    before=_LAUNCH_LOCK.acquire, after_in_parent=_LAUNCH_LOCK.release, after_in_child=_LAUNCH_LOCK.release
-)
+at_fork(before=_LAUNCH_LOCK.acquire, after_in_parent=_LAUNCH_LOCK.release, after_in_child=_LAUNCH_LOCK.release)
 _MACHINE_FAILURE = re.compile(r"Killed|Terminated|No space left|out of memory|memory exhausted|Cannot allocate")
 
 
@@ -128,7 +128,7 @@ class CpuRuntime(Runtime):
 
     def allocate(self, size_bytes: int) -> int:
         try:
-            block = mmap.mmap(-1, max(size_bytes, 1), flags=mmap.MAP_PRIVATE)
+            block = mmap.mmap(-1, max(size_bytes, 1), access=mmap.ACCESS_COPY)
         except (OSError, OverflowError) as error:
             raise OutOfMemoryError(f"cannot allocate {size_bytes} bytes: {error}") from error
         address = ctypes.addressof(ctypes.c_char.from_buffer(block))
@@ -192,12 +192,15 @@ class CpuRuntime(Runtime):
 
 @cache
 def _describe(target: Target) -> Device:
-    model = re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    import psutil
+
+    about = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+    model = re.search(r"^model name\s*: (.+)$", about, re.MULTILINE)
     return Device(
         target=target,
         compute_units=1,
         model=model[1] if model else platform.machine(),
-        memory_bytes=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+        memory_bytes=psutil.virtual_memory().total,
         l2_bytes=0,
         driver=platform.system(),
         compiler=compiler_version(),

@@ -10,6 +10,7 @@ import ctypes
 import importlib
 import os
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -67,6 +68,8 @@ def child_environment() -> dict[str, str]:
 
 def loaded_copies(name: str = _RUNTIME) -> list[Path]:
     """The files of a library that are mapped into this process."""
+    if sys.platform != "linux":  # hip-python is for Linux only
+        return []
     pattern = rf" (/.*/lib{name}(?:-[0-9a-f]+)?\.so[^/\s]*)(?: \(deleted\))?$"
     maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
     lines = "\n".join(line for line in maps.splitlines() if name in line)

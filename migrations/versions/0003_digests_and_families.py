@@ -15,6 +15,8 @@ BATCH = 1000
 def upgrade() -> None:
     op.add_column("trials", sa.Column("digest", sa.Text()))
     _add_digests(op.get_bind())
+    # These were given up after 30 s, which MIOpen's first call can exceed. They will be measured again.
+    op.execute("DELETE FROM baselines WHERE CAST(facts AS TEXT) LIKE '%PyTorch stalled, and was given up%'")
     op.create_table(
         "families",
         sa.Column("device_id", ROW_ID, sa.ForeignKey("devices.id", name="fk_families_device_id"), nullable=False),

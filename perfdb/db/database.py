@@ -86,6 +86,8 @@ class Database:
             with self.engine.begin() as connection:
                 if self.path:
                     connection.exec_driver_sql("BEGIN IMMEDIATE")
+                else:  # a writer that is suspended must not keep the others waiting without end
+                    connection.exec_driver_sql(f"SET LOCAL idle_in_transaction_session_timeout = '{_BUSY_TIMEOUT_S}s'")
                 advance = clock.update().values(tick=clock.c.tick + 1).returning(clock.c.tick)
                 connection.info["tick"] = connection.execute(advance).scalar_one()
                 yield connection
@@ -124,11 +126,16 @@ class Database:
         if context.is_pre_ping or type(context.sqlalchemy_exception) not in (
             sa.exc.DatabaseError,
             sa.exc.OperationalError,
+            sa.exc.InternalError,  # PostgreSQL has ended a session that fell silent
         ):
             return None
         match getattr(error, "sqlite_errorcode", 0) & 0xFF:
             case sqlite3.SQLITE_CORRUPT | sqlite3.SQLITE_NOTADB:
                 return self._damaged(str(error))
+            case sqlite3.SQLITE_BUSY:
+                return StoreError(
+                    f"cannot use the perf db {self.name}: another process, perhaps a suspended one, keeps it locked"
+                )
             case sqlite3.SQLITE_FULL | sqlite3.SQLITE_IOERR:
                 return StoreError(
                     f"cannot write the perf db {self.name} ({error}): its disk is full or failing."

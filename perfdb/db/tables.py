@@ -155,7 +155,7 @@ baselines = Table(
     "baselines",
     metadata,
     *subject_columns(),
-    Column("version", Text, primary_key=True),  # PyTorch's
+    Column("version", Text, primary_key=True),  # PyTorch's, followed by the baseline's settings
     Column("facts", JSON, nullable=False),  # a whole Baseline
     Column("measured_at", Double, nullable=False),
 )

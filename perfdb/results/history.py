@@ -58,7 +58,7 @@ class History:
     """In the order in which they were first stored."""
     searches: list[FinishedSearch] = field(default_factory=list)
     baselines: list[Baseline] = field(default_factory=list)
-    """One for each version of PyTorch, the latest measurement first."""
+    """One for each version of PyTorch and its settings, the latest measurement first."""
 
     def hints(self) -> list[Hint]:
         """Each solver's best config, however old, fastest first. They are good guesses for similar problems."""

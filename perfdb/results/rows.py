@@ -164,7 +164,8 @@ def read_baseline(facts: Mapping[str, Any]) -> Baseline:
 def write_baselines(connection: sa.Connection, problem_id: int, device_id: int, baselines: Iterable[Baseline]) -> None:
     subject = {"problem_id": problem_id, "device_id": device_id, "measured_at": time.time()}
     rows = [
-        subject | {"version": each.version or "", "facts": to_jsonable_python(each, inf_nan_mode="null")}
+        subject
+        | {"version": f"{each.version} {each.settings}".strip(), "facts": to_jsonable_python(each, inf_nan_mode="null")}
         for each in baselines
     ]
     upsert(connection, tables.baselines, rows)

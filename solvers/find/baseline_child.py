@@ -49,8 +49,9 @@ class BaselineHandler:
         name, major, minor = ("MIOpen", 10**6, 10**3) if torch.version.hip else ("cuDNN", 10**4, 10**2)
         return f"{name} {number // major}.{number % major // minor}.{number % minor}"
 
-    def measure(self, problem: Problem) -> dict[str, Any]:
+    def measure(self, problem: Problem, deterministic: bool) -> dict[str, Any]:
         """Fields of a `Baseline`."""
+        torch.backends.cudnn.deterministic = deterministic  # MIOpen reads this flag too
         try:
             return self._measure(problem)
         except torch.OutOfMemoryError:

@@ -62,9 +62,9 @@ class Finder:
             self._baselines.warm()
         return Schedule(evaluator, options, known, hints, self.compiler.jobs + 1, starts, starts_only).trials()
 
-    def baseline(self, problem: Problem, limit_s: float = BASELINE_LIMIT_S) -> Baseline:
+    def baseline(self, problem: Problem, limit_s: float = BASELINE_LIMIT_S, deterministic: bool = False) -> Baseline:
         """Verifies and times PyTorch's own way of computing the problem."""
-        return self._baselines.measure(problem, limit_s)
+        return self._baselines.measure(problem, limit_s, deterministic)
 
     def release(self) -> None:
         """Ends the runner processes, which gives back all their device memory. The next trial starts another."""

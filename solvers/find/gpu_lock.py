@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import fcntl
 import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from hipfind.kernels.errors import DeviceError
+from hipfind.kernels.locks import try_lock
 
-LOCK_LIMIT_S = 600.0
+LOCK_LIMIT_S = 900.0
+"""Longer than the longest turn, which is a baseline's first call."""
 _POLL_S = 0.001
 
 
 @contextmanager
 def exclusive(identity: str, limit_s: float = LOCK_LIMIT_S, check: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """Holds the GPU with this identity. A process that dies lets go. The cpu has no identity, and is not locked.
+    """Holds the GPU with this identity. One that dies or is suspended lets go. The cpu has none, and no lock.
 
     Whoever is next waits inside a gate, which keeps the holder from taking two turns in a row. Raises DeviceError if
     the GPU is not free within `limit_s`. `check` is called while waiting, and may raise to end the wait.
@@ -26,7 +27,7 @@ def exclusive(identity: str, limit_s: float = LOCK_LIMIT_S, check: Callable[[], 
     if not identity:
         yield
         return
-    stem = Path(tempfile.gettempdir()) / f"hipfind-{re.sub(r'[^0-9A-Za-z]+', '-', identity)}"
+    stem = Path(tempfile.gettempdir()) / f"hipfind-gpu-{re.sub(r'[^0-9A-Za-z]+', '-', identity)}"
     lock, deadline = stem.with_suffix(".lock"), time.monotonic() + limit_s
 
     def wait() -> None:
@@ -43,17 +44,9 @@ def exclusive(identity: str, limit_s: float = LOCK_LIMIT_S, check: Callable[[], 
 
 @contextmanager
 def _locked(path: Path, wait: Callable[[], None]) -> Iterator[None]:
-    # Linux refuses O_CREAT on another user's file in /tmp, and a lock needs no write access.
-    with suppress(FileExistsError):
-        path.touch(exist_ok=False)
-        path.chmod(0o444)
-    with path.open("rb") as file:
-        while True:
-            with suppress(BlockingIOError):
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            wait()
-        try:
-            yield
-        finally:
-            fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough once a forked child has a copy of the file
+    while not (lock := try_lock(path)):
+        wait()
+    try:
+        yield
+    finally:
+        lock.release()

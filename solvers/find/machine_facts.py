@@ -11,9 +11,21 @@ from typing import Any
 
 from hipfind.kernels.backends import rocm
 from hipfind.kernels.errors import DeviceError
+from hipfind.kernels.redaction import without_secrets
 
-_PACKAGES = ("hipfind", "torch", "hip-python", "rocm", "cuda-bindings", "nvidia-cuda-nvrtc", "numpy")
-_VARIABLE_STARTS = ("HIP_", "HSA_", "ROCM_", "ROCR_", "MIOPEN_", "CUDA_VISIBLE_DEVICES", "LD_", rocm.FOLDER_VARIABLE)
+_PACKAGES = ("hipfind", "torch", "hip-python", "rocm", "rocm-sdk-core", "cuda-bindings", "nvidia-cuda-nvrtc", "numpy")
+_VARIABLE_STARTS = (
+    "HIP_",
+    "HSA_",
+    "ROCM_",
+    "ROCR_",
+    "MIOPEN_",
+    "PYTORCH_MIOPEN_",
+    "PYTORCH_ROCM_",
+    "CUDA_VISIBLE_DEVICES",
+    "LD_",
+    rocm.FOLDER_VARIABLE,
+)
 _SECRET_WORDS = ("TOKEN", "KEY", "SECRET", "PASS", "URL")
 _COMPUTE_DEVICE = Path("/dev/kfd")
 
@@ -28,7 +40,7 @@ def machine_facts() -> dict[str, Any]:
         "python": platform.python_version(),
         "packages": versions,
         "variables": {
-            name: value
+            name: without_secrets(value) if "://" in value else value
             for name, value in sorted(os.environ.items())
             if name.startswith(_VARIABLE_STARTS) and not any(word in name for word in _SECRET_WORDS)
         },

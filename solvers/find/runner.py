@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import os
-import resource
-import signal
-import subprocess
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from multiprocessing import Pipe
 from typing import Any
 
 from hipfind.kernels.backends import rocm
+from hipfind.kernels.children import Child, ChildEndedError
 from hipfind.kernels.device import Device
-from hipfind.kernels.errors import STOPPING_SIGNALS, DeviceError, HipfindError, OutOfMemoryError
+from hipfind.kernels.errors import DeviceError, HipfindError, OutOfMemoryError
 from hipfind.solvers.find.gpu_lock import exclusive
+from hipfind.solvers.find.serving import SET_PATH
 
 HOUSEKEEPING_TIMEOUT_S = 300.0
 """For a request that runs none of the code under test."""
@@ -50,8 +48,8 @@ class Runner:
         self._selector, self._module = selector, module
         self._turn = threading.RLock()
         self._closed = False
-        self._process: subprocess.Popen[bytes] | None = None
-        self._stuck: subprocess.Popen[bytes] | None = None
+        self._child: Child | None = None
+        self._stuck: Child | None = None
         self._identity = ""
 
     @contextmanager
@@ -66,32 +64,27 @@ class Runner:
         """Starts a child, unless there is one."""
         with self._turn:
             self._check_open()
-            if self._process is None or self._process.poll() is not None:
+            if not (self._child and self._child.is_alive):
                 self.stop()
-                if self._stuck and self._stuck.poll() is None:
+                if self._stuck and self._stuck.is_alive:
                     raise DeviceError(
-                        f"the killed runner process {self._stuck.pid} is stuck in the driver, so nothing can be"
+                        f"the killed runner process {self._stuck.process.pid} is stuck in the driver, so nothing can be"
                         " measured until it ends: the GPU may need a reset"
                     )
                 self._start()
 
     def call(self, method: str, *args: object, timeout_s: float) -> Any:
         self._check_open()
-        assert self._process
+        assert self._child
         try:
-            self._connection.send((method, args))
-            if not self._connection.poll(timeout_s):
-                raise DeadlineError(f"it did not finish within {timeout_s:.3g} s")
-            reply = self._connection.recv()
-        except (EOFError, OSError):
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(1)
-            status = self._process.returncode or 0
+            reply = self._child.ask((method, args), timeout_s)
+        except TimeoutError:
+            self.stop()
+            raise DeadlineError(f"it did not finish within {timeout_s:.3g} s") from None
+        except ChildEndedError as ended:
             self.stop()
             self._check_open()
-            cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-            kind = StoppedError if -status in STOPPING_SIGNALS else DeviceError
-            raise kind(f"the runner process died ({cause})") from None
+            raise (StoppedError if ended.was_stopped else DeviceError)(f"the runner process died ({ended})") from None
         except BaseException:  # Ctrl-C too: a late reply must not be taken for the next one
             self.stop()
             raise
@@ -105,29 +98,23 @@ class Runner:
     def tell(self, method: str, *args: object) -> None:
         """A request that matters only to a child that is still there."""
         with self._turn, suppress(HipfindError):
-            if self._process:
+            if self._child:
                 self.call(method, *args, timeout_s=_START_TIMEOUT_S)
 
     def stop(self) -> None:
         """Ends the child, after waiting for whoever has a turn."""
         with self._turn:
-            if self._process:
-                self._process.kill()
-                try:
-                    self._process.wait(_EXIT_TIMEOUT_S)
-                except subprocess.TimeoutExpired:
-                    self._stuck = self._process
-                self._process = None
-                self._connection.close()
-                os.close(self._lifeline)
+            if child := self._child:
+                child.close(_EXIT_TIMEOUT_S)
+                self._child, self._stuck = None, child if child.is_alive else None
 
     def close(self) -> None:
         """Any thread may call this. A trial that is under way raises ClosedError, but a GPU's kernel may end first."""
         self._closed = True
         if self._turn.acquire(timeout=_CLOSING_GRACE_S if self._identity else 0):
             self._turn.release()
-        elif process := self._process:
-            process.kill()
+        elif child := self._child:
+            child.kill()
         self.stop()
 
     def _check_open(self) -> None:
@@ -135,23 +122,9 @@ class Runner:
             raise ClosedError("the finder is closed") from None
 
     def _start(self) -> None:
-        self._connection, theirs = Pipe()
-        watched, self._lifeline = os.pipe()
-        handles = theirs.fileno(), watched
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", self._module, *map(str, handles)],
-            stdin=subprocess.DEVNULL,
-            stdout=2,  # what a kernel or a driver prints must not get into a command's JSON
-            pass_fds=handles,
-            env=os.environ | _ENVIRONMENT | rocm.child_environment(),
-            process_group=0,
-        )
-        theirs.close()
-        os.close(watched)
-        with suppress(OSError):
-            resource.prlimit(self._process.pid, resource.RLIMIT_CORE, (0, 0))
+        self._child = Child(self._module, os.environ | _ENVIRONMENT | rocm.child_environment())
         try:
-            self._connection.send(sys.path)
+            self.call(SET_PATH, *sys.path, timeout_s=_START_TIMEOUT_S)
             self.device, self._identity = self.call("open", self._selector, timeout_s=_START_TIMEOUT_S)
         except BaseException:
             self.stop()

@@ -79,7 +79,7 @@ def test_a_copy_that_something_else_has_loaded_is_used_by_child_processes_too(in
         ctypes.CDLL("{wheel}/libamdhip64.so")
         from hipfind.solvers.find import Finder
         with Finder("hip:0", jobs=1) as finder:
-            maps = open(f"/proc/{{finder._runner._process.pid}}/maps").read()
+            maps = open(f"/proc/{{finder._runner._child.process.pid}}/maps").read()
         print("{wheel}" in maps, "{installed}" in maps)
     """
     assert run(code, ROCM_PATH=installed) == "True False\n"

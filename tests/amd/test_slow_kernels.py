@@ -19,7 +19,7 @@ def test_on_a_gpu_a_slow_loser_may_finish_its_first_run(monkeypatch):
     solvers = Planted(), Planted(Fault.SLOW, estimate=2.0)
     options = FindOptions(solvers=frozenset(solver.id for solver in solvers))
     with registered(*solvers), Finder("cpu") as finder:
-        process = finder._runner._process
+        process = finder._runner._child.process
         monkeypatch.setattr(Device, "is_gpu", True)
         trials = {trial.solver: trial for trial in finder.find(parse_problem(SMALL), options)}
         assert process.poll() is None
@@ -30,19 +30,17 @@ def test_on_a_gpu_a_slow_loser_may_finish_its_first_run(monkeypatch):
 def test_the_wait_for_a_killed_process_has_a_limit_and_nothing_starts_beside_it(monkeypatch):
     child = runner.Runner("cpu")
     child.revive()
-    process = child._process
-    process.send_signal(signal.SIGSTOP)
-    os.waitid(os.P_PID, process.pid, os.WSTOPPED)  # until it has stopped, it could still end by itself
-    lifeline = os.dup(child._lifeline)  # closing its last copy would kill the process too
+    process = child._child.process
     with monkeypatch.context() as stuck:
         stuck.setattr(runner, "_EXIT_TIMEOUT_S", 0.05)
-        stuck.setattr(process, "kill", lambda: None)
+        stuck.setattr(child._child, "kill", lambda: None)
+        process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, process.pid, os.WSTOPPED)  # until it has stopped, it could still end by itself
         child.stop()
     try:
         with pytest.raises(DeviceError, match=f"{process.pid} is stuck in the driver"):
             child.revive()
     finally:
-        os.close(lifeline)
         process.kill()
         process.wait()
     child.revive()

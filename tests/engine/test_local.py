@@ -79,3 +79,18 @@ def test_a_bundle_answers_read_only_with_no_compiler_cache_or_web_framework(db, 
     assert (source, note, sums, loaded) == ("stored", None, [33] * 4, [])
     assert "read-only bundle" in missing
     assert [path.read_bytes() for path in folder.iterdir()] == [before]
+
+
+@pytest.mark.parametrize(
+    ("problems", "status", "limit"),
+    [
+        (["x"] * 100_000, 413, "max_batch_problems"),
+        (["x" * 2**20] * 65, 413, "max_body_bytes"),
+        ([json.loads('{"a":' * 40 + "1" + "}" * 40)], 400, "max_json_depth"),
+    ],
+    ids=["problems", "bytes", "nesting"],
+)
+def test_it_keeps_the_services_limits(tmp_path, problems, status, limit):
+    with LocalClient(tmp_path / "perf.db", "none") as client, pytest.raises(ServiceError, match=limit) as refused:
+        client.find_batch(problems)
+    assert refused.value.status == status

@@ -24,4 +24,12 @@ def test_pytorch_agrees_with_the_reference_wherever_it_has_the_operation(operati
 def test_a_stall_is_given_up_and_the_next_baseline_is_measured():
     stalled = finder().baseline(parse_problem("conv -n 8 -c 64 -H 56 -W 56 -k 64 -F 1"), limit_s=0)
     assert (stalled.time_us, stalled.reason) == (None, "PyTorch stalled, and was given up after 0 s")
+    assert not stalled.lasting
     assert finder().baseline(parse_problem(SMALL)).time_us > 0
+
+
+def test_a_baseline_holds_only_for_the_settings_that_it_was_timed_under(monkeypatch):
+    baseline = finder().baseline(parse_problem(SMALL), deterministic=True)
+    assert (baseline.holds_here(deterministic=True), baseline.holds_here(deterministic=False)) == (True, False)
+    monkeypatch.setenv("PYTORCH_MIOPEN_SUGGEST_NHWC", "1")
+    assert not baseline.holds_here(deterministic=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from hipfind.kernels.backends import open_device
+from hipfind.kernels.backends import cpu, open_device
 from hipfind.kernels.build import BuildParams, Program
 from hipfind.kernels.cache import CodeCache
 from hipfind.kernels.compiler import Compiler
@@ -97,3 +97,11 @@ def test_compiles_run_side_by_side_and_closing_ends_them(tmp_path, device, progr
         assert not any(future.done() for future in futures)
     assert all(future.cancelled() for future in futures)
     wait_until(lambda: all(map(has_ended, started(tmp_path))))
+
+
+@pytest.mark.parametrize("named", ['g++ "-O2', "'", "no-such-compiler", __file__])
+def test_a_cxx_that_cannot_be_used_means_that_there_is_no_compiler(named, monkeypatch):
+    monkeypatch.setenv("CXX", named)
+    assert cpu.compiler_version.__wrapped__() == "none"
+    with pytest.raises(CompileError, match=r"there is no C\+\+ compiler"):
+        cpu.compiler_command()

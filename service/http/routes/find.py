@@ -68,9 +68,10 @@ def _finds(request: Request) -> AsyncFinds:
 
 async def _limit_batch(request: Request, service: Service) -> None:
     """It runs before the body is validated, which takes long for very many problems."""
-    body, limit = await request.body() and await request.json(), service.settings.limits.max_batch_problems
-    if isinstance(body, dict) and isinstance(problems := body.get("problems"), list) and len(problems) > limit:
-        raise ApiError(413, f"the batch has {len(problems)} problems, and the limit is {limit} (max_batch_problems)")
+    body = await request.body() and await request.json()
+    problems = body.get("problems") if isinstance(body, dict) else None
+    if isinstance(problems, list) and (refusal := service.settings.limits.batch_refusal(len(problems))):
+        raise ApiError(413, refusal)
 
 
 @router.post("/find", response_model=Answer)
