@@ -14,6 +14,7 @@ def compile_graph(
     """`mode` and `options` are Inductor's."""
     require_pytorch()
     import torch
+    from torch._dynamo.exc import RestartAnalysis, SkipFrame
     from torch._inductor import config, list_mode_options
     from torch._inductor.compile_fx import compile_fx
 
@@ -21,6 +22,7 @@ def compile_graph(
     from hipfind.torch import session
     from hipfind.torch.compiled.decompositions import Decompositions
     from hipfind.torch.compiled.instance_norms import as_group_norms
+    from hipfind.torch.compiled.layouts import miopen_wants_channels_first
     from hipfind.torch.compiled.rewriting import ConstantsPass, FusingPass
 
     active = session.current() if session.is_enabled else session.start(TorchSettings.read())
@@ -29,11 +31,23 @@ def compile_graph(
     is_working = all(active.router(device).is_working for device in devices)
     state = repr((active.settings, is_working, allows_tf32(torch.float32, True), torch.backends.cudnn.enabled))
 
-    as_group_norms(module)
-    patches = list_mode_options(mode) if mode and mode != "default" else {}
-    patches = patches | {name.replace("-", "_"): setting for name, setting in (options or {}).items()}
-    with config.patch(patches):
-        decompositions = Decompositions()
-        patches["joint_custom_pre_pass"] = FusingPass(decompositions, state, config.joint_custom_pre_pass)
-        patches["post_grad_custom_pre_pass"] = ConstantsPass(config.post_grad_custom_pre_pass)
-    return compile_fx(module, inputs, config_patches=patches, decompositions=decompositions)  # type: ignore[no-any-return]
+    users = list_mode_options(mode) if mode and mode != "default" else {}
+    users = users | {name.replace("-", "_"): setting for name, setting in (options or {}).items()}
+    state += f" {miopen_wants_channels_first()}"
+    compiled: Callable[..., Any]
+    try:
+        as_group_norms(module)
+        with config.patch(users):
+            decompositions = Decompositions()
+            fusing = FusingPass(decompositions, state, config.joint_custom_pre_pass)
+            constants = ConstantsPass(config.post_grad_custom_pre_pass)
+        patches = users | {"joint_custom_pre_pass": fusing, "post_grad_custom_pre_pass": constants}
+        compiled = compile_fx(module, inputs, config_patches=patches, decompositions=decompositions)
+    except (RestartAnalysis, SkipFrame):  # these are how Inductor talks to Dynamo
+        raise
+    except Exception as error:
+        # Inductor traces the module anew, and caches the result as its own. If it fails too, the fault was not ours.
+        compiled = compile_fx(module, inputs, config_patches=users)
+        cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+        active.warn(f"cannot rewrite a graph, and leaves it to Inductor ({cause})")
+    return compiled

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +35,10 @@ class Described(NamedTuple):
 
 Describe = Callable[..., Described]
 """Takes a call's options, and then its tensors by name. It reads only their forms, and may raise NoProblemError."""
+NO_PROBLEM = (HipfindError, RuntimeError, ValueError, IndexError, ZeroDivisionError)
+"""What describing a call raises if it is no problem of hipfind's."""
+listener: ContextVar[Callable[..., None] | None] = ContextVar("listener", default=None)
+"""The recorder's. While there is one, `run` only tells it of the call."""
 
 
 def run(describe: Describe, options: tuple[Any, ...], scalars: Scalars, tensors: dict[str, Any]) -> bool:
@@ -41,6 +46,9 @@ def run(describe: Describe, options: tuple[Any, ...], scalars: Scalars, tensors:
 
     `tensors` has the inputs by operand name. It may also hold None, and tensors that only `describe` needs.
     """
+    if hear := listener.get():
+        hear(describe, options, tensors)
+        return False
     form = (
         describe,
         options,
@@ -109,7 +117,7 @@ def _new_site(describe: Describe, options: tuple[Any, ...], tensors: dict[str, A
         described = describe(*options, **tensors)
         route = route_for(described, device)
         return _Site(route, described, _to_copy(route.problem, given), device)
-    except (HipfindError, RuntimeError, ValueError, IndexError, ZeroDivisionError) as error:
+    except NO_PROBLEM as error:
         # Most of these are mistakes in the call, and PyTorch will now raise its own error for them.
         forms = ", ".join(f"{name}={list(tensor.shape)}" for name, tensor in given.items())
         dtype = str(next(iter(given.values())).dtype).removeprefix("torch.")

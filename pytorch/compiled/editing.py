@@ -3,16 +3,29 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch._higher_order_ops.auto_functionalize import auto_functionalized
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from hipfind.client.chains import value
+from hipfind.torch.compiled.chains import value
 
 _INHERITED = ("stack_trace", "nn_module_stack", "seq_nr", "partitioner_tag", "recompute", "ac_graph_id", "custom")
+
+
+@contextmanager
+def editing(graph: Graph) -> Iterator[None]:
+    """Inside, operators run on the graph's fake tensors as they did while it was traced."""
+    tensors = [value(node) for node in graph.nodes if isinstance(value(node), torch.Tensor)]
+    fake_mode = detect_fake_mode(tensors[:1]) or nullcontext()
+    with fake_mode, enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast():
+        yield
 
 
 class Builder:
@@ -27,6 +40,14 @@ class Builder:
         node.meta.update({key: self._meta[key] for key in _INHERITED if key in self._meta})
         evaluate(node)
         return node
+
+    def without_mutation(self, operation: Any, *args: Any) -> Node:
+        """For an operation that writes to some of its arguments: their new values follow its own results.
+
+        The passes need a graph without mutations. After them, Inductor lets the operation write in place again.
+        """
+        names = [parameter.name for parameter in operation._schema.arguments]
+        return self(auto_functionalized, operation, **dict(zip(names, args, strict=True)))
 
     def item(self, node: Node, index: int) -> Node:
         return self(operator.getitem, node, index)
@@ -54,6 +75,13 @@ class Builder:
         return map_arg(graph.output_node().args[0], copies.__getitem__)
 
 
+def operation_of(node: Node) -> tuple[Any, Sequence[Any]]:
+    """What the node calls, and the arguments in their order. It sees through `Builder.without_mutation`."""
+    if node.target is auto_functionalized:
+        return node.args[0], [node.kwargs.get(parameter.name) for parameter in node.args[0]._schema.arguments]
+    return node.target, node.args
+
+
 def evaluate(node: Node) -> None:
     args, kwargs = map_arg((node.args, node.kwargs), value)
     node.meta["val"] = node.target(*args, **kwargs)
@@ -64,7 +92,10 @@ def evaluate(node: Node) -> None:
 def decompose(
     graph: Graph, decompositions: Mapping[Any, Any], targets: Collection[Any], before: dict[Node, Any]
 ) -> None:
-    """Replaces the nodes with these targets by what Inductor would have been given. `before` follows the change."""
+    """Replaces the nodes with these targets by what Inductor would have been given.
+
+    A node that takes another's place also gets its entry in `before`, the values of the traced graph.
+    """
     for node in list(graph.nodes):
         if node.op != "call_function" or node.target not in targets:
             continue

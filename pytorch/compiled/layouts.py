@@ -5,17 +5,20 @@ whatever can tell layouts apart, such as the graph's caller, gets the one that i
 from __future__ import annotations
 
 import operator
+import os
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._inductor import lowering
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from hipfind.client.chains import name_of, value
-from hipfind.torch.compiled.editing import Builder, evaluate
+from hipfind.client.problems import blank, suggests_channels_last
+from hipfind.torch.compiled.chains import arguments, name_of, value
+from hipfind.torch.compiled.editing import Builder, evaluate, operation_of
 
 aten = torch.ops.aten
 
@@ -34,43 +37,76 @@ def hint(size: Any) -> int | None:
     return size if isinstance(size, int) else size.node.hint
 
 
+def example(tensor: Tensor) -> Tensor:
+    """A meta tensor of the form that this one has for the inputs that the graph was traced with."""
+    lengths, strides = ([hint(size) for size in sizes] for sizes in (tensor.shape, tensor.stride()))
+    with unset_fake_temporarily():
+        return torch.empty_strided(lengths, strides, dtype=tensor.dtype, device="meta")
+
+
+def miopen_wants_channels_first() -> bool:
+    return bool(torch.version.hip) and os.environ.get("PYTORCH_MIOPEN_SUGGEST_NHWC") != "1"
+
+
+def vendor_takes_channels_last(convolution: Node) -> bool:
+    """Whether PyTorch would run this node, forward or backward, on channels-last tensors without copying them."""
+    if miopen_wants_channels_first():
+        return False
+    like = value(arguments(convolution)["input"])
+    x, axes = blank([8] * like.dim(), like.dtype, True, like.device), like.dim() - 2
+    w = like.new_empty(8, 8, *[3] * axes)
+    return suggests_channels_last(
+        aten.convolution(x, w, None, [1] * axes, [0] * axes, [1] * axes, False, [0] * axes, 1)
+    )
+
+
 def strides_of(graph: Graph) -> dict[Node, Tensor]:
     """The nodes' values as they are now, for `propagate` to compare with."""
     return {node: value(node) for node in graph.nodes if isinstance(value(node), Tensor)}
 
 
 def propagate(graph: Graph, before: dict[Node, Tensor]) -> None:
-    """`before` has, for each node that stands for a value of the traced graph, that value."""
-    pinned = {_base(source) for node in graph.nodes if not _is_blind(node) for source in node.all_input_nodes}
-    sources: dict[Node, Node] = {}
+    """Turns each `laid_out` node into a copy or into nothing, and carries the new strides through the graph.
+
+    `before` has, for each node that stands for a value of the traced graph, that value.
+    """
+    blind = {node for node in graph.nodes if _is_blind(node)}
+    pinned = {_base(source) for node in graph.nodes if node not in blind for source in node.all_input_nodes}
+    unrestored: dict[Node, Node] = {}
     changed: set[Node] = set()
     for node in list(graph.nodes):
         if node.target is laid_out:
             source, order = node.args
-            source = sources.get(source, source)
-            is_right = _form(value(source)) == _form(value(node))
-            new = source if is_right else _copy(Builder(node), source, order)
-            node.replace_all_uses_with(new)
+            # A value that was copied back to its old strides is here in two layouts.
+            versions = [unrestored.get(source, source), source]
+            right = next((each for each in versions if _form(value(each)) == _form(value(node))), None)
+            node.replace_all_uses_with(right or _copy(Builder(node), versions[0], order))
             graph.erase_node(node)
             continue
-        if node.op == "call_function" and not changed.isdisjoint(node.all_input_nodes) and _is_blind(node):
+        if node in blind and not changed.isdisjoint(node.all_input_nodes):
             if node.target in (aten.view.default, aten._unsafe_view.default):
                 node.target = aten.reshape.default
             evaluate(node)
             changed.add(node)
-        if node in before and _form(value(node)) == _form(before[node]):
+        if node not in before:
+            continue
+        if _form(value(node)) == _form(before[node]):
             changed.discard(node)
-        elif node in before and node in pinned:
-            users = list(node.users)
-            strides = before[node].stride()
-            order = sorted(range(len(strides)), key=lambda axis: -(hint(strides[axis]) or 0))
-            restored = _copy(Builder(node.next, like=node), node, order)
-            for user in users:
-                user.replace_input_with(node, restored)
-            sources[restored] = node
+        elif node in pinned:
+            unrestored[_restore(node, before[node])] = node
             changed.discard(node)
-        elif node in before:
+        else:
             changed.add(node)
+
+
+def _restore(node: Node, traced: Tensor) -> Node:
+    """Gives the node's users a copy whose axes lie as those of `traced` do."""
+    users = list(node.users)
+    order = sorted(range(traced.dim()), key=lambda axis: -(hint(traced.stride(axis)) or 0))
+    restored = _copy(Builder(node.next, like=node), node, order)
+    for user in users:
+        user.replace_input_with(node, restored)
+    return restored
 
 
 def _copy(build: Builder, node: Node, order: Sequence[int]) -> Node:
@@ -95,13 +131,14 @@ def _base(node: Node) -> Node:
 
 
 def _is_blind(node: Node) -> bool:
-    """Whether it gives the same values whatever its inputs' strides are."""
-    target, name = node.target, name_of(node)
+    """Whether it gives the same values whatever its inputs' strides are, and takes channels last without a copy."""
+    target, name = operation_of(node)[0], name_of(node)
     if target in (operator.getitem, laid_out) or getattr(target, "namespace", "") == "hipfind":
         return True
     if not isinstance(target, torch._ops.OpOverload) or "unbacked_bindings" in node.meta:
         return False
     if "stride" in target.name() or "storage" in name or name.startswith("view_as") or target is aten.view.dtype:
         return False
-    is_layer = any(word in name for word in ("convolution", "pool", "sym_"))
-    return is_layer or (target in lowering.lowerings and target not in lowering.fallbacks)
+    if name in ("convolution", "convolution_backward"):
+        return vendor_takes_channels_last(node)
+    return "pool" in name or "sym_" in name or (target in lowering.lowerings and target not in lowering.fallbacks)

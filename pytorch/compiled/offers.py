@@ -1,155 +1,209 @@
-"""For each chain and each backward node, the custom operation that could stand for it. Nothing reads one yet."""
+"""For each chain and each backward node, the custom operation that could stand for it.
+
+An offer's nodes are added to the graph with no users, so one that is not taken goes as dead code.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch._functorch import config as autograd_config
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import Graph, Node, map_arg
 
-from hipfind.client.chains import CONV_OPTIONS, Chain, arguments, is_training, name_of, origin, result, value
 from hipfind.client.problems import allows_tf32, per_axis, suggests_channels_last
-from hipfind.torch.compiled import ops
-from hipfind.torch.compiled.editing import Builder
-from hipfind.torch.compiled.layouts import axis_order, hint, laid_out
+from hipfind.torch.compiled import chains, ops
+from hipfind.torch.compiled.chains import Activation, Chain, arguments, name_of, origin, result, value
+from hipfind.torch.compiled.editing import Builder, operation_of
+from hipfind.torch.compiled.layouts import axis_order, example, hint, laid_out, vendor_takes_channels_last
+from hipfind.torch.sites import Described
 
 aten = torch.ops.aten
 _TYPES = (torch.float16, torch.bfloat16, torch.float32)
 _CAST = torch.ops.prims.convert_element_type.default
 
 
-@dataclass
+@dataclass(eq=False)
 class Offer:
     call: Node
-    replacements: dict[Node | None, Node]
+    layer: Node
+    """The convolution, norm or backward node of the traced graph."""
+    replacements: dict[Node, Node]
     """The nodes of the traced graph, and those that have their values if the offer is taken."""
+    images: list[Node] = field(default_factory=list)
+    """For a convolution, the traced tensors that it reads or writes, other than the weights and their gradient."""
     pass_bytes: int = 0
     """What Inductor would move in a pass of its own, for the steps that are fused into a convolution."""
-    otherwise: dict[Node | None, Node] = field(default_factory=dict)
-    """The replacements if it is not taken."""
     needs: list[Offer] = field(default_factory=list)
     """It is worth taking only together with these."""
+
+    def described(self) -> Described:
+        """Its problem, at the sizes that the graph was traced with. It may raise NoProblemError."""
+        operation, args = operation_of(self.call)
+        with unset_fake_temporarily():
+            call = ops.CALLS[operation](*map_arg(args, _example))
+            return call.describe(*call.options, **call.tensors)
 
 
 class Offers:
     def __init__(
         self, graph: Graph, serves: Callable[[str], bool], decompositions: Mapping[Any, Any], freezing: bool
     ) -> None:
-        self._graph, self._serves, self._decompositions, self._freezing = graph, serves, decompositions, freezing
-        convolutions = [node for node in graph.nodes if name_of(node) == "convolution" and self._takes(node.args[0])]
-        # The matrix cores want channels last. For a lone convolution, changing there and back costs more than it gains.
-        self._channels_last = len(convolutions) > 1 and all(_uses_matrix_cores(each.args[0]) for each in convolutions)
+        self._serves, self._decompositions, self._freezing = serves, decompositions, freezing
+        self._chains = chains.find_chains(graph)
+        self.traced: list[Node] = list(graph.nodes)
+        """The graph's nodes before any offer was made."""
+        self._channels_last: Collection[Node] = ()
 
-    def all(self, chains: list[Chain]) -> Iterator[Offer]:
-        fused = {chain.backward: chain for chain in chains}
-        backwards: dict[Node | None, list[Offer]] = {}
-        for node in list(self._graph.nodes):
-            if name_of(node) == "convolution_backward" and self._takes(node.args[1]):
-                yield from self._conv_backward(node)
-            elif name_of(node) in ("native_batch_norm_backward", "native_group_norm_backward"):
-                backwards[node] = list(self._norm_backward(node, fused.get(node)))
-                yield from backwards[node]
-        for chain in chains:
-            if not self._takes(chain.first.args[0]):
-                continue
-            if name_of(chain.first) == "convolution":
-                yield self._conv(chain)
-            elif is_training(chain.first) and (not chain.backward or backwards.get(chain.backward)):
-                yield from self._norm(chain, backwards.get(chain.backward, []))
+    @property
+    def convolutions(self) -> list[Node]:
+        """The forward ones that get an offer."""
+        return [node for node in self.traced if name_of(node) == "convolution" and self._takes(node)]
 
-    def _takes(self, node: Node) -> bool:
-        tensor = value(node)
-        return tensor.dtype in _TYPES and self._serves(tensor.device.type) and all(map(hint, tensor.shape))
+    def make(self, channels_last: Collection[Node]) -> list[Offer]:
+        """The layers among these nodes work channels last, and the others in the layout that they were traced with."""
+        self._channels_last = channels_last
+        by_first = {chain.first: chain for chain in self._chains}
+        by_backward = {chain.backward: chain for chain in self._chains}
+        offers: dict[Node | None, list[Offer]] = {}
+        for node in reversed(self.traced):  # a norm's offer depends on that of its backward node
+            name, chain = name_of(node), by_first.get(node)
+            if name == "convolution_backward" and self._takes(node):
+                offers[node] = list(self._conv_backward(node))
+            elif name in chains.NORM_BACKWARDS and self._takes(node):
+                offers[node] = list(self._norm_backward(node, by_backward.get(node)))
+            elif chain and name == "convolution" and self._takes(node):
+                offers[node] = list(self._conv(chain))
+            elif chain and name != "convolution" and chains.is_training(node) and self._takes(node):
+                offers[node] = list(self._norm(chain, offers.get(chain.backward, [])))
+        return [offer for node in self.traced for offer in offers.get(node, [])]
 
-    def _layout(self, *nodes: Node) -> bool:
-        tensors = [value(node) for node in nodes]
-        if self._channels_last and tensors[0].dim() > 2:
+    def _takes(self, layer: Node) -> bool:
+        """Not with an empty tensor, or with a size or an option that depends on the data."""
+        x = value(arguments(layer)["input"])
+        for given in map(value, layer.all_input_nodes):
+            if given is None or (isinstance(given, torch.SymInt) and hint(given) is None):
+                return False
+            if isinstance(given, Tensor) and (given.device != x.device or not all(map(hint, given.shape))):
+                return False
+        return x.dtype in _TYPES and self._serves(x.device.type) and chains.has_constant_scalars(layer)
+
+    def _is_channels_last(self, layer: Node, *deciding: Node) -> bool:
+        if layer in self._channels_last and value(deciding[0]).dim() > 2:
             return True
-        shapes = ([list(map(hint, sizes)) for sizes in (each.shape, each.stride())] for each in tensors)
-        return any(suggests_channels_last(torch.empty_strided(*shape, device="meta")) for shape in shapes)
+        is_suggested = any(suggests_channels_last(example(value(node))) for node in deciding)
+        return is_suggested and ("convolution" not in name_of(layer) or vendor_takes_channels_last(layer))
 
-    def _conv(self, chain: Chain) -> Offer:
-        call, build = arguments(chain.first), Builder(chain.last, like=chain.first)
-        last = self._layout(call["input"], call["weight"])
-        scale, bias = None, call["bias"]
-        for kind, node in chain.affine:
-            names = ("weight", "bias", "running_mean", "running_var")
-            terms = [arguments(node)[name] for name in names] if kind == "norm" else [node]
-            step = partial(_fold_norm, _epsilon(node)) if kind == "norm" else _fold_mul if kind == "mul" else _fold_add
-            scale, bias = build.inline(step, scale, bias, *terms, decompositions=self._decompositions)
-        x, w, residual = (_arranged(build, each, last) for each in (call["input"], call["weight"], chain.residual))
-        steps = (chain.activation, chain.slope, last, self._freezing)
-        y = build(ops.conv, x, w, scale, bias, residual, *_conv_options(call), *steps)
+    def _conv(self, chain: Chain) -> Iterator[Offer]:
+        conv, call, build = chain.first, arguments(chain.first), Builder(chain.last, like=chain.first)
+        if call["bias"] and value(call["bias"]).dtype != value(conv).dtype:  # PyTorch has an error for that
+            return
+        channels_last = self._is_channels_last(conv, call["input"], call["weight"])
+        inline = partial(build.inline, decompositions=self._decompositions)
+        if chain.norm:
+            norm = arguments(chain.norm)
+            vectors = [norm[name] for name in ("weight", "bias", "running_mean", "running_var")]
+            scale, bias = inline(partial(_fold_norm, norm["eps"]), chain.bias, *vectors)
+        else:
+            scale = chain.scale and inline(_as_vector, chain.scale)
+            bias = call["bias"] or (chain.bias and inline(_as_vector, chain.bias))
+        x, w, residual = (_arranged(build, it, channels_last) for it in (call["input"], call["weight"], chain.residual))
+        options = (*_conv_options(call), *chain.activation, channels_last, self._freezing)
+        y = build(ops.conv, x, w, scale, bias, residual, *options)
         # A scale and a bias alone cost Inductor nothing: it adds them to whatever reads the result.
-        passes = 3 if residual else 2 if chain.activation != "none" else 0
-        return Offer(y, {chain.last: y}, passes * (hint(value(y).numel()) or 0) * value(y).element_size())
+        tensors_moved = 3 if residual else 2 if chain.activation.name != "none" else 0
+        yield Offer(y, conv, {chain.last: y}, [call["input"], conv], tensors_moved * bytes_of(y))
 
     def _conv_backward(self, node: Node) -> Iterator[Offer]:
-        """The node becomes one for each gradient, since each is a problem of its own."""
+        """Each gradient is a problem of its own."""
         call, build = arguments(node), Builder(node)
-        last = self._layout(call["input"], call["weight"])
-        tensors = [_arranged(build, call[name], last) for name in ("grad_output", "input", "weight")]
+        channels_last = self._is_channels_last(node, call["input"], call["weight"])
+        tensors = [_arranged(build, call[name], channels_last) for name in ("grad_output", "input", "weight")]
         for index, operation in enumerate((ops.conv_backward_data, ops.conv_backward_weights)):
             if call["output_mask"][index] and (old := result(node, index)):
-                wanted = [index == 0, index == 1, False]
-                theirs = build.item(build(node.target, *tensors, *node.args[3:-1], wanted), index)
-                ours = build(operation, *tensors, *_conv_options(call), last)
-                yield Offer(ours, {old: ours}, otherwise={old: theirs})
-        if call["output_mask"][2] and (old := result(node, 2)):
-            axes = [0, *range(2, value(tensors[0]).dim())]
-            old.replace_all_uses_with(build(aten.sum.dim_IntList, call["grad_output"], axes))
+                ours = build(operation, *tensors, *_conv_options(call), channels_last)
+                yield Offer(ours, node, {old: ours}, [call["grad_output"], old if index == 0 else call["input"]])
 
     def _norm(self, chain: Chain, backwards: list[Offer]) -> Iterator[Offer]:
         norm, call, build = chain.first, arguments(chain.first), Builder(chain.last, like=chain.first)
         x, end = origin(call["input"]), chain.last
         if x.target is _CAST:  # as under autocast, where Inductor would fuse the casts into its own norm
-            x, casts = x.args[0], list(end.users)
-            is_undone = all(cast.target is _CAST and value(cast).dtype == value(x).dtype for cast in casts)
-            if not (is_undone and len(casts) == 1 and self._takes(x) and not chain.residual and not chain.backward):
+            if not _is_widened_and_narrowed(x, chain):
                 return
-            end = casts[0]
-        if not _has_norm_shape(value(x), call):
+            x, end = x.args[0], next(iter(end.users))
+        running = [call[name] for name in ("running_mean", "running_var") if call.get(name)]
+        if not _has_norm_shape(value(x), call) or (chain.backward and not backwards) or len(running) == 1:
             return
-        last, groups, epsilon = self._layout(x), call.get("group", 0), _epsilon(norm)
-        scale, bias = _vectors(build, x, call["weight"], call["bias"])
-        options = (groups, epsilon, chain.activation, chain.slope, last)
-        ours = build(ops.norm, _arranged(build, x, last), scale, bias, _arranged(build, chain.residual, last), *options)
-        y, *statistics = (build.item(ours, index) for index in range(3))
-        if name_of(norm).endswith("functional"):
-            update = partial(_running_statistics, call["momentum"], epsilon)
-            running = (call["running_mean"], call["running_var"])
-            statistics += build.inline(update, x, *statistics, *running, decompositions=self._decompositions)
-        elif call.get("running_mean") is not None:
-            return
-        olds = {
-            result(norm, index): build.cast(new, value(norm)[index].dtype) for index, new in enumerate(statistics, 1)
-        }
-        yield Offer(ours, {end: y} | olds, needs=backwards)
+        channels_last = self._is_channels_last(norm, x)
+        data, residual = (_arranged(build, each, channels_last) for each in (x, chain.residual))
+        tensors = (data, *_vectors(build, x, call["weight"], call["bias"]), residual)
+        args = (*tensors, call.get("group", 0), float(call["eps"]), *chain.activation, channels_last)
+        if running:
+            ours, updated = self._tracking_norm(build, norm, running, args)
+        else:
+            ours, updated = build(ops.norm, *args), []
+        replacements = {end: build.item(ours, 0)}
+        for index, new in enumerate([build.item(ours, 1), build.item(ours, 2), *updated], 1):
+            if old := result(norm, index):
+                replacements[old] = build.cast(new, value(old).dtype)
+        yield Offer(ours, norm, replacements, needs=backwards)
+
+    def _tracking_norm(
+        self, build: Builder, norm: Node, running: list[Node], args: tuple[Any, ...]
+    ) -> tuple[Node, list[Node]]:
+        """The call, and the new running statistics. The kernel makes those, since the saved inverse deviation has lost
+        the digits of a variance that is far below epsilon."""
+        momentum = float(arguments(norm)["momentum"])
+        if "recompute" not in norm.meta and autograd_config.activation_memory_budget == 1:
+            ours = build.without_mutation(ops.tracking_norm, *running, momentum, *args)
+            return ours, [build.item(ours, 3), build.item(ours, 4)]
+        # The backward pass may run this norm again. It must not need the running statistics, which change meanwhile.
+        scratch = [_filled(build, args[0], fill, torch.float32) for fill in (0, 1)]
+        ours = build.without_mutation(ops.tracking_norm, *scratch, 1.0, *args)
+        average = partial(build.inline, partial(_moving_average, momentum), decompositions=self._decompositions)
+        return ours, [average(old, build.item(ours, index)) for index, old in enumerate(running, 3)]
 
     def _norm_backward(self, node: Node, chain: Chain | None) -> Iterator[Offer]:
         call, build = arguments(node), Builder(node)
-        x, groups = origin(call["input"]), call.get("group", 0)
-        is_wanted = call.get("train", True) and call["output_mask"][0] and x.target is not _CAST
-        if not (is_wanted and self._takes(x) and _has_norm_shape(value(x), call)):
+        x, saved = origin(call["input"]), chains.saved_statistics(node)
+        is_wanted = call.get("train", True) and call["output_mask"][0] and x.target is not _CAST and all(saved)
+        if not (is_wanted and _has_norm_shape(value(x), call)):
             return
-        forward = arguments(chain.first) if chain else {"bias": None}
-        scale, bias = _vectors(build, x, call["weight"], forward["bias"])
-        names = ("mean", "rstd") if groups else ("save_mean", "save_invstd")
-        statistics = [build.cast(call[name], torch.float32) for name in names]
-        last, dy = self._layout(x), chain.gradient.args[0] if chain and chain.gradient else origin(call["grad_out"])
-        steps = (_epsilon(chain.first), chain.activation, chain.slope) if chain else (call.get("eps", 0.0), "none", 0.0)
-        tensors = (_arranged(build, dy, last), _arranged(build, x, last), scale, bias if chain else None, *statistics)
-        ours = build(ops.norm_backward, *tensors, groups, *steps, last)
+        if chain and chain.gradient:
+            dy, forward, activation = chain.gradient.args[0], arguments(chain.first), chain.activation
+            scale, bias = _vectors(build, x, call["weight"], forward["bias"])
+        else:
+            dy, forward, activation = origin(call["grad_out"]), call, Activation()
+            scale, bias = _vectors(build, x, call["weight"], None)[0], None
+        channels_last = self._is_channels_last(node, x)
+        data = [_arranged(build, each, channels_last) for each in (dy, x)]
+        statistics = [build.cast(each, torch.float32) for each in saved]
+        options = (call.get("group", 0), float(forward.get("eps", 0.0)), *activation, channels_last)
+        ours = build(ops.norm_backward, *data, scale, bias, *statistics, *options)
         olds = [(index, result(node, index)) for index in range(3) if call["output_mask"][index]]
-        yield Offer(ours, {old: build.cast(build.item(ours, index), value(old).dtype) for index, old in olds if old})
+        news = {old: build.cast(build.item(ours, index), value(old).dtype) for index, old in olds if old}
+        yield Offer(ours, node, news)
 
 
-def _uses_matrix_cores(x: Node) -> bool:
-    return bool(value(x).element_size() == 2 or allows_tf32(value(x).dtype, value(x).is_cuda))
+def bytes_of(node: Node) -> int:
+    return int((hint(value(node).numel()) or 0) * value(node).element_size())
+
+
+def _example(node: Node) -> Any:
+    return example(value(node)) if isinstance(value(node), Tensor) else hint(value(node))
+
+
+def _is_widened_and_narrowed(cast: Node, chain: Chain) -> bool:
+    """Whether the chain only works in fp32 on a 16-bit tensor, and is then cast back."""
+    narrow, users = value(cast.args[0]), list(chain.last.users)
+    is_widened = value(cast).dtype == torch.float32 and narrow.dtype in (torch.float16, torch.bfloat16)
+    is_narrowed = len(users) == 1 and users[0].target is _CAST and value(users[0]).dtype == narrow.dtype
+    return is_widened and is_narrowed and not chain.residual and not chain.backward
 
 
 def _arranged(build: Builder, node: Node | None, channels_last: bool) -> Node | None:
@@ -158,12 +212,9 @@ def _arranged(build: Builder, node: Node | None, channels_last: bool) -> Node | 
 
 def _conv_options(call: Mapping[str, Any]) -> list[Any]:
     x = value(call["input"])
-    options = [per_axis(it, x.dim() - 2) if isinstance(it, list | tuple) else it for it in map(call.get, CONV_OPTIONS)]
+    given = [call[name] for name in chains.CONV_OPTIONS]
+    options = [per_axis(each, x.dim() - 2) if isinstance(each, list | tuple) else each for each in given]
     return [*options, allows_tf32(x.dtype, x.is_cuda)]
-
-
-def _epsilon(norm: Node) -> float:
-    return float(arguments(norm)["eps"])
 
 
 def _has_norm_shape(x: Tensor, call: Mapping[str, Any]) -> bool:
@@ -173,35 +224,36 @@ def _has_norm_shape(x: Tensor, call: Mapping[str, Any]) -> bool:
 def _vectors(build: Builder, x: Node, scale: Node | None, bias: Node | None) -> list[Node]:
     """A norm without weights has a scale of 1 and a bias of 0."""
     given = scale or bias
-    form = {"dtype": value(given).dtype if given else torch.float32, "device": value(x).device}
+    dtype = value(given).dtype if given else torch.float32
+    return [scale or _filled(build, x, 1, dtype), bias or _filled(build, x, 0, dtype)]
+
+
+def _filled(build: Builder, x: Node, fill: int, dtype: torch.dtype) -> Node:
+    """A vector with an element for each channel of x."""
     channels = value(x).shape[1]
-    lengths = [channels if isinstance(channels, int) else build(aten.sym_size.int, x, 1)]
-    return [node or build(aten.full.default, lengths, fill, **form) for node, fill in ((scale, 1), (bias, 0))]
+    length = channels if isinstance(channels, int) else build(aten.sym_size.int, x, 1)
+    return build(aten.full.default, [length], fill, dtype=dtype, device=value(x).device)
 
 
-def _fold_mul(scale: Tensor | None, bias: Tensor | None, term: Tensor) -> tuple[Tensor, Tensor | None]:
-    term = term.flatten().float()
-    return term if scale is None else scale * term, None if bias is None else bias * term
-
-
-def _fold_add(scale: Tensor | None, bias: Tensor | None, term: Tensor) -> tuple[Tensor | None, Tensor]:
-    term = term.flatten().float()
-    return scale, term if bias is None else bias + term
+def _as_vector(term: Tensor) -> Tensor:
+    return term.flatten().float()
 
 
 def _fold_norm(
-    epsilon: float, scale: Tensor | None, bias: Tensor | None, *norm: Tensor | None
-) -> tuple[Tensor | None, Tensor | None]:
-    weight, shift, mean, variance = (None if each is None else each.float() for each in norm)
-    assert mean is not None
-    factor = torch.rsqrt(torch.add(variance, epsilon))
-    scale, bias = _fold_mul(*_fold_add(scale, bias, -mean), factor if weight is None else factor * weight)
-    return (scale, bias) if shift is None else _fold_add(scale, bias, shift)
+    epsilon: float,
+    conv_bias: Tensor | None,
+    weight: Tensor | None,
+    shift: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """The scale and the bias of a convolution that includes this batchnorm."""
+    scale = torch.rsqrt(_as_vector(variance) + epsilon)
+    if weight is not None:
+        scale = scale * _as_vector(weight)
+    offset = -_as_vector(mean) if conv_bias is None else _as_vector(conv_bias) - _as_vector(mean)
+    return scale, offset * scale if shift is None else offset * scale + _as_vector(shift)
 
 
-def _running_statistics(
-    momentum: float, epsilon: float, x: Tensor, mean: Tensor, inverse: Tensor, *running: Tensor
-) -> list[Tensor]:
-    count = x.numel() // x.shape[1]
-    variance = (1 / (inverse * inverse) - epsilon).clamp_min(0) * count / (count - 1)
-    return [old.float() * (1 - momentum) + new * momentum for old, new in zip(running, (mean, variance), strict=True)]
+def _moving_average(momentum: float, old: Tensor, new: Tensor) -> Tensor:
+    return old.float() * (1 - momentum) + new.view(old.shape) * momentum

@@ -21,7 +21,10 @@ from hipfind.torch.replay.kernels import Override, Overrides
 from hipfind.torch.sites import Describe, Described, run
 
 aten = torch.ops.aten
-_CONV = "int[] strides, int[] pads, int[] dilations, bool transposed, int[] output_pads, int groups, bool tf32"
+_CONV = (
+    "SymInt[] strides, SymInt[] pads, SymInt[] dilations, bool transposed, SymInt[] output_pads, SymInt groups,"
+    " bool tf32"
+)
 _NORM = "int groups, float epsilon, str activation, float slope, bool channels_last"
 _library = torch.library.Library("hipfind", "DEF")
 
@@ -116,10 +119,11 @@ def _norm_call(x: Tensor, scale: Tensor, bias: Tensor, residual: Tensor | None, 
 
 
 def describe_fused_norm(groups: int, activation: str, channels_last: bool, *, x: Tensor, **rest: Any) -> Described:
-    """With no groups, it is a batchnorm in training. The graph updates the running statistics from the saved ones."""
+    """With no groups, it is a batchnorm in training."""
     data = {"x": x, "y": blank(x.shape, x.dtype, channels_last)}
     kind = ("groupnorm", "forward") if groups else ("batchnorm", "training")
-    fields = {"groups": groups} if groups else {"running": False, "residual": rest["residual"] is not None}
+    running = problems.running_fields(rest.get("running_mean"))
+    fields = {"groups": groups} if groups else running | {"residual": rest["residual"] is not None}
     problem = problems.norm(*kind, data, rest["scale"], saved=True, activation=activation, **fields)
     return Described(problem, {"y": data["y"]} | saved_statistics(x, groups))
 
@@ -136,6 +140,19 @@ def _norm_pytorch(x: Tensor, scale: Tensor, bias: Tensor, residual: Tensor | Non
         y, mean, inverse = aten.native_group_norm(x.contiguous(), *vectors, *_sizes(x), groups, epsilon)
     else:
         y, mean, inverse = aten.native_batch_norm(x, scale, bias, None, None, True, 0.0, epsilon)
+    return [activate(activation, y if residual is None else y.add_(residual), slope), mean, inverse]
+
+
+def _tracking_call(running_mean: Tensor, running_variance: Tensor, momentum: float, *rest: Any) -> SiteCall:
+    call = _norm_call(*rest)
+    running = {"running_mean": running_mean, "running_variance": running_variance}
+    return call._replace(scalars={**(call.scalars or {}), "average_factor": momentum}, tensors=call.tensors | running)
+
+
+def _tracking_pytorch(running_mean: Tensor, running_variance: Tensor, momentum: float, *rest: Any) -> list[Tensor]:
+    x, scale, bias, residual, _, epsilon, activation, slope, _ = rest
+    vectors = scale.to(running_mean.dtype), bias.to(running_mean.dtype), running_mean, running_variance
+    y, mean, inverse = aten.native_batch_norm(x, *vectors, True, momentum, epsilon)
     return [activate(activation, y if residual is None else y.add_(residual), slope), mean, inverse]
 
 
@@ -200,6 +217,15 @@ norm = _define(
     _norm_empty,
     _norm_pytorch,
 )
+tracking_norm = _define(
+    "tracking_norm(Tensor(a!) running_mean, Tensor(b!) running_variance, float momentum,"
+    f" Tensor x, Tensor scale, Tensor bias, Tensor? residual, {_NORM}) -> (Tensor, Tensor, Tensor)",
+    ["y", "saved_mean", "saved_inv_variance"],
+    _tracking_call,
+    lambda running_mean, running_variance, momentum, *rest: _norm_empty(*rest),
+    _tracking_pytorch,
+)
+"""`norm` as a batchnorm that also updates its running statistics in place."""
 norm_backward = _define(
     f"norm_backward(Tensor dy, Tensor x, Tensor scale, Tensor? bias, Tensor mean, Tensor inverse, {_NORM})"
     " -> (Tensor, Tensor, Tensor)",

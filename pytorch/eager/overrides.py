@@ -7,7 +7,7 @@ from hipfind.torch.eager import conv, norms, pooling, reductions
 from hipfind.torch.replay.kernels import Overrides
 from hipfind.torch.settings import TorchSettings
 
-_OVERRIDES = conv.OVERRIDES | norms.OVERRIDES | pooling.OVERRIDES | reductions.OVERRIDES
+OVERRIDES = conv.OVERRIDES | norms.OVERRIDES | pooling.OVERRIDES | reductions.OVERRIDES
 _in_place: list[Overrides] = []
 
 
@@ -20,5 +20,5 @@ def switch(settings: TorchSettings | None) -> TorchSettings | None:
     if settings is None:
         session.end()
     else:
-        _in_place.append(Overrides("aten", _OVERRIDES, session.start(settings).dispatch_keys))
+        _in_place.append(Overrides("aten", OVERRIDES, session.start(settings).dispatch_keys))
     return before

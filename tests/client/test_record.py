@@ -44,7 +44,6 @@ def test_one_pass_gives_every_direction_with_its_call_count(device):
         ("batchnorm", "backward"): 1,
         ("pooling", "forward"): 2,
         ("pooling", "backward"): 2,
-        ("reduce", "forward"): 1,
     }
     assert problems[0] == parse_problem("conv -n 2 -c 3 -H 16 -W 20 -k 8 -y 3 -x 3 -p 1 -q 1 -u 2 -v 2 -F 1")
     assert problems.count(parse_problem("conv -n 2 -c 8 -H 4 -W 5 -k 8 -y 3 -x 3 -p 1 -q 1 -g 2 -F 4")) == 2
@@ -112,7 +111,7 @@ def test_fused_recording_joins_the_steps_that_nothing_else_reads():
     from support.torch_models import Decoder, Residual, image
 
     with torch.no_grad():
-        stem, body, _ = problems_of(record_fused_workload(Residual().eval(), image()))
+        stem, body = problems_of(record_fused_workload(Residual().eval(), image()))
     assert [(each.scale, each.bias, each.residual, each.activation) for each in (stem, body)] == [
         (True, True, False, "relu"),
         (True, True, True, "relu"),

@@ -1,0 +1,275 @@
+"""Finding, in a graph of PyTorch's aten operators, the runs of nodes that make one fused problem."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+BATCH_NORMS = {
+    "native_batch_norm",
+    *(f"_native_batch_norm_legit{kind}" for kind in ("", "_functional", "_no_training")),
+}
+"""Tracing turns cuDNN's and MIOpen's operators into these."""
+NORM_BACKWARDS = {"native_batch_norm_backward", "native_group_norm_backward"}
+CONV_OPTIONS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
+_ALIASES = ("alias", "detach", "clone")
+
+
+class Activation(NamedTuple):
+    name: str = "none"
+    slope: float = 0.0
+
+
+class _Gradient(NamedTuple):
+    """The operator that autograd uses for an activation, and which of the activation's tensors it may be given."""
+
+    operator: str
+    of_input: bool = True
+    of_output: bool = False
+
+
+_GRADIENTS = {
+    "relu": _Gradient("threshold_backward", of_output=True),
+    "relu6": _Gradient("hardtanh_backward", of_output=True),
+    "leaky_relu": _Gradient("leaky_relu_backward", of_output=True),
+    "silu": _Gradient("silu_backward"),
+    "gelu": _Gradient("gelu_backward"),
+    "gelu_tanh": _Gradient("gelu_backward"),
+    "hardswish": _Gradient("hardswish_backward"),
+    "sigmoid": _Gradient("sigmoid_backward", of_input=False, of_output=True),
+}
+
+
+@dataclass
+class Chain:
+    """A convolution or a norm, and the element-wise nodes after it that nothing else needs the inputs of."""
+
+    first: Node
+    last: Node
+    """Its value is the chain's."""
+    scale: Node | None = None
+    """A convolution's factor for each channel."""
+    bias: Node | None = None
+    """The convolution's own, or else a term for each channel that is added after the scale."""
+    norm: Node | None = None
+    """An inference batchnorm after the convolution and its bias. There is then no scale."""
+    residual: Node | None = None
+    activation: Activation = Activation()  # noqa: RUF009
+    backward: Node | None = None
+    """The norm's backward node, if the activation's gradient is fused into it."""
+    gradient: Node | None = None
+    """That gradient's node. Its first argument is the fused backward problem's dy."""
+
+
+def name_of(node: object) -> str:
+    """The aten operator's name, without the mark of one that works in place."""
+    target = getattr(node, "target", None)
+    if not isinstance(target, torch._ops.OpOverload) or target.namespace != "aten":
+        return ""
+    return str(target.overloadpacket.__name__.removesuffix("_"))
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """By the names in the operator's schema, with its defaults."""
+    parameters = node.target._schema.arguments
+    given = {parameter.name: value for parameter, value in zip(parameters, node.args, strict=False)}
+    return {parameter.name: parameter.default_value for parameter in parameters} | given | dict(node.kwargs)
+
+
+def value(node: Node) -> Any:
+    return node.meta.get("val")
+
+
+def is_training(norm: Node) -> bool:
+    return name_of(norm) == "native_group_norm" or bool(arguments(norm).get("training"))
+
+
+def origin(node: Any) -> Any:
+    """The node whose value this one only repeats."""
+    while name_of(node) in _ALIASES:
+        node = node.args[0]
+    return node
+
+
+def result(node: Node, index: int) -> Node | None:
+    return next((user for user in node.users if user.target is operator.getitem and user.args[1] == index), None)
+
+
+def saved_statistics(backward: Node) -> list[Node]:
+    """The mean and the inverse deviation that a norm's backward node is given."""
+    call = arguments(backward)
+    return [call["mean"], call["rstd"]] if "group" in call else [call["save_mean"], call["save_invstd"]]
+
+
+def has_constant_scalars(norm: Node) -> bool:
+    return not any(isinstance(arguments(norm).get(name), Node) for name in ("eps", "momentum", "group"))
+
+
+def find_chains(graph: Graph) -> list[Chain]:
+    """One for every convolution and norm, but for the batchnorms that become part of a convolution's."""
+    taken: set[Node] = set()
+    chains = []
+    for node in graph.nodes:
+        if name_of(node) == "convolution":
+            chains.append(_conv_chain(node, taken))
+        elif name_of(node) in (*BATCH_NORMS, "native_group_norm") and node not in taken and (y := result(node, 0)):
+            chains.append(_norm_chain(node, y, taken))
+    return chains
+
+
+def _conv_chain(conv: Node, taken: set[Node]) -> Chain:
+    """The kernel computes `scale * sum + bias`, and steps are taken only in that order.
+
+    To regroup them would change values: `(sum + bias) * inf` is infinite where `sum * inf + bias * inf` is NaN, and two
+    factors can overflow, or two terms cancel, where one after the other does not. Only a batchnorm is regrouped, into
+    the scale and the bias that PyTorch's own kernel for the cpu also makes of it.
+    """
+    chain = Chain(conv, conv, bias=arguments(conv)["bias"])
+    while user := _only_user(chain.last, taken):
+        name, last = name_of(user), user
+        term = _other(user, chain.last) if name in ("mul", "add") else None
+        may_add = _is_per_channel(term, chain.last) and not (chain.bias or chain.norm)
+        if name in BATCH_NORMS and not (chain.scale or chain.norm) and (y := _inference_result(user, chain.last)):
+            chain.norm, last = user, y
+        elif name == "mul" and may_add and not chain.scale:
+            chain.scale = term
+        elif name == "add" and may_add:
+            chain.bias = term
+        elif not _is_identity(user):
+            break
+        chain.last = last
+        taken.add(user)
+    _take_residual(chain, taken)
+    _take_activation(chain, _only_user(chain.last, taken))
+    return chain
+
+
+def _norm_chain(norm: Node, y: Node, taken: set[Node]) -> Chain:
+    chain = Chain(norm, y)
+    if name_of(norm) != "native_group_norm":
+        _take_residual(chain, taken)
+    # With a residual, the gradient is better left to the sum that makes dy, since the residual's branch needs it too.
+    if chain.residual is None and (backward := _backward_of(norm)):
+        gradient = origin(arguments(backward)["grad_out"])
+        readers = [user for user in _users(y) if user is not gradient]
+        both_ways = Chain(norm, y, backward=backward, gradient=gradient)
+        _take_activation(both_ways, readers[0] if len(readers) == 1 else None)
+        if _is_gradient_of(gradient, both_ways, y) and list(_users(gradient)) == [backward]:
+            return both_ways
+    _take_activation(chain, _only_user(chain.last, taken))
+    return chain
+
+
+def _backward_of(norm: Node) -> Node | None:
+    """The one backward node that has this norm's input, weight, groups and statistics."""
+    mean, inverse = result(norm, 1), result(norm, 2)
+    backwards = [user for user in _users(mean) if name_of(user) in NORM_BACKWARDS] if mean else []
+    if len(backwards) != 1:
+        return None
+    forward, backward = arguments(norm), arguments(backwards[0])
+    is_same_norm = all(origin(forward.get(name)) == origin(backward.get(name)) for name in ("input", "weight", "group"))
+    return (
+        backwards[0] if is_same_norm and list(map(origin, saved_statistics(backwards[0]))) == [mean, inverse] else None
+    )
+
+
+def _is_gradient_of(gradient: Node, chain: Chain, before: Node) -> bool:
+    """Whether it is the gradient of the chain's activation, whose input is `before`.
+
+    A custom autograd function can call the same operator with another threshold, slope or tensor.
+    """
+    wanted = _GRADIENTS.get(chain.activation.name)
+    if not wanted or name_of(gradient) != wanted.operator:
+        return False
+    dy, given = gradient.args[0], origin(gradient.args[1])
+    # After a negative slope, the output's sign no longer tells the input's.
+    is_output = given is chain.last and wanted.of_output and chain.activation.slope >= 0
+    is_input = given is before and wanted.of_input
+    kind = _activation(name_of(chain.last), arguments(gradient))
+    return (is_input or is_output) and kind == chain.activation and _is_alike(dy, before)
+
+
+def _take_residual(chain: Chain, taken: set[Node]) -> None:
+    user = _only_user(chain.last, taken)
+    if user and name_of(user) == "add" and _is_alike(residual := _other(user, chain.last), chain.last):
+        chain.residual, chain.last = residual, user
+        taken.add(user)
+        while (user := _only_user(chain.last, taken)) and _is_identity(user):
+            chain.last = user
+
+
+def _take_activation(chain: Chain, node: Node | None) -> None:
+    if node and name_of(node) and (activation := _activation(name_of(node), arguments(node))):
+        chain.activation, chain.last = activation, node
+
+
+def _activation(name: str, call: dict[str, Any]) -> Activation | None:
+    """The activation that an operator of this name is, with these arguments of its own or of its gradient's."""
+    if name == "hardtanh" and (call["min_val"], call["max_val"]) == (0, 6):
+        name = "relu6"
+    elif name == "gelu" and call["approximate"] != "none":
+        name = f"gelu_{call['approximate']}"
+    slope = call.get("negative_slope", 0.0)
+    if name not in _GRADIENTS or call.get("threshold", 0) != 0 or not isinstance(slope, int | float):
+        return None
+    return Activation(name, float(slope)) if math.isfinite(slope) else None
+
+
+def _users(node: Node) -> Iterator[Node]:
+    """Those that read its elements, directly or through an alias."""
+    for user in node.users:
+        if name_of(user) in _ALIASES:
+            yield from _users(user)
+        elif not name_of(user).startswith("sym_"):
+            yield user
+
+
+def _only_user(node: Node, taken: Collection[Node]) -> Node | None:
+    """None if there are several, or if another chain has taken it."""
+    users = list(_users(node))
+    return users[0] if len(users) == 1 and users[0] not in taken else None
+
+
+def _other(node: Node, operand: Node) -> Any:
+    """The other operand of a plain sum or product that has the shape and the type of this one."""
+    rest = [arg for arg in node.args if origin(arg) is not origin(operand)]
+    is_plain = len(node.args) == 2 and node.kwargs.get("alpha", 1) == 1 and _is_alike(node, operand)
+    return rest[0] if is_plain and len(rest) == 1 else None
+
+
+def _inference_result(norm: Node, x: Node) -> Node | None:
+    """y, if the norm is of x, uses its running statistics, and no backward pass needs more of it."""
+    call, y = arguments(norm), result(norm, 0)
+    if is_training(norm) or origin(call["input"]) is not origin(x) or not has_constant_scalars(norm):
+        return None
+    return y if all(user is y or not user.users for user in norm.users) else None
+
+
+def _is_identity(node: Node) -> bool:
+    return (
+        name_of(node) in ("mul", "div") and not node.kwargs and type(node.args[1]) in (int, float) and node.args[1] == 1
+    )
+
+
+def _is_alike(node: Any, other: Node) -> bool:
+    if not isinstance(node, Node) or not isinstance(tensor := value(node), torch.Tensor):
+        return False
+    like = value(other)
+    is_same_kind = (tensor.dtype, tensor.device, tensor.dim()) == (like.dtype, like.device, like.dim())
+    return is_same_kind and statically_known_true(sym_eq(tuple(tensor.shape), tuple(like.shape)))
+
+
+def _is_per_channel(term: Any, of: Node) -> bool:
+    if not isinstance(term, Node) or not isinstance(tensor := value(term), torch.Tensor):
+        return False
+    like = value(of)
+    lengths = (1,) * (like.dim() - tensor.dim()) + tuple(tensor.shape)
+    wanted = (1, like.shape[1], *[1] * (like.dim() - 2))
+    return bool(tensor.device == like.device and statically_known_true(sym_eq(lengths, wanted)))

@@ -1,0 +1,82 @@
+"""Which of a graph's layers work channels last, with the copies round the vendor's layers counted.
+
+An offer's problem depends on its layout, and the best layout on which offers are taken. So the offers are first made
+channels last. Where the answer shows that this does not pay, they are made again in their traced layout.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from hipfind.client.problems import allows_tf32
+from hipfind.torch.compiled.chains import value
+from hipfind.torch.compiled.layouts import vendor_takes_channels_last
+from hipfind.torch.compiled.offers import Offer, Offers, bytes_of
+
+Take = Callable[[list[Offer]], Collection[Node]]
+"""Given offers, returns the calls of those that are taken."""
+
+_GAIN = 0.5
+"""What channels last is assumed to save a convolution, as a share of the time to copy its input and its output.
+
+In another layout, the slowest solvers make both of those copies, and the best make neither.
+"""
+
+
+def offers_to_take(graph: Graph, offers: Offers, take: Take) -> list[Offer]:
+    wanted = set(offers.traced) if _wants_channels_last(offers.convolutions) else set()
+    made = offers.make(channels_last=wanted)
+    taken = take(made)
+    if wanted and (paying := _paying(offers.traced, made, taken)) != wanted:
+        graph.eliminate_dead_code()
+        made = offers.make(channels_last=paying)
+        taken = take(made)
+    return [offer for offer in made if offer.call in taken]
+
+
+def _wants_channels_last(convolutions: list[Node]) -> bool:
+    """The matrix cores do. For a lone convolution, changing there and back costs more than it gains."""
+    inputs = [value(node.args[0]) for node in convolutions]
+    return len(inputs) > 1 and all(x.element_size() == 2 or allows_tf32(x.dtype, x.is_cuda) for x in inputs)
+
+
+def _paying(nodes: list[Node], offers: list[Offer], taken: Collection[Node]) -> set[Node]:
+    """The nodes of the regions in which our convolutions gain more than the copies for the vendor's cost."""
+    ours = [offer for offer in offers if offer.images and offer.call in taken]
+    declined = [offer for offer in offers if offer.images and offer.call not in taken]
+    copying = [offer for offer in declined if not vendor_takes_channels_last(offer.layer)]
+    if not copying:
+        return set(nodes) if ours else set()
+    copied = {image for offer in copying for image in offer.images}
+    borders = {offer.layer for offer in copying} - {offer.layer for offer in ours}
+    paying: set[Node] = set()
+    for region in _regions(nodes, borders):
+        gaining = [offer for offer in ours if offer.layer in region]
+        gain = _GAIN * sum(bytes_of(image) for offer in gaining for image in offer.images)
+        if len(gaining) > 1 and gain > sum(map(bytes_of, copied & region)):
+            paying |= region
+    return paying
+
+
+def _regions(nodes: list[Node], borders: set[Node]) -> Iterator[set[Node]]:
+    """The parts of the graph through which a layout spreads. A border is parted from its inputs."""
+    neighbours: dict[Node, list[Node]] = {node: [] for node in nodes}
+    for node in nodes:
+        if node not in borders and node.op != "output":
+            for source in filter(_has_layout, node.all_input_nodes):
+                neighbours[node].append(source)
+                neighbours[source].append(node)
+    while neighbours:
+        region, waiting = set(), [next(iter(neighbours))]
+        while waiting:
+            region.add(node := waiting.pop())
+            waiting += neighbours.pop(node, [])
+        yield region
+
+
+def _has_layout(node: Node) -> bool:
+    results = value(node) if isinstance(value(node), tuple | list) else [value(node)]
+    return any(isinstance(each, Tensor) and each.dim() > 2 for each in results)
