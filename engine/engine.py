@@ -11,6 +11,7 @@ from typing import Self
 from hipfind.engine.cache import AnswerCache
 from hipfind.engine.code import CodeObjects
 from hipfind.engine.devices import Devices
+from hipfind.engine.families import FamilyFinds
 from hipfind.engine.finds import Finds
 from hipfind.engine.jobs.fleet import WorkerFleet
 from hipfind.engine.jobs.node import Node
@@ -62,6 +63,7 @@ class Engine:
         self.node = stack.enter_context(closing(Node(self.store, self.measurer, serves_all=settings.background)))
         self.devices.fleet = stack.enter_context(closing(WorkerFleet(self.node, max_queued)))
         self.code = CodeObjects(self.store, code_cache, self.devices)
+        self.families = FamilyFinds(self.store, self.measurer)
         self.cache = AnswerCache(self.store, self.devices.state)
         self.predictions = Predictions(self.store, self.devices, self.code, self.cache, settings.background)
         stack.enter_context(closing(self.predictions))

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from hipfind.kernels.device import Device, Target
 from hipfind.kernels.dtypes import DType
+from hipfind.kernels.formulas import Traced
 
 SOURCE_ROOT = Path(__file__).parent / "src"
 _PLATFORM = {"hip": "platform/amd.h", "cuda": "platform/nvidia.h", "cpu": "platform/cpu.h"}
@@ -36,12 +37,14 @@ class BuildParams:
         object.__setattr__(self, "defines", "".join(lines))
 
 
-def _literal(value: BuildValue) -> str:
+def _literal(value: BuildValue | Traced) -> str:
     match value:
         case DType():
             return value.c_name
         case int():
             return f"{value:d}"
+        case Traced():  # what is compiled in becomes a condition
+            return f"{int(value):d}"
         case float() if math.isfinite(value):
             return value.hex()
         case tuple():

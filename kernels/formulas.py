@@ -10,8 +10,8 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from functools import reduce
-from typing import Any, NamedTuple
+from functools import lru_cache, reduce, wraps
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 OPERATORS: dict[str, Callable[[int, int], int]] = {
     "const": lambda value, _: value,
@@ -34,6 +34,10 @@ OPERATORS: dict[str, Callable[[int, int], int]] = {
 """In the order of `formulas.hpp`. Division rounds down, as in Python."""
 _INT64 = range(-(2**63), 2**63)
 
+_COMPARISONS = ("lt", "le", "eq", "ne")
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 Step = tuple[str, int, int]
 """An operator and the places of its two operands. A `const` has its value instead, and then 0."""
 
@@ -62,6 +66,10 @@ class Formulas(NamedTuple):
                 return None
             values.append(value)
         return values if all(values[place] for place in self.conditions) else None
+
+
+class TracedKeyError(TypeError):
+    """A traced integer was hashed. A cache that kept it would hand traced results to callers with plain integers."""
 
 
 class Trace:
@@ -102,10 +110,15 @@ class Trace:
             return left
         if isinstance(right, int) and (name, right) in (("mul", 0), ("mod", 1)):
             return 0
+        constant = left if isinstance(left, int) else right if isinstance(right, int) else None
+        if name == "gcd" and constant == 1:
+            return 1
+        if name in _COMPARISONS and constant is not None and constant not in _INT64:
+            return value
         operands = [self._place(left), self._place(right)]
         if name in ("add", "mul", "min", "max", "eq", "ne"):
             operands.sort()
-        if operands[0] == operands[1] and name in ("sub", "lt", "le", "eq", "ne"):
+        if operands[0] == operands[1] and name in ("sub", *_COMPARISONS):
             return value
         return Traced(self, self._record((name, operands[0], operands[1])), value)
 
@@ -197,7 +210,7 @@ class Traced:
         return self.value
 
     def __hash__(self) -> int:
-        return hash(self.__index__())
+        raise TracedKeyError("a traced integer cannot be a key")
 
     def __repr__(self) -> str:
         return str(self.value)
@@ -218,13 +231,35 @@ def example(number: Any) -> int:
     return value
 
 
-def _without_branch(name: str) -> Callable[..., int]:
+def _without_branch(name: str, plain: Callable[[Sequence[int]], int]) -> Callable[..., int]:
     def pair(left: Any, right: Any) -> Any:
         traced = left if isinstance(left, Traced) else right
         return traced.trace.compute(name, left, right) if isinstance(traced, Traced) else OPERATORS[name](left, right)
 
-    return lambda *numbers: reduce(pair, numbers)
+    def combined(*numbers: Any) -> Any:
+        if not (traced := [each for each in numbers if type(each) is Traced]):
+            return plain(numbers)
+        constants = [each for each in numbers if type(each) is not Traced]
+        return reduce(pair, [plain(constants), *traced] if constants else traced)
+
+    return combined
 
 
-least, most, gcd = map(_without_branch, ("min", "max", "gcd"))
+least, most = _without_branch("min", min), _without_branch("max", max)
+gcd = _without_branch("gcd", lambda numbers: math.gcd(*numbers))
 """As min, max and math.gcd. Those would leave conditions that hold for few other inputs, and these leave none."""
+
+
+def cached_unless_traced(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """As `lru_cache`, for a function whose arguments may hold traced integers."""
+    cached: Any = lru_cache(maxsize=256)(function)
+
+    @wraps(function)
+    def call(*args: Arguments.args, **named: Arguments.kwargs) -> Result:
+        try:
+            result: Result = cached(*args, **named)
+        except TracedKeyError:
+            return function(*args, **named)
+        return result
+
+    return call

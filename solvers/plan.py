@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from pydantic import BaseModel
 
 from hipfind.kernels.build import Program
 from hipfind.kernels.device import Device
 from hipfind.kernels.dtypes import DType
+from hipfind.kernels.formulas import Traced, least, most
 from hipfind.kernels.invoker import (
     WORKSPACE_ALIGNMENT,
     Arg,
@@ -24,6 +28,8 @@ from hipfind.solvers.problem import Problem
 
 ACCESS_BYTES = 16
 """The widest load or store of one thread, on every GPU."""
+
+Value = TypeVar("Value", bound=BaseModel)
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,8 @@ class Step:
 
     def preparing(self, place: WorkspaceArg, size_bytes: int) -> Step:
         """This launch, marked as one that reads only the weights and fills that part of the workspace."""
-        return replace(self, prepares=WorkspacePart(workspace_offset=place.workspace_offset, size_bytes=size_bytes))
+        part = _value(WorkspacePart, workspace_offset=place.workspace_offset, size_bytes=size_bytes)
+        return replace(self, prepares=part)
 
     @property
     def grid_xyz(self) -> tuple[int, int, int]:
@@ -110,7 +117,17 @@ class Workspace:
     def take(self, size_bytes: int) -> WorkspaceArg:
         start = round_up(self.size_bytes, WORKSPACE_ALIGNMENT)
         self.size_bytes = start + size_bytes
-        return WorkspaceArg(workspace_offset=start)
+        return workspace_arg(start)
+
+
+def _value(kind: type[Value], **fields: int | DType | tuple[int, ...]) -> Value:
+    """Validation would turn a traced integer into a plain one, and so hold a family's invoker to that value."""
+    numbers = (number for each in fields.values() for number in (each if isinstance(each, tuple) else (each,)))
+    return kind.model_construct(None, **fields) if Traced in map(type, numbers) else kind(**fields)
+
+
+def workspace_arg(offset_bytes: int) -> WorkspaceArg:
+    return _value(WorkspaceArg, workspace_offset=offset_bytes)
 
 
 def tensor_arg(name: str) -> TensorArg:
@@ -119,16 +136,16 @@ def tensor_arg(name: str) -> TensorArg:
 
 def index_type(*counts: int) -> DType:
     """32-bit indices where every count fits with room to run a little past its end, else 64-bit ones."""
-    return DType.INT32 if max(counts) < 2**31 - 2**24 else DType.INT64
+    return DType.INT32 if most(*counts) < 2**31 - 2**24 else DType.INT64
 
 
 def integers(dtype: DType, *values: int) -> ConstantArg:
     """One argument: an integer, or a struct of several. Refuses a value that the type would silently cut."""
     limits = {DType.INT32: range(-(2**31), 2**31), DType.UINT32: range(2**32), DType.UINT64: range(2**64)}
     fits = limits.get(dtype, range(-(2**63), 2**63))
-    if min(values) < fits.start or max(values) >= fits.stop:
+    if least(*values) < fits.start or most(*values) >= fits.stop:
         raise OverflowError(f"{values} do not all fit {dtype}")
-    return ConstantArg(dtype=dtype, value=values[0] if len(values) == 1 else values)
+    return _value(ConstantArg, dtype=dtype, value=values[0] if len(values) == 1 else values)
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -142,5 +159,5 @@ def round_up(count: int, size: int) -> int:
 def divisor(value: int) -> tuple[int, int, int]:
     """The three 32-bit fields of the platform header's `hf::Divisor`, for 0 < value < 2^31."""
     shift = (value - 1).bit_length()
-    multiplier = 2**32 * (2**shift - value) // value + 1
+    multiplier = 2**32 * ((1 << shift) - value) // value + 1
     return value, (multiplier + 2**31) % 2**32 - 2**31, shift

@@ -35,6 +35,8 @@ class Solver(ABC, Generic[P]):
     operation: ClassVar[str]
     dynamic: bool = False
     """Whether shapes are run-time arguments, so that a new shape compiles nothing."""
+    last_resort: bool = False
+    """Whether it is so slow at most sizes that a family of problems gets it only where no other solver applies."""
     files: Sequence[Path]
     """The kernel files that its plans use."""
     takes_fused: bool = False
@@ -97,6 +99,13 @@ class Solver(ABC, Generic[P]):
         space = self.space(problem, device)
         inside = config.keys() == space.keys() and all(config[name] in values for name, values in space.items())
         return inside and self.prune(problem, device, config) is None
+
+    def can_run(self, problem: P, device: Device, config: Config) -> bool:
+        """Whether the plan would be right, for a config that a dynamic solver accepted at other sizes.
+
+        A family's invoker holds only where this does. Override it if `accepts` also refuses what is merely slow.
+        """
+        return self.accepts(problem, device, config)
 
     def source_hash(self, device: Device) -> str:
         hashes = "".join(source_hash(file, device.target) for file in self.files)

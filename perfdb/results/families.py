@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -40,6 +40,13 @@ class Families:
         with self._database.write() as connection:
             rows.write_code(connection, codes)
             upsert(connection, tables.families, [entry_row(entry, rows.ensure_device(connection, device))])
+
+    def remove(self, device: Device | str, family: str, ids: Collection[str]) -> None:
+        """Their code stays until the perf db is pruned."""
+        table = tables.families
+        with self._database.write() as connection:
+            named = rows.on_device(table, device), table.c.family == family, table.c.id.in_(ids)
+            connection.execute(table.delete().where(*named))
 
     def all(self, device: Device | str) -> list[FamilyEntry]:
         """Sorted by family and id."""

@@ -8,6 +8,7 @@ from functools import cached_property
 from hipfind.kernels.build import SOURCE_ROOT, BuildParams, Program
 from hipfind.kernels.device import Device
 from hipfind.kernels.dtypes import DType
+from hipfind.kernels.formulas import least, most
 from hipfind.kernels.invoker import Arg
 from hipfind.solvers.batchnorm.layout import BatchnormKind, BatchnormLayout, has_sums, read_tensors
 from hipfind.solvers.batchnorm.problem import BatchnormProblem
@@ -91,9 +92,9 @@ class Launches:
     def per_slice(self) -> int:
         items, batch = self.layout.items, self.lanes * self.unroll
         if "batches" in self.config:
-            return min(items, round_up(ceil_div(items, ceil_div(items, batch * self.config["batches"])), self.lanes))
+            return least(items, round_up(ceil_div(items, ceil_div(items, batch * self.config["batches"])), self.lanes))
         if "blocks_per_cu" in self.config:
-            wanted = max(2, self.device.compute_units * self.config["blocks_per_cu"] // self.tiles)
+            wanted = most(2, self.device.compute_units * self.config["blocks_per_cu"] // self.tiles)
             return round_up(ceil_div(items, wanted), batch)
         return items
 

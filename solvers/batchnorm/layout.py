@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import lru_cache
-from math import gcd
 
 from hipfind.kernels.dtypes import DType
+from hipfind.kernels.formulas import cached_unless_traced, gcd, least
 from hipfind.solvers.batchnorm.problem import BatchnormProblem
 from hipfind.solvers.common.shape import (
     Axis,
@@ -73,7 +72,7 @@ class BatchnormLayout:
         return gcd(self.vector, self.reduced[0].length, _stride(self.kept), _stride(self.reduced[1:]))
 
     @property
-    def _plane_vectors(self) -> tuple[int, bool]:
+    def _plane_vectors(self) -> tuple[int, int]:
         return vectors_per_row(self.reduced[0].length, (_stride(self.kept), _stride(self.reduced[1:])), self.vector)
 
     def fields(self, index: DType) -> tuple[int, ...]:
@@ -82,11 +81,11 @@ class BatchnormLayout:
         match self.kind:
             case BatchnormKind.FLAT:
                 plane = self.reduced[0].length
-                return self.columns * self.items, int(plane % self.vector > 0), *length_fields(plane, index), *channels
+                return self.columns * self.items, least(1, plane % self.vector), *length_fields(plane, index), *channels
             case BatchnormKind.PLANES:
                 vectors, ragged = self._plane_vectors
                 sizes = self.columns, _stride(self.kept), _stride(self.reduced[1:]), self.reduced[0].length, self.items
-                return *sizes, int(ragged), *length_fields(vectors, index)
+                return *sizes, ragged, *length_fields(vectors, index)
             case BatchnormKind.COLUMNS:
                 return self.columns, self.items, _stride(self.reduced) * self.fold, *channels
             case BatchnormKind.STRIDED:
@@ -108,7 +107,7 @@ def read_tensors(problem: BatchnormProblem) -> int:
     return sum(name in problem.operands for name in ("x", "dy", "residual"))
 
 
-@lru_cache(maxsize=256)
+@cached_unless_traced
 def layout_of(problem: BatchnormProblem, dynamic: bool, may_fold: bool) -> BatchnormLayout:
     """The fastest kernel that fits. A dynamic program has only vectors of the full width."""
     x = problem.x

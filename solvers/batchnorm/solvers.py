@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from hipfind.kernels.device import Device
+from hipfind.kernels.formulas import least
 from hipfind.solvers import roofline
 from hipfind.solvers.batchnorm.launches import FILE, Launches
 from hipfind.solvers.batchnorm.layout import BatchnormKind, BatchnormLayout, has_sums, layout_of, read_tensors
@@ -62,7 +63,7 @@ class Batchnorm(Solver[BatchnormProblem]):
         most = DYNAMIC_THREADS if self.dynamic or layout.has_columns else 1024
         space = {"threads": powers_of_two(64 if layout.kind == BatchnormKind.PLANES else 128, most)}
         if layout.has_columns:
-            space["across"] = powers_of_two(1, min(power_of_two(layout.column_vectors), 256))
+            space["across"] = powers_of_two(1, least(power_of_two(layout.column_vectors), 256))
         if self._method == Method.SPLIT:
             space["blocks_per_cu"] = (1, 2, 3, 4, 6, 8, 16, 32)
             if layout.has_columns:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from math import gcd, prod
+from math import prod
 from typing import NamedTuple
 
 from hipfind.kernels.device import Device
 from hipfind.kernels.dtypes import DType
+from hipfind.kernels.formulas import gcd, least, most
 from hipfind.solvers.plan import ceil_div, divisor
 from hipfind.solvers.solver import Config
 
@@ -47,18 +48,18 @@ def length_fields(length: int, index: DType) -> tuple[int, int, int]:
     return divisor(length) if index == DType.INT32 else (length, 0, 0)
 
 
-def axes_fields(axes: Sequence[Axis], most: int, tensors: int, index: DType) -> tuple[int, ...]:
-    """An `Axes<most, tensors>`."""
+def axes_fields(axes: Sequence[Axis], room: int, tensors: int, index: DType) -> tuple[int, ...]:
+    """An `Axes<room, tensors>`."""
     fields = [max(len(axes), 1)]
-    for axis in (*axes, *[Axis(1, (0,) * tensors)] * (most - len(axes))):
+    for axis in (*axes, *[Axis(1, (0,) * tensors)] * (room - len(axes))):
         fields += [*length_fields(axis.length, index), *axis.strides]
     return tuple(fields)
 
 
-def vectors_per_row(length: int, strides: Iterable[int], vector: int) -> tuple[int, bool]:
-    """The most aligned vectors that a row touches when rows start at sums of `strides`, and whether any is partial."""
+def vectors_per_row(length: int, strides: Iterable[int], vector: int) -> tuple[int, int]:
+    """The most aligned vectors that a row touches when rows start at sums of `strides`, and 1 if any is partial."""
     alignment = gcd(vector, *strides)
-    return ceil_div(vector - alignment + length, vector), alignment < vector or length % vector > 0
+    return ceil_div(vector - alignment + length, vector), least(1, vector - alignment + length % vector)
 
 
 def grid(blocks: int, slices: int = 1) -> tuple[int, int, int]:
@@ -69,11 +70,11 @@ def grid(blocks: int, slices: int = 1) -> tuple[int, int, int]:
 
 def power_of_two(count: int) -> int:
     """The least one that is not below `count`."""
-    return 1 << (max(count, 1) - 1).bit_length()
+    return 1 << (most(count, 1) - 1).bit_length()
 
 
-def powers_of_two(least: int, most: int) -> tuple[int, ...]:
-    return tuple(1 << bits for bits in range(least.bit_length() - 1, most.bit_length()))
+def powers_of_two(first: int, last: int) -> tuple[int, ...]:
+    return tuple(1 << bits for bits in range(first.bit_length() - 1, last.bit_length()))
 
 
 def latency_us(device: Device, blocks: int, threads: int, batches: int) -> float:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hipfind.kernels.device import Device
 from hipfind.kernels.invoker import Arg, TensorArg, WorkspaceArg
-from hipfind.solvers.plan import Step
+from hipfind.solvers.plan import Step, workspace_arg
 from hipfind.solvers.solver import Config, P, Solver, Space
 
 
@@ -20,7 +20,7 @@ class Wrapper(Solver[P]):
         """A plain find measures the first `listed` configs of the solver's short list."""
         self.id, self.version, self.dynamic = id, solver.version, solver.dynamic
         self.operation = solver.operation  # type: ignore[misc]
-        self.takes_fused = solver.takes_fused
+        self.takes_fused, self.last_resort = solver.takes_fused, solver.last_resort
         self.files = (*solver.files, file)
         self._solver, self._listed = solver, listed
 
@@ -36,6 +36,9 @@ class Wrapper(Solver[P]):
     def prune(self, problem: P, device: Device, config: Config) -> str | None:
         return self._solver.prune(self._inner(problem), device, config)
 
+    def can_run(self, problem: P, device: Device, config: Config) -> bool:
+        return not self.why_inapplicable(problem, device) and self._solver.can_run(self._inner(problem), device, config)
+
     def shortlist(self, problem: P, device: Device) -> list[Config]:
         return self._solver.shortlist(self._inner(problem), device)[: self._listed]
 
@@ -48,7 +51,7 @@ def redirected(steps: Sequence[Step], places: Mapping[str, WorkspaceArg]) -> lis
 
     def moved(arg: Arg) -> Arg:
         if isinstance(arg, TensorArg) and arg.tensor in places:
-            return WorkspaceArg(workspace_offset=places[arg.tensor].workspace_offset + arg.offset_bytes)
+            return workspace_arg(places[arg.tensor].workspace_offset + arg.offset_bytes)
         return arg
 
     return [replace(step, args=[moved(arg) for arg in step.args]) for step in steps]

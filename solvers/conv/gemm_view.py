@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import chain, pairwise
-from math import gcd, prod
+from math import prod
 from typing import Literal, NamedTuple
 
 from hipfind.kernels.chips import Feature
 from hipfind.kernels.device import Target
 from hipfind.kernels.dtypes import DType
+from hipfind.kernels.formulas import cached_unless_traced, gcd, most
 from hipfind.kernels.tensor import Tensor
 from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.plan import ACCESS_BYTES, ceil_div, divisor, index_type, round_up
@@ -68,9 +69,9 @@ def dimensions_of(g: Geometry) -> tuple[Dimension, ...]:
         if g.direction == "backward_data":
             common, checked = gcd(stride, dilation), stride > 1 or dilation * (taps - 1) > pad
             steps = (stride, stride // common, dilation)
-            dimensions.append(Dimension(y, 1, -dilation // common, pad, checked, *steps, taps, x))
+            dimensions.append(Dimension(y, 1, -dilation // common, pad, int(checked), *steps, taps, x))
         else:
-            dimensions.append(Dimension(x, stride, dilation, -pad, pad > 0, 1, 1, dilation, taps, y))
+            dimensions.append(Dimension(x, stride, dilation, -pad, int(pad > 0), 1, 1, dilation, taps, y))
     return tuple(dimensions)
 
 
@@ -112,10 +113,12 @@ def access_width(dtype: DType, digits: Sequence[tuple[int, int]], multiples: Seq
 
     `multiples` are the other terms of an element's offset.
     """
+    if (widest := gcd(ACCESS_BYTES // dtype.size, *multiples)) == 1:
+        return 1
     rest, extent = [digit for digit in digits if digit[0] > 1], 1
-    while rest and rest[-1][1] == extent:
+    while extent % widest and rest and rest[-1][1] == extent:
         extent *= rest.pop()[0]
-    return gcd(ACCESS_BYTES // dtype.size, extent, *(stride for _, stride in rest), *multiples)
+    return int(gcd(widest, extent, *(stride for _, stride in rest)))
 
 
 def is_buffered(target: Target, reach_bytes: int) -> bool:
@@ -182,7 +185,7 @@ class GemmView:
         """No offset in any of the tensors is larger. One is computed before it is known to lie in the padding."""
         g = self.geometry
         overhang = sum(2 * pad * stride for pad, stride in zip(g.pads, g.x.strides[2:], strict=True))
-        return max(g.x.span + overhang, g.y.span, g.w.span, self.repacked_elements)
+        return most(g.x.span + overhang, g.y.span, g.w.span, self.repacked_elements)
 
     @property
     def index(self) -> DType:
@@ -198,7 +201,7 @@ class GemmView:
             *(self.geometry.groups, self.operands.channels),
             *(self.counts["pixel"], *chain(*map(divisor, pixels)), pixels[-1]),
             *(self.counts["window"], *chain(*map(divisor, window)), fastest),
-            *map(int, chain(*self.dimensions)),
+            *chain(*self.dimensions),
         )
 
     def _digits(self, role: Role, axis: Axis) -> list[tuple[int, int]]:
@@ -217,8 +220,9 @@ class GemmView:
         """The distance in a tensor between any two neighbouring depths, or 0 if a kernel must work out each place."""
         shifted = role == "image" and any(dim.checked or dim.origin for dim in self.dimensions)
         padded = self.depth_axis == "window" and self.radix != self.operands.reduced
-        digits = [digit for digit in self._digits(role, self.depth_axis) if digit[0] > 1]
-        if self.dynamic or self.phases > 1 or shifted or padded or not digits:
+        if self.dynamic or self.phases > 1 or shifted or padded:
+            return 0
+        if not (digits := [digit for digit in self._digits(role, self.depth_axis) if digit[0] > 1]):
             return 0
         even = all(stride == length * inner for (_, stride), (length, inner) in pairwise(digits))
         return digits[-1][1] if even else 0
@@ -267,7 +271,7 @@ class GemmView:
         return self._contiguous("filter" if self.weight_gradient else "result")
 
 
-@lru_cache(maxsize=256)
+@cached_unless_traced
 def gemm_view(geometry: Geometry, dynamic: bool, repacked: bool) -> GemmView:
     """The view with the widest loads of the image. With `repacked`, the filter is first copied to suit it."""
     operands = Operands.of(geometry)

@@ -7,6 +7,7 @@ from math import prod
 from hipfind.kernels.build import SOURCE_ROOT, BuildParams, Program
 from hipfind.kernels.device import Device
 from hipfind.kernels.dtypes import DType
+from hipfind.kernels.formulas import least, most
 from hipfind.kernels.invoker import Arg
 from hipfind.kernels.tensor import Tensor
 from hipfind.solvers import roofline
@@ -29,6 +30,7 @@ class ConvNaive(Solver[ConvProblem]):
     id = "conv_naive"
     operation = "conv"
     dynamic = True
+    last_resort = True
     files = (_FILE,)
     takes_fused = True
 
@@ -49,13 +51,13 @@ class ConvNaive(Solver[ConvProblem]):
             *(*g.pads, *g.strides, *g.dilations, g.k_per_group, *_steps(output), output.elements),
         )
         padded = (length + 2 * pad for length, pad in zip(g.x.lengths[2:], g.pads, strict=True))
-        index = index_type(*shape, *padded, *(max(tensor.span, tensor.elements) for tensor in tensors))
+        index = index_type(*shape, *padded, *(most(tensor.span, tensor.elements) for tensor in tensors))
         args: list[Arg] = [*map(tensor_arg, (g.x_name, g.w_name, g.y_name)), integers(index, *shape)]
         if g.direction == "backward_weights":
             args += [integers(DType.INT32, lanes) for lanes in team]
         args += epilogue_args(problem)
         program = Program(_FILE, BuildParams(T=g.x.dtype, INDEX=index, THREADS=_THREADS, **epilogue_params(problem)))
-        blocks = min(ceil_div(output.elements * prod(team), _THREADS), _MOST_BLOCKS)
+        blocks = least(ceil_div(output.elements * prod(team), _THREADS), _MOST_BLOCKS)
         return Plan([Step(program, f"conv_naive_{g.direction}", (blocks,), _THREADS, args)], alignment_bytes=1)
 
 
@@ -74,13 +76,13 @@ def _team(g: Geometry) -> tuple[int, int]:
     if g.direction != "backward_weights":
         return 1, 1
     terms, width = g.y.elements // g.y.lengths[1], g.y.lengths[4]
-    size = _power_of_two_within(min(terms // _LEAST_TERMS_PER_THREAD, _THREADS))
-    columns = _power_of_two_within(min(size, width))
+    size = _power_of_two_within(least(terms // _LEAST_TERMS_PER_THREAD, _THREADS))
+    columns = _power_of_two_within(least(size, width))
     return size // columns, columns
 
 
 def _power_of_two_within(limit: int) -> int:
-    return 1 << max(limit.bit_length() - 1, 0)
+    return 1 << most(limit.bit_length() - 1, 0)
 
 
 def _loads_coalesce(g: Geometry) -> bool:

@@ -229,7 +229,7 @@ def output_lengths(
     if (taken := w[0] if transposed else w[1] * groups) != x[1]:
         raise ProblemError(f"x has {x[1]} channels, but w ({joined(w)}, in {groups} groups) takes {taken}")
     sizes = tuple(map(transposed_length if transposed else output_length, x[2:], w[2:], pads, strides, dilations))
-    if not transposed and min(sizes) < 1:
+    if not transposed and any(size < 1 for size in sizes):
         raise ProblemError(
             f"the filter {joined(w[2:])} with dilations {joined(dilations)} is larger than the input {joined(x[2:])}"
             f" with pads {joined(pads)}, so the output would be empty"

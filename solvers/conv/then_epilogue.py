@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from math import gcd
 
 from hipfind.kernels.build import SOURCE_ROOT, BuildParams, Program
 from hipfind.kernels.device import Device
+from hipfind.kernels.formulas import gcd, least
 from hipfind.solvers import roofline
 from hipfind.solvers.common.wrapper import Wrapper
 from hipfind.solvers.conv.epilogue import epilogue_args, epilogue_params
@@ -65,5 +65,5 @@ def _epilogue_step(problem: ConvProblem, alignment_bytes: int) -> Step:
         ALONG_CHANNELS=axes[0] == _CHANNEL_AXIS,
     )
     args = [tensor_arg("y"), integers(index, *lengths, *strides, *channel_steps, runs), *epilogue_args(problem)]
-    blocks = min(ceil_div(runs, _THREADS), _MOST_BLOCKS)
+    blocks = least(ceil_div(runs, _THREADS), _MOST_BLOCKS)
     return Step(Program(_FILE, params), "apply_epilogue", (blocks,), _THREADS, args)

@@ -74,6 +74,17 @@ class Evaluator:
             return replace(trial, compile_s=built.compile_s, invoker=built.invoker, codes=built.codes)
         return trial if trial.outcome is Outcome.MACHINE_FAILURE else replace(trial, compile_s=built.compile_s)
 
+    def verify(self, proposal: Proposal, compiles: Compiles) -> Trial:
+        """As `measure`, but the trial has no time. Raises CompileError."""
+        built = self._built(proposal, compiles)
+
+        def work() -> Trial:
+            self._first_run(built, self._limit_s(proposal))
+            self._accept(self._runner.call("run_hard", timeout_s=32 * self._limit_s(proposal)))
+            return proposal.trial(self.device, Outcome.OK)
+
+        return self._attempt(proposal, work)
+
     def race(self, finalists: Sequence[tuple[Proposal, Trial]]) -> list[Trial]:
         """Times again, in turns, trials that passed in this find. One that goes wrong comes back as a failure."""
         racing = [(proposal, trial) for proposal, trial in finalists if proposal.key in self._passed]

@@ -57,7 +57,7 @@ class Finder:
 
         A trial is yielded again when it has been timed with the finalists or has turned out wrong.
         """
-        evaluator = self._evaluator(problem, options.seed)
+        evaluator = self.evaluator(problem, options.seed)
         if options.baseline:
             self._baselines.warm()
         return Schedule(evaluator, options, known, hints, self.compiler.jobs + 1, starts, starts_only).trials()
@@ -76,7 +76,7 @@ class Finder:
 
         Raises RefusedError if the solver does not take the problem or the config.
         """
-        evaluator = self._evaluator(problem, seed)
+        evaluator = self.evaluator(problem, seed)
         if reason := solver.why_inapplicable(problem, self.device):
             raise RefusedError(f"{solver.id} does not apply: {reason}")
         if config is None and (config := next(iter(solver.shortlist(problem, self.device)), None)) is None:
@@ -131,7 +131,8 @@ class Finder:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _evaluator(self, problem: Problem, seed: int) -> Evaluator:
+    def evaluator(self, problem: Problem, seed: int = 0) -> Evaluator:
+        """For a caller that chooses what to measure itself. Raises RefusedError."""
         if reason := refusal(problem, self.device):
             raise RefusedError(reason)
         return Evaluator(self._runner, self.compiler, problem, seed, self._timeout_s)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import lru_cache
-from math import gcd
 
+from hipfind.kernels.formulas import cached_unless_traced, gcd
 from hipfind.solvers.common.shape import Axis, merged, vectors_per_row
 from hipfind.solvers.groupnorm.problem import GroupnormProblem
 from hipfind.solvers.plan import ACCESS_BYTES
@@ -33,7 +33,8 @@ class GroupLayout:
     spatial: list[Axis]
     items: int
     """The accesses that a thread would need for all the positions of its channels."""
-    ragged: bool = False
+    ragged: int = 0
+    """1 if a channel may start or end inside a vector."""
 
     @property
     def channels_inner(self) -> bool:
@@ -54,7 +55,7 @@ def strided_layout(problem: GroupnormProblem) -> GroupLayout:
     return GroupLayout(Reading.STRIDED, 1, samples.strides, channels.strides, merged(spatial), problem.positions)
 
 
-@lru_cache(maxsize=256)
+@cached_unless_traced
 def layout_of(problem: GroupnormProblem, dynamic: bool) -> GroupLayout:
     """The fastest reading that fits. A dynamic program has only vectors of the full width."""
     strided, full = strided_layout(problem), ACCESS_BYTES // problem.x.dtype.size
@@ -66,8 +67,8 @@ def layout_of(problem: GroupnormProblem, dynamic: bool) -> GroupLayout:
     if position_stride == 1 and problem.positions >= full:
         items, ragged = vectors_per_row(problem.positions, (sample_stride, channel_stride), full)
         return GroupLayout(Reading.ROWS, full, *strides, items, ragged)
-    vector = gcd(full, problem.channels, sample_stride, position_stride)
-    if channel_stride == 1 and (vector == full or (vector > 1 and not dynamic)):
+    vector = int(gcd(full, problem.channels, sample_stride, position_stride)) if channel_stride == 1 else 0
+    if vector == full or (vector > 1 and not dynamic):
         columns = GroupLayout(Reading.COLUMNS, vector, *strides, problem.positions)
         # Blocks as narrow as one vector always exist, but they must not cut a group unevenly.
         if tile_widths(problem.channels, problem.group_channels, vector):

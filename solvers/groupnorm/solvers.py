@@ -182,6 +182,7 @@ class SerialGroupnorm(Solver[GroupnormProblem]):
     operation = "groupnorm"
     files = (SERIAL_FILE,)
     dynamic = True
+    last_resort = True
     takes_fused = True
 
     def _tiles(self, problem: GroupnormProblem, device: Device) -> GroupTiles:

@@ -8,6 +8,7 @@ from math import gcd
 
 from hipfind.kernels.device import Device
 from hipfind.kernels.dtypes import DType
+from hipfind.kernels.formulas import least, most
 from hipfind.solvers.common.norms.launches import pipeline_lag
 from hipfind.solvers.common.shape import DYNAMIC_UNROLL, axes_fields, length_fields, power_of_two
 from hipfind.solvers.groupnorm.layout import GroupLayout
@@ -49,9 +50,9 @@ class GroupTiles:
     @cached_property
     def lanes(self) -> int:
         """The threads that share a channel. Where they are neighbours in memory, they read whole lines or sectors."""
-        most = self.threads // self.across
-        step = 1 if self.layout.channels_inner or most < 2 else 2 if most < 64 else 8
-        return min(most // step * step, self.layout.items)
+        room = self.threads // self.across
+        step = 1 if self.layout.channels_inner or room < 2 else 2 if room < 64 else 8
+        return least(room // step * step, self.layout.items)
 
     @property
     def run(self) -> int:
@@ -70,12 +71,12 @@ class GroupTiles:
     def per_slice(self) -> int:
         items, batch = self.layout.items, self.lanes * self.unroll
         if "batches" in self.config:
-            return min(items, batch * self.config["batches"])
+            return least(items, batch * self.config["batches"])
         if "blocks_per_cu" not in self.config:
             return items
         per_slice_of_all = self.problem.samples * self.problem.channels // self.width
-        wanted = max(1, self.device.compute_units * self.config["blocks_per_cu"] // per_slice_of_all)
-        return min(items, round_up(ceil_div(items, wanted), batch))
+        wanted = most(1, self.device.compute_units * self.config["blocks_per_cu"] // per_slice_of_all)
+        return least(items, round_up(ceil_div(items, wanted), batch))
 
     @property
     def slices(self) -> int:
@@ -103,7 +104,7 @@ class GroupTiles:
     @property
     def parameter_width(self) -> int:
         """The channels whose parts one block sums, at about four to a thread."""
-        return max(1, self.threads // power_of_two(ceil_div(self.parameter_parts, 4)))
+        return most(1, self.threads // power_of_two(ceil_div(self.parameter_parts, 4)))
 
     @property
     def parameter_blocks(self) -> int:
@@ -128,7 +129,7 @@ class GroupTiles:
         """The kernels' `Shape`."""
         problem, layout, index = self.problem, self.layout, self.index
         return (
-            *(problem.samples, problem.channels, problem.groups, problem.positions, layout.items, int(layout.ragged)),
+            *(problem.samples, problem.channels, problem.groups, problem.positions, layout.items, layout.ragged),
             *length_fields(problem.group_channels, index),
             *(*layout.sample_strides, *layout.channel_strides, *axes_fields(layout.spatial, _SPATIAL_AXES, 3, index)),
             *(int(layout.channels_inner), self.width, self.across, self.lanes, self.per_slice, self.slices),

@@ -6,6 +6,7 @@ from math import prod
 
 from hipfind.kernels.device import Device
 from hipfind.kernels.dtypes import DType
+from hipfind.kernels.formulas import least
 from hipfind.kernels.tensor import Tensor, channels_last
 from hipfind.solvers.plan import Plan, Step, ceil_div, divisor, integers
 from hipfind.solvers.pooling.kernel import (
@@ -59,7 +60,7 @@ class Direct(PoolingSolver):
             **({} if self.dynamic else {"SHAPE": shape}),
         )
         args = tensor_args(problem) + ([integers(offset_type(problem), *shape)] if self.dynamic else [])
-        blocks = min(ceil_div(shape[0], run * THREADS), MOST_BLOCKS)
+        blocks = least(ceil_div(shape[0], run * THREADS), MOST_BLOCKS)
         widest = max(tensor.dtype.size for tensor, _ in problem.operands.values()) * vector * run
         step = Step(program, "pool_direct", (blocks,), THREADS, args)
         return Plan([step], alignment_bytes=min(widest, 16) if vector * run > 1 else 1)

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from math import gcd, pow, prod
+from math import pow, prod
 from typing import ClassVar, NamedTuple
 
 from hipfind.kernels.build import SOURCE_ROOT, BuildParams, BuildValue, Program
 from hipfind.kernels.device import Device
 from hipfind.kernels.dtypes import DType
+from hipfind.kernels.formulas import gcd, least, most
 from hipfind.kernels.invoker import Arg
 from hipfind.solvers import roofline
 from hipfind.solvers.plan import ACCESS_BYTES, ceil_div, index_type, integers, tensor_arg
@@ -79,7 +80,7 @@ def axes_of(problem: PoolingProblem) -> tuple[WindowAxis, ...]:
     )
     # A stride past the padded image is never taken, so cutting it changes nothing and keeps it within the index type.
     axes = [
-        WindowAxis(size, count, taps, pad, min(step, size + pad), backward) for size, count, taps, pad, step in given
+        WindowAxis(size, count, taps, pad, least(step, size + pad), backward) for size, count, taps, pad, step in given
     ]
     return (WindowAxis(1, 1, 1, 0, 1, backward), *axes)[-3:]
 
@@ -122,7 +123,7 @@ def padded_plane(axes: Sequence[WindowAxis]) -> int:
 
 def offset_type(problem: PoolingProblem) -> DType:
     tensors = (problem.x, problem.y)
-    return index_type(*(max(t.span, t.elements) for t in tensors), padded_plane(axes_of(problem)))
+    return index_type(*(most(t.span, t.elements) for t in tensors), padded_plane(axes_of(problem)))
 
 
 def tensor_args(problem: PoolingProblem) -> list[Arg]:

@@ -9,6 +9,7 @@ from math import log2, prod
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from hipfind.kernels.dtypes import DType
+from hipfind.kernels.formulas import most
 from hipfind.kernels.tensor import Tensor
 from hipfind.solvers.problem import Operand, ProblemError
 from hipfind.solvers.spelling.declared import INFERRED, DeclaredProblem, JsonDefault, Written
@@ -39,7 +40,7 @@ def output_sizes(
             raise ProblemError(f"a window of {taps} is larger than the padded input ({size} + 2 x {pad})")
         if pad >= taps:
             raise ProblemError(f"a pad of {pad} leaves a window of {taps} with nothing but padding")
-        last_start = {"default": size + 2 * pad - taps, "same": size - 1, "valid": max(size - taps, 0)}[pad_mode]
+        last_start = {"default": size + 2 * pad - taps, "same": size - 1, "valid": most(size - taps, 0)}[pad_mode]
         outputs.append(last_start // stride + 1)
     return tuple(outputs)
 
@@ -81,8 +82,8 @@ class PoolingProblem(DeclaredProblem):
             raise ProblemError(f"the output's strides {list(written.strides)} make its elements overlap")
 
     def __hash__(self) -> int:
-        """Solvers look a problem up in their caches for every config, and a string remembers its hash."""
-        return hash(self.network_config)
+        """Solvers look a problem up in their caches for every config, and these are quick to hash."""
+        return hash((self.x.lengths, self.x.strides, self.window, self.strides))
 
     @property
     def pad_mode(self) -> PadMode:
@@ -133,7 +134,7 @@ class PoolingProblem(DeclaredProblem):
     def unsupported(self) -> str | None:
         if self.dtype not in DATA_TYPES:
             return f"pooling takes {', '.join(DATA_TYPES)}, not {self.dtype}"
-        if self.index_type and self.index_type.size < self.smallest_index_type.size:
+        if self.index_type and self.indexed_positions >= 256**self.index_type.size - 1:
             place = "plane" if self.index_mode == "image" else "window"
             return (
                 f"the index type {self.index_type} is too small for a {place} of {self.indexed_positions} positions:"

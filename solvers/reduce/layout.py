@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import lru_cache
-from math import gcd, prod
+from math import prod
 
 from hipfind.kernels.dtypes import DType
+from hipfind.kernels.formulas import cached_unless_traced, gcd
 from hipfind.solvers.common.shape import (
     Axis,
     axes_fields,
@@ -64,7 +64,7 @@ class ReduceLayout:
         return positions(self.reduced) // self.fold
 
     @property
-    def _row_vectors(self) -> tuple[int, bool]:
+    def _row_vectors(self) -> tuple[int, int]:
         row, *rows = self.reduced
         return vectors_per_row(row.length, (axis.strides[0] for axis in (*rows, *self.kept)), self.vector)
 
@@ -75,7 +75,7 @@ class ReduceLayout:
             row, *rows = reduced
             vectors, ragged = self._row_vectors
             return (
-                *(self.outputs, self.items, row.length, row.strides[1], int(ragged)),
+                *(self.outputs, self.items, row.length, row.strides[1], ragged),
                 *length_fields(vectors, index),
                 *axes_fields(kept, _MOST_VECTOR_AXES, 2, index),
                 *axes_fields(rows, _MOST_VECTOR_AXES - 1, 2, index),
@@ -101,7 +101,7 @@ class ReduceLayout:
         return ReduceLayout(ReduceKind.STRIDED, 1, kept, [*reduced, Axis(slices, (stride, 0))])
 
 
-@lru_cache(maxsize=256)
+@cached_unless_traced
 def layout_of(problem: ReduceProblem, dynamic: bool, split: bool) -> ReduceLayout:
     """The fastest kernel that fits. A dynamic program has only vectors of the full width."""
     x, y, axes = problem.x, problem.y, problem.axes

@@ -7,6 +7,7 @@ from enum import StrEnum
 from hipfind.kernels.build import SOURCE_ROOT, BuildParams, Program
 from hipfind.kernels.device import Device
 from hipfind.kernels.dtypes import DType
+from hipfind.kernels.formulas import least, most
 from hipfind.kernels.invoker import Arg, ScalarArg
 from hipfind.solvers import roofline
 from hipfind.solvers.common.shape import (
@@ -80,14 +81,14 @@ class Reduce(Solver[ReduceProblem]):
 
     def space(self, problem: ReduceProblem, device: Device) -> Space:
         wave, rows = device.target.wave_size, self._layout(problem).kind == ReduceKind.ROWS
-        most = DYNAMIC_THREADS if self.dynamic else 1024
+        largest = DYNAMIC_THREADS if self.dynamic else 1024
         least_lanes, most_lanes = {
             ReduceMethod.THREAD: (1, 1),
             ReduceMethod.WAVE: (2, wave),
-            ReduceMethod.BLOCK: (2 * wave if rows else 2, most),
-            ReduceMethod.SPLIT: (wave if rows else 1, most),
+            ReduceMethod.BLOCK: (2 * wave if rows else 2, largest),
+            ReduceMethod.SPLIT: (wave if rows else 1, largest),
         }[self._method]
-        space = {"threads": powers_of_two(128, most), "lanes": powers_of_two(least_lanes, most_lanes)}
+        space = {"threads": powers_of_two(128, largest), "lanes": powers_of_two(least_lanes, most_lanes)}
         if self._split:
             space["blocks_per_cu"] = (1, 2, 3, 4, 6, 8, 16, 32)
         if not self.dynamic:
@@ -107,9 +108,19 @@ class Reduce(Solver[ReduceProblem]):
         wide = problem.indices or problem.accumulator == DType.FP64
         if config.get("unroll", 1) * config.get("outputs", 1) > (4 if wide and threads > 512 else 8):
             return "the loads in flight would not fit the registers"
-        if self._lds_bytes(problem, device, layout, config) > min(device.target.lds_bytes, 64 * 1024):
+        if not self._fits_lds(problem, device, config):
             return "the threads' states would not fit LDS"
         return None
+
+    def can_run(self, problem: ReduceProblem, device: Device, config: Config) -> bool:
+        """Lanes that have nothing to read are idle, and do no harm."""
+        if self.why_inapplicable(problem, device) or config["lanes"] not in self.space(problem, device)["lanes"]:
+            return False
+        return self._fits_lds(problem, device, config)
+
+    def _fits_lds(self, problem: ReduceProblem, device: Device, config: Config) -> bool:
+        lds_bytes = self._lds_bytes(problem, device, self._layout(problem), config)
+        return lds_bytes <= min(device.target.lds_bytes, 64 * 1024)
 
     def shortlist(self, problem: ReduceProblem, device: Device) -> list[Config]:
         layout, space = self._layout(problem), self.space(problem, device)
@@ -137,9 +148,9 @@ class Reduce(Solver[ReduceProblem]):
         tiles = ceil_div(layout.owners, config["threads"] // config["lanes"] * config.get("outputs", 1))
         if not self._split:
             return tiles, 1, layout.items
-        wanted = max(2, device.compute_units * config["blocks_per_cu"] // tiles)
+        wanted = most(2, device.compute_units * config["blocks_per_cu"] // tiles)
         per_slice = round_up(ceil_div(layout.items, wanted), config["lanes"] * config.get("unroll", DYNAMIC_UNROLL))
-        return tiles, max(2, ceil_div(layout.items, per_slice)), per_slice
+        return tiles, most(2, ceil_div(layout.items, per_slice)), per_slice
 
     def estimate_us(self, problem: ReduceProblem, device: Device, config: Config) -> float:
         layout = self._layout(problem)
@@ -207,7 +218,7 @@ class Reduce(Solver[ReduceProblem]):
         if self._split:
             rest = layout.of_partials(slices)
             threads = min(_PARTIALS_THREADS, config["threads"])
-            lanes = min(power_of_two(ceil_div(rest.items, 4)), threads // min(power_of_two(rest.outputs), 4))
+            lanes = least(power_of_two(ceil_div(rest.items, 4)), threads // least(power_of_two(rest.outputs), 4))
             blocks = grid(ceil_div(rest.outputs, threads // lanes))
             second = args(partials, rest, lanes)
             steps.append(Step(program, "reduce_partials", blocks, threads, second, threads * _state_bytes(problem)))

@@ -27,9 +27,13 @@ constexpr int woven = queued ? Sums::rows : 1, steps = TILE_K / Sums::Op::depth;
 using TileA = OperandTile<TILE_M, A_ALONG_LINES, queued ? 64 : wave_m>;
 
 #if DYNAMIC
+#define PARTIALS_ARGUMENT , void* __restrict__ partial_sums
+#define GIVEN_PARTIALS partial_sums
 #define SHAPE_ARGUMENTS , Sizes sizes, Strides strides
 #define GIVEN_SHAPE Shape{sizes, strides, {}, {}}
 #else
+#define PARTIALS_ARGUMENT
+#define GIVEN_PARTIALS out
 #define SHAPE_ARGUMENTS
 #define GIVEN_SHAPE Shape{Sizes{SIZES}, Strides{STRIDES}, {}, {}}
 #endif
@@ -61,7 +65,7 @@ HF_DEVICE int partial_index(int first, int second) {
 }
 
 HF_MATRIX_KERNEL(igemm, threads, RESIDENT, const T* __restrict__ a, const T* __restrict__ b, void* __restrict__ out
-                 SHAPE_ARGUMENTS EPILOGUE_PARAMETERS) {
+                 PARTIALS_ARGUMENT SHAPE_ARGUMENTS EPILOGUE_PARAMETERS) {
     Shape shape = GIVEN_SHAPE;
     const unsigned splits = SPLIT ? gridDim.y : 1;
     unsigned tile = blockIdx.x, split = SPLIT ? blockIdx.y : 0;
@@ -116,7 +120,7 @@ HF_MATRIX_KERNEL(igemm, threads, RESIDENT, const T* __restrict__ a, const T* __r
         });
 
     if (SPLIT && (!DYNAMIC || splits > 1)) {
-        float* partials = static_cast<float*>(out) + (hf::i64(tile) * splits + split) * (TILE_M * TILE_N);
+        float* partials = static_cast<float*>(GIVEN_PARTIALS) + (hf::i64(tile) * splits + split) * (TILE_M * TILE_N);
         constexpr int run = OUT_ALONG_FIRST ? 1 : Sums::Op::run;
         HF_UNROLL for (int row = 0; row < Sums::rows; ++row)
             HF_UNROLL for (int r = 0; r < Sums::columns * Sums::results; r += run) {
@@ -140,6 +144,7 @@ constexpr int sum_threads = 256, quads = TILE_M * TILE_N / 4;
 HF_KERNEL(sum_splits, sum_threads, const float* __restrict__ partials, T* __restrict__ out, int splits, int teams
           SHAPE_ARGUMENTS EPILOGUE_PARAMETERS) {
     __shared__ hf::Vec<float, 4> shares[sum_threads];
+    if (DYNAMIC && splits == 1) return;  // igemm has written the result itself
     const int width = sum_threads / teams, team = threadIdx.x / width, quad = blockIdx.y * width + threadIdx.x % width;
     const float* own = partials + hf::i64(blockIdx.x) * splits * (4 * quads) + 4 * hf::min(quad, quads - 1);
     hf::Vec<float, 4> total{};

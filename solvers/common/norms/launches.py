@@ -8,6 +8,7 @@ from enum import StrEnum
 from hipfind.kernels.build import BuildValue, Program
 from hipfind.kernels.device import Device
 from hipfind.kernels.dtypes import DType
+from hipfind.kernels.formulas import least
 from hipfind.kernels.invoker import Arg, ScalarArg
 from hipfind.solvers import roofline
 from hipfind.solvers.batchnorm.problem import BatchnormProblem
@@ -71,7 +72,7 @@ def nearest_config(space: Space, wish: Mapping[str, int]) -> dict[str, int]:
 
 def pipeline_lag(device: Device, config: Config, tiles: int, shares: int) -> int:
     """By how many of all the `tiles` applying trails summing, where `shares` of them make one statistic."""
-    return min(tiles, shares + device.compute_units * config.get("lag", 0))
+    return least(tiles, shares + device.compute_units * config.get("lag", 0))
 
 
 def traffic_us(

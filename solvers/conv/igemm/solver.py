@@ -11,6 +11,7 @@ from hipfind.kernels.build import SOURCE_ROOT, BuildParams, BuildValue, Program
 from hipfind.kernels.chips import Feature
 from hipfind.kernels.device import Device
 from hipfind.kernels.dtypes import DType
+from hipfind.kernels.formulas import least, most
 from hipfind.kernels.invoker import Arg
 from hipfind.solvers.common.tiling import (
     StageLoad,
@@ -55,8 +56,8 @@ class ConvIgemm(Solver[ConvProblem]):
     def reject(self, problem: ConvProblem, device: Device) -> str | None:
         view = self._view(problem, repacked=False)
         reach = (dim.image_length + 2 * abs(dim.origin) + dim.image_step + dim.dilation for dim in view.dimensions)
-        if (most := max(*view.counts.values(), *reach, view.phases, problem.geometry.groups)) > _MOST_LINES:
-            return f"a side of its matrix product has {most} lines, and the limit is {_MOST_LINES}"
+        if (lines := most(*view.counts.values(), *reach, view.phases, problem.geometry.groups)) > _MOST_LINES:
+            return f"a side of its matrix product has {lines} lines, and the limit is {_MOST_LINES}"
         return None
 
     def space(self, problem: ConvProblem, device: Device) -> Space:
@@ -136,17 +137,22 @@ class ConvIgemm(Solver[ConvProblem]):
         shape = [integers(DType.INT32, *view.sizes), integers(view.index, *strides)] if self.dynamic else []
         static: dict[str, BuildValue] = {} if self.dynamic else {"SIZES": view.sizes, "STRIDES": strides}
         program = Program(_FILE, BuildParams(**launch.build_params, **static, **epilogue_params(problem)))
-        sums = workspace.take(launch.partial_bytes) if launch.splits > 1 else out
-        args = [tensor_arg(view.operands.image_name), b, sums, *shape, *epilogue_args(problem)]
+        # A dynamic config has the same launches at every size. With one split, the second does nothing.
+        may_split = config["fill"] > 0 if self.dynamic else launch.splits > 1
+        is_split = least(1, launch.splits - 1)
+        sums = workspace.take(most(ACCESS_BYTES, is_split * launch.partial_bytes)) if may_split else out
+        targets = [out, sums] if self.dynamic else [sums]
+        args = [tensor_arg(view.operands.image_name), b, *targets, *shape, *epilogue_args(problem)]
         steps.append(
             Step(program, "igemm", (launch.tiles, launch.splits), launch.tiling.threads, args, launch.lds_bytes)
         )
-        if launch.splits > 1:
-            teams = min(32, 1 << (ceil_div(launch.splits, 8) - 1).bit_length())
+        if may_split:
+            teams = least(32, 1 << (ceil_div(launch.splits, 8) - 1).bit_length())
             parts = ceil_div(config["tile_m"] * config["tile_n"] // 4 * teams, _HELPER_THREADS)
             counts = (integers(DType.INT32, launch.splits), integers(DType.INT32, teams))
             args = [sums, out, *counts, *shape, *epilogue_args(problem)]
-            steps.append(Step(program, "sum_splits", (launch.tiles, parts), _HELPER_THREADS, args))
+            blocks = (most(1, is_split * launch.tiles), most(1, is_split * parts))
+            steps.append(Step(program, "sum_splits", blocks, _HELPER_THREADS, args))
         return Plan(steps, workspace.size_bytes)
 
     def _view(self, problem: ConvProblem, repacked: bool) -> GemmView:
@@ -188,6 +194,10 @@ class ConvIgemmDynamic(ConvIgemm):
 
     def favourites(self, problem: ConvProblem, device: Device) -> list[Config]:
         return self.shortlist(problem, device)
+
+    def can_run(self, problem: ConvProblem, device: Device, config: Config) -> bool:
+        """Any `fill` is right, even where it splits no further than a lower one."""
+        return self.accepts(problem, device, {**config, "fill": 0})
 
     def shortlist(self, problem: ConvProblem, device: Device) -> list[Config]:
         """A large tile and a small one. Only `fill`, which needs no compile, depends on the image's size."""
@@ -245,7 +255,7 @@ class _IgemmLaunch:
         return ceil_div(self.view.counts[self.view.depth_axis], self.config["tile_k"] * self.view.phases)
 
     def splits_at(self, fill: int) -> int:
-        return max(1, min(fill * self.device.compute_units // self.tiles, self.stages // _LEAST_STAGES_PER_SPLIT))
+        return most(1, least(fill * self.device.compute_units // self.tiles, self.stages // _LEAST_STAGES_PER_SPLIT))
 
     @cached_property
     def splits(self) -> int:

@@ -1,0 +1,172 @@
+"""A family: the problems that differ only in their batch and image lengths."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from hipfind.kernels.tensor import AXIS_LETTERS, Tensor
+from hipfind.solvers.conv.problem import ConvProblem, output_lengths
+from hipfind.solvers.pooling.problem import PoolingProblem, output_sizes
+from hipfind.solvers.problem import Problem, ProblemError
+from hipfind.solvers.reduce.problem import ReduceProblem
+from hipfind.solvers.spelling.values import joined, split_network_config
+
+Sizes = tuple[int, ...]
+"""All the lengths of a problem's x."""
+
+_CHANNEL_AXIS = 1
+_DATA_FIELDS = {"x": "x", "y": "y", "dy": "y", "dx": "dx"}
+"""The tensors that grow with x: by their names in a network config, the problem's fields."""
+_RULE_IN_KEY = re.compile(r"-(output_pads|pad_mode):\w+$")
+
+
+def sizes_of(problem: Any) -> Sizes:
+    return tuple(problem.x.lengths)
+
+
+class _Pattern(NamedTuple):
+    """What one tensor is like in all problems of a family."""
+
+    lengths: tuple[int | None, ...]
+    """None for an open length."""
+    order: tuple[int, ...]
+    """The axes that are longer than 1, from the slowest to the fastest."""
+
+    def tensor(self, name: str, lengths: Sequence[int], like: Tensor) -> Tensor:
+        pairs = list(zip(self.lengths, lengths, strict=False))
+        if len(lengths) != len(self.lengths) or any(
+            length < 2 if fixed is None else length != fixed for fixed, length in pairs
+        ):
+            raise ProblemError(f"{name} must be {self.text} with each * at least 2, not {joined(lengths)}")
+        return _packed([fixed or length for fixed, length in pairs], self.order, like)
+
+    @property
+    def text(self) -> str:
+        return "x".join(str(length or "*") for length in self.lengths)
+
+
+@dataclass(frozen=True)
+class Family:
+    """In a reduction every axis is open. An axis of length 1 is fixed and an open one is at least 2, so that the order
+    of the axes is never in doubt. An image axis that a window shrinks to 1 is fixed too."""
+
+    key: str
+    """The network config with * for each open length."""
+    _example: Any = field(compare=False, repr=False)
+    _patterns: dict[str, _Pattern] = field(compare=False, repr=False)
+    _y_lengths: Callable[[Sequence[int]], Sequence[int]] = field(compare=False, repr=False)
+
+    @classmethod
+    def of(cls, problem: Any) -> Family | None:
+        """None unless the tensors are packed, in any order of their axes."""
+        if not all(_is_packed(tensor) for tensor, _ in problem.operands.values()):
+            return None
+        x, y = problem.x.lengths, problem.y.lengths
+        if isinstance(problem, ReduceProblem):
+            is_open = [length > 1 for length in x]
+        else:
+            is_open = [axis != _CHANNEL_AXIS and min(x[axis], y[axis]) > 1 for axis in range(len(x))]
+        patterns = {}
+        for name in ("x", "y", "dx"):
+            if tensor := getattr(problem, name, None):
+                lengths = (None if is_open[at] and each > 1 else each for at, each in enumerate(tensor.lengths))
+                patterns[name] = _Pattern(tuple(lengths), _order(tensor))
+        y_lengths, suffix = _output_rule(problem)
+        return cls(_key(problem, patterns) + suffix, problem, patterns, y_lengths)
+
+    @property
+    def open_axes(self) -> list[int]:
+        return [axis for axis, length in enumerate(self._patterns["x"].lengths) if length is None]
+
+    def at(self, sizes: Sequence[int]) -> Problem:
+        """Raises ProblemError if the family has no problem of these sizes. They may be traced integers."""
+        x = self._patterns["x"].tensor("x", sizes, self._example.x)
+        lengths = {"y": self._y_lengths(x.lengths), "dx": x.lengths}
+        others = {
+            name: pattern.tensor(name, lengths[name], getattr(self._example, name))
+            for name, pattern in self._patterns.items()
+            if name != "x"
+        }
+        problem: Problem = replace(self._example, x=x, **others)
+        return problem
+
+    def members(self, network_configs: Iterable[str]) -> list[Problem]:
+        """Those of the problems that belong to the family. Only those that may are parsed."""
+        spelt = re.escape(_RULE_IN_KEY.sub("", self.key)).replace(r"\*", "[0-9]+")
+        pattern = re.compile(re.sub(r":order[0-9.\\]*:", ":[0-9x]+:", spelt))
+        members = []
+        for text in filter(pattern.fullmatch, network_configs):
+            with suppress(ProblemError):
+                problem = type(self._example).from_network_config(text)
+                if self.at(sizes_of(problem)) == problem:
+                    members.append(problem)
+        return members
+
+
+def _output_rule(problem: Any) -> tuple[Callable[[Sequence[int]], Sequence[int]], str]:
+    """How the lengths of y follow from those of x, and what the key must add to say so."""
+    if isinstance(problem, ConvProblem):
+        options = (
+            problem.w.lengths,
+            problem.pads,
+            problem.strides,
+            problem.dilations,
+            problem.groups,
+            problem.transposed,
+        )
+        extra = (0, 0, *problem.output_pads)
+
+        def convolved(x: Sequence[int]) -> list[int]:
+            return [length + pad for length, pad in zip(output_lengths(x, *options), extra, strict=True)]
+
+        return convolved, f"-output_pads:{joined(extra[2:])}" if any(extra) else ""
+    if isinstance(problem, PoolingProblem):
+        mode = problem.pad_mode
+
+        def pooled(x: Sequence[int]) -> list[int]:
+            return [*x[:2], *output_sizes(x[2:], problem.window, problem.pads, problem.strides, mode)]
+
+        return pooled, "" if mode == "default" else f"-pad_mode:{mode}"
+    if isinstance(problem, ReduceProblem):
+        return lambda x: [1 if kept == 1 else length for length, kept in zip(x, problem.y.lengths, strict=True)], ""
+    return tuple, ""
+
+
+def _key(problem: Any, patterns: dict[str, _Pattern]) -> str:
+    direction, fields = split_network_config(problem.network_config)
+    words = [problem.operation, direction]
+    for name, text in fields:
+        if name in _DATA_FIELDS:
+            pattern, tensor = patterns[_DATA_FIELDS[name]], getattr(problem, _DATA_FIELDS[name])
+            layout = _layout_name(pattern, tensor, has_letters=not isinstance(problem, ReduceProblem))
+            words.append(":".join(filter(None, (name, pattern.text, layout, tensor.dtype))))
+        else:
+            words.append(f"{name}:{text}")
+    return "-".join(words)
+
+
+def _layout_name(pattern: _Pattern, tensor: Tensor, has_letters: bool) -> str:
+    """As in a network config, but with the order of the axes where that would give strides."""
+    if has_letters and tensor.rank in AXIS_LETTERS:
+        return tensor.layout
+    return "" if tensor.is_packed() else f"order{joined(pattern.order, '.')}"
+
+
+def _order(tensor: Tensor) -> tuple[int, ...]:
+    long_axes = (axis for axis, length in enumerate(tensor.lengths) if length > 1)
+    return tuple(sorted(long_axes, key=lambda axis: -tensor.strides[axis]))
+
+
+def _packed(lengths: Sequence[int], order: Sequence[int], like: Tensor) -> Tensor:
+    strides, inner = [0] * len(lengths), 1
+    for axis in reversed(order):
+        strides[axis], inner = inner, inner * lengths[axis]
+    return Tensor(tuple(lengths), tuple(strides), like.dtype)
+
+
+def _is_packed(tensor: Tensor) -> bool:
+    return tensor == _packed(tensor.lengths, _order(tensor), tensor)
