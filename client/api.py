@@ -13,6 +13,7 @@ from urllib.parse import quote
 import httpx
 
 from hipfind.client.base import BaseClient
+from hipfind.client.connecting import open_connections
 from hipfind.client.errors import ServiceError
 from hipfind.client.forks import renew_in_children
 
@@ -26,8 +27,8 @@ class Client(BaseClient):
     def __init__(
         self, url: str = "http://127.0.0.1:8642", token: str | None = None, timeout_s: float | None = None
     ) -> None:
-        self._url = url if "://" in url else f"http://{url}"
-        self._token = (token or os.environ.get("HIPFIND_TOKEN", "")).strip()
+        self._url = url
+        self._token = token or os.environ.get("HIPFIND_TOKEN")
         self._timeout_s = timeout_s
         self._is_closed = False
         self._codes: dict[str, bytes] = {}
@@ -49,11 +50,7 @@ class Client(BaseClient):
         self._connections = None
 
     def _connect(self) -> httpx.Client:
-        return httpx.Client(
-            base_url=self._url,
-            headers={"Authorization": f"Bearer {self._token}"} if self._token else None,
-            timeout=httpx.Timeout(self._timeout_s, connect=self._timeout_s or 10.0),
-        )
+        return open_connections(self._url, self._token, httpx.Timeout(self._timeout_s, connect=self._timeout_s or 10.0))
 
     @property
     def _http(self) -> httpx.Client:

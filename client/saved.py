@@ -1,10 +1,11 @@
-"""The saved invoker: a zip archive of its launches, its code objects and a note of where it is from."""
+"""The saved invoker: a zip archive of its launches, its code objects, their digest and a note of where it is from."""
 
 from __future__ import annotations
 
+import hashlib
 import io
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 
@@ -15,6 +16,7 @@ from hipfind.kernels.errors import HipfindError
 
 _PLAN_FILE = "invoker.json"
 _PROVENANCE_FILE = "provenance.json"
+_DIGEST_FILE = "sha256"
 
 FetchCode = Callable[[str], bytes]
 """Gives a code object by its id."""
@@ -39,12 +41,12 @@ class Provenance(BaseModel):
 
 
 def pack(plan: plain.InvokerPlan, fetch_code: FetchCode, provenance: Provenance) -> bytes:
+    files = {_PLAN_FILE: plan.model_dump_json(indent=1).encode()} | {each: fetch_code(each) for each in plan.code_ids}
+    files |= {_DIGEST_FILE: _digest(files.values()), _PROVENANCE_FILE: provenance.model_dump_json(indent=1).encode()}
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr(_PLAN_FILE, plan.model_dump_json(indent=1))
-        archive.writestr(_PROVENANCE_FILE, provenance.model_dump_json(indent=1))
-        for code_id in plan.code_ids:
-            archive.writestr(code_id, fetch_code(code_id))
+        for file, content in files.items():
+            archive.writestr(file, content)
     return packed.getvalue()
 
 
@@ -55,8 +57,15 @@ def unpack(packed: bytes, name: object) -> tuple[plain.InvokerPlan, FetchCode, P
             files = {file: archive.read(file) for file in archive.namelist()}
         plan = plain.InvokerPlan.model_validate_json(files[_PLAN_FILE])
         codes = {code_id: files[code_id] for code_id in plan.code_ids}
+        digest = _digest([files[_PLAN_FILE], *codes.values()])
+        if files.get(_DIGEST_FILE, digest) != digest:  # the first releases saved none, and have only the zip's CRCs
+            raise ValueError("its launches and code do not match their digest")
         note = files.get(_PROVENANCE_FILE)
         provenance = Provenance.model_validate_json(note) if note else Provenance(release=None)
     except Exception as error:  # zipfile and its decompressors raise a dozen kinds, OSError among them
         raise HipfindError(f"{name} is damaged, or is not an invoker that this version reads: {error}") from error
     return plan, codes.__getitem__, provenance
+
+
+def _digest(contents: Iterable[bytes]) -> bytes:
+    return hashlib.sha256(b"".join(hashlib.sha256(each).digest() for each in contents)).hexdigest().encode()

@@ -12,6 +12,7 @@ from hipfind.engine.errors import ErrorDetails
 from hipfind.engine.models import FindTerms
 from hipfind.kernels.errors import HipfindError
 from hipfind.perfdb.db.database import is_bundle
+from hipfind.perfdb.db.files import keep_mode
 from hipfind.perfdb.results.counting import count
 from hipfind.perfdb.results.rows import device_key
 from hipfind.perfdb.transfer.bundling import BundleReport, write_bundle
@@ -51,6 +52,8 @@ def make_bundle(
             report = write_bundle(engine.store, problems, devices, Path(folder, "bundle"), more_code, families)
             if not (report.problems or report.families):
                 raise HipfindError(f"{engine.database.name} has no winner for any of the problems: tune them first")
+            if engine.database.path:
+                keep_mode(engine.database.path, Path(folder, "bundle"))
             Path(folder, "bundle").replace(path)
     except OSError as error:
         raise HipfindError(f"cannot write {path}: {error.strerror}") from None

@@ -6,7 +6,9 @@ import os
 import re
 
 _SECRET_PARAMETER = re.compile(
-    r"(?<=[?&;\s])[\w.%-]*(?:pass|pwd|token|secret|key|auth|sig|credential|%)[\w.%-]*\s*=[^&]*&?", re.IGNORECASE
+    r"(?<=[?&;\s])(?!(?:sslkey|passfile|require_auth)=)"  # PostgreSQL's, which hold no secret
+    r"[\w.%-]*(?:pass|pwd|token|secret|key|auth|sig|credential|%)[\w.%-]*\s*=[^&]*&?",
+    re.IGNORECASE,
 )
 _CREDENTIALS = re.compile(r"(?P<scheme>\s*[\w+.-]+:/+)?(?P<user>[^:@/]*)(?P<password>:.*)?@", re.DOTALL)
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 from dbos import DBOS, DBOSPortableJSONSerializer
 
+from hipfind.perfdb.db.files import create_beside
 from hipfind.perfdb.db.location import StoreError, shown_url, sqlite_path
 
 _PROTOCOL = "1"
@@ -55,6 +56,8 @@ class Queues:
         _lanes.update(lanes)
         logging.getLogger("dbos").addHandler(logging.NullHandler())  # or it would add one with its own format
         try:
+            if path:
+                create_beside(path, "-queue")
             DBOS(
                 config={
                     "name": "hipfind",

@@ -1,4 +1,4 @@
-"""The hip back end: hiprtc builds a code object, and the HIP runtime runs it. It works with hip-python 6.3 to 10."""
+"""The hip back end: hiprtc builds a code object, and the HIP runtime runs it."""
 
 from __future__ import annotations
 
@@ -82,16 +82,6 @@ def open_device(which: str) -> Runtime:
     return HipRuntime(int(which or 0))
 
 
-def _properties(index: int) -> Any:
-    hip, doing = rocm.runtime(), f"opening hip:{index}"
-    try:
-        return _checked(hip.hipGetDeviceProperties(index), doing)
-    except TypeError:  # before version 10, the bindings fill a struct that the caller gives
-        properties = hip.hipDeviceProp_t()
-        _checked(hip.hipGetDeviceProperties(properties, index), doing)
-        return properties
-
-
 def _text(field: str | bytes) -> str:
     return (field.decode() if isinstance(field, bytes) else field).partition("\0")[0]
 
@@ -101,7 +91,7 @@ class HipRuntime(GpuRuntime):
         super().__init__()
         self._hip = rocm.runtime()
         self._index = index
-        self._properties = _properties(index)
+        self._properties = _checked(self._hip.hipGetDeviceProperties(index), f"opening hip:{index}")
 
     def _on_device(self, function: Any, *args: object) -> Any:
         previous = _checked(self._hip.hipGetDevice(), "hipGetDevice")
@@ -143,7 +133,7 @@ class HipRuntime(GpuRuntime):
             with suppress(OSError):
                 if (function / "vendor").read_text().strip() == _AMD_VENDOR_ID:
                     return (function / "device").read_text().strip().removeprefix("0x")
-        with suppress(AttributeError, RuntimeError, DeviceError):  # older bindings, and older runtimes
+        with suppress(AttributeError, RuntimeError, DeviceError):  # older runtimes
             attribute = self._hip.hipDeviceAttribute_t.hipDeviceAttributePciChipId
             if number := _checked(self._hip.hipDeviceGetAttribute(attribute, self._index), "hipDeviceGetAttribute"):
                 return f"{number:04x}"

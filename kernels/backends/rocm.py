@@ -22,6 +22,8 @@ from hipfind.kernels.errors import DeviceError
 
 FOLDER_VARIABLE = "HIPFIND_ROCM_LIB"
 _RUNTIME, _COMPILER = "amdhip64", "hiprtc"
+_WHEEL_PACKAGES = ("torch", "_rocm_sdk_core")
+"""PyTorch's wheels have ROCm in their own `lib` folder, or from 2.14 on in that of a package beside them."""
 
 
 def runtime() -> Any:
@@ -35,10 +37,6 @@ def runtime() -> Any:
 @cache
 def compiler() -> Any:
     """hip-python's `hiprtc` module, on the library that belongs to the runtime."""
-    # hiprtc asks for comgr by its versioned name, which a wheel's file lacks but which a loaded library answers to.
-    if (library := library_path(_COMPILER)) and (comgr := _file_in(library.parent, "amd_comgr")):
-        with suppress(OSError):
-            ctypes.CDLL(str(comgr))
     return _bindings("hiprtc", _COMPILER, probe="hiprtcVersion")
 
 
@@ -54,9 +52,10 @@ def library_path(name: str = _RUNTIME) -> Path | None:
         if not _file_in(Path(named), _RUNTIME):
             raise DeviceError(f"{FOLDER_VARIABLE} names {named}, which has no lib{_RUNTIME}.so")
         folders.append(Path(named))
-    with suppress(ValueError):  # a module that something put in sys.modules by hand
-        if (torch := find_spec("torch")) and torch.origin:
-            folders.append(Path(torch.origin).parent / "lib")
+    for package in _WHEEL_PACKAGES:
+        with suppress(ValueError):  # a module that something put in sys.modules by hand
+            if found := find_spec(package):
+                folders += [Path(each, "lib") for each in found.submodule_search_locations or ()]
     return next(filter(None, (_file_in(folder, name) for folder in folders)), None)
 
 
@@ -68,7 +67,7 @@ def child_environment() -> dict[str, str]:
 
 def loaded_copies(name: str = _RUNTIME) -> list[Path]:
     """The files of a library that are mapped into this process."""
-    if sys.platform != "linux":  # hip-python is for Linux only
+    if sys.platform != "linux":  # elsewhere the search is left to hip-python
         return []
     pattern = rf" (/.*/lib{name}(?:-[0-9a-f]+)?\.so[^/\s]*)(?: \(deleted\))?$"
     maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
@@ -108,17 +107,15 @@ def _bindings(module: str, library: str, probe: str) -> Any:
 
 @contextmanager
 def _opening(library: Path | None) -> Iterator[None]:
-    """Makes hip-python open that file. It has no setting for this.
-
-    Version 10 asks one function for the path. Older ones open the bare name, which finds what PyTorch has loaded.
-    """
-    try:
-        paths: Any = importlib.import_module("rocm.bindings.util.paths") if library else None
-    except ImportError:
-        paths = None
-    if not (paths and library):
+    """Makes hip-python open that file. It has no setting for this, but asks one function for the path."""
+    if not library:
         yield
         return
+    # The runtime and hiprtc ask for comgr by its versioned name, which a wheel's file may lack. A loaded one answers.
+    if comgr := _file_in(library.parent, "amd_comgr"):
+        with suppress(OSError):
+            ctypes.CDLL(str(comgr))
+    paths: Any = importlib.import_module("rocm.bindings.util.paths")
     search = paths.get_library_path
     paths.get_library_path = lambda *_: os.fsencode(library)
     try:

@@ -40,11 +40,13 @@ def back_up(url: sa.URL, target: Path) -> None:
 def _dump(url: sa.URL, target: Path) -> None:
     if not shutil.which("pg_dump"):
         raise StoreError("backing up a PostgreSQL perf db needs pg_dump: install PostgreSQL's client programs")
-    # Other users can read a command line, but not an environment.
-    password = url.password or url.query.get("password")
-    environment = os.environ | ({"PGPASSWORD": str(password)} if password else {})
-    plain = sa.URL.create("postgresql", url.username, None, url.host, url.port, url.database, url.query)
-    source = plain.difference_update_query(["password"]).render_as_string()
+    # Other users can read a command line, but neither an environment nor the target's folder.
+    environment = os.environ | ({"PGPASSWORD": str(url.password)} if url.password else {})
+    source = shown_url(url)
+    if secrets := {name: value for name, value in url.query.items() if name not in sa.make_url(source).query}:
+        lines = ["[hipfind]", *(f"{name}={value}" for name, value in secrets.items())]
+        (service_file := target.with_name("service")).write_text("\n".join(lines) + "\n")
+        environment |= {"PGSERVICEFILE": str(service_file), "PGSERVICE": "hipfind"}
     command = ["pg_dump", "--format=custom", "--no-password", f"--file={target}", f"--dbname={source}"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if done.returncode:

@@ -57,6 +57,8 @@ def database_url(location: str | os.PathLike[str]) -> sa.URL:
         if url.get_backend_name() != "sqlite" and "@" in f"{url.host}{url.database}":  # errors would quote these
             raise StoreError(f"the perf db's URL cannot be read: {_HOW_TO_WRITE}")
         if url.get_backend_name() in ("postgresql", "postgres"):
+            if isinstance(password := url.query.get("password"), str):  # libraries hide it only in its usual place
+                url = url.difference_update_query(["password"]).set(username=url.username or "", password=password)
             return url.set(drivername="postgresql+psycopg")
         if url.get_backend_name() != "sqlite":
             raise StoreError(f"a perf db is on SQLite or PostgreSQL, not {url.get_backend_name()}")
@@ -74,4 +76,5 @@ def sqlite_path(url: sa.URL) -> Path | None:
 
 def shown_url(url: sa.URL) -> str:
     """For messages: it holds no password."""
-    return str(sqlite_path(url) or without_secrets(url.set(drivername="postgresql").render_as_string()))
+    plain = sa.URL.create("postgresql", url.username or None, None, url.host, url.port, url.database, url.query)
+    return str(sqlite_path(url) or without_secrets(plain.render_as_string()))

@@ -71,13 +71,9 @@ def connect(target: Connection, create: bool = True) -> Iterator[Api]:
     start_logging("warning", "text")
     with ExitStack() as stack:
         if target.url:
-            url = target.url if "://" in target.url else f"http://{target.url}"
-            headers = {"Authorization": f"Bearer {target.token.strip()}"} if target.token else {}
-            try:
-                client = httpx.Client(base_url=url, headers=headers, timeout=httpx.Timeout(None, connect=10))
-            except (httpx.InvalidURL, UnicodeError) as error:
-                raise HipfindError(f"--url or --token cannot be used: {error}") from None
-            yield Api(stack.enter_context(client))
+            from hipfind.client.connecting import open_connections
+
+            yield Api(stack.enter_context(open_connections(target.url, target.token, httpx.Timeout(None, connect=10))))
         else:
             from hipfind.engine.engine import Engine
             from hipfind.perfdb.db.database import Database

@@ -14,6 +14,7 @@ import click
 
 from hipfind.engine.settings import Limits
 from hipfind.kernels.errors import HipfindError
+from hipfind.kernels.redaction import without_secrets
 from hipfind.service.cli.options import Connection, json_option, target_options
 from hipfind.service.cli.output import duration, plain, print_json, print_table
 
@@ -36,7 +37,7 @@ class _ComparedFile(NamedTuple):
             return cls(text, device, None)
         if named := _DEVICE.fullmatch(text):
             return cls(None, named[1], named[2])
-        raise click.UsageError(f"{plain(text)} is neither a file nor a device such as gfx942:304")
+        raise click.UsageError(f"{plain(without_secrets(text))} is neither a file nor a device such as gfx942:304")
 
 
 @click.command()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -53,8 +53,8 @@ log_options = options(
 class Connection:
     """What a command talks to: the service at a URL, or else a private one with these settings."""
 
-    url: str | None
-    token: str | None
+    url: str | None = field(repr=False)
+    token: str | None = field(repr=False)
     settings: Settings
 
     @property

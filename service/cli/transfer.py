@@ -131,7 +131,7 @@ def export(folder: Path, force: bool, as_json: bool, target: Connection, **terms
         folder.mkdir(parents=True, exist_ok=True)
         for name, path in paths.items():
             with archive.open(name) as content:
-                _save(content, path)
+                _save(content, path, target)
     for warning in report["warnings"]:
         click.echo(plain(f"warning: {warning}"), err=True)
     if as_json:
@@ -156,7 +156,7 @@ def export_results(file: Path, device: str | None, force: bool, target: Connecti
         if str(file) == "-":
             return shutil.copyfileobj(lines, sys.stdout.buffer)
         with _file_errors():
-            _save(lines, file)
+            _save(lines, file, target)
 
 
 @click.command()
@@ -193,14 +193,23 @@ def _download(target: Connection, route: str, **params: str | None) -> Iterator[
         yield file
 
 
-def _save(content: IO[bytes], path: Path) -> None:
-    """A running MIOpen sees the old file or the new one, and a full disk leaves the old one."""
+def _save(content: IO[bytes], path: Path, source: Connection) -> None:
+    """A running MIOpen sees the old file or the new one, and a full disk leaves the old one.
+
+    The file has the mode of the one that it replaces, or else that of the perf db.
+    """
+    from hipfind.perfdb.db.files import keep_mode
+    from hipfind.perfdb.db.location import database_url, sqlite_path
+
     if path.exists() and not path.is_file():  # such as a pipe
         with path.open("wb") as file:
             return shutil.copyfileobj(content, file)
     with tempfile.TemporaryDirectory(dir=path.resolve().parent, prefix=".hipfind-") as folder:
         with (new := Path(folder, "new")).open("wb") as file:
             shutil.copyfileobj(content, file)
+        perf_db = None if source.url else sqlite_path(database_url(source.settings.db))
+        if model := path if path.exists() else perf_db:
+            keep_mode(model, new)
         new.replace(path.resolve())
 
 

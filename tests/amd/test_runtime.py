@@ -32,12 +32,16 @@ def installed(tmp_path_factory):
     return library.parent.parent
 
 
-@pytest.fixture
-def wheel(tmp_path, installed):
-    """The lib folder of a `torch` package that loads its own copy of the runtime, as PyTorch's ROCm wheel does."""
-    shutil.copytree(installed, tmp_path / "torch")
-    (tmp_path / "torch/__init__.py").write_text("import ctypes\nhip = ctypes.CDLL(__path__[0] + '/lib/libamdhip64.so')")
-    return tmp_path / "torch/lib"
+@pytest.fixture(params=["torch/lib/libamdhip64.so", "_rocm_sdk_core/lib/libamdhip64.so.7"], ids=["in torch", "in sdk"])
+def wheels_runtime(request, tmp_path, installed):
+    """A `torch` package that loads its own copy of the runtime, from either place in which PyTorch's wheels have it."""
+    library = tmp_path / request.param
+    library.parent.mkdir(parents=True)
+    shutil.copy(installed / "lib/libamdhip64.so", library)
+    (library.parents[1] / "__init__.py").touch()
+    (tmp_path / "torch").mkdir(exist_ok=True)
+    (tmp_path / "torch/__init__.py").write_text(f"import ctypes\nhip = ctypes.CDLL('{library}')")
+    return library
 
 
 def python(*args, site=None, **variables):
@@ -63,7 +67,7 @@ def test_the_hip_back_end_on_the_double(installed):
 
 
 @pytest.mark.parametrize("first", ["import torch", "pass"])
-def test_pytorchs_copy_is_used_and_not_the_installed_one_whichever_is_imported_first(installed, wheel, first):
+def test_pytorchs_copy_is_used_and_not_the_installed_one_whichever_is_imported_first(installed, wheels_runtime, first):
     code = f"""
         {first}
         runtime = open_device("hip:0")
@@ -71,24 +75,24 @@ def test_pytorchs_copy_is_used_and_not_the_installed_one_whichever_is_imported_f
         runtime.synchronize()
         print(ctypes.c_double.in_dll(torch.hip, "double_host_us").value > 0, *rocm.loaded_copies())
     """
-    assert run(code, site=wheel.parents[1], ROCM_PATH=installed) == f"True {wheel}/libamdhip64.so\n"
+    assert run(code, site=wheels_runtime.parents[2], ROCM_PATH=installed) == f"True {wheels_runtime}\n"
 
 
-def test_a_copy_that_something_else_has_loaded_is_used_by_child_processes_too(installed, wheel):
+def test_a_copy_that_something_else_has_loaded_is_used_by_child_processes_too(installed, wheels_runtime):
     code = f"""
-        ctypes.CDLL("{wheel}/libamdhip64.so")
+        ctypes.CDLL("{wheels_runtime}")
         from hipfind.solvers.find import Finder
         with Finder("hip:0", jobs=1) as finder:
             maps = open(f"/proc/{{finder._runner._child.process.pid}}/maps").read()
-        print("{wheel}" in maps, "{installed}" in maps)
+        print("{wheels_runtime}" in maps, "{installed}" in maps)
     """
     assert run(code, ROCM_PATH=installed) == "True False\n"
 
 
-def test_two_runtimes_are_refused_by_name_even_once_a_device_is_open(installed, wheel):
+def test_two_runtimes_are_refused_by_name_even_once_a_device_is_open(installed, wheels_runtime):
     code = f"""
         runtime = open_device("hip:0")
-        ctypes.CDLL("{wheel}/libamdhip64.so")
+        ctypes.CDLL("{wheels_runtime}")
         for attempt in (lambda: runtime.load(b"\\x7fELF"), lambda: open_device("hip:0")):
             try:
                 attempt()
@@ -98,12 +102,12 @@ def test_two_runtimes_are_refused_by_name_even_once_a_device_is_open(installed, 
     on_loading, on_opening = run(code, ROCM_PATH=installed).splitlines()
     assert on_loading == on_opening
     assert on_opening.startswith("two copies of the HIP runtime are loaded")
-    assert f"{wheel}/libamdhip64.so" in on_opening and f"{installed}/lib/libamdhip64.so" in on_opening
+    assert f"{wheels_runtime}" in on_opening and f"{installed}/lib/libamdhip64.so" in on_opening
 
 
-def test_pytorchs_wheel_alone_compiles_and_launches(wheel, tmp_path):
+def test_pytorchs_wheel_alone_compiles_and_launches(wheels_runtime, tmp_path):
     """A wheel's libraries have no version in their file names. These ones also need LLVM, which a wheel's link in."""
-    real = rocm_folder() / "lib"
+    real, wheel = rocm_folder() / "lib", wheels_runtime.parent
     for name in "libhiprtc.so", "libamd_comgr.so":
         shutil.copy(real / name, wheel)
     for path in real.glob("lib*.so.*"):
@@ -127,6 +131,14 @@ def test_pytorchs_wheel_alone_compiles_and_launches(wheel, tmp_path):
     variables = {"ROCM_PATH": tmp_path / "absent", "HIPFIND_CACHE_DIR": tmp_path / "cache"}
     preload = real / "libstdc++.so.6" if (real / "libstdc++.so.6").exists() else ""
     assert run(code, site=tmp_path, LD_PRELOAD=preload, **variables) == "hiprtc of HIP 6.3.42134 5.0\n"
+
+
+def test_the_wheels_comgr_is_loaded_before_the_runtime_looks_for_it(wheels_runtime, tmp_path):
+    comgr = wheels_runtime.with_name("libamd_comgr.so")
+    subprocess.run(["cc", "-shared", "-Wl,-soname,libamd_comgr.so.99", "-xc", os.devnull, "-o", comgr], check=True)
+    assert (
+        run('rocm.runtime(); print(ctypes.CDLL("libamd_comgr.so.99")._name)', site=tmp_path) == "libamd_comgr.so.99\n"
+    )
 
 
 def test_a_device_opens_without_a_compiler_and_a_wrong_folder_is_named(installed, tmp_path):

@@ -152,6 +152,15 @@ def test_a_damaged_file_is_refused_wherever_the_damage_is(row_sums, tmp_path):
     assert refused > len(places) / 2
 
 
+def test_launches_that_were_damaged_before_the_archive_was_packed_again_are_refused(row_sums, tmp_path):
+    row_sums().save(tmp_path / "sound")
+    with zipfile.ZipFile(tmp_path / "sound") as sound, zipfile.ZipFile(tmp_path / "damaged", "w") as damaged:
+        for name in sound.namelist():
+            damaged.writestr(name, sound.read(name).replace(b'"lds_bytes": 0', b'"lds_bytes": 1'))
+    with pytest.raises(HipfindError, match="do not match their digest"):
+        Invoker.load(tmp_path / "damaged")
+
+
 def test_a_file_of_the_first_release_says_nothing_of_its_source(row_sums, tmp_path):
     invoker, y = row_sums(), np.zeros(4, np.float32)
     with zipfile.ZipFile(tmp_path / "old", "w") as archive:
