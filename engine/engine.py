@@ -26,6 +26,7 @@ from hipfind.perfdb.results.demand import Demand
 from hipfind.perfdb.results.rows import device_key
 from hipfind.perfdb.results.store import Store
 from hipfind.solvers.find import Finder
+from hipfind.solvers.find.sharing import Sharing
 
 _log = logging.getLogger(__name__)
 
@@ -33,16 +34,16 @@ _log = logging.getLogger(__name__)
 class Engine:
     """Closing it ends every thread and child process that it started."""
 
-    def __init__(self, settings: Settings, device: Device | None = None) -> None:
+    def __init__(self, settings: Settings, device: Device | None = None, sharing: Sharing | None = None) -> None:
         """A caller that has opened the device describes it, and then no child process starts until one is needed."""
         self.settings = settings
         self.stopping = threading.Event()
         """Set when it stops taking requests. Whatever streams without end must then finish."""
         with ExitStack() as stack:
-            self._open(stack, device)
+            self._open(stack, device, sharing)
             self._stack = stack.pop_all()
 
-    def _open(self, stack: ExitStack, device: Device | None) -> None:
+    def _open(self, stack: ExitStack, device: Device | None, sharing: Sharing | None) -> None:
         settings, max_queued = self.settings, self.settings.limits.max_queued_finds
         self.database = stack.enter_context(Database(settings.db))
         if self.database.is_new:
@@ -50,7 +51,7 @@ class Engine:
         self.store = Store(self.database)
         self.demand = stack.enter_context(closing(Demand(self.database)))
         code_cache = CodeCache(settings.cache_dir, settings.cache_bytes)
-        open_finder = partial(Finder, settings.device, code_cache, settings.compile_jobs)
+        open_finder = partial(Finder, settings.device, code_cache, settings.compile_jobs, sharing=sharing)
         self.measurer = None
         if device:
             self.measurer = stack.enter_context(closing(Measurer(self.store, device, open_finder, max_queued)))

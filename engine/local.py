@@ -23,6 +23,7 @@ from hipfind.engine.settings import NO_DEVICE, Limits, Settings
 from hipfind.kernels.errors import HipfindError
 from hipfind.kernels.folders import cache_folder
 from hipfind.perfdb.db.location import resolved_location
+from hipfind.solvers.find.sharing import Sharing
 
 Request = TypeVar("Request", bound=FindTerms)
 
@@ -34,16 +35,24 @@ class LocalClient(BaseClient):
     child processes, which start at the first find that needs them.
     """
 
-    def __init__(self, db: str | os.PathLike[str] | None = None, device: str = "auto") -> None:
+    def __init__(
+        self, db: str | os.PathLike[str] | None = None, device: str = "auto", *, sharing: Sharing | None = None
+    ) -> None:
         location = resolved_location(db or os.environ.get("HIPFIND_DB") or Settings.db)
         self._settings = Settings(db=location, device=device, cache_dir=cache_folder(), background=False)
         self._device = None if device == NO_DEVICE else open_runtime(device).device
-        self._is_closed = False
+        self._sharing, self._is_closed = sharing, False
         self._codes: dict[str, bytes] = {}
         self._opening = threading.Lock()
         self._inherited: list[Engine | None] = []
-        self._opened: Engine | None = Engine(self._settings, self._device)
+        self._opened: Engine | None = Engine(self._settings, self._device, self._sharing)
         renew_in_children(self)
+
+    @property
+    def engine(self) -> Engine:
+        """For what no request of the API can ask."""
+        with self._engine() as engine:
+            return engine
 
     def network_configs(self, device: str | None = None) -> list[str]:
         with self._engine() as engine:
@@ -71,7 +80,7 @@ class LocalClient(BaseClient):
         with self._opening:
             if self._is_closed:
                 raise ServiceError("the client is closed")
-            engine = self._opened = self._opened or Engine(self._settings, self._device)
+            engine = self._opened = self._opened or Engine(self._settings, self._device, self._sharing)
         try:
             yield engine
         except HipfindError as error:

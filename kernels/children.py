@@ -15,7 +15,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NoReturn, cast
 
@@ -63,13 +63,21 @@ class Child:
 
     def ask(self, request: object, timeout_s: float) -> Any:
         """Raises TimeoutError or ChildEndedError, after which the child is of no more use."""
-        with suppress(OSError):  # the missing reply will tell
-            _send(self._requests, request)
+        self.tell(request)
         if (reply := self._next_reply(timeout_s)) is None:
             with suppress(subprocess.TimeoutExpired):
                 self.process.wait(1)
             raise ChildEndedError(self.process.returncode or 0)
         return pickle.loads(reply)
+
+    def tell(self, message: object) -> None:
+        """Sends without waiting for a reply."""
+        with suppress(OSError, ValueError):  # it has ended, as its replies will show
+            _send(self._requests, message)
+
+    def messages(self) -> Iterator[Any]:
+        """All that it sends, until it ends. This is for a child that does more than answer requests."""
+        return map(pickle.loads, iter(self._replies.get, None))
 
     def kill(self) -> None:
         """Ends it and the programs that it has started. Any thread may call this, and an `ask` under way then fails."""
@@ -101,25 +109,49 @@ class Child:
         self._replies.put(None)
 
 
+class Parent:
+    """The child's side. Making it takes over the standard input and output."""
+
+    def __init__(self, last_words: Callable[[], None] = lambda: None) -> None:
+        """`last_words` is called once the parent has died, before this process and its group are killed."""
+        threading.Thread(target=_die_with_parent, args=(int(sys.argv[1]), last_words), daemon=True).start()
+        if sys.platform != "win32":
+            import resource
+
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        # What a kernel, a driver or a compiler prints must get neither into the replies nor into a command's JSON.
+        self._requests, self._replies = io.FileIO(os.dup(0), "r"), io.FileIO(os.dup(1), "w")
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(2, 1)
+        self._sending = threading.Lock()
+        with suppress(BrokenPipeError):
+            self._replies.write(_READY)
+
+    def messages(self) -> Iterator[bytearray]:
+        """Pickled, until the parent closes the pipe."""
+        with suppress(EOFError):
+            while True:
+                yield _receive(self._requests)
+
+    def tell(self, message: object) -> None:
+        with self._sending, suppress(BrokenPipeError):
+            _send(self._replies, message)
+
+
 def serve(answer: Callable[[bytearray], object]) -> NoReturn:
     """The child's main function. `answer` is given each pickled request, and returns the reply."""
-    threading.Thread(target=_die_with_parent, args=(int(sys.argv[1]),), daemon=True).start()
-    if sys.platform != "win32":
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    # What a kernel, a driver or a compiler prints must get neither into the replies nor into a command's JSON.
-    requests, replies = io.FileIO(os.dup(0), "r"), io.FileIO(os.dup(1), "w")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
-    with suppress(EOFError, BrokenPipeError):
-        replies.write(_READY)
-        while True:
-            _send(replies, answer(_receive(requests)))
+    parent = Parent()
+    for request in parent.messages():
+        parent.tell(answer(request))
     os._exit(0)  # a vendor's libraries are slow to shut down
 
 
-def _die_with_parent(parent: int) -> None:
+def die() -> None:
+    """Ends this child and the programs that it has started."""
+    _kill_group(os.getpid())
+
+
+def _die_with_parent(parent: int, last_words: Callable[[], None]) -> None:
     """The pipe's end is no sign to wait for: a process that the parent has forked keeps it open."""
     if sys.platform == "win32":
         import psutil
@@ -129,7 +161,10 @@ def _die_with_parent(parent: int) -> None:
     else:
         while os.getppid() == parent:
             time.sleep(_WATCH_S)
-    _kill_group(os.getpid())
+    try:
+        last_words()
+    finally:
+        die()
 
 
 def _kill_group(leader: int) -> None:

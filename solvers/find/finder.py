@@ -14,6 +14,7 @@ from hipfind.solvers.find.options import FindOptions, Hint
 from hipfind.solvers.find.proposals import RefusedError, fitting, openers, propose, refusal
 from hipfind.solvers.find.runner import Runner
 from hipfind.solvers.find.schedule import Schedule
+from hipfind.solvers.find.sharing import Sharing
 from hipfind.solvers.find.trial import Trial
 from hipfind.solvers.plan import Plan
 from hipfind.solvers.problem import Problem
@@ -31,9 +32,10 @@ class Finder:
         cache: CodeCache | None = None,
         jobs: int | None = None,
         timeout_s: float | None = None,
+        sharing: Sharing | None = None,
     ) -> None:
         """`jobs` is how many compiles run at once. `timeout_s` replaces the limit on one run of a kernel."""
-        self._runner, self._baselines = Runner(selector), BaselineRunner(selector)
+        self._runner, self._baselines = Runner(selector, sharing=sharing), BaselineRunner(selector)
         self._runner.revive()
         self.device = self._runner.device
         self.compiler = Compiler(self.device, cache, jobs)

@@ -15,6 +15,7 @@ from hipfind.kernels.device import Device
 from hipfind.kernels.errors import DeviceError, HipfindError, OutOfMemoryError
 from hipfind.solvers.find.gpu_lock import exclusive
 from hipfind.solvers.find.serving import SET_PATH
+from hipfind.solvers.find.sharing import Sharing
 
 HOUSEKEEPING_TIMEOUT_S = 300.0
 """For a request that runs none of the code under test."""
@@ -44,8 +45,10 @@ class Runner:
     device: Device
     """Known once a child has started."""
 
-    def __init__(self, selector: str, module: str = "hipfind.solvers.find.child") -> None:
-        self._selector, self._module = selector, module
+    def __init__(
+        self, selector: str, module: str = "hipfind.solvers.find.child", sharing: Sharing | None = None
+    ) -> None:
+        self._selector, self._module, self._sharing = selector, module, sharing or Sharing()
         self._turn = threading.RLock()
         self._closed = False
         self._child: Child | None = None
@@ -55,6 +58,7 @@ class Runner:
     @contextmanager
     def turn(self) -> Iterator[None]:
         """Holds the child, and its GPU against every other hipfind process on the machine."""
+        self._sharing.before_turn(self.stop)
         with self._turn:
             self.revive()
             with exclusive(self._identity, check=self._check_open):
@@ -77,7 +81,8 @@ class Runner:
         self._check_open()
         assert self._child
         try:
-            reply = self._child.ask((method, args), timeout_s)
+            with self._sharing.request(method):
+                reply = self._child.ask((method, args), timeout_s)
         except TimeoutError:
             self.stop()
             raise DeadlineError(f"it did not finish within {timeout_s:.3g} s") from None
