@@ -7,7 +7,7 @@ ARG ROCM_IMAGE=rocm/dev-ubuntu-24.04:7.0
 
 # Ubuntu 24.04, like the ROCm image, so that the one environment built here works in both.
 FROM ubuntu:24.04 AS build
-RUN apt-get update && apt-get install -y --no-install-recommends python3-venv && rm -rf /var/lib/apt/lists/*
+RUN apt-get update && apt-get install -y --no-install-recommends python3-venv g++ && rm -rf /var/lib/apt/lists/*
 COPY . /source
 RUN python3 -m venv /opt/hipfind && /opt/hipfind/bin/pip install --no-cache-dir /source
 

@@ -30,7 +30,7 @@ _CTYPES: dict[DType, Any] = {
 }
 
 
-class NativeInvoker(NamedTuple):
+class InvokerCells(NamedTuple):
     """What a caller in C needs to run an invoker: it writes the addresses to the cells, and starts the launches."""
 
     cells: list[tuple[int, Any, int, int]]
@@ -40,6 +40,9 @@ class NativeInvoker(NamedTuple):
     launches: list[tuple[Launch, Any, int, int]]
     """Each with the two results of `Runtime.native_start`, and the address of its parameters."""
     owner: LoadedInvoker
+
+
+NativeInvoker = InvokerCells
 
 
 class LoadedInvoker:
