@@ -37,3 +37,10 @@ def unmeasured(monkeypatch):
     """Dynamic kernels run everything, which needs few compiles."""
     monkeypatch.setenv("HIPFIND_MODE", "fast")
     monkeypatch.setenv("HIPFIND_BASELINE", "0")
+
+
+@pytest.fixture
+def no_compiled_graphs():
+    import torch
+
+    torch._dynamo.reset()

@@ -9,18 +9,10 @@ torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 
 import hipfind.torch  # noqa: E402
+from support.compiling import compiled  # noqa: E402
 from support.torch_models import Decoder, Residual, assert_same, image, ran, step  # noqa: E402
 
-pytestmark = pytest.mark.usefixtures("unmeasured")
-
-
-@pytest.fixture(autouse=True)
-def no_compiled_graphs():
-    torch._dynamo.reset()
-
-
-def compiled(model, **options):
-    return torch.compile(model, backend="hipfind", fullgraph=True, **options)
+pytestmark = pytest.mark.usefixtures("unmeasured", "no_compiled_graphs")
 
 
 def steps_of(operation):
