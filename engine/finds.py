@@ -53,7 +53,7 @@ class FindCall:
 
 
 @dataclass(frozen=True)
-class Pending:
+class AwaitedFind:
     """A find that waits for its measurement."""
 
     call: FindCall
@@ -83,7 +83,7 @@ class Finds:
             self.sources["stored"] += 1
         return cached
 
-    def begin(self, call: FindCall, history: History | None = None) -> Reply | Pending:
+    def begin(self, call: FindCall, history: History | None = None) -> Reply | AwaitedFind:
         terms = call.terms
         if terms.library != OWN_LIBRARY:
             answer = self.libraries[terms.library](call.spelling, terms)
@@ -108,7 +108,7 @@ class Finds:
             answer = self._answer(results) if results.ranked else self._predict(problem, results)
         elif obstacle is None:
             measurement = self._devices.submit(device, problem, terms.measuring(), call.priority)
-            return Pending(call, measurement, joined=not measurement.claim(), is_miss=not results.ranked)
+            return AwaitedFind(call, measurement, joined=not measurement.claim(), is_miss=not results.ranked)
         elif results.ranked and terms.mode != "normal":
             answer = self._answer(results)
             answer.note = f"{answer.note or 'not all that was asked for has been measured'} ({obstacle})"
@@ -118,9 +118,9 @@ class Finds:
         self._count(problem, device, answer.source, hit=answer.source == "stored")
         return answer
 
-    def finish(self, begun: Reply | Pending) -> Reply:
+    def finish(self, begun: Reply | AwaitedFind) -> Reply:
         """Waits for the measurement, if there is one."""
-        if not isinstance(begun, Pending):
+        if not isinstance(begun, AwaitedFind):
             return begun
         measurement, terms = begun.measurement, begun.call.terms
         problem, device, has_measured = measurement.problem, measurement.device, bool(measurement.done.result())
@@ -137,7 +137,7 @@ class Finds:
 
     def begin_batch(
         self, spellings: Sequence[Spelling], terms: FindTerms, may_measure: bool = True
-    ) -> list[Reply | Pending | ErrorDetails]:
+    ) -> list[Reply | AwaitedFind | ErrorDetails]:
         """All misses are queued before the first is waited for, so that they compile side by side."""
         if self._cache.is_due():
             self._cache.check()
@@ -147,7 +147,7 @@ class Finds:
             key = (terms, text) if len(text) <= MAX_KEY_BYTES else None
             entries.append(self.recall(key) or FindCall(spelling, terms, may_measure, Priority.BATCH, key))
         histories = self._histories([each for each in entries if isinstance(each, FindCall)], terms)
-        begun: list[Reply | Pending | ErrorDetails] = []
+        begun: list[Reply | AwaitedFind | ErrorDetails] = []
         for entry in entries:
             try:
                 if isinstance(entry, FindCall):
@@ -158,7 +158,7 @@ class Finds:
                 begun.append(ErrorDetails.of(error))
         return begun
 
-    def finish_entry(self, begun: Reply | Pending | ErrorDetails) -> Reply | ErrorDetails:
+    def finish_entry(self, begun: Reply | AwaitedFind | ErrorDetails) -> Reply | ErrorDetails:
         """As `finish`, for one problem of a batch, whose failure must not stop the others."""
         try:
             return begun if isinstance(begun, ErrorDetails) else self.finish(begun)

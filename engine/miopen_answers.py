@@ -20,6 +20,7 @@ from hipfind.perfdb.miopen.tables import LIBRARY
 from hipfind.perfdb.predict.miopen_ranking import RankingLearner, data_state
 from hipfind.perfdb.predict.models import Models, Subject
 from hipfind.perfdb.predict.siblings import siblings, teachers
+from hipfind.perfdb.predict.trees import HOW_TO_INSTALL, has_lightgbm
 from hipfind.perfdb.results.demand import Demand
 from hipfind.solvers.conv.miopen_key import FIND_KEY, FindKey
 from hipfind.solvers.parse import Spelling, parse_problem
@@ -35,7 +36,8 @@ Parts = dict[str, Any]
 
 class MiopenAnswers:
     def __init__(self, database: Database, devices: Devices, demand: Demand, background: bool) -> None:
-        self.models = Models(database, RankingLearner(), background)
+        self._can_predict = has_lightgbm()
+        self.models = Models(database, RankingLearner(), background and self._can_predict)
         self._database, self._devices, self._demand = database, devices, demand
 
     def close(self) -> None:
@@ -69,7 +71,12 @@ class MiopenAnswers:
             parts = _stored(results, terms) if stored else _borrowed(connection, files, others, keys, terms)
         own = [file for file in files if file.device == device]
         if not stored and (parts is None or own):
-            parts = self._predicted(files, device, others, keys[0], terms) or parts
+            if self._can_predict:
+                parts = self._predicted(files, device, others, keys[0], terms) or parts
+            elif parts is None and (own or others):
+                parts = _default(keys[0]) | {
+                    "note": f"no record for this problem, and a prediction needs {HOW_TO_INSTALL}"
+                }
         if parts is None and terms.mode != "fast":
             raise MiopenError(f"no MIOpen find-db was imported for {device} or a device like it: use `hipfind import`")
         parts = parts or _default(keys[0])

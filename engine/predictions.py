@@ -16,6 +16,7 @@ from hipfind.perfdb.predict.config_model import Trust
 from hipfind.perfdb.predict.ledger import WrongResult
 from hipfind.perfdb.predict.models import Models, Subject
 from hipfind.perfdb.predict.siblings import teachers
+from hipfind.perfdb.predict.trees import HOW_TO_INSTALL
 from hipfind.perfdb.results.rows import device_key
 from hipfind.perfdb.results.store import Store
 from hipfind.solvers.find import FindOptions, Hint, Proposal, rejections, shortlist
@@ -37,7 +38,7 @@ class Predictions:
     def __init__(self, store: Store, devices: Devices, code: CodeObjects, cache: AnswerCache, background: bool) -> None:
         self._store, self._devices, self._code, self._cache = store, devices, code, cache
         learner = ConfigLearner()
-        self._ledger = learner.ledger
+        self._ledger, self._has_trees = learner.ledger, learner.fits_trees
         self.models = Models(store.database, learner, background)
 
     def close(self) -> None:
@@ -84,6 +85,8 @@ class Predictions:
             if chosen := _fitting(problem, device, options, ranked, is_trusted, reasons):
                 answer = self._answer("predicted", problem, device, chosen, reasons)
                 answer.note = note + (f", a sibling that is borrowed for {answer.device}" * (teacher != own_key))
+                if not self._has_trees:
+                    answer.note += f"; a trained ranking needs {HOW_TO_INSTALL}"
                 return answer
         return None
 

@@ -62,7 +62,10 @@ def _cubin_resources(elf: ELFFile) -> dict[str, Resources]:
             symbol, value = struct.unpack_from("<II", info, offset + 4)
             values[attribute][sections[".symtab"].get_symbol(symbol).name] = value
         offset += 4 + (size if form == _CUBIN_SIZED_FORMAT else 0)
-    reserved = _CUBIN_RESERVED_LDS * any(name.startswith(".nv.shared.reserved") for name in sections)
+    # Before NVRTC 12.8 no section tells of the reserve, and the flags' low byte is the architecture.
+    is_early_sm90 = elf["e_ident"]["EI_ABIVERSION"] <= 7 and elf["e_flags"] & 0xFF >= 90
+    has_reserve = is_early_sm90 or any(name.startswith(".nv.shared.reserved") for name in sections)
+    reserved = _CUBIN_RESERVED_LDS if has_reserve else 0
     lds = {name.removeprefix(".nv.shared."): max(each["sh_size"] - reserved, 0) for name, each in sections.items()}
     return {
         name: Resources(registers, values[_CUBIN_FRAME_SIZE].get(name, 0), lds.get(name, 0))

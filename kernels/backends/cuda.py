@@ -21,9 +21,8 @@ if TYPE_CHECKING:
     from hipfind.kernels.backends.base import Launcher, Runtime
     from hipfind.kernels.invoker import Launch, TensorMap
 
-# NVRTC's own cache would start the driver in every compiling process, and the driver starts one process at a time.
-# And NVRTC 13.0 takes a generic lambda for host code unless device code is the default.
-_OPTIONS = [b"--std=c++17", b"--no-cache", b"--minimal", b"--disable-warnings", b"-default-device"]
+# NVRTC 13.0 takes a generic lambda for host code unless device code is the default.
+_OPTIONS = [b"--std=c++17", b"--minimal", b"--disable-warnings", b"-default-device"]
 _LDS_WITHOUT_OPT_IN = 48 * KIB
 
 
@@ -73,6 +72,9 @@ def compile_source(source: str, target: Target) -> bytes:
     # Hopper's warp-group instructions need the suffix. An invoker is only ever run on its exact architecture.
     arch = "sm_90a" if target.arch == "sm90" else target.arch.replace("sm", "sm_")
     options = [*_OPTIONS, f"--gpu-architecture={arch}".encode()]
+    if nvrtc.nvrtcVersion()[1:] >= (12, 9):
+        # The cache that it has since then would start the driver in every compiling process, one process at a time.
+        options.append(b"--no-cache")
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []), "nvrtcCreateProgram")
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)

@@ -17,7 +17,7 @@ from hipfind.perfdb.predict.config_model import ConfigModel, RatedConfig, featur
 from hipfind.perfdb.predict.ledger import Ledger
 from hipfind.perfdb.predict.models import DataState, Subject
 from hipfind.perfdb.predict.pace import Checkpoint
-from hipfind.perfdb.predict.trees import fit_trees
+from hipfind.perfdb.predict.trees import fit_trees, has_lightgbm
 from hipfind.perfdb.results.store import Store
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.problem import Problem, ProblemError
@@ -41,9 +41,10 @@ class _Lesson(NamedTuple):
 class ConfigLearner:
     """Stale trials teach too: an upgrade seldom changes which configs are good."""
 
-    name = "configs-2"
-
     def __init__(self) -> None:
+        self.fits_trees = has_lightgbm()
+        """Without them, a model proposes the best configs of similar problems, and the solvers' estimates rank them."""
+        self.name = "configs-2" if self.fits_trees else "configs-2-without-trees"
         self.ledger = Ledger()
 
     def subjects(self, connection: sa.Connection) -> dict[Subject, DataState]:
@@ -53,7 +54,8 @@ class ConfigLearner:
     def train(self, database: Database, subject: Subject, checkpoint: Checkpoint) -> dict[str, Any]:
         store = Store(database)
         device = next(known.device for known in store.devices() if known.key == subject.device_key)
-        return _learn(list(self._lessons(store, subject, device, checkpoint)) if device else [], device)
+        lessons = list(self._lessons(store, subject, device, checkpoint)) if device else []
+        return _learn(lessons, device if self.fits_trees else None)
 
     def load(self, stored: Any) -> ConfigModel:
         return ConfigModel(stored)
@@ -71,6 +73,7 @@ class ConfigLearner:
 
 
 def _learn(lessons: list[_Lesson], device: Device | None) -> dict[str, Any]:
+    """Without a device, no trees are fitted."""
     features = [problem_features(lesson.problem) for lesson in lessons]
     offers = [each for lesson in lessons for each in lesson.offers]
     names = {

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+HOW_TO_INSTALL = "hipfind's predict extra: pip install '.[predict]'"
 _SETTINGS: dict[str, Any] = {
     "verbose": -1,
     "num_threads": 1,  # OpenMP's threads spin while they wait, which is ruinous beside a busy service
@@ -16,6 +18,11 @@ _SETTINGS: dict[str, Any] = {
     "min_data_in_leaf": 5,
     "feature_fraction": 0.4,
 }
+
+
+def has_lightgbm() -> bool:
+    """It is an extra, since with SciPy it is as large as all the rest."""
+    return find_spec("lightgbm") is not None
 
 
 def fit_trees(features: NDArray[Any], targets: NDArray[Any], rounds: int, settings: dict[str, Any]) -> str:

@@ -13,7 +13,7 @@ from starlette.types import Scope
 from hipfind.engine.cache import MAX_KEY_BYTES
 from hipfind.engine.engine import Engine
 from hipfind.engine.errors import ErrorDetails
-from hipfind.engine.finds import FindCall, Pending, Reply
+from hipfind.engine.finds import AwaitedFind, FindCall, Reply
 from hipfind.engine.models import BatchRequest
 from hipfind.kernels.errors import HipfindError
 
@@ -41,11 +41,11 @@ class AsyncFinds:
                 await self._in_thread(self._cache.check)
         return self._finds.recall(key)
 
-    async def begin(self, call: FindCall) -> Reply | Pending:
+    async def begin(self, call: FindCall) -> Reply | AwaitedFind:
         return await self._in_thread(self._finds.begin, call)
 
-    async def finish(self, begun: Reply | Pending) -> Reply:
-        if not isinstance(begun, Pending):
+    async def finish(self, begun: Reply | AwaitedFind) -> Reply:
+        if not isinstance(begun, AwaitedFind):
             return begun
         await asyncio.wrap_future(begun.measurement.done)
         return await self._in_thread(self._finds.finish, begun)

@@ -13,7 +13,7 @@ from hipfind.kernels.backends import rocm
 from hipfind.kernels.errors import DeviceError
 from hipfind.kernels.redaction import without_secrets
 
-_PACKAGES = ("hipfind", "torch", "hip-python", "rocm", "rocm-sdk-core", "cuda-bindings", "nvidia-cuda-nvrtc", "numpy")
+_PACKAGES = ("hipfind", "torch", "hip-python", "rocm", "rocm-sdk-core", "cuda-bindings", "numpy")
 _VARIABLE_STARTS = (
     "HIP_",
     "HSA_",

@@ -22,7 +22,6 @@ from support.services import served, wait_for
 from support.tools import thorough
 
 
-@thorough
 def test_a_job_finishes_after_its_service_is_killed(tmp_path):
     db = tmp_path / "perf.db"
     with served(db, command=PACED) as http:

@@ -1,5 +1,7 @@
 """Ranking MIOpen's solvers for a problem with no record, from a find-db with made-up times."""
 
+import sys
+
 import pytest
 
 from support.miopen_files import DEVICE, SYSTEM_FIND, find_record, key, line
@@ -44,3 +46,10 @@ def test_a_sibling_borrows_the_model_and_another_family_gets_the_last_resort(htt
     assert (default["source"], default["winner"]["solver"]) == ("default", "ConvDirectNaiveConvFwd")
     body = {"problem": line(381), "device": "gfx1100:48", "library": "miopen"}
     assert "hipfind import" in refusal(http.post("/v1/find", json=body), 422)
+
+
+def test_without_lightgbm_the_answer_says_what_to_install(http, monkeypatch):
+    monkeypatch.setitem(sys.modules, "lightgbm", None)
+    with service(http.context.database.path, device="none", background=False) as plain:
+        answer = find(plain, line(21), device=DEVICE, library="miopen")
+    assert (answer["source"], "[predict]" in answer["note"]) == ("default", True)

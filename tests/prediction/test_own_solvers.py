@@ -1,6 +1,7 @@
 """Mode fast for hipfind's own solvers. The perf dbs here hold made-up times, in which there is a rule to learn."""
 
 import json
+import sys
 import zlib
 
 import pytest
@@ -141,3 +142,14 @@ def test_a_caller_can_decline_to_have_its_miss_measured(tmp_path, solvers):
         find(http, line(6), mode="fast")
         wait_for(lambda: find(http, line(6), mode="fast")["source"] == "stored" and not metric(http, "queued_finds"))
         assert find(http, line(5), mode="fast", queue_miss=False)["source"] == "predicted"
+
+
+def test_without_lightgbm_it_still_predicts_and_says_what_to_install(tmp_path, solvers, monkeypatch):
+    monkeypatch.setitem(sys.modules, "lightgbm", None)
+    with service(tmp_path / "db", device="none", background=False) as http:
+        teach(http, solvers)
+        answer = guess(http, WIDE)
+    assert (answer["source"], "[predict]" in answer["note"]) == ("predicted", True)
+    monkeypatch.undo()
+    with service(tmp_path / "db", device="none", background=False) as http:
+        assert choice(guess(http, WIDE)) == ("predicted", "roomy", 2)

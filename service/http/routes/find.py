@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from fastapi import Depends, Path, Request, Response
 from pydantic import TypeAdapter
 
-from hipfind.engine.finds import FindCall, Pending
+from hipfind.engine.finds import AwaitedFind, FindCall
 from hipfind.engine.models import (
     Answer,
     AnswerModel,
@@ -95,8 +95,8 @@ async def find_watch(body: FindRequest, request: Request) -> EventStream:
     begun = await _finds(request).begin(FindCall(body.problem, body.terms(), may_write(request)))
 
     async def events() -> AsyncIterator[bytes]:
-        sent, running = 0, isinstance(begun, Pending)
-        while running and isinstance(begun, Pending):
+        sent, running = 0, isinstance(begun, AwaitedFind)
+        while running and isinstance(begun, AwaitedFind):
             running = not begun.measurement.done.done()
             for trial in begun.measurement.trials[sent:]:
                 sent += 1
