@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, get_args
 from hipfind.engine.devices import Devices
 from hipfind.engine.models import AnswerModel
 from hipfind.kernels.device import Device
-from hipfind.perfdb.jobs.records import SkippedLine
+from hipfind.perfdb.jobs.records import LineNote, SkippedLine
 from hipfind.perfdb.miopen.items import is_naive
 from hipfind.perfdb.miopen.lookup import keys_to_try
 from hipfind.perfdb.miopen.merging import ImportedRecords
@@ -66,6 +66,7 @@ class CoverageReport(AnswerModel):
     """The largest share first."""
     skipped_counts: dict[SkipKind, int]
     skipped: list[SkippedLine]
+    notes: list[LineNote]
 
 
 class OutdatedProblem(AnswerModel):
@@ -136,7 +137,10 @@ def report(
         0.0 if state == "unsupported" else entry.calls * (time_us or scale * _size(entry.problem))
         for entry, state, _, time_us, _, _ in found
     ]
-    total = sum(costs) or 1.0
+    state_costs = dict.fromkeys(get_args(State), 0.0)
+    for (_, state, *_), cost in zip(found, costs, strict=True):
+        state_costs[state] += cost
+    total = sum(state_costs.values()) or 1.0  # so a state that has all the cost has a share of exactly 1
     problems = [
         Covered(
             line=entry.line,
@@ -160,10 +164,11 @@ def report(
         library=library,
         note=note,
         counts={state: counts[state] for state in get_args(State)},
-        shares={state: sum(it.share for it in problems if it.state == state) for state in get_args(State)},
+        shares={state: cost / total for state, cost in state_costs.items()},
         problems=sorted(problems, key=lambda problem: -problem.share),
         skipped_counts=workload.skipped_counts,
         skipped=[SkippedLine(**skip._asdict()) for skip in workload.skipped],
+        notes=[LineNote(**note) for note in workload.listed_notes()],
     )
 
 

@@ -17,7 +17,7 @@ from hipfind.kernels.errors import HipfindError
 from hipfind.perfdb.db.claims import open_claims
 from hipfind.perfdb.results.neighbours import Neighbours
 from hipfind.perfdb.results.rows import device_key
-from hipfind.perfdb.results.store import Store
+from hipfind.perfdb.results.store import Store, TrialCounter
 from hipfind.solvers.find import Finder, FindOptions, Hint
 from hipfind.solvers.find.trial import Outcome
 from hipfind.solvers.problem import Problem
@@ -57,8 +57,10 @@ class Measurer:
                 self._finder = self._open_finder()
             return self._finder
 
-    def submit(self, problem: Problem, options: FindOptions, priority: Priority) -> Measurement:
-        return self.queue.submit(self.device, problem, options, priority)
+    def submit(
+        self, problem: Problem, options: FindOptions, priority: Priority, *counters: TrialCounter
+    ) -> Measurement:
+        return self.queue.submit(self.device, problem, options, priority, *counters)
 
     def release(self) -> None:
         """Ends the processes that hold memory on the device. The next find starts them again."""
@@ -125,7 +127,7 @@ class Measurer:
             find = StoredFind(self._store, device, problem, options)
             if find.needs_trials:
                 hints = self._prefetched.get(measurement) or find.hints(self._neighbours)
-                with closing(find.run(self.finder, hints)) as trials:
+                with closing(find.run(self.finder, hints, measurement.counters)) as trials:
                     for trial in trials:
                         self.outcomes[trial.outcome] += 1
                         measurement.trials.append(trial)

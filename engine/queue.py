@@ -12,6 +12,8 @@ from enum import IntEnum
 from hipfind.engine.errors import BusyError, UnavailableError
 from hipfind.kernels.device import Device
 from hipfind.perfdb.results.history import EFFORTS
+from hipfind.perfdb.results.rows import device_key
+from hipfind.perfdb.results.store import TrialCounter
 from hipfind.solvers.find import Baseline, FindOptions
 from hipfind.solvers.find.trial import Trial
 from hipfind.solvers.problem import Problem
@@ -34,6 +36,8 @@ class Measurement:
     problem: Problem
     options: FindOptions
     priority: Priority
+    counters: list[TrialCounter] = field(default_factory=list)
+    """Those of the jobs that wait for it. Only the first is credited with its trials."""
     done: Future[int] = field(default_factory=Future)
     """Gives the number of trials measured, once all are stored. That is 0 if the perf db had the answer by then."""
     trials: list[Trial] = field(default_factory=list)
@@ -64,7 +68,9 @@ class FindQueue:
     def __len__(self) -> int:
         return len(self._finds)
 
-    def submit(self, device: Device, problem: Problem, options: FindOptions, priority: Priority) -> Measurement:
+    def submit(
+        self, device: Device, problem: Problem, options: FindOptions, priority: Priority, *counters: TrialCounter
+    ) -> Measurement:
         """Queues a find, or joins an identical one, which then has the better of the two priorities."""
         key = device.id, problem.network_config, options
         with self._changed:
@@ -72,14 +78,20 @@ class FindQueue:
                 raise stopping()
             if measurement := self._finds.get(key):
                 measurement.askers += 1
+                measurement.counters += counters
                 measurement.priority = min(measurement.priority, priority)
                 return measurement
             # Background work may take half of the places, so that it never keeps a waiting caller out.
             if len(self) >= self._limit * (0.5 if priority is Priority.BACKGROUND else 1):
                 raise BusyError(f"the device has its limit of {self._limit} queued finds (max_queued_finds)")
-            measurement = self._finds[key] = Measurement(device, problem, options, priority)
+            measurement = self._finds[key] = Measurement(device, problem, options, priority, list(counters))
             self._changed.notify()
         return measurement
+
+    def subjects(self) -> set[tuple[str, str]]:
+        """The network config and the device key of each find."""
+        with self._changed:
+            return {(each.problem.network_config, device_key(each.device)) for each in self._finds.values()}
 
     def withdraw(self, measurement: Measurement) -> None:
         """Undoes one `submit`. A find that nobody wants ends after its present trial, and keeps what it measured."""

@@ -13,7 +13,7 @@ from hipfind.perfdb.results.history import FinishedSearch, best_of_each_solver, 
 from hipfind.perfdb.results.keeping import worth_keeping
 from hipfind.perfdb.results.neighbours import Neighbours
 from hipfind.perfdb.results.rows import device_key
-from hipfind.perfdb.results.store import Store
+from hipfind.perfdb.results.store import Store, TrialCounter
 from hipfind.solvers.find import Finder, FindOptions, Hint
 from hipfind.solvers.find.proposals import fitting
 from hipfind.solvers.find.trial import Trial, TrialKey
@@ -54,8 +54,10 @@ class StoredFind:
         if self.needs_trials:
             finder.prefetch(self._problem, self._options, self._starts, self._is_refresh, hints)
 
-    def run(self, finder: Finder, hints: Sequence[Hint]) -> Generator[Trial, None, None]:
-        """Yields each trial once it is stored."""
+    def run(
+        self, finder: Finder, hints: Sequence[Hint], counters: Sequence[TrialCounter] = ()
+    ) -> Generator[Trial, None, None]:
+        """Yields each trial once it is stored, and counted by the first of the `counters` that there are by then."""
         problem, known = self._problem, {trial.key: trial for trial in self._counted.trials}
         with_code = {stored.trial.key for stored in self._counted.servable}
         finding = finder.find(problem, self._options, list(known.values()), hints, self._starts, self._is_refresh)
@@ -67,7 +69,7 @@ class StoredFind:
                 kept = [each for each in worth_keeping(known.values()) if each.invoker and each.key not in with_code]
                 with_code.update(each.key for each in kept)
                 bare = [] if trial.key in with_code else [replace(trial, invoker=None, codes={})]
-                self._store.add_trials(problem, self._device, [*bare, *kept])
+                self._store.add_trials(problem, self._device, [*bare, *kept], next(iter(counters), None))
                 yield trial
         self._store.finish(problem, self._device, self._finished_searches(known))
 

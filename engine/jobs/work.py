@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import replace
-from itertools import takewhile
+from functools import partial
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -21,10 +21,9 @@ from hipfind.engine.remaining import is_answered
 from hipfind.engine.stored_find import StoredFind
 from hipfind.kernels.errors import HipfindError
 from hipfind.perfdb.db.location import StoreError
-from hipfind.perfdb.jobs.progress import Progress, Turn
+from hipfind.perfdb.jobs.progress import Progress, Turn, count_trials
 from hipfind.perfdb.jobs.records import JobTerms, Task
 from hipfind.perfdb.results.counting import Counted, count
-from hipfind.perfdb.results.history import StoredTrial
 from hipfind.perfdb.results.rows import device_key
 from hipfind.perfdb.results.store import Store
 from hipfind.solvers.find import (
@@ -38,7 +37,7 @@ from hipfind.solvers.find import (
     shortlist,
     torch_version,
 )
-from hipfind.solvers.find.trial import Trial, trial_key
+from hipfind.solvers.find.trial import trial_key
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.problem import Problem
 
@@ -52,25 +51,6 @@ _GAIN_RANGE = (0.05, 0.5)
 """A search is expected to gain at least and at most this share of a time, however far it is from the estimates."""
 
 _log = logging.getLogger(__name__)
-
-
-class _TrialCounter:
-    """The trials that a task has added to the perf db. Those of other jobs and finds on its problem do not count."""
-
-    def __init__(self, earlier: Sequence[StoredTrial], compiler: str, job: JobTerms, task: Task) -> None:
-        """`earlier` are the problem's trials as a turn starts."""
-        self._known = {self._row(each.trial) for each in earlier if each.compiler == compiler}
-        self._before = task.trials
-        if task.began_at is not None:  # the last worker stopped without counting, so only the times can tell
-            recent = takewhile(lambda each: each.measured_at >= job.created_at, reversed(earlier))
-            self._before = max(task.trials, len(list(recent)))
-
-    def total(self, measured: Sequence[Trial]) -> int:
-        return self._before + len(set(map(self._row, list(measured))) - self._known)
-
-    @staticmethod
-    def _row(trial: Trial) -> object:
-        return trial.key, trial.solver_version, trial.source_hash
 
 
 def _baseline_us(stored: Sequence[Baseline]) -> float | None:
@@ -133,7 +113,7 @@ class Work:
         elif (earlier := self._counted(problem)).trials and not earlier.servable:
             # All failed before, perhaps on a device that has since been mended.
             options = replace(options, remeasure=True)
-        if not self._measure(turn, job, task, problem, options):
+        if not self._measure(turn, task, problem, options):
             return
 
         counted = self._counted(problem)
@@ -177,18 +157,17 @@ class Work:
         floor_us = min((each.estimate_us for each in shortlist(problem, self._device, _PLAIN)[0]), default=0.0)
         return min(max(time_us - floor_us, _GAIN_RANGE[0] * time_us), _GAIN_RANGE[1] * time_us) or 1e-6
 
-    def _measure(self, turn: Turn, job: JobTerms, task: Task, problem: Problem, options: FindOptions) -> bool:
+    def _measure(self, turn: Turn, task: Task, problem: Problem, options: FindOptions) -> bool:
         """Whether it ran to its end."""
-        earlier = self._store.history(problem, device_key(self._device)).trials
-        counter = _TrialCounter(earlier, self._device.compiler, job, task)
+        counter = partial(count_trials, turn)
         began = noted = time.monotonic()
-        measurement = self._measurer.submit(problem, options, Priority.JOB)
+        measurement = self._measurer.submit(problem, options, Priority.JOB, counter)
         # On the cpu device, compiling ahead would disturb the timings.
         should_prefetch = turn.state == "waiting" and self._device.is_gpu
 
-        def note_effort(**more: Any) -> None:
+        def note_effort() -> None:
             spent_s = task.spent_s + (time.monotonic() - began if measurement.trials else 0.0)
-            self._progress.note(turn, trials=counter.total(measurement.trials), spent_s=spent_s, **more)
+            self._progress.note(turn, spent_s=spent_s)
 
         for _ in self._watch(measurement):
             if not self._progress.is_wanted(turn):
@@ -202,10 +181,9 @@ class Work:
         # A withdrawn find still stores the trial that is under way.
         while not (self._stopping.is_set() or wait([measurement.done], _LOOK_S).done or measurement.askers > 0):
             pass
-        if measurement.done.done():
-            note_effort(began_at=None)
-        else:
-            note_effort()
+        if measurement.askers > 0:  # the rest of its trials are for those who still wait for it
+            measurement.counters.remove(counter)
+        note_effort()
         if not measurement.done.done() or (measurement.done.exception() and not self._progress.is_wanted(turn)):
             return False
         measurement.done.result()

@@ -1,4 +1,7 @@
-"""Each stored invoker gets a digest, and there are tables for families and for tuning that jobs left undone."""
+"""Each stored invoker gets a digest, and there are tables for families and for tuning that jobs left undone.
+
+Imported files list the uploads that they came in, and jobs keep the notes on how their workload was read.
+"""
 
 import hashlib
 
@@ -37,6 +40,26 @@ def upgrade() -> None:
         sa.Column("weight", sa.Double(), nullable=False),
         sa.PrimaryKeyConstraint("device_id", "key", name="pk_pending"),
     )
+    _change_jobs()
+    _stop_guessing_machines(op.get_bind())
+
+
+def _change_jobs() -> None:
+    op.add_column("jobs", sa.Column("notes", sa.JSON(), nullable=False, server_default="[]"))
+    op.drop_column("job_tasks", "began_at")
+
+
+def _stop_guessing_machines(connection: sa.Connection) -> None:
+    """Files that had been sorted into one machine count as one upload. One that a later state hid now stands alone."""
+    op.add_column("miopen_files", sa.Column("origin_named", sa.Boolean(), nullable=False, server_default=sa.true()))
+    op.add_column("miopen_files", sa.Column("uploads", sa.JSON(), nullable=False, server_default="[]"))
+    files = sa.table("miopen_files", sa.column("id"), sa.column("origin_named"), sa.column("uploads", sa.JSON()))
+    unnamed = sa.text("SELECT id, machine, replaced_by FROM miopen_files WHERE machine IS NOT NULL")
+    for file_id, machine, replaced_by in connection.execute(unnamed).all():
+        uploads = [] if replaced_by else [machine]
+        connection.execute(files.update().where(files.c.id == file_id).values(origin_named=False, uploads=uploads))
+    op.drop_column("miopen_files", "machine")
+    op.drop_column("miopen_files", "replaced_by")
 
 
 def _add_digests(connection: sa.Connection) -> None:

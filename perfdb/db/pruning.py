@@ -14,7 +14,6 @@ from hipfind.perfdb.db import tables
 from hipfind.perfdb.db.database import Database
 from hipfind.perfdb.db.maintenance import damaged_code, damaged_trials
 from hipfind.perfdb.db.schema import metadata
-from hipfind.perfdb.miopen.removing import delete_file, replaced_files
 from hipfind.perfdb.results import families, rows
 from hipfind.perfdb.results.counting import Counted, count
 from hipfind.perfdb.results.history import StoredTrial
@@ -36,12 +35,10 @@ class Pruned:
     """Kept, because this installation lacks their solver or cannot read their problem."""
     misses: int = 0
     """Problems that were asked for long ago, and have no result."""
-    replaced_files: int = 0
-    """Earlier states of imported files."""
 
 
 def prune(database: Database, older_than_days: float | None = None, dry_run: bool = False) -> Pruned:
-    """Removes obsolete trials (see `counting`), code objects that are damaged or unused, and replaced imports.
+    """Removes obsolete trials (see `counting`), and code objects that are damaged or unused.
 
     With `older_than_days`, it also removes the problems that were neither measured nor asked for in that time.
     """
@@ -55,10 +52,6 @@ def prune(database: Database, older_than_days: float | None = None, dry_run: boo
         unused_code = set(connection.scalars(sa.select(tables.code_objects.c.id))) - families.named_code(connection)
         damaged = set(damaged_code(connection))
         subjects = connection.execute(_subjects()).all()
-        replaced = replaced_files(connection)
-    pruned.replaced_files = len(replaced)
-    for file in () if dry_run else replaced:
-        delete_file(database, file)
     for subject in subjects:
         try:
             problem, device = parse_problem(subject.network_config), devices.get(subject.key)

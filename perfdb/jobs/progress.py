@@ -48,10 +48,7 @@ class Progress:
             return bool(connection.scalar(sa.select(_active(turn.job_id).exists() & sa.exists().where(_is(turn)))))
 
     def start(self, turn: Turn) -> tuple[JobTerms, Task] | None:
-        """None if the turn is over or its job has ended. Under a budget, a search's task comes with its limit.
-
-        The task has a `began_at` only if an earlier turn of it was cut short.
-        """
+        """None if the turn is over or its job has ended. Under a budget, a search's task comes with its limit."""
         with self._database.write() as connection:
             row = connection.execute(_active(turn.job_id)).mappings().first()
             if row is None:
@@ -61,7 +58,6 @@ class Progress:
             if turn.state == "found" and (budget_s := _budget_s(connection, job)):
                 _allot(connection, turn, budget_s)
             row = connection.execute(tasks.select().where(_is(turn))).mappings().first()
-            connection.execute(tasks.update().where(_is(turn)).values(began_at=time.time()))
             return (job, Task(**row)) if row else None
 
     def note(self, turn: Turn, **values: Any) -> None:
@@ -70,6 +66,12 @@ class Progress:
             connection.execute(tasks.update().where(_is(turn)).values(values))
             if "state" in values:
                 _end_if_complete(connection, turn.job_id)
+
+
+def count_trials(turn: Turn, connection: sa.Connection, added: int) -> None:
+    """Runs in the transaction that stores them, so the count is right wherever a worker stops."""
+    task = tasks.update().filter_by(job_id=turn.job_id, position=turn.position)
+    connection.execute(task.values(trials=tasks.c.trials + added))
 
 
 def _active(job_id: str) -> sa.Select[Any]:

@@ -39,7 +39,7 @@ class Job(JobTerms):
     progress: float
     """From 0 to 1. It also counts the problems that have been found but not yet searched."""
     trials: int
-    """Those that it added to the perf db. A config that is timed again counts once."""
+    """Those that it added to the perf db. A config that is timed again, or that two jobs wait for, counts once."""
     spent_s: float
     """Time spent measuring, summed over the workers."""
     before_us: float | None
@@ -59,6 +59,13 @@ class SkippedLine(_JobModel):
     text: str
 
 
+class LineNote(_JobModel):
+    """How a line was read that could have meant something else. It holds for later lines of its kind too."""
+
+    line: int
+    note: str
+
+
 class Failure(_JobModel):
     line: int
     network_config: str
@@ -69,6 +76,7 @@ class JobDetails(Job):
     skipped_counts: dict[str, int]
     skipped: list[SkippedLine]
     """The first 1,000 of each kind."""
+    notes: list[LineNote]
     failures: list[Failure]
     """The first 1,000."""
 
@@ -92,7 +100,6 @@ class Task(_JobModel):
     baseline_us: float | None
     """PyTorch's time."""
     error: str | None
-    began_at: float | None = Field(None, exclude=True)
     limit_s: float | None = Field(None, exclude=True)
 
 

@@ -73,6 +73,7 @@ class JobStore:
             "fingerprint": fingerprint(workload, device_key, effort, budget_s),
             "skipped": [skip._asdict() for skip in workload.skipped],
             "skipped_counts": dict(workload.skipped_counts),
+            "notes": workload.listed_notes(),
             "created_at": time.time(),
         }
         rows = [
@@ -116,9 +117,11 @@ class JobStore:
         failed = sa.select(*tasks.c["line", "network_config"], tasks.c.error.label("reason"))
         failed = failed.where(tasks.c.job_id == job.id, tasks.c.state == "failed").order_by(tasks.c.position)
         with self._database.read() as connection:
-            skips = connection.execute(sa.select(*jobs.c["skipped", "skipped_counts"]).where(jobs.c.id == job.id)).one()
+            reading = connection.execute(
+                sa.select(*jobs.c["skipped", "skipped_counts", "notes"]).filter_by(id=job.id)
+            ).one()
             failures = [dict(row) for row in connection.execute(failed.limit(_LISTED_FAILURES)).mappings()]
-        return JobDetails.model_validate(dict(job) | skips._asdict() | {"failures": failures})
+        return JobDetails.model_validate(dict(job) | reading._asdict() | {"failures": failures})
 
     def tasks(self, job_id: str, limit: int | None, offset: int) -> list[Task]:
         order = (tasks.c.calls * tasks.c.after_us).desc().nulls_last(), tasks.c.position

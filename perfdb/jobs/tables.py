@@ -20,6 +20,7 @@ jobs = Table(
     Column("created_at", Double, nullable=False),
     Column("ended_at", Double),
     Column("baseline", Boolean, nullable=False, server_default=false()),
+    Column("notes", JSON, nullable=False, server_default="[]"),
 )
 
 # One for each distinct problem of a job.
@@ -42,7 +43,6 @@ tasks = Table(
     Column("solver", Text),
     Column("after_us", Double),
     Column("error", Text),
-    Column("began_at", Double),  # set during a turn, and after one whose worker stopped before it counted its trials
     Column("baseline_us", Double),
     Index("ix_job_tasks_order", "job_id", "state", "hope_us"),
 )

@@ -13,7 +13,15 @@ from hipfind.perfdb.db import tables
 from hipfind.perfdb.db.database import Database
 from hipfind.perfdb.miopen.items import write_perf_items
 from hipfind.perfdb.miopen.lookup import records_of
-from hipfind.perfdb.miopen.merging import ImportedFile, ImportedRecords, ImportedTiming, merged, preferred, tuning_for
+from hipfind.perfdb.miopen.merging import (
+    ImportedFile,
+    ImportedRecords,
+    ImportedTiming,
+    Tuning,
+    merged,
+    preferred,
+    tuning_for,
+)
 from hipfind.perfdb.miopen.names import Backend, FileName, base_names, device_name, version_name, version_number
 from hipfind.perfdb.miopen.sqlite_db import SCHEMA_VERSION, has_columns, write_sqlite_db
 from hipfind.solvers.conv.miopen_key import FIND_KEY, FindKey
@@ -105,28 +113,54 @@ def _doubts_about(version: str | None, imported: set[str]) -> Iterator[str]:
 
 
 class _Merge:
-    """Chooses the find records first, since the times in them decide among the tuned parameters."""
+    """Chooses the find records first, since the times in them decide among the tuned parameters.
+
+    Where `version` has a record of a problem in either database, no other version's is used. Files that tell no
+    version, such as the system's, are no other version's.
+    """
 
     def __init__(self, imported: ImportedRecords, version: str | None, by_find_key: bool) -> None:
-        self._shelf, self._version, self._by_find_key = imported, version, by_find_key
+        self._imported, self._version, self._by_find_key = imported, version, by_find_key
         self._tunings = imported.tunings()
         self._chosen: dict[str, dict[str, str | None]] = defaultdict(dict)
         self._find_keys: dict[str, set[str]] = defaultdict(set)
+        self._own_keys = {
+            key
+            for key, by_solver in self._tunings.items()
+            if any(it.file.version == version for its in by_solver.values() for it in its)
+        }
+        """The perf-db keys of the problems that the version has records of."""
+        users = [file for file in imported.files.values() if file.is_user]
+        self._is_one_pair = sorted(file.kind for file in users) == ["find", "perf"]
+        """With no two user databases to merge, both are written back whole, even if they did not come together."""
 
     def find_records(self) -> Iterator[tuple[str, list[ImportedTiming]]]:
-        for key, timings in self._shelf.timings():
-            best = merged(timings, self._version)
-            if self._tunings and (perf_key := FindKey.read(key).perf_key) in self._tunings:
+        for key, timings in self._imported.timings():
+            perf_key = FindKey.read(key).perf_key if self._tunings else ""
+            if own := [it for it in timings if it.file.version == self._version]:
+                timings = own
+                self._own_keys.add(perf_key)
+            elif perf_key and perf_key in self._own_keys:
+                timings = [it for it in timings if not it.file.version]
+            best = merged(timings)
+            if perf_key in self._tunings:
                 self._find_keys[perf_key].add(key)
                 chosen = self._chosen[key if self._by_find_key else perf_key]
-                for timing in best:
-                    tuning = tuning_for(timing, timings, self._tunings[perf_key])
+                offered = self._usable(perf_key, self._tunings[perf_key])
+                for timing in () if self._is_one_pair else best:
+                    tuning = tuning_for(timing, timings, offered)
                     chosen[timing.item.solver] = chosen.get(timing.item.solver) or (tuning and tuning.params)
-            yield key, best
+            if best:
+                yield key, best
+
+    def _usable(self, perf_key: str, by_solver: dict[str, list[Tuning]]) -> dict[str, list[Tuning]]:
+        if perf_key not in self._own_keys:
+            return by_solver
+        return {name: [it for it in its if it.file.version in (self._version, "")] for name, its in by_solver.items()}
 
     def perf_records(self) -> dict[str, dict[str, str]]:
         """Parameters that lost to a faster time, measured without any, are left out."""
-        written = self._shelf.tunings_as_written()
+        written = self._imported.tunings_as_written()
         old = {key: tunings for key, tunings in written.items() if FIND_KEY.fullmatch(key)}
         for key in old:
             self._find_keys[FindKey.read(key).perf_key].add(key)
@@ -135,11 +169,17 @@ class _Merge:
             offered = {key: offered[perf_key] for perf_key, keys in self._find_keys.items() for key in keys} | old
         records = {}
         for key, by_solver in offered.items():
-            untimed = {solver: it.params for solver, its in by_solver.items() if (it := preferred(its, self._version))}
+            usable = self._usable(FindKey.read(key).perf_key if self._by_find_key else key, by_solver)
+            untimed = {solver: it.params for solver, its in usable.items() if (it := preferred(its, self._version))}
             records[key] = {solver: it for solver, it in (untimed | self._chosen[key]).items() if it is not None}
         return {key: params for key, params in records.items() if params}
 
     def warnings(self) -> Iterator[str]:
+        files = [file for file in self._imported.files.values() if file.is_user and not self._is_one_pair]
+        finds = [file for file in files if file.kind == "find"]
+        for file in files if finds else ():
+            if file.kind == "perf" and not any(map(file.goes_with, finds)):
+                yield f"{file.origin}/{file.name} came with no find-db: where others have a time, it is left out"
         if self._by_find_key and (lost := len(self._tunings.keys() - self._find_keys.keys())):
             yield f"{lost} tuned records are left out: this version's perf-db needs their find-db keys"
         for perf_key, keys in self._find_keys.items():

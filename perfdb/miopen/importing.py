@@ -17,11 +17,8 @@ from hipfind.perfdb.db.tables import devices
 from hipfind.perfdb.miopen import sqlite_db, tables
 from hipfind.perfdb.miopen.facets import problem_row
 from hipfind.perfdb.miopen.items import FindItem
-from hipfind.perfdb.miopen.machines import is_user_perf_db, series, sort_into_machines
 from hipfind.perfdb.miopen.merging import ImportedFile, ImportedRecords, imported_files
 from hipfind.perfdb.miopen.names import FileName, MiopenError, device_name, unpacked_name, version_name
-from hipfind.perfdb.miopen.pairing import age
-from hipfind.perfdb.miopen.states import Contents, fingerprint, grew_into, stored_contents
 from hipfind.perfdb.miopen.summary import summarise
 from hipfind.perfdb.miopen.text_db import FindRecord, PerfRecord, kind_of, read_text_db
 from hipfind.perfdb.results import rows
@@ -30,10 +27,13 @@ from hipfind.perfdb.transfer.reading import BadLine, ImportReport
 _BATCH = 4000
 """Records per transaction, so that a find never waits long for its turn to write."""
 _EARLIER = "a later state of this file was imported before, and its records stay"
-_REPLACED = "it replaces an earlier state of this file: if that was another machine's, import each with an origin"
-_MIXED = (
-    "several machines' files cannot be told apart, so parameters on which they differ go with no time:"
-    " import each machine's files with an origin"
+_REPLACED = (
+    "it replaced {count} of the records that were imported under this name and the origin {origin}:"
+    " if those were another machine's, remove the file, and import each machine's with an origin of its own"
+)
+_ALONE = (
+    "it came alone and with no origin, so its parameters go with no user find-db's times:"
+    " import it together with its machine's find-db, or give both one origin"
 )
 
 _Reader = Callable[[], Iterable[FindRecord | PerfRecord | BadLine]]
@@ -48,6 +48,8 @@ class FileFacts(NamedTuple):
     overrule: bool = True
     """Whether `device` and `version` count even where the file tells its own."""
     modified_at: float | None = None
+    upload: str | None = None
+    """A word that only the files which are sent together with it share."""
 
 
 UNTOLD = FileFacts()
@@ -56,8 +58,8 @@ UNTOLD = FileFacts()
 def import_file(database: Database, path: Path, name: str, given: FileFacts = UNTOLD) -> ImportReport:
     """Imports the uncompressed file at `path`, which was called `name`.
 
-    A file with the origin and name of an earlier one is another state of it, and the later state's records replace
-    those with their keys. `machines` sorts the files that have no origin. An interrupted import is finished by
+    A file with the named origin and the name of an earlier one is another state of it, and the later state's records
+    replace those with their keys. A file with no origin replaces nothing. An interrupted import is finished by
     repeating it.
     """
     if "batchnorm_" in name:
@@ -67,7 +69,9 @@ def import_file(database: Database, path: Path, name: str, given: FileFacts = UN
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     kind = "perf" if is_sqlite else told.kind or kind_of(path)
-    origin = f"{given.origin or f'upload-{digest[:12]}'}/{told.prefix}".removesuffix("/")
+    machine = f"/{told.prefix}" if told.prefix else ""
+    origin = (given.origin or f"upload-{digest[:12]}") + machine
+    uploads = (f"upload-{given.upload}{machine}",) if given.upload else ()
     device, version = given.device and device_name(given.device), given.version and version_name(given.version)
     named_device = (device or told.device) if given.overrule else (told.device or device)
     version = (version or told.version) if given.overrule else (told.version or version)
@@ -88,7 +92,8 @@ def import_file(database: Database, path: Path, name: str, given: FileFacts = UN
             imported_at=time.time(),
             modified_at=given.modified_at,
             finished=False,
-            origin_inferred=not given.origin,
+            origin_named=bool(given.origin),
+            uploads=uploads,
         )
         _Import(database, incoming, digest, read).run(report)
     report.require_records()
@@ -101,7 +106,7 @@ class _Import:
     def __init__(self, database: Database, incoming: ImportedFile, digest: str, read: _Reader) -> None:
         self._database, self._file, self._digest, self._read = database, incoming, digest, read
         self._table = tables.RECORDS[incoming.kind]
-        self._has_row = False
+        self._incoming, self._has_row = incoming, False
 
     def run(self, report: ImportReport) -> None:
         wanted = self._compare(report)
@@ -118,38 +123,41 @@ class _Import:
                 batch.append(record)
         if batch or self._has_row:
             self._write(batch, finished=True)
-        self._place(report, wrote=bool(batch))
+        report.unchanged &= not batch
+        self._place(report)
 
     def _compare(self, report: ImportReport) -> set[str] | None:
         """The keys of the records that are to be written, or None for all."""
         file = self._file
         with self._database.read() as connection:
             own_id = connection.scalar(self._own_id())
-            kin = [it for it in imported_files(connection, file.device, replaced=True) if series(it) == series(file)]
+            kin = [it for it in imported_files(connection, file.device) if _series(it) == _series(file)]
             earlier = next((it for it in kin if it.id == own_id), None)
-            twins = [it for it in kin if it.finished and (it is earlier or self._may_be_a_copy_of(it))]
+            twins = [it for it in kin if it.finished and (it is earlier if earlier else _may_be_copies(file, it))]
             digests = dict(connection.execute(sa.select(tables.files.c.id, tables.files.c.sha256)).all())
             if not (earlier or twins):
                 return None
             if twin := next((it for it in twins if digests[it.id] == self._digest), None):
                 self._file = twin
                 return set()
-            new = {it.key: fingerprint(it.entries) for it in self._read() if not isinstance(it, BadLine)}
+            new = {it.key: _fingerprint(it.entries) for it in self._read() if not isinstance(it, BadLine)}
             if earlier is None:
-                alike = (it for it in twins if it.records == len(new) and stored_contents(connection, it) == new)
+                alike = (it for it in twins if it.records == len(new) and _stored_contents(connection, it) == new)
                 self._file = next(alike, file)
                 return None if self._file is file else set()
-            old = stored_contents(connection, earlier)
-        self._file, self._has_row = replace(file, id=earlier.id), bool(new)
-        if earlier.finished and _precedes(file, new, earlier, old):
-            report.notes += [] if new.items() <= old.items() else [_EARLIER]
-            self._file, self._digest = replace(self._file, modified_at=earlier.modified_at), digests[earlier.id]
-            return new.keys() - old.keys()
-        return {key for key, _ in new.items() - old.items()}
-
-    def _may_be_a_copy_of(self, other: ImportedFile) -> bool:
-        """Two machines can tune alike, so a perf-db is not taken for a copy of a named machine's."""
-        return self._file.origin_inferred and (other.origin_inferred or not is_user_perf_db(other))
+            old = _stored_contents(connection, earlier)
+        changed = {key for key, _ in new.items() - old.items()}
+        # Files that were uploaded with the earlier state have nothing to do with the later.
+        uploads = () if changed and file.origin_named else earlier.uploads
+        self._file, self._has_row = replace(file, id=earlier.id, uploads=uploads), bool(new)
+        if earlier.finished and file.modified_at is not None and file.modified_at < (earlier.modified_at or 0.0):
+            report.notes += [_EARLIER] if changed else []
+            self._file = replace(self._file, modified_at=earlier.modified_at, uploads=earlier.uploads)
+            self._digest = digests[earlier.id]
+            return changed - old.keys()
+        if replaced := changed & old.keys():
+            report.notes.append(_REPLACED.format(count=len(replaced), origin=file.origin))
+        return changed
 
     def _own_id(self) -> sa.Select[Any]:
         identity = {name: getattr(self._file, name) for name in ("origin", "name", "version", "kind")}
@@ -175,6 +183,7 @@ class _Import:
                 "sha256": self._digest if finished else "",
                 "records": sa.select(sa.func.count()).where(self._table.c.file_id == file_id).scalar_subquery(),
                 "modified_at": self._file.modified_at,
+                "uploads": self._file.uploads,
             }
             state |= {"imported_at": time.time()} if batch else {}
             connection.execute(tables.files.update().filter_by(id=file_id).values(state))
@@ -188,8 +197,7 @@ class _Import:
             # The clock never goes back, so the id of a removed file is never given to another.
             file_id = max(tick(connection), (connection.scalar(sa.select(sa.func.max(files.c.id))) or 0) + 1)
             facts = {name: value for name, value in vars(file).items() if name in files.c}
-            machine = file.origin if file.origin_inferred else None
-            facts |= {"id": file_id, "device_id": device_id, "sha256": "", "machine": machine}
+            facts |= {"id": file_id, "device_id": device_id, "sha256": ""}
             connection.execute(files.insert(), facts)
         self._file, self._has_row = replace(file, id=file_id), True
         return int(file_id)
@@ -202,23 +210,43 @@ class _Import:
         winners = ImportedRecords(connection, files).winners([record.key for record in batch])
         return [winners.get(record.key) for record in batch]
 
-    def _place(self, report: ImportReport, wrote: bool) -> None:
-        changes = sort_into_machines(self._database, self._file.device)
+    def _place(self, report: ImportReport) -> None:
+        """A file that was stored before learns what it has come with now, and its origin if it had none."""
+        incoming, row = self._incoming, tables.files.c.id == self._file.id
+        is_renamed = incoming.origin_named and not self._file.origin_named
+        if incoming.uploads or is_renamed:
+            with self._database.write() as connection:
+                known = connection.scalar(sa.select(tables.files.c.uploads).where(row)) or []
+                facts: dict[str, Any] = {"uploads": list(dict.fromkeys([*known, *incoming.uploads]))}
+                if is_renamed:
+                    facts |= {
+                        name: getattr(incoming, name) for name in ("origin", "origin_named", "name", "modified_at")
+                    }
+                connection.execute(tables.files.update().where(row).values(facts))
         with self._database.read() as connection:
-            files = imported_files(connection, self._file.device)
-        placed = next((file for file in files if file.id == self._file.id), None)
-        if placed is None:
-            report.notes += [_EARLIER] if wrote else []
-            return
-        report.origin, report.unchanged = placed.origin, report.unchanged and not wrote
-        if placed.origin_inferred:
-            kinds = [file.kind for file in files if file.goes_with(placed)]
-            report.notes += [_REPLACED] if any(it.replaced_by == placed.id for it in changes.values()) else []
-            report.notes += [_MIXED] if kinds.count("perf") > 1 else []
+            placed = next((it for it in imported_files(connection, incoming.device) if it.id == self._file.id), None)
+        if placed:
+            report.origin = placed.origin
+            if placed.kind == "perf" and placed.is_user and not (placed.origin_named or placed.uploads):
+                report.notes += [] if _ALONE in report.notes else [_ALONE]
 
 
-def _precedes(file: ImportedFile, contents: Contents, stored: ImportedFile, held: Contents) -> bool:
-    """Whether a file is older than the stored state with its origin and name. In doubt it is the later."""
-    if file.modified_at is not None and stored.modified_at not in (None, file.modified_at):
-        return age(file) < age(stored)
-    return len(contents) < len(held) and grew_into(contents, held)
+def _series(file: ImportedFile) -> tuple[object, ...]:
+    """What all copies and states of one file share."""
+    return file.kind, file.is_user, file.version, file.backend, FileName.read(file.name).prefix
+
+
+def _may_be_copies(file: ImportedFile, other: ImportedFile) -> bool:
+    """Two named machines each keep their own file, even if they have tuned alike."""
+    return file.origin == other.origin or not (file.origin_named and other.origin_named)
+
+
+def _fingerprint(entries: str) -> int:
+    """It holds within one process. Neither spaces nor the order of the items mean anything to MIOpen."""
+    return hash(frozenset(filter(None, entries.replace(" ", "").split(";"))))
+
+
+def _stored_contents(connection: sa.Connection, file: ImportedFile) -> dict[str, int]:
+    table = tables.RECORDS[file.kind]
+    query = sa.select(table.c.miopen_key, table.c.entries).where(table.c.file_id == file.id)
+    return {key: _fingerprint(entries) for key, entries in connection.execute(query.execution_options(yield_per=2000))}

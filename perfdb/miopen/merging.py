@@ -22,11 +22,10 @@ from hipfind.perfdb.results.rows import in_parts
 
 _FILES = (
     sa.select(
-        *tables.files.c["id", "name", "version", "kind", "is_user", "backend", "records", "imported_at", "modified_at"],
+        *tables.files.c["id", "origin", "name", "version", "kind", "is_user", "backend", "records"],
+        *tables.files.c["imported_at", "modified_at", "origin_named", "uploads"],
         devices.c.key.label("device"),
-        sa.func.coalesce(tables.files.c.machine, tables.files.c.origin).label("origin"),
         (tables.files.c.sha256 != "").label("finished"),
-        tables.files.c.machine.is_not(None).label("origin_inferred"),
     )
     .join_from(tables.files, devices)
     .order_by(tables.files.c.id)
@@ -38,6 +37,7 @@ class ImportedFile:
     id: int
     device: str
     origin: str
+    """The machine that was named for it, or else the last upload that it came in."""
     name: str
     version: str
     kind: Kind
@@ -48,13 +48,14 @@ class ImportedFile:
     modified_at: float | None
     finished: bool
     """False while it is being imported or removed, and after that was interrupted."""
-    origin_inferred: bool
-    """Whether it came without an origin, and was given one by its content."""
+    origin_named: bool
+    uploads: tuple[str, ...]
+    """Those in which it came together with other files."""
 
     def goes_with(self, other: ImportedFile) -> bool:
-        """Whether one installation of MIOpen wrote both. The names of its SQLite files tell no version."""
-        versions = {self.version, other.version} - {""}
-        return (self.origin, self.is_user) == (other.origin, other.is_user) and len(versions) <= 1
+        """Whether both are from one installation of MIOpen, by the sender's word. Its SQLite files tell no version."""
+        came_together = self.origin == other.origin or not set(self.uploads).isdisjoint(other.uploads)
+        return came_together and self.is_user == other.is_user and len({self.version, other.version} - {""}) <= 1
 
 
 class ImportedTiming(NamedTuple):
@@ -67,11 +68,13 @@ class Tuning(NamedTuple):
     file: ImportedFile
 
 
-def imported_files(connection: sa.Connection, device: str | None = None, replaced: bool = False) -> list[ImportedFile]:
-    """Oldest first. With `replaced`, it includes those that a later state hides."""
-    query = _FILES if device is None else _FILES.where(devices.c.key == device)
-    query = query if replaced else query.where(tables.files.c.replaced_by.is_(None))
-    return [ImportedFile(**row) for row in connection.execute(query).mappings()]
+def imported_files(connection: sa.Connection, device: str | None = None) -> list[ImportedFile]:
+    """Oldest first."""
+    files = []
+    for row in connection.execute(_FILES if device is None else _FILES.where(devices.c.key == device)):
+        origin = row.uploads[-1] if row.uploads and not row.origin_named else row.origin
+        files.append(ImportedFile(**row._asdict() | {"origin": origin, "uploads": tuple(row.uploads)}))
+    return files
 
 
 class ImportedRecords:
@@ -164,11 +167,11 @@ class ImportedRecords:
         return self._connection.execute(query.where(key.in_(keys))).all()
 
 
-def merged(timings: Sequence[ImportedTiming], version: str | None = None) -> list[ImportedTiming]:
-    """One timing for each solver, fastest first, those without a time last. Records of `version` hide all others."""
+def merged(timings: Sequence[ImportedTiming]) -> list[ImportedTiming]:
+    """One timing for each solver, fastest first, those without a time last."""
 
     def standing(timing: ImportedTiming) -> tuple[bool, ...]:
-        return timing.file.backend == "HIP", timing.file.version == version, timing.file.is_user
+        return timing.file.backend == "HIP", timing.file.is_user
 
     top = max(map(standing, [timing for timing in timings if timing.item.time_us] or timings), default=None)
     best: dict[str, ImportedTiming] = {}
@@ -187,28 +190,41 @@ def _speed(timing: ImportedTiming) -> tuple[float, str, int, str, str]:
 def tuning_for(
     chosen: ImportedTiming, timings: Sequence[ImportedTiming], tunings: Mapping[str, Sequence[Tuning]]
 ) -> Tuning | None:
-    """The parameters to go with one of a key's timings. Those that another machine's time belongs to never do.
+    """The parameters to go with one of a key's timings: its own machine's, or else the system's.
 
-    Files that hold the very same item are copies of one measurement, so the parameters beside any of them will do.
+    As in MIOpen, a user's parameters also go with the system's time, unless they belong to a time of their own.
     """
-    solver = chosen.item.solver
+    solver, version = chosen.item.solver, chosen.file.version
     timed = [it for it in timings if it.item.solver == solver and it.item.time_us and it.file.is_user]
-    copies = [it.file for it in timed if it.item == chosen.item and chosen.file.is_user]
     offered = tunings.get(solver, ())
-    own = [tuning for tuning in offered if tuning.file.goes_with(chosen.file)]
-    if chosen.file.origin_inferred and len({tuning.params for tuning in own}) > 1:
-        return None  # several machines' files could not be told apart
-    own = own or [tuning for tuning in offered if any(map(tuning.file.goes_with, copies))]
-    free = [tuning for tuning in offered if not any(tuning.file.goes_with(it.file) for it in timed)]
-    return preferred(own if own and chosen.file.is_user else own + free, chosen.file.version, own)
+    system = [tuning for tuning in offered if not tuning.file.is_user]
+    if not chosen.file.is_user:
+        users = [it for it in offered if it.file.is_user and not any(it.file.goes_with(each.file) for each in timed)]
+        return preferred(users or _beside(chosen.file, system) or system, version)
+    # Files that hold the very same item are copies of one measurement, so the parameters beside any of them will do.
+    for file in (chosen.file, *(it.file for it in timed if it.item == chosen.item)):
+        if own := _beside(file, offered):
+            return preferred(own, version) if len({it.params for it in own}) == 1 else None
+    return preferred(system, version)
 
 
-def preferred(tunings: Sequence[Tuning], version: str | None, own: Sequence[Tuning] = ()) -> Tuning | None:
+def _beside(file: ImportedFile, tunings: Sequence[Tuning]) -> list[Tuning]:
+    """Those of the perf-dbs that go with a find-db: of its latest upload and of its very version, if there are such."""
+
+    def closeness(tuning: Tuning) -> tuple[bool, bool]:
+        return tuning.file.origin == file.origin, tuning.file.version == file.version
+
+    together = [tuning for tuning in tunings if tuning.file.goes_with(file)]
+    closest = max(map(closeness, together), default=None)
+    return [tuning for tuning in together if closeness(tuning) == closest]
+
+
+def preferred(tunings: Sequence[Tuning], version: str | None) -> Tuning | None:
     """Among parameters that no time tells apart: a user's, then those of the version, then the newest file's."""
 
     def standing(tuning: Tuning) -> tuple[Any, ...]:
         file = tuning.file
         age = version_number(file.version), file.modified_at or 0.0
-        return file.is_user, tuning in own, file.version == version, age, tuning.params, file.origin
+        return file.is_user, file.version == version, age, tuning.params, file.origin
 
     return max(tunings, key=standing, default=None)

@@ -38,13 +38,6 @@ def delete_file(database: Database, file: ImportedFile) -> None:
                 return _forget_if_unused(connection, device_id)
 
 
-def replaced_files(connection: sa.Connection, by: int | None = None) -> list[ImportedFile]:
-    """The hidden earlier states of one file, or of all."""
-    later = tables.files.c.replaced_by
-    ids = set(connection.scalars(sa.select(tables.files.c.id).where(later.is_not(None) if by is None else later == by)))
-    return [file for file in imported_files(connection, replaced=True) if file.id in ids]
-
-
 def _forget_if_unused(connection: sa.Connection, device_id: int) -> None:
     """A device that only imported files told of goes with the last of them."""
     if connection.scalar(sa.select(sa.exists().where(tables.files.c.device_id == device_id))):

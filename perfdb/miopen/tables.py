@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from sqlalchemy import BigInteger, Boolean, Column, Double, ForeignKey, Index, Table, Text, UniqueConstraint
+from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, ForeignKey, Index, Table, Text, UniqueConstraint, true
 
 from hipfind.perfdb.db.tables import RowId, metadata
 
@@ -23,8 +23,8 @@ files = Table(
     Column("records", BigInteger, nullable=False),
     Column("imported_at", Double, nullable=False),
     Column("modified_at", Double),  # the file's own date, if it was told
-    Column("machine", Text),  # for a file that came without an origin, the one that `machines` has given it
-    Column("replaced_by", RowId),  # the id of its later state, which hides it
+    Column("origin_named", Boolean, nullable=False, server_default=true()),  # if not, `origin` is made of its digest
+    Column("uploads", JSON, nullable=False, server_default="[]"),  # those that it came in with others, oldest first
     UniqueConstraint("device_id", "origin", "name", "version", "kind"),
 )
 

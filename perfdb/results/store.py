@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
@@ -23,6 +23,9 @@ from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.problem import Problem, ProblemError
 
 _HISTORIES_AT_ONCE = 200
+
+TrialCounter = Callable[[sa.Connection, int], None]
+"""Is told how many trials a write has added, as against replaced, within that write's transaction."""
 
 
 class KnownDevice(NamedTuple):
@@ -73,7 +76,9 @@ class Store:
                 KnownDevice(row.key, row.name, row.description and rows.read_device(row.description)) for row in found
             ]
 
-    def add_trials(self, problem: Problem, device: Device, trials: Sequence[Trial]) -> None:
+    def add_trials(
+        self, problem: Problem, device: Device, trials: Sequence[Trial], counter: TrialCounter | None = None
+    ) -> None:
         """Stores trials that were just measured. One that has an invoker is stored together with it and its code."""
         stored = [
             StoredTrial(
@@ -90,7 +95,11 @@ class Store:
             for trial in trials:
                 if trial.invoker:
                     rows.write_code(connection, {code_id: trial.codes[code_id] for code_id in trial.invoker.code_ids})
+            held = sa.select(sa.func.count()).where(rows.about(tables.trials, *subject))
+            before = connection.execute(held).scalar_one() if counter else 0
             rows.write_trials(connection, *subject, problem, stored)
+            if counter:
+                counter(connection, connection.execute(held).scalar_one() - before)
             # Most trials of a long search cannot change the winner, and reading all the others for each is slow.
             listed = touch(connection, *subject, complete=False)
             if listed is None or any(

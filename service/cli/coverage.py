@@ -39,7 +39,9 @@ def coverage(
         problem["file"], problem["line"] = read.places[problem["network_config"]]
     tuning = [problem["tune_command"] for problem in report["problems"] if problem["tune_command"]]
     if as_json:
-        return print_json(report | {"skipped": read.skipped, "skipped_counts": read.skipped_counts})
+        return print_json(
+            report | {"skipped": read.skipped, "skipped_counts": read.skipped_counts, "notes": read.notes}
+        )
     if not commands:
         _print(report, with_files=len(files) > 1)
         click.echo("\nThese lines would tune the gaps:\n" if tuning else "", nl=False)

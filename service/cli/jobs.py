@@ -39,14 +39,14 @@ def tune(
     """
     from hipfind.service.cli.api import connect
 
-    text, places, skipped, skipped_counts = read_files(files)
+    text, places, skipped, skipped_counts, notes = read_files(files)
     name = plain(name or " ".join(map(file_name, files)))[:200]
     with connect(target) as api:
         job = api.post("/v1/jobs", workload=text, name=name, device=target.device, carry_on=True, **terms)
         report = _see_through(api, job, detach)
     for problem in (*report.get("problems", ()), *report["failures"]):
         problem["file"], problem["line"] = places[problem["network_config"]]
-    _conclude(report | {"skipped": skipped, "skipped_counts": skipped_counts}, as_json)
+    _conclude(report | {"skipped": skipped, "skipped_counts": skipped_counts, "notes": notes}, as_json)
 
 
 def _see_through(api: Api, job: Any, detach: bool) -> Any:

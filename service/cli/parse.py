@@ -31,12 +31,11 @@ def parse(file: IO[bytes], as_json: bool, target: Connection) -> None:
     faults = [skip for skip in workload.skipped if skip.kind != "noise"]
     if as_json:
         problems = [spellings(entry.problem) | {"calls": entry.calls} for entry in workload.entries]
-        notes = [{"line": line, "note": note} for note, line in workload.notes.items()]
         print_json(
             {
                 "problems": problems,
                 "skipped": [{"line": skip.line, "reason": skip.reason} for skip in faults],
-                "notes": notes,
+                "notes": workload.listed_notes(),
             }
         )
     else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 import socket
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -22,6 +23,15 @@ class Source(NamedTuple):
 def sources(paths: Sequence[Path], origin: str | None = None) -> list[Source]:
     """A folder stands for the databases in and below it. Each folder is an origin, as each is one machine's."""
     return [source for path in paths for source in _sources(path, origin)]
+
+
+def shared_upload(paths: Sequence[Path], found: Sequence[Source]) -> str | None:
+    """What joins pipes, or files from several folders, that one command names. Namesakes are several machines'."""
+    names = [FileName.read(path.name) for path in paths if path.is_file()]
+    origins = {source.origin for source in found}
+    is_apart = len(paths) > 1 and (None in origins or len(origins) > 1)
+    is_one_machine = len(set(names)) == len(names) and not any(path.is_dir() for path in paths)
+    return secrets.token_hex(4) if is_apart and is_one_machine else None
 
 
 def files_for_device(paths: Sequence[Path]) -> list[Path]:

@@ -50,11 +50,12 @@ def import_files(
     and skipped. A file that cannot be imported does not stop the others, and makes the exit status 1.
     """
     from hipfind.service.cli.api import connect
-    from hipfind.service.cli.sources import files_for_device, sources
+    from hipfind.service.cli.sources import files_for_device, shared_upload, sources
 
     reports = []
     with _file_errors():
         found = sources(paths, origin)
+        upload = shared_upload(paths, found)
         overruled = files_for_device([path for path, _ in found]) if device else []
     with connect(target) as api:
         for path, its_origin in found:
@@ -63,6 +64,7 @@ def import_files(
                     name = "stdin" if str(path) == "-" else path.name
                     facts = {
                         "origin": its_origin,
+                        "upload": upload,
                         "device": device if path in overruled else None,
                         "miopen_version": miopen_version,
                         "modified_at": str(max(path.stat().st_mtime, 0)) if path.is_file() else None,

@@ -25,6 +25,7 @@ class Workloads(NamedTuple):
     """The file and line where each network config first appears."""
     skipped: list[dict[str, Any]]
     skipped_counts: dict[str, int]
+    notes: list[dict[str, Any]]
 
 
 def file_name(file: IO[bytes]) -> str:
@@ -42,7 +43,7 @@ def read_files(files: Sequence[IO[bytes]]) -> Workloads:
 
     places: dict[str, tuple[str, int]] = {}
     counts: Counter[str] = Counter()
-    rows, skipped, complaints = [], [], []
+    rows, skipped, notes, complaints = [], [], [], []
     for file in files:
         name = file_name(file)
         try:
@@ -52,6 +53,7 @@ def read_files(files: Sequence[IO[bytes]]) -> Workloads:
         rows += [{"problem": spelled(it.problem), "calls": it.calls, "line": it.line} for it in workload.entries]
         places = {entry.problem.network_config: (name, entry.line) for entry in workload.entries} | places
         skipped += [{"file": name, **skip._asdict()} for skip in workload.skipped]
+        notes += [{"file": name, **note} for note in workload.listed_notes()]
         counts.update({str(kind): count for kind, count in workload.skipped_counts.items()})
         if not workload.entries:
             complaints.append(f"{name}: {workload.why_empty()}")
@@ -66,4 +68,4 @@ def read_files(files: Sequence[IO[bytes]]) -> Workloads:
         raise HipfindError("\n".join(map(plain, complaints)))
     for complaint in complaints:
         click.echo(plain(complaint), err=True)
-    return Workloads("".join(json.dumps(row) + "\n" for row in rows), places, skipped, dict(counts))
+    return Workloads("".join(json.dumps(row) + "\n" for row in rows), places, skipped, dict(counts), notes)

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import IO, Literal, NamedTuple
+from typing import IO, Any, Literal, NamedTuple
 
 from hipfind.solvers.operations import OtherOperationError
 from hipfind.solvers.parse import notes_on, parse_problems
@@ -59,6 +59,9 @@ class Workload:
     skipped_counts: Counter[SkipKind] = field(default_factory=Counter)
     notes: dict[str, int] = field(default_factory=dict)
     """What a user should know about how lines were read, each with the first line that it concerns."""
+
+    def listed_notes(self) -> list[dict[str, Any]]:
+        return [{"line": line, "note": note} for note, line in self.notes.items()]
 
     def why_empty(self) -> str:
         """What to tell the user of a workload without entries."""

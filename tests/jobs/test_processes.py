@@ -35,6 +35,17 @@ def test_a_job_finishes_after_its_service_is_killed(tmp_path):
     assert_each_trial_stored_once(db, report, earlier)
 
 
+@thorough
+def test_two_jobs_for_one_problem_count_each_trial_once_across_a_restart(tmp_path):
+    db = tmp_path / "perf.db"
+    with served(db, command=PACED) as http:
+        job_ids = [submit(http, [10]), submit(http, [10])]
+        wait_for(lambda: len(stored_trials(db)) > 2)
+        http.process.kill()
+    with served(db, command=PACED) as http:
+        assert sum(report_at_end(http, job_id)["trials"] for job_id in job_ids) == len(stored_trials(db))
+
+
 def test_two_workers_on_postgresql_share_a_job_and_one_is_killed_for_good(postgres_url, tmp_path):
     db = postgres_url
     with (

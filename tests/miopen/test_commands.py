@@ -52,6 +52,20 @@ def test_each_folder_is_an_origin_however_it_is_named(cli):
     assert winner["config"] == "for 1" and winner["origin"].endswith(f"nœud2/{USER_FIND}")
 
 
+def test_files_from_several_folders_belong_together_if_one_command_names_them_as_one_set(cli):
+    def config():
+        return json.loads(cli("find", line(), "--library", "miopen", "--device", DEVICE, "--json").stdout)[
+            "winner"
+        ].get("config")
+
+    write_nodes()
+    find_db, perf_db = Path("nodes/nœud2", USER_FIND), Path("nodes/nœud2", USER_PERF).rename(USER_PERF)
+    cli("import", find_db, *Path("nodes/node3").glob("gfx*.txt"))
+    assert config() is None
+    cli("import", find_db, perf_db)
+    assert config() == "for 1"
+
+
 def test_a_bad_line_is_a_warning_and_a_bad_file_stops_no_other(cli):
     Path("gfx90a68.HIP.fdb.txt").write_text("<html>\n")
     Path(SYSTEM_FIND).write_text("\x1b[2J=title\n" + find_record(key(), A=1))

@@ -45,6 +45,17 @@ def test_the_records_of_the_version_that_is_asked_for_come_first(home):
     assert list(home.export()[0]) == [USER_FIND]
 
 
+def test_a_record_of_that_version_needs_no_time_to_come_first(home):
+    find_name, perf_name = (f"gfx942130.HIP.3_3_0_.{ending}.txt" for ending in ("ufdb", "udb"))
+    home.upload(USER_FIND, "".join(find_record(key(n), A=1) for n in (1, 2, 3)), origin="new")
+    home.upload(USER_PERF, "".join(perf_record(perf_key(n), A="new", B="new") for n in (1, 2, 3)), origin="new")
+    home.upload(find_name, find_record(key(1), Old=0), origin="old")
+    home.upload(perf_name, perf_record(perf_key(2), A="old"), origin="old")
+    files, _ = home.export(miopen_version="3.3.0")
+    assert {name: list(items) for name, items in files[find_name].items()} == {key(1): ["Old"], key(3): ["A"]}
+    assert files[perf_name] == {perf_key(2): {"A": "old"}, perf_key(3): {"A": "new", "B": "new"}}
+
+
 def test_names_that_miopen_would_not_find_bring_a_warning(home):
     assert "hipfind import" in home.get("/v1/miopen/export", 422, device="gfx942:304")
     home.upload(SYSTEM_FIND, find_record(key(), A=1))
@@ -71,8 +82,8 @@ def test_both_names_of_a_radeon_are_one_device_and_each_version_gets_its_own(hom
 
 def test_tf32_records_and_unknown_suffixes_stay_apart_and_come_back(home):
     suffixes = {"": "", "_cxTF32": "xTF32", "_cxNEW": "xNEW"}
-    home.upload(USER_FIND, "".join(find_record(key() + it, A=time) for time, it in enumerate(suffixes, 1)))
-    home.upload(USER_PERF, "".join(perf_record(perf_key() + it, A=f"for{it}") for it in suffixes.values()))
+    home.upload(USER_FIND, "".join(find_record(key() + it, A=time) for time, it in enumerate(suffixes, 1)), origin="a")
+    home.upload(USER_PERF, "".join(perf_record(perf_key() + it, A=f"for{it}") for it in suffixes.values()), origin="a")
     assert home.ranking() == [("A", 1000, "for")]
     assert home.ranking(f"{line()} -M 0") == home.ranking(f"{key()}_cxTF32") == [("A", 2000, "forxTF32")]
     assert home.coverage(f"{line()} -M 0")["problems"][0]["time_us"] == 2000

@@ -86,8 +86,8 @@ def test_a_tuned_config_stays_with_the_time_measured_for_it(home, order):
 
 
 def test_a_user_record_hides_the_systems_but_parameters_go_by_solver(home):
-    home.upload(USER_FIND, find_record(key(), A=2, B=3))
-    home.upload(USER_PERF, perf_record(perf_key(), A="user"))
+    home.upload(USER_FIND, find_record(key(), A=2, B=3), origin="node1")
+    home.upload(USER_PERF, perf_record(perf_key(), A="user"), origin="node1")
     home.upload(SYSTEM_FIND, find_record(key(), C=1) + find_record(key(2), C=1))
     home.upload(SYSTEM_PERF, perf_record(perf_key(), A="system", B="system"))
     assert home.ranking() == [("A", 2000, "user"), ("B", 3000, "system")]
@@ -96,7 +96,7 @@ def test_a_user_record_hides_the_systems_but_parameters_go_by_solver(home):
 
 def test_a_later_state_of_a_machines_file_replaces_its_records(home):
     home.upload(USER_FIND, find_record(key(1), A=1) + find_record(key(2), A=1), origin="node1")
-    home.upload(USER_FIND, find_record(key(1), A=5), origin="node1")
+    assert "replaced 1 of" in home.upload(USER_FIND, find_record(key(1), A=5), origin="node1")["notes"][0]
     assert (home.ranking(line(1)), home.ranking(line(2))) == ([("A", 5000, None)], [("A", 1000, None)])
     assert [(it["origin"], it["records"]) for it in home.get("/v1/miopen/files")["files"]] == [("node1", 2)]
 
@@ -165,9 +165,9 @@ def test_it_all_works_on_postgresql(postgres_url, open_home):
     home = open_home(postgres_url)
     home.upload(SYSTEM_FIND, find_record(key(), A=1) + find_record(key(2), A=1))
     home.upload("gfx90a68.HIP.fdb.txt", find_record(key(), A=0.125))
-    for _ in range(2):
-        home.upload(USER_FIND, RECORD)
-        home.upload(USER_PERF, perf_record(perf_key(), Fast="4,2"))
+    for upload in ("first", "second"):
+        home.upload(USER_FIND, RECORD, upload=upload)
+        home.upload(USER_PERF, perf_record(perf_key(), Fast="4,2"), upload=upload)
     assert home.ranking()[0] == ("Fast", 250, "4,2")
     assert home.coverage(f"{line()}\n{line(3)}")["counts"] == {
         "stored": 1,
@@ -179,7 +179,6 @@ def test_it_all_works_on_postgresql(postgres_url, open_home):
     assert set(home.export()[0][USER_FIND]) == {key(1), key(2)}
     assert home.get("/v1/diff", old_device=DEVICE, old_version="system", new_version="3.5")["ratio"] == 0.25
     assert home.get("/v1/diff", old_device=DEVICE, new_device="gfx90a")["ratio"] == 0.5
-    home.upload(USER_FIND, RECORD + find_record(key(3), A=1))
-    assert [it["records"] for it in home.files()] == [2, 1, 1, 2]
-    home.remove(home.files()[-1]["id"])
+    assert [it["records"] for it in home.files()] == [2, 1, 1, 1]
+    home.remove(home.files()[2]["id"])
     assert home.ranking() == [("A", 1000, None)]

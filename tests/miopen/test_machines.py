@@ -1,16 +1,14 @@
-"""Which imported files are states of one, which are two machines', and removing them."""
+"""Which imported files belong together, and removing them."""
 
 import bz2
 import gzip
 import lzma
-from itertools import permutations
+from itertools import count, permutations
 
 import pytest
 
-from hipfind.perfdb.db import pruning
 from hipfind.perfdb.miopen import removing
 from support.miopen_files import (
-    DEVICE,
     SYSTEM_FIND,
     USER_FIND,
     USER_PERF,
@@ -31,18 +29,23 @@ def perf_db(*params):
     return USER_PERF, "".join(perf_record(perf_key(n), A=it) for n, it in enumerate(params, 1) if it)
 
 
-def outcomes(home, uploads, **params):
-    """For each order of the uploads, the files' sizes and the export's times and parameters."""
-    found = set()
-    for order in permutations(uploads):
-        for name, content, *date in order:
-            home.upload(name, content, **params, **({"modified_at": date[0]} if date else {}))
-        files, exported = home.files(), home.export()[0]
-        times = tuple(float(it["A"][0]) for it in exported[USER_FIND].values())
-        tuned = tuple(it["A"] for it in exported.get(USER_PERF, {}).values())
-        found.add((tuple(sorted(it["records"] for it in files)), times, tuned))
-        for file in files:
-            home.remove(file["id"])
+UPLOADS = count()
+FIRST, SECOND = (find_db(2, 1, 2), perf_db("a1", "b1", "c1")), (find_db(1, 2, 1), perf_db("a2", "b2"))
+MERGED = [(1000, "a2"), (1000, "b1"), (1000, None)]
+
+
+def send(home, *files, **params):
+    """As one upload."""
+    word = next(UPLOADS)
+    return [home.upload(*file, upload=word, **params) for file in files]
+
+
+def winners(home):
+    """Each problem's time and parameters, on which finds and the export must agree."""
+    files, _ = home.export()
+    found = [home.ranking(it)[0][1:] for it in files[USER_FIND]]
+    tuned = [files.get(USER_PERF, {}).get(perf_key(n), {}).get("A") for n in range(1, len(found) + 1)]
+    assert [params for _, params in found] == tuned
     return found
 
 
@@ -65,34 +68,77 @@ def test_the_same_content_is_one_file_however_it_is_packed_named_or_saved(home):
     assert home.files() == before
 
 
-@pytest.mark.parametrize("origin", [{}, {"origin": "node1"}])
-def test_a_later_state_replaces_the_earlier_in_any_order(home, origin):
-    uploads = [find_db(1, 2), perf_db("a", "b"), find_db(1, 5, 3), perf_db("a", "new", "c")]
-    assert outcomes(home, uploads, **origin) == {((3, 3), (1, 5, 3), ("a", "new", "c"))}
+@pytest.mark.parametrize(
+    "removed", [it for size in (1, 2) for it in permutations(range(4), size) if it == tuple(sorted(it))]
+)
+def test_each_time_has_its_own_machines_parameters_whatever_is_removed_and_imported_again(home, removed):
+    for pair in (FIRST, SECOND[::-1]):
+        send(home, *pair)
+    assert winners(home) == MERGED
+    ids = [it["id"] for it in home.files()]
+    for place in removed:
+        home.remove(ids[place])
+    for pair in {SECOND if place > 1 else FIRST: None for place in removed}:
+        send(home, *pair)
+    assert (winners(home), len(home.files())) == (MERGED, 4)
 
 
-@pytest.mark.parametrize("origin", [{}, {"origin": "node1"}])
-def test_dates_order_the_states_that_have_the_same_problems(home, origin):
-    assert outcomes(home, [(*find_db(1, 2), 10), (*find_db(1, 5), 20)], **origin) == {((2,), (1, 5), ())}
+def test_parameters_that_lost_their_find_db_go_with_no_other_machines_time(home):
+    send(home, *FIRST)
+    send(home, *SECOND)
+    home.remove(home.files()[0]["id"])
+    assert winners(home) == [(1000, "a2"), (2000, "b2"), (1000, None)]
+    assert "came with no find-db" in home.export()[1][0]
 
 
-def test_a_later_perf_db_takes_over_even_if_the_find_db_has_not_grown(home):
-    uploads = [find_db(1, 2), perf_db("a", "b"), perf_db("a", "new", "c")]
-    assert outcomes(home, uploads) == {((2, 3), (1, 2), ("a", "new", "c"))}
+def test_files_that_came_apart_are_not_paired_until_they_come_together(home):
+    home.upload(*FIRST[0])
+    assert "came alone" in home.upload(*FIRST[1])["notes"][0]
+    assert home.ranking() == [("A", 2000, None)]
+    assert home.export()[0][USER_PERF][perf_key()] == {"A": "a1"}
+    for file in SECOND:
+        home.upload(*file)
+    assert winners(home) == [(1000, None)] * 3
+    assert all(it["unchanged"] and not it["notes"] for it in send(home, *FIRST) + send(home, *SECOND, origin="node2"))
+    assert (winners(home), [it["origin"] for it in home.files()][2:]) == (MERGED, ["node2"] * 2)
 
 
-def test_two_machines_stay_two_and_keep_their_own_parameters_in_any_order(home):
-    uploads = [find_db(2, 1), perf_db("same", "b1"), find_db(1, 2, 3), perf_db("same", "b2", "c2")]
-    assert outcomes(home, uploads) == {((2, 2, 3, 3), (1, 1, 3), ("same", "b1", "c2"))}
+def test_a_file_that_two_uploads_share_is_one_file_that_goes_with_both(home):
+    for times in ((1, 2), (2, 1)):
+        send(home, find_db(*times), perf_db("a", "b"))
+    assert (winners(home), len(home.files())) == ([(1000, "a"), (1000, "b")], 3)
+    send(home, find_db(1, 2), perf_db("later", "later"))
+    assert winners(home) == [(1000, "later"), (1000, "b")]
 
 
-def test_machines_with_the_same_problems_are_told_apart_by_date_or_not_at_all(home):
-    uploads = [find_db(2, 1, 1), perf_db("a1", "same", "same"), find_db(1, 2, 2), perf_db("a2", "same", "same")]
-    dated = [(*it, date) for it, date in zip(uploads, (10, 11, 50, 49), strict=True)]
-    assert outcomes(home, dated) == {((3, 3, 3, 3), (1, 1, 1), ("a2", "same", "same"))}
-    *_, last = (home.upload(*it) for it in uploads)
-    assert "cannot be told apart" in last["notes"][0]
-    assert [home.ranking(line(n)) for n in (1, 2)] == [[("A", 1000, None)], [("A", 1000, "same")]]
+def test_a_named_machines_later_parameters_go_with_no_upload_that_shared_its_earlier_ones(home):
+    home.upload(*perf_db("alike"), origin="node1")
+    send(home, find_db(1), perf_db("alike"))
+    home.upload(*perf_db("later"), origin="node1")
+    assert home.ranking() == [("A", 1000, None)]
+
+
+def test_two_machines_in_one_upload_are_told_apart_by_a_prefix_or_not_at_all(home):
+    send(home, *FIRST, *((name.replace(".txt", " (1).txt"), content) for name, content in SECOND))
+    assert home.ranking() == [("A", 1000, None)]
+    for file in home.files():
+        home.remove(file["id"])
+    send(home, *((f"{node}_{name}", text) for node, pair in (("a", FIRST), ("b", SECOND)) for name, text in pair))
+    assert winners(home) == MERGED
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_dates_order_the_states_of_a_named_machines_file(home, order):
+    for times, date in [((1, 2, None, 4), 10), ((1, 5, 3), 20)][::order]:
+        report = home.upload(*find_db(*times), origin="node1", modified_at=date)
+    assert ("replaced 1 of" if order == 1 else "its records stay") in report["notes"][0]
+    assert ([time for time, _ in winners(home)], len(home.files())) == ([1000, 5000, 3000, 4000], 1)
+
+
+def test_a_file_with_no_origin_replaces_nothing(home):
+    for times in ((1, 2), (1, 5, 3)):
+        home.upload(*find_db(*times))
+    assert [it["records"] for it in home.files()] == [2, 3]
 
 
 def test_a_copy_of_a_find_db_takes_no_parameters_away(home):
@@ -121,13 +167,6 @@ def test_removing_a_file_brings_back_what_it_hid_and_the_last_takes_the_device_a
     assert home.files()[0]["id"] > system["id"]
 
 
-def test_removing_one_machines_find_db_leaves_the_other_its_own_parameters(home):
-    for upload in (find_db(2, 1), perf_db("same", "b1"), find_db(1, 2, 3), perf_db("same", "b2", "c2")):
-        home.upload(*upload)
-    home.remove(home.files()[2]["id"])
-    assert (home.ranking(line(2)), len(home.files())) == ([("A", 1000, "b1")], 3)
-
-
 def test_a_problem_stays_listed_while_another_of_its_keys_does(home):
     pixel = "8-1-1-1x1-8-1-1-1-0x0-1x1-1x1-0-{}-FP32-F"
     home.upload(USER_FIND, find_record(pixel.format("NCHW"), A=1), origin="node1")
@@ -142,11 +181,3 @@ def test_predictions_forget_a_removed_file(home):
     assert home.find(line(20))["winner"]["solver"] == "Wrong"
     home.remove(home.files()[1]["id"])
     assert "Wrong" not in [it["solver"] for it in home.find(line(20))["candidates"]]
-
-
-def test_pruning_drops_the_hidden_states_of_a_perf_db(home):
-    home.upload(*perf_db("a", "b"))
-    assert "replaces an earlier state" in home.upload(*perf_db("a", "new", "c"))["notes"][0]
-    before = home.export(DEVICE)
-    assert [pruning.prune(home.http.context.database).replaced_files for _ in range(2)] == [1, 0]
-    assert home.export(DEVICE) == before

@@ -83,4 +83,14 @@ def test_the_first_formats_radeon_uploads_join_their_device_and_their_pair(tmp_p
         assert http.get("/v1/results", params={"library": "miopen", "device": "gfx1151:20"}).json()["total"] == 1
         assert find(http, line(), device="gfx1151:40", library="miopen")["winner"]["config"] == "16,16,32,32,2,2,8,2,1"
         files = http.get("/v1/miopen/files").json()["files"]
-        assert [(it["finished"], it["origin_inferred"]) for it in files] == [(True, True)] * 2
+        assert [(it["finished"], it["origin_named"]) for it in files] == [(True, False)] * 2
+
+
+def test_the_second_formats_hidden_imports_keep_their_records(tmp_path):
+    path = unpack("0002", tmp_path)
+    with closing(sqlite3.connect(path)) as db, db:
+        db.execute("UPDATE miopen_files SET machine = 'upload-0123456789ab'")
+        db.execute("UPDATE miopen_files SET replaced_by = 99 WHERE kind = 'perf'")
+    with service(path, device="none", background=False) as http:
+        assert [it["records"] for it in http.get("/v1/miopen/files").json()["files"]] == [1, 1]
+        assert "config" not in find(http, line(), device=DEVICE, library="miopen")["winner"]

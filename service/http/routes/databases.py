@@ -23,9 +23,9 @@ from hipfind.kernels.errors import HipfindError
 from hipfind.perfdb.db.location import StoreError
 from hipfind.perfdb.miopen.exporting import export_files
 from hipfind.perfdb.miopen.importing import FileFacts
-from hipfind.perfdb.miopen.machines import remove_import
 from hipfind.perfdb.miopen.merging import ImportedFile, ImportedRecords, imported_files
 from hipfind.perfdb.miopen.names import Backend
+from hipfind.perfdb.miopen.removing import delete_file
 from hipfind.perfdb.transfer import diff, exchange
 from hipfind.perfdb.transfer.files import import_path
 from hipfind.perfdb.transfer.reading import ImportReport
@@ -75,21 +75,22 @@ async def import_upload(
     miopen_version: MaybeWord = None,
     overrule: bool = True,
     modified_at: Annotated[float | None, Query(ge=0, le=2**40)] = None,
+    upload: MaybeWord = None,
 ) -> ImportReport:
     """Imports the body: one of MIOpen's databases or hipfind's JSON Lines, plain or compressed (bzip2, gzip, xz).
 
     `name` is the file's name, which tells MIOpen's device and version unless those are given. With `overrule=false`
-    they count only where the name tells none. `origin` names the machine, so that each tuned config stays with its
-    time. Without it, files are told apart and paired by their content. `modified_at`, the file's date in Unix seconds,
-    tells which of two states of a file is the later.
+    they count only where the name tells none. A find-db's times get the parameters of a perf-db only if both have one
+    `origin`, which names their machine, or one `upload`, a word that is made up anew for each set of files. Under an
+    origin, a file replaces its earlier state, and `modified_at`, its date in Unix seconds, tells which is the later.
     """
     if request.headers.get("content-type", "").startswith("multipart/"):
         raise ApiError(415, "send the file itself as the body, and not a form: curl --data-binary @FILE")
     name = name.replace("\\", "/").rpartition("/")[2]
 
-    def store(upload: Path) -> ImportReport:
-        given = FileFacts(origin, device, miopen_version, overrule, modified_at)
-        return import_path(service.database, upload, name, service.settings.limits.max_upload_bytes, given)
+    def store(path: Path) -> ImportReport:
+        given = FileFacts(origin, device, miopen_version, overrule, modified_at, upload)
+        return import_path(service.database, path, name, service.settings.limits.max_upload_bytes, given)
 
     with _scratch_folder() as folder:
         async with await anyio.open_file(folder / "upload", "wb") as file:
@@ -119,7 +120,7 @@ def remove_miopen_file(service: Service, file_id: int) -> ImportedFile:
         file = next((it for it in imported_files(connection) if it.id == file_id), None)
     if file is None:
         raise ApiError(404, f"no imported file has the id {file_id}: `hipfind imports list` shows them")
-    remove_import(service.database, file)
+    delete_file(service.database, file)
     service.cache.check()
     return file
 

@@ -6,6 +6,7 @@ const FIELDS = "form [id]:is(input, select, textarea):not([type=search], [type=p
 
 const entries = new Map();
 const shared = new Map();
+let user = new AbortController();
 
 /** The memory of the history entry that the tab is on. `kept` is for the page. */
 export function currentEntry() {
@@ -36,13 +37,15 @@ export function refill(entry, main) {
   }
 }
 
-/** One value for all visits, which `build` makes on the first. */
+/** One value for all visits, which `build` makes on the first. It is given a signal that tells of signing out. */
 export function keep(name, build) {
-  if (!shared.has(name)) shared.set(name, build());
+  if (!shared.has(name)) shared.set(name, build(user.signal));
   return shared.get(name);
 }
 
 export function forgetAll() {
   entries.clear();
   shared.clear();
+  user.abort();
+  user = new AbortController();
 }

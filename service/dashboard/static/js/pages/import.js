@@ -3,47 +3,67 @@
 import { link } from "../address.js";
 import { fill, h, joined } from "../dom.js";
 import { bytes, count, counted, sentence } from "../format.js";
+import { keep } from "../memory.js";
 import { action, checkbox, field, form, input, valuesOf } from "../parts/forms.js";
 import { empty, errorNotice, heading, notice, panel, tag } from "../parts/frame.js";
 import { when } from "../parts/labels.js";
 import { pagedTable } from "../parts/table.js";
 
-/** Uploads outlive a visit to the page, so their reports do too. */
-const reports = h("div.stack", { "aria-live": "polite" });
-const failureElsewhere = h("div.stack");
-let lastUpload = Promise.resolve();
-let waiting = 0;
-let showFiles;
-
-addEventListener("beforeunload", (event) => waiting && event.preventDefault());
+const MOST_UPLOADS = 3;
 
 export async function render({ api, access }) {
+  const uploads = keep("uploads", (signedOut) => new Uploads(signedOut));
   const [list, outlet, removals] = [h("div.paged"), h("div.stack"), h("div.stack", { "aria-live": "polite" })];
   const update = async () => fill(list, filesTable((await api.get("miopen/files")).files, removeButton));
   const removeButton = (file) => {
     const remove = async () => {
       await api.post(`miopen/files/${file.id}/remove`, {});
+      uploads.clearReports();
       fill(removals, notice("good", file.name, "was removed, with its records."));
       await update();
     };
     return confirmed(action("Remove", { access, outlet: removals }, remove), file);
   };
   await update();
-  showFiles = () => update().catch((error) => fill(outlet, errorNotice(error)));
-  failureElsewhere.remove();
+  uploads.visit(() => update().catch((error) => fill(outlet, errorNotice(error))));
+  const fields = uploadForm({ access, outlet }, (files, params) => {
+    fill(removals);
+    return uploads.send(api, files, params);
+  });
+  return [
+    heading("Import", "MIOpen's find-dbs and perf-dbs, or results that another hipfind exported."),
+    panel(null, fields),
+    outlet,
+    uploads.reports,
+    removals,
+    panel("Imported MIOpen files", list),
+  ];
+}
 
+/** What is typed holds for the chosen files alone. Refused files stay chosen, and a second try joins their upload. */
+function uploadForm(buttonTerms, send) {
   const picker = input("files", { type: "file", multiple: true, required: true, "aria-label": "Files to import" });
-  const upload = async () => {
+  let secondTry;
+  const startAfresh = () => {
+    if (secondTry?.origin === fields.elements.origin.value) fields.elements.origin.value = "";
+    secondTry = null;
+  };
+  picker.addEventListener("change", startAfresh);
+  const submit = async () => {
     if (!fields.reportValidity()) return;
     const { origin, device, miopen_version, overrule } = valuesOf(fields);
     const files = [...picker.files];
-    const refused = await send(api, files, { origin, device, miopen_version, overrule: String(Boolean(overrule)) });
-    // What was typed for these files must not refile the next ones. Only the refused stay chosen, to be tried again.
-    fields.elements.overrule.checked = false;
-    if (!refused.length) fields.elements.device.value = fields.elements.miopen_version.value = "";
-    if (files.every((file, index) => file === picker.files[index])) picker.files = fileList(refused);
+    const upload = secondTry?.upload ?? (!origin && files.length > 1 ? newUploadName() : null);
+    fields.reset();
+    secondTry = null;
+    const refused = await send(files, { origin, upload, device, miopen_version, overrule: String(Boolean(overrule)) });
+    if (!refused.length || picker.files.length || !fields.isConnected) return;
+    picker.files = fileList(refused);
+    fields.elements.origin.value ||= origin ?? "";
+    secondTry = { upload, origin };
   };
-  const button = action("Import", { access, outlet, class: "primary" }, upload);
+  const button = action("Import", { ...buttonTerms, class: "primary" }, submit);
+  const advice = "Choose one machine's files together. With an origin, they replace that machine's earlier ones.";
   const fields = form(
     () => button.click(),
     dropZone(picker),
@@ -54,48 +74,75 @@ export async function render({ api, access }) {
       field("MIOpen version", input("miopen_version", { maxlength: 300, placeholder: "where a name tells none" })),
     ),
     checkbox("overrule", "Overrule what the names tell"),
-    h("div.row.apart", h("span.muted", "A later state of a file replaces the earlier. An origin keeps machines apart for certain."), button),
+    h("div.row.apart", h("span.muted", advice), button),
   );
-  return [
-    heading("Import", "MIOpen's find-dbs and perf-dbs, or results that another hipfind exported."),
-    panel(null, fields),
-    outlet,
-    reports,
-    removals,
-    panel("Imported MIOpen files", list),
-  ];
+  return fields;
 }
 
-/** Uploads the files one at a time, after any that are under way. Resolves to those that were refused. */
-async function send(api, files, params) {
-  if (!waiting) fill(reports);
-  const refused = [];
-  for (const file of files) {
-    const place = reports.appendChild(h("div.stack", notice("info", file.name, "waits for its turn.")));
-    waiting += 1;
-    lastUpload = lastUpload.then(async () => {
-      fill(place, notice("info", file.name, `is being imported (${bytes(file.size)})…`));
-      try {
-        const facts = { name: file.name, modified_at: Math.max(file.lastModified, 0) / 1000 };
-        fill(place, outcome(await api.upload("import", { ...params, ...facts }, file)));
-      } catch (error) {
-        refused.push(file);
-        const isNamed = error.message.startsWith(file.name);
-        fill(place, errorNotice(Object.assign(error, { message: isNamed ? error.message : `${file.name}: ${error.message}` })));
-        if (!reports.isConnected) tellElsewhere();
-      }
-      waiting -= 1;
-      await showFiles();
-    });
+const newUploadName = () => crypto.getRandomValues(new Uint32Array(1))[0].toString(16).padStart(8, "0");
+
+/** Uploads outlive a visit to the page. Their reports stay until they have been seen, or the user signs out. */
+class Uploads {
+  reports = h("div.stack", { "aria-live": "polite" });
+  #failureElsewhere = h("div.stack");
+  #last = Promise.resolve();
+  #waiting = 0;
+  #isUnseen = false;
+  #signedOut;
+  #onImported;
+
+  constructor(signedOut) {
+    this.#signedOut = signedOut;
+    signedOut.addEventListener("abort", () => this.#failureElsewhere.remove());
+    addEventListener("beforeunload", (event) => this.#waiting && event.preventDefault(), { signal: signedOut });
   }
-  await lastUpload;
-  return refused;
-}
 
-/** Shows above whichever page is open that an upload has failed. */
-function tellElsewhere() {
-  const why = h("a", { href: link("import") }, "See why");
-  document.querySelector("main").before(fill(failureElsewhere, notice("bad", "An import failed.", why)));
+  visit(onImported) {
+    this.#onImported = onImported;
+    this.#failureElsewhere.remove();
+    if (!this.#isUnseen && !this.reports.isConnected) this.clearReports();
+    this.#isUnseen = false;
+  }
+
+  clearReports() {
+    if (!this.#waiting) fill(this.reports);
+  }
+
+  /** Uploads the files one at a time, after any that are under way. Resolves to those that were refused. */
+  async send(api, files, params) {
+    this.clearReports();
+    const refused = [];
+    for (const file of files) {
+      const place = this.reports.appendChild(h("div.stack", notice("info", file.name, "waits for its turn.")));
+      this.#waiting += 1;
+      this.#last = this.#last.then(async () => {
+        if (this.#signedOut.aborted) return;
+        if (!(await this.#sendOne(api, file, params, place))) refused.push(file);
+        this.#waiting -= 1;
+        this.#isUnseen ||= !this.reports.isConnected;
+        await this.#onImported();
+      });
+    }
+    await this.#last;
+    return refused;
+  }
+
+  async #sendOne(api, file, params, place) {
+    fill(place, notice("info", file.name, `is being imported (${bytes(file.size)})…`));
+    try {
+      const facts = { name: file.name, modified_at: Math.max(file.lastModified, 0) / 1000 };
+      fill(place, outcome(await api.upload("import", { ...params, ...facts }, file)));
+      return true;
+    } catch (error) {
+      const isNamed = error.message.startsWith(file.name);
+      fill(place, errorNotice(Object.assign(error, { message: isNamed ? error.message : `${file.name}: ${error.message}` })));
+      if (!this.reports.isConnected && !this.#signedOut.aborted) {
+        const why = h("a", { href: link("import") }, "See why");
+        document.querySelector("main").before(fill(this.#failureElsewhere, notice("bad", "An import failed.", why)));
+      }
+      return false;
+    }
+  }
 }
 
 function fileList(files) {
@@ -120,7 +167,9 @@ function dropZone(picker) {
   const over = (isOver) => (event) => {
     event.preventDefault();
     zone.classList.toggle("over", isOver);
-    if (event.type === "drop") picker.files = event.dataTransfer.files;
+    if (event.type !== "drop") return;
+    picker.files = event.dataTransfer.files;
+    picker.dispatchEvent(new Event("change"));
   };
   const zone = h(
     "div.drop",
@@ -149,7 +198,7 @@ function outcome({ name, kind, records, unchanged, devices, notes, skipped, bad_
       records > 0 && (unchanged ? ", imported before" : ", now imported"),
       skipped ? `. ${counted(skipped, "line")} could not be read.` : ".",
     ),
-    notes.map((text) => notice("info", null, sentence(text))),
+    notes.map((text) => notice("warn", null, sentence(text))),
     skipped > 0 && panel({ title: "Lines left out", note }, pagedTable(`bad-${name}`, columns, bad_lines, 5)),
   ];
 }
@@ -159,7 +208,7 @@ const unfinished = () => tag("unfinished", "warn", "It is under way, or was inte
 function filesTable(files, removeButton) {
   if (!files.length) return empty("None yet.");
   const columns = [
-    { title: "File", class: "reason", cell: (it) => [h("code", it.name), h("span.below", it.origin)] },
+    { title: "File", class: "reason", cell: (it) => [h("code", it.name), h("span.below", [...new Set([...it.uploads, it.origin])].slice(-MOST_UPLOADS).join(", "))] },
     { title: "Device", class: "nowrap", cell: (it) => h("a", { href: link("problems", { device: it.device, library: "miopen" }) }, it.device) },
     { title: "Kind", class: "wide nowrap", cell: (it) => `${it.is_user ? "user" : "system"} ${it.kind}-db` },
     { title: "MIOpen", class: "wide nowrap muted", cell: (it) => it.version || "–" },
