@@ -63,13 +63,13 @@ def costly_misses(
     total = connection.execute(sa.select(sa.func.count()).select_from(query.subquery())).scalar_one()
     ordered = query.order_by(results.c.time_us.is_not(None), _COST.desc(), *demand.primary_key)
     page = [Miss(**row) for row in connection.execute(ordered.limit(limit).offset(offset)).mappings()]
-    tuning = _tuning_jobs(connection, [miss.network_config for miss in page])
+    tuning = tuning_jobs(connection, [miss.network_config for miss in page])
     for miss in page:
         miss.job_id = tuning.get((miss.network_config, miss.device)) if miss.library == OWN_LIBRARY else None
     return total, page
 
 
-def _tuning_jobs(connection: sa.Connection, network_configs: list[str]) -> dict[tuple[str, str], str]:
+def tuning_jobs(connection: sa.Connection, network_configs: list[str]) -> dict[tuple[str, str], str]:
     """By network config and device."""
     searching = sa.select(jobs.c.id).where(jobs.c.state.in_(ACTIVE), jobs.c.effort != "find")
     query = sa.select(tasks.c.network_config, jobs.c.device, jobs.c.id).join_from(tasks, jobs)

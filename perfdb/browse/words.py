@@ -1,4 +1,8 @@
-"""Searching results by words: those of a network config, and those in which the dashboard describes a result."""
+"""Searching results by what their rows in the dashboard show, which `describe.js` makes of a network config.
+
+A row leaves out what is usual, such as strides of 1, so no word may match that. Only a word with a colon is taken for a
+piece of the network config itself.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +12,7 @@ from typing import Literal
 
 import sqlalchemy as sa
 
+from hipfind.kernels.dtypes import DType
 from hipfind.perfdb.browse.census import Cell, census
 from hipfind.perfdb.db.tables import OWN_LIBRARY, devices, problems, results
 from hipfind.solvers.common.activation import Activation
@@ -19,15 +24,26 @@ Fusion = Literal["any", "scale", "bias", "residual"] | Activation
 TF32 = "-math:tf32"
 """The part of a network config that allows TF32."""
 _MOST_WORDS = 40
-_SIGNS = {"\N{ASTERISK OPERATOR}", "*", "\N{RIGHTWARDS ARROW}", "->", "\N{MIDDLE DOT}"}
+_ARROW = "\N{RIGHTWARDS ARROW}"
+_SIGNS = {"\N{ASTERISK OPERATOR}", "*", "\N{MIDDLE DOT}"}
 _SWITCHED_STEPS = ("scale", "bias", "residual")
 _SHORT_DIRECTIONS = {"forward": "fwd", "backward": "bwd"}
 _SIZE_FIELDS = {"stride": "strides", "pad": "pads", "dilation": "dilations", "window": "window", "groups": "groups"}
+_SIZES = r"\d+(?:x\d+)*"
+_TYPE = "|".join(dtype.value for dtype in DType)
+_LAYOUT = "[nchwd]{3,5}"
+_USUAL_VALUE = (
+    r"(?:strides|dilations|groups):1(?:x1)*|\w+:0(?:x0)*|activation:none|mode:spatial|math:exact"
+    r"|(?:scale_type|compute):fp32"
+)
+_UNSAID_NAMES = "mode|op|activation|math|index_type|index_mode"
+"""A row gives only the values of these fields."""
 
 
 def split(text: str) -> list[str]:
     """In lower case, and without the signs that the dashboard puts into a label."""
-    plain = text.lower().replace("\N{MULTIPLICATION SIGN}", "x").replace(",", " ")
+    plain = text.lower().replace("\N{MULTIPLICATION SIGN}", "x").replace(",", " ").replace("->", _ARROW)
+    plain = re.sub(r"\bdynamic[\s-]+only\b", "dynamic_only", plain)
     return [word for word in plain.split() if word not in _SIGNS][:_MOST_WORDS]
 
 
@@ -37,10 +53,12 @@ class WordSearch:
     def __init__(self, connection: sa.Connection) -> None:
         self._connection = connection
         self._phrases: dict[str, Callable[..., Condition]] = {
-            rf"({'|'.join(_SIZE_FIELDS)}) (\d+(?:x\d+)*)": self._sizes,
-            r"(scale|bias|running) type (\w+)": lambda name, dtype: self.has(f"-{name}_type:{dtype}"),
+            rf"({'|'.join(_SIZE_FIELDS)}) ({_SIZES})": self._sizes,
+            rf"{_ARROW} ({_SIZES})": lambda sizes: self._matches(rf"-y:(?:\d+x)*{sizes}(?!\d)"),
+            rf"(\w+) (type|cast) ({_TYPE})": lambda name, role, dtype: self.has(f"-{name}_{role}:{dtype}"),
+            rf"(compute|alpha|beta) ({_TYPE}|[-+.e\d]+)": self._field,
             r"(saved|running)(?: statistics)?": lambda name: self.has(f"-{name}:1"),
-            r"(\w+) strided (\d+(?:x\d+)*)": lambda name, strides: self.has(f"-{name}:") & self.has(f":{strides}:"),
+            rf"(d?[xwy])(?: (?:strided )?({_LAYOUT}|(?<=strided ){_SIZES}))?(?: ({_TYPE}))?": self._tensor,
             rf"({'|'.join(_SWITCHED_STEPS)})": self.fusion,
             "fused": lambda: self.fusion("any"),
             "indices": lambda: self.has("-indices:1") | self.has("-index_type:"),
@@ -83,11 +101,45 @@ class WordSearch:
         }
         if found := _facets(kinds, cells):
             return sa.or_(*found)
+        if re.fullmatch(f"{_TYPE}|{_LAYOUT}", word):  # that of the problem, and not of its sums or its 1x1 weights
+            found = _facets(dict.fromkeys(("dtype", "layout"), word.__eq__), cells)
+            return sa.or_(*found, self._field("index_type", word))
         others = dict.fromkeys(("dtype", "layout", "library", "effort"), word.__eq__)
-        found = _facets({"solver": lambda value: word in value, **others}, cells)
+        found = _facets({**dict.fromkeys(("solver", "operation"), lambda value: word in value), **others}, cells)
+        if re.fullmatch(_SIZES, word):
+            found = [self._lengths(word)]
+        elif ":" in word or "-" in word:
+            found.append(self.has(word))
+        else:
+            found.append(self._option(word))
         if keys := [key for key in {cell.device for cell in cells} if key.lower().startswith(word)]:
             found.append(results.c.device_id.in_(sa.select(devices.c.id).where(devices.c.key.in_(keys))))
-        return sa.or_(*found, self.has(word))
+        return sa.or_(*found)
+
+    def _lengths(self, sizes: str) -> Condition:
+        """Whole numbers that follow one another in a shape or a window. Most rows give no shape for the output."""
+        text = problems.c.network_config
+        of_inputs = [text.like(f"%{before}{sizes}{after}%y:%") for before in ":x" for after in "x:"]
+        run = rf"(?:\d+x)*{sizes}(?!\d)"
+        of_own = self._matches(rf"-window:{run}|^reduce-.*-y:{run}|-y:{run}.*-transposed:")
+        is_uneven = len(set(sizes.split("x"))) > 1  # otherwise a row gives a stride or a pad as one number
+        of_options = [self.has(f"s:{sizes}-"), text.endswith(f"s:{sizes}")] if is_uneven else []
+        of_a_key = ~text.contains(":")  # an imported key that is no valid problem is shown as it is
+        return self.has(sizes) & sa.or_(*of_inputs, (results.c.library == OWN_LIBRARY) & of_own, *of_options, of_a_key)
+
+    def _option(self, word: str) -> Condition:
+        """Part of the value or of the name of a field, unless the field has its usual value."""
+        part = re.escape(word)
+        in_value, in_name = rf"[a-z_]+:(?:[a-z]\w*)?{part}", rf"(?!(?:{_UNSAID_NAMES}):)[a-z_]*{part}[a-z_]*:"
+        return self.has(word) & self._matches(rf"-(?!(?:{_USUAL_VALUE})(?:-|$))(?:{in_value}|{in_name})")
+
+    def _tensor(self, name: str, order: str | None, dtype: str | None) -> Condition:
+        """As a row describes one whose layout, strides or type is not that of x."""
+        return self._matches(rf"-{name}:{_SIZES}" + (f":{order}" if order else r"(?::\w+)?") + f":{dtype or ''}")
+
+    def _matches(self, pattern: str) -> Condition:
+        """Slower than `has`, so it is best put after a condition that few rows pass."""
+        return sa.func.lower(problems.c.network_config).regexp_match(pattern)
 
     def _sizes(self, name: str, sizes: str) -> Condition:
         """One number stands for the same size on every axis."""

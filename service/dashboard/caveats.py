@@ -53,6 +53,15 @@ def stored_results(service: Engine, history: History, device: Device) -> StoredR
     return StoredResults(counted, device, FindTerms(), is_local=False, is_final=service.database.read_only)
 
 
+BEING_MEASURED = Caveat("unfinished", "it is being measured, so its winner may still change")
+
+
+def being_measured(service: Engine) -> set[tuple[str, str]]:
+    """The network configs and device keys of the finds that this service runs, or has passed on to a worker."""
+    measurers = filter(None, (service.devices.local, service.devices.fleet))
+    return {subject for measurer in measurers for subject in measurer.queue.subjects()}
+
+
 def caveat_of(stored: StoredResults) -> Caveat:
     leader = stored.counted.leader()
     if leader and leader[1]:
@@ -101,7 +110,8 @@ def _look_up(service: Engine, listed: Sequence[_Listed]) -> list[Caveat]:
     for key, states in wanted.items():
         found = _work_out(service, key, states)
         known.update({(name, key): (state, found.get(name, Caveat())) for name, state in states.items()})
-    return [known[name, key][1] for name, key, _ in listed]
+    busy = being_measured(service)
+    return [BEING_MEASURED if (name, key) in busy else known[name, key][1] for name, key, _ in listed]
 
 
 def _work_out(service: Engine, key: str, network_configs: Iterable[str]) -> dict[str, Caveat]:

@@ -16,13 +16,22 @@ from hipfind.perfdb.browse import listing
 from hipfind.perfdb.browse.ceilings import Ceilings, ceilings, traffic_bytes
 from hipfind.perfdb.browse.importance import Parameter, importance
 from hipfind.perfdb.browse.listing import Selection
+from hipfind.perfdb.browse.misses import tuning_jobs
 from hipfind.perfdb.db.tables import OWN_LIBRARY
 from hipfind.perfdb.miopen.lookup import keys_to_try, look_up, records_of
 from hipfind.perfdb.miopen.merging import ImportedRecords
 from hipfind.perfdb.results.history import StoredTrial, best_of_each_solver
 from hipfind.perfdb.results.rows import device_key
 from hipfind.perfdb.transfer.diff import has_version
-from hipfind.service.dashboard.caveats import CaveatKind, NotedResult, caveat_of, noted, stored_results
+from hipfind.service.dashboard.caveats import (
+    BEING_MEASURED,
+    CaveatKind,
+    NotedResult,
+    being_measured,
+    caveat_of,
+    noted,
+    stored_results,
+)
 from hipfind.solvers.conv.miopen_key import FIND_KEY, FindKey
 from hipfind.solvers.find import FindOptions, refusal, rejections
 from hipfind.solvers.find.trial import Outcome, Trial
@@ -83,6 +92,8 @@ class ResultDetails(AnswerModel):
     """Why a faster kernel may exist."""
     note: str | None = None
     """The same as a sentence."""
+    measuring: bool = False
+    """Whether a find of it is under way, or waits for its turn."""
     obstacle: str | None = None
     """Why the problem cannot be measured on this device at all."""
     baseline: BaselineEntry | None = None
@@ -152,6 +163,10 @@ def _add_imported(service: Engine, details: ResultDetails, problem: Problem | No
 
 def _add_own(service: Engine, details: ResultDetails, problem: Problem, device: Device) -> None:
     details.device = key = device_key(device)
+    # This is asked before the trials are read, so that a find which ends in between cannot pass for a finished one.
+    with service.database.read() as connection:
+        in_jobs = tuning_jobs(connection, [problem.network_config]) if service.devices.is_attached(device) else {}
+    details.measuring = not details.version and (problem.network_config, key) in {*being_measured(service), *in_jobs}
     results = stored_results(service, history := service.store.history(problem, key), device)
     trials, leader = results.counted.trials, results.counted.leader()
     details.obstacle = refusal(problem, device)
@@ -166,7 +181,8 @@ def _add_own(service: Engine, details: ResultDetails, problem: Problem, device: 
         details.candidates = _unserved(trials)
     elif results.ranked:
         details.state, details.candidates = "stored", results.answer(key).candidates
-    details.caveat, details.note = (None, None) if version else caveat_of(results)
+    if not version:
+        details.caveat, details.note = BEING_MEASURED if details.measuring else caveat_of(results)
     reasons = rejections(problem, device, _NO_LIMITS, trials if version else results.counted.trials)
     details.rejected = [Rejected(solver=solver, reason=reason) for solver, reason in reasons]
     shown = set(map(id, trials))

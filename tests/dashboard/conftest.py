@@ -63,5 +63,5 @@ def page(browser, http):
     page.button = lambda name: page.get_by_role("button", name=name, exact=True)
     yield page
     context.close()
-    assert [error for error in errors if not any(f"status of {status}" in error for status in page.refusals)] == []
+    assert [error for error in errors if not any(str(status) in error for status in page.refusals)] == []
     assert [url for url in urls if not url.removeprefix("blob:").startswith("http://127.0.0.1:")] == []

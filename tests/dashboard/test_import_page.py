@@ -6,7 +6,8 @@ from contextlib import closing
 import pytest
 from playwright.sync_api import expect
 
-from support.miopen_files import DEVICE, USER_FIND, USER_PERF, find_record, key, perf_key, perf_record
+from support.miopen_files import DEVICE, USER_FIND, USER_PERF, find_record, key, line, perf_key, perf_record
+from support.pages import paste
 from support.services import served
 
 RECORD = find_record(key(), A=1)
@@ -54,8 +55,41 @@ def test_a_file_that_comes_again_with_its_pair_is_stored_once_and_can_be_removed
     page.button("Remove…").first.click()
     page.button("Remove").click()
     expect(page.button("Remove…")).to_have_count(1)
-    expect(page.get_by_text("was removed")).to_be_visible()
+    expect(page.locator(".notice")).to_have_text([f"{USER_PERF} was removed, with its records."])
     assert [it["name"] for it in listed(http)] == [USER_FIND]
+
+
+def test_each_upload_is_one_machine_and_an_origin_holds_for_one_upload(page, http):
+    def pair(time_ms):
+        return {USER_FIND: find_record(key(), A=time_ms), USER_PERF: perf_record(perf_key(), A=f"for {time_ms}")}
+
+    page.open("import")
+    page.get_by_label("Origin").fill("node1")
+    for time_ms in (3, 2, 1):
+        upload(page, pair(time_ms))
+    page.button("Remove…").nth(1).click()
+    page.button("Remove").click()
+    expect(page.button("Remove…")).to_have_count(5)
+    upload(page, pair(1))
+    winner = http.post("/v1/find", json={"problem": key(), "device": DEVICE, "library": "miopen"}).json()["winner"]
+    assert (winner["time_us"], winner["config"]) == (1000, "for 1")
+    assert [it["origin"] == "node1" for it in listed(http)] == [True] * 2 + [False] * 4
+
+
+def test_coverage_follows_a_removal_and_says_how_a_number_was_read(page, http):
+    batches = range(1, 11)
+    text = "".join(find_record(key(n), A=0.1) for n in batches)
+    http.post("/v1/import", params={"name": USER_FIND}, content=text).raise_for_status()
+    page.open("jobs", device=DEVICE, library="miopen")
+    paste(page, "Workload", "\n".join(f"3 {line(n)}" for n in batches))
+    expect(page.panel("Coverage").locator(".legend")).to_have_text("10 stored100% of the cost")
+    expect(page.get_by_text("was read as its count of calls")).to_be_visible()
+    page.open("import")
+    page.button("Remove…").click()
+    page.button("Remove").click()
+    expect(page.get_by_text("was removed")).to_be_visible()
+    page.go_back()
+    expect(page.panel("Coverage")).to_contain_text("10 missing")
 
 
 def test_an_unfinished_import_is_shown_as_such_until_it_is_repeated(page, http):

@@ -1,6 +1,7 @@
 """Pages while work goes on: finds that overlap, jobs that others start, and going back and forth."""
 
 import gzip
+import json
 import re
 from contextlib import contextmanager
 
@@ -57,11 +58,73 @@ def test_a_second_find_takes_the_place_of_the_first_and_back_returns_to_its_answ
     assert (after["hits"], after["misses"]) == (before["hits"], before["misses"])
 
 
+def test_a_result_that_is_being_tuned_again_is_not_final_after_back(page, http):
+    http.post("/v1/find", json={"problem": line(66)}).raise_for_status()
+    page.open("problem", problem=line(66))
+    with held(http):
+        with page.expect_response("**/v1/find/watch"):
+            page.button("Tune again").click()
+        go(page, "Problems")
+        expect(rows(page).filter(has_text="66").first).to_contain_text("unfinished")
+        page.go_back()
+        expect(page.get_by_role("status")).to_contain_text("Not final. Measuring: 3 trials")
+    expect(page.panel("Provenance")).to_contain_text(re.compile(r"effort\s*tune"))
+    expect(page.locator("main")).not_to_contain_text(re.compile("Not final|so far unfinished"))
+
+
+def test_a_double_click_on_cancel_leaves_the_job_cancelled(page, http):
+    asked = []
+    page.on("request", lambda request: request.method == "POST" and asked.append(request.url.rpartition("/")[2]))
+    with held(http):
+        page.open("job", id=http.post("/v1/jobs", json={"workload": line(67), "baseline": False}).json()["id"])
+        page.button("Cancel").click()
+        expect(page.get_by_role("status")).to_have_text("cancelled")
+        page.mouse.down()
+        page.mouse.up()
+        page.button("Resume").dispatch_event("click", {"detail": 2})
+        go(page, "Jobs")
+    assert asked == ["cancel"]
+
+
+def test_timing_pytorch_where_there_is_none_says_so_and_starts_no_job(page, http):
+    job = report_at_end(http, http.post("/v1/jobs", json={"workload": line(68), "baseline": False}).json()["id"])
+    baseline = {"name": "pytorch", "version": "", "library": "", "reason": "PyTorch is not installed"}
+    page.route(
+        "**/v1/find/watch", lambda it: it.fulfill(body=f"event: answer\ndata: {json.dumps({'baseline': baseline})}\n\n")
+    )
+    page.open("job", id=job["id"])
+    page.button("Time PyTorch").click()
+    expect(page.get_by_role("alert")).to_contain_text("PyTorch is not installed")
+    assert http.get("/v1/jobs").json()["jobs"][0]["id"] == job["id"]
+
+
+def test_filters_and_sorting_take_the_search_as_it_stands_in_the_box(page):
+    page.open("problems", q="fp16")
+    page.get_by_role("searchbox").fill("")
+    page.get_by_label("Device").select_option("gfx90a:104")
+    expect(page.get_by_role("status")).to_have_text("120 results")
+    page.get_by_role("searchbox").fill("fp32")
+    page.get_by_role("link", name="Time").click()
+    expect(page.get_by_role("status")).to_have_text("60 results")
+    expect(page.get_by_role("searchbox")).to_have_value("fp32")
+
+
+def test_a_page_says_that_the_service_is_down_and_shows_once_it_is_back(page):
+    page.refusals.add("net::ERR_CONNECTION_REFUSED")
+    page.open("find")
+    page.route("**/*", lambda route: route.abort("connectionrefused"))
+    page.get_by_role("navigation").get_by_role("link", name="Compare").click()
+    expect(page.get_by_role("alert")).to_contain_text("The service did not answer")
+    page.unroute("**/*")
+    page.button("Try again").click()
+    expect(page.locator("h1")).to_have_text("Compare")
+
+
 def test_a_dynamic_only_answer_says_so_until_the_rest_is_measured(page):
     page.open("find", problem=line(63), mode="dynamic_hybrid")
     page.button("Find").click()
     expect(page.panel("Answer")).to_contain_text("Only dynamic solvers have been measured")
-    page.open("problems", q="dynamic only")
+    page.open("problems", q="Dynamic  Only")
     expect(rows(page)).to_contain_text(["dynamic only"])
     page.open("problems", caveat="dynamic_only")
     page.button("Measure these again").click()

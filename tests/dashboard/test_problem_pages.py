@@ -10,12 +10,14 @@ from playwright.sync_api import expect
 from hipfind.perfdb.db.database import Database
 from hipfind.perfdb.results.store import Store
 from hipfind.solvers.common.activation import ACTIVATIONS
-from hipfind.solvers.find import Baseline
+from hipfind.solvers.find import Baseline, FindOptions
+from hipfind.solvers.find.ranking import defended
 from hipfind.solvers.operations import OPERATIONS
 from hipfind.solvers.parse import parse_problem, parse_problems
-from support.dashboard import GPU, STALE, TUNED, find_db, key, list_result, store_gpu_results
+from hipfind.solvers.registry import solver_for
+from support.dashboard import GPU, STALE, TUNED, find_db, key, list_result, made_up_trial, store_find, store_gpu_results
 from support.look_alikes import LOOK_ALIKES
-from support.pages import figure, paste, rows
+from support.pages import figure, paste, rows, upload
 from support.services import served
 
 READER, WRITER = "may-only-read", "may-also-write"
@@ -32,7 +34,7 @@ def http(tmp_path_factory):
         for problem in LOOK_ALIKES:
             list_result(store, problem.network_config)
     with served(db, "--read-token", READER, "--write-token", WRITER) as http:
-        http.headers["Authorization"] = f"Bearer {WRITER}"
+        http.headers["Authorization"], http.db = f"Bearer {WRITER}", db
         yield http
 
 
@@ -99,6 +101,47 @@ def test_an_unfinished_find_says_so_and_a_stored_baseline_gives_the_gain(page):
     page.button("Find").click()
     for text in expected:
         expect(page.panel("Answer")).to_contain_text(text)
+
+
+def test_a_former_winner_that_was_kept_is_the_only_winner_on_its_page(page, http):
+    problem = parse_problem(TUNED.replace("-n 8", "-n 2"))
+    config = next(solver_for(problem, "conv_igemm").configs(problem, GPU))
+    rival = made_up_trial(problem, "conv_igemm", config, 98.0, workspace_bytes=4096)
+    kept = defended(made_up_trial(problem, "conv_naive", {}, 100.0), [rival], FindOptions())
+    with Database(http.db) as database:
+        store_find(Store(database), problem, [kept, rival])
+    page.open("problem", problem=problem.network_config)
+    expect(figure(page, "Winner")).to_have_text("conv_naive")
+    expect(page.panel("Ranked solvers")).to_contain_text("a rival's lead of 2.00 us is within the noise")
+    expect(page.panel("Best so far")).to_contain_text("Trial 1 of 2 is the winner")
+    expect(page.panel("Time against workspace")).to_contain_text("The winner needs no workspace.")
+    page.open("problem", problem=TUNED)
+    expect(page.panel("Roofline")).to_contain_text("This result sets the arithmetic roof. The roof is")
+
+
+def test_a_mistyped_token_signs_no_other_tab_out_and_signing_out_ends_the_notices(browser, http):
+    def sign_in(tab, token):
+        tab.get_by_label("Token").fill(token)
+        tab.get_by_label("Stay signed in").check()
+        tab.get_by_role("button", name="Sign in").click()
+
+    with browser.new_context() as context:
+        tabs = first, second = context.new_page(), context.new_page()
+        for tab in tabs:
+            tab.goto(f"{http.base_url}#/import")
+            expect(tab.locator("h1")).to_have_text("Sign in")
+        sign_in(first, WRITER)
+        expect(first.locator("h1")).to_have_text("Import")
+        sign_in(second, "mistyped")
+        expect(second.get_by_role("alert")).to_contain_text("not one of this service's")
+        first.reload()
+        first.get_by_label("Files to import").set_input_files(upload("secret.txt", b"no database"))
+        first.get_by_role("button", name="Import").last.click()
+        expect(first.get_by_role("alert")).to_contain_text("secret.txt")
+        first.get_by_role("button", name="Sign out").click()
+        sign_in(first, READER)
+        expect(first.locator("h1")).to_have_text("Import")
+        expect(first.get_by_role("alert")).to_have_count(0)
 
 
 def test_coverage_counts_what_is_outdated_and_says_why(page):

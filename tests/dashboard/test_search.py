@@ -37,6 +37,17 @@ def check_search(http):
     check(lambda it: getattr(it, "strides", None) == (2, 2), q="stride 2")
     check(lambda it: getattr(it, "saved", False), q="saved statistics")
     check(lambda it: "indices" in it.operands, q="indices")
+    check(lambda it: it.operation == "conv" and it.w.lengths[2:] == (1, 1), q="conv 1x1")
+    check(lambda it: it.operation == "pooling" or (it.operation == "conv" and it.w.lengths[2:] == (3, 3)), q="3x3")
+    check(lambda it: getattr(it, "transposed", False) and it.y.lengths[2] == 10, q="10x10")
+    check(lambda it: getattr(it, "strides", None) == (2, 1), q="conv 2x1")
+    check(lambda it: it.dtype == "fp32", q="FP32")
+    check(lambda it: it.operation == "conv" and it.y.dtype != it.x.dtype, q="fp32 y fp16")
+    check(lambda it: set(getattr(it, "strides", (1,))) != {1}, q="stride")
+    check(lambda it: any(getattr(it, "pads", ())), q="pad")
+    check(lambda it: getattr(it, "groups", 1) > 1, q="groups")
+    for unshown in ("none", "spatial", "nhwc", "0x0", "1x17", "7x17"):
+        assert results(http, q=unshown)["total"] == 0, unshown
     check(lambda it: it.is_fused, q="fused")
     check(lambda it: it.is_fused, fusion="any")
     check(lambda it: not it.is_fused, fusion="none")

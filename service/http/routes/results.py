@@ -35,7 +35,7 @@ Library = Literal["hipfind", "miopen"]
 
 class Filters(RequestModel):
     q: Text = ""
-    """A problem in any spelling, an MIOpen key, or else words that a result's network config or label must all have."""
+    """A problem in any spelling, an MIOpen key, or else words that a result's row in the dashboard must all show."""
     operation: Name | None = None
     direction: Name | None = None
     device: Name | None = None
@@ -59,7 +59,7 @@ class Filters(RequestModel):
         facets = {name: value for name in FACETS if (value := getattr(self, name))}
         with service.database.read() as connection:
             named, parse_error = named_problems(connection, self.q)
-        caveat, wanted = self.caveat, [] if named else words.split(self.q.replace("dynamic only", "dynamic_only"))
+        caveat, wanted = self.caveat, [] if named else words.split(self.q)
         for kind in get_args(CaveatKind):
             if kind in wanted and caveat in (None, kind):
                 caveat, wanted = kind, [word for word in wanted if word != kind]

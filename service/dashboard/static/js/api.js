@@ -23,6 +23,11 @@ export class ServiceCalls {
     return (await this.#send(withQuery(path, params))).json();
   }
 
+  /** Throws if the service does not know the token. */
+  async check(candidate) {
+    await this.#send("access", {}, candidate);
+  }
+
   async post(path, body) {
     return (await this.#send(path, json(body))).json();
   }
@@ -53,8 +58,8 @@ export class ServiceCalls {
     }
   }
 
-  async #send(path, request = {}) {
-    const headers = { ...request.headers, ...(token.get() && { Authorization: `Bearer ${token.get()}` }) };
+  async #send(path, request = {}, secret = token.get()) {
+    const headers = { ...request.headers, ...(secret && { Authorization: `Bearer ${secret}` }) };
     const response = await fetch(`v1/${path}`, { signal: this.signal, ...request, headers }).catch(unanswered);
     if (response.ok) return response;
     const details = await response.json().catch(() => ({ detail: `the answer was ${response.status}` }));

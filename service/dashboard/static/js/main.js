@@ -2,26 +2,36 @@
 //
 // A page is a module with `render(visit)`, which resolves to its content. A visit has the URL's `params`, an `api`
 // whose calls end with the visit, the token's `access`, and `kept`, an object that is the same when Back returns to it.
+// All pages load at the start: a browser never tries again to fetch a module that it missed while the service was down.
 
 import { here, link, refresh } from "./address.js";
 import { ServiceCalls } from "./api.js";
 import { fill, h } from "./dom.js";
 import { currentEntry, forgetAll, leave, refill } from "./memory.js";
+import { render as compare } from "./pages/compare.js";
+import { render as find } from "./pages/find.js";
+import { render as imports } from "./pages/import.js";
+import { render as job } from "./pages/job.js";
+import { render as jobs } from "./pages/jobs.js";
+import { render as overview } from "./pages/overview.js";
+import { render as problem } from "./pages/problem.js";
+import { render as problems } from "./pages/problems.js";
+import { render as signIn } from "./pages/sign-in.js";
 import { errorNotice, heading } from "./parts/frame.js";
 import { revealTurnedPage } from "./parts/table.js";
 import { offerThemes } from "./theme.js";
 import { onSignOutElsewhere, signOutEverywhere } from "./token.js";
 
-/** Each page's module, and the entry of the top bar that it belongs to. */
+/** Each page, and the entry of the top bar that it belongs to. */
 const PAGES = new Map([
-  ["", ["overview", ""]],
-  ["problems", ["problems", "problems"]],
-  ["problem", ["problem", "problems"]],
-  ["find", ["find", "find"]],
-  ["jobs", ["jobs", "jobs"]],
-  ["job", ["job", "jobs"]],
-  ["compare", ["compare", "compare"]],
-  ["import", ["import", "import"]],
+  ["", [overview, ""]],
+  ["problems", [problems, "problems"]],
+  ["problem", [problem, "problems"]],
+  ["find", [find, "find"]],
+  ["jobs", [jobs, "jobs"]],
+  ["job", [job, "jobs"]],
+  ["compare", [compare, "compare"]],
+  ["import", [imports, "import"]],
 ]);
 
 const main = document.querySelector("main");
@@ -56,13 +66,13 @@ async function show() {
 async function contentOf(page, visit) {
   if (!PAGES.has(page)) return [heading("No such page"), h("p", h("a", { href: link("") }, "Go to the overview"))];
   try {
-    const loading = import(`./pages/${PAGES.get(page)[0]}.js`);
+    const [render] = PAGES.get(page);
     access ??= await visit.api.get("access");
-    return await (await loading).render({ ...visit, access });
+    return await render({ ...visit, access });
   } catch (error) {
     if (error.status === 401) {
       forgetUser();
-      return (await import("./pages/sign-in.js")).render();
+      return signIn();
     }
     const retry = h("button", { type: "button", onclick: refresh }, "Try again");
     return [heading("This page cannot be shown"), errorNotice(error), h("div", retry)];

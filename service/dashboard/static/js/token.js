@@ -13,13 +13,15 @@ export const token = {
   },
   set(value, lasting) {
     sessionStorage.setItem(SIGNED_OUT, lastSignOut(localStorage));
+    sessionStorage.removeItem(KEY);
     (lasting ? localStorage : sessionStorage).setItem(KEY, value);
   },
-  forget: () => [sessionStorage, localStorage].forEach((storage) => storage.removeItem(KEY)),
+  /** Only the one that this tab uses. Other tabs may be using a lasting one. */
+  forget: () => (sessionStorage.getItem(KEY) === null ? localStorage : sessionStorage).removeItem(KEY),
 };
 
 export function signOutEverywhere() {
-  token.forget();
+  [sessionStorage, localStorage].forEach((storage) => storage.removeItem(KEY));
   localStorage.setItem(SIGNED_OUT, String(Date.now()));
 }
 

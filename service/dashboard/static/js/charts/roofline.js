@@ -36,10 +36,12 @@ export function roofline(result, colours) {
 function caption({ ceilings, device, network_config }, share) {
   const known = [["arithmetic", ceilings.flops], ["memory", ceilings.bytes]].filter(([, ceiling]) => ceiling);
   const sources = known.map(([name, it]) => h("a", { href: link("problem", { problem: it.network_config, device }) }, name));
-  const setsRoof = known.some(([, ceiling]) => ceiling.network_config === network_config);
+  const own = known.filter(([, ceiling]) => ceiling.network_config === network_config).map(([name]) => name);
+  const standing = known.length < 2 ? "Only one side of the roof is known. " : share < 0.999 && `It reaches ${percent(share)} of the roof. `;
   return [
-    setsRoof ? "This result sets the roof: " : known.length === 2 ? `${percent(share)} of the roof: ` : "Only one side of the roof is known: ",
-    "the best ",
+    own.length > 0 && `This result sets ${own.length === 2 ? "both roofs" : `the ${own[0]} roof`}. `,
+    standing,
+    "The roof is the best ",
     joined(sources, " and "),
     ` rate${known.length === 2 ? "s" : ""} measured on this device, not its peak.`,
     known.some(([, ceiling]) => !ceiling.probed) && " Dashed: no probe has run, so it may be far higher.",

@@ -96,8 +96,10 @@ async function ask(request, place, context, progress = place) {
   const answer = await watchFind(api, request, deviceNamed(devices, request.device)?.id, progress);
   const { network_config, device, library, winner } = answer;
   const isComparable = library === "hipfind" && winner.time_us;
-  // An answer has the stored baseline only if it was asked to measure one.
-  if (isComparable && !answer.baseline) answer.baseline = (await api.get("result", { problem: network_config, device, library })).baseline;
+  const stored = isComparable ? await api.get("result", { problem: network_config, device, library }) : { trials: [] };
+  answer.trials = stored.trials;
+  answer.baseline ??= stored.baseline; // an answer has one only if it was asked to measure one
+  if (stored.measuring) answer.note ??= stored.note;
   fill(place, answerOf(answer, request, isComparable && baselinePart(answer, request, place, context), context));
 }
 
@@ -115,7 +117,7 @@ function answerOf(answer, request, baseline, { access, inFull }) {
   const details = h("a.button", { href: link("problem", { problem: answer.network_config, device, library }) }, "Details");
   const ranking = panel(
     { title: "Answer", note: [tag(source, guess || note ? "warn" : "good"), ` ${device} · ${libraryName(library)}`], actions: details },
-    h("p", problemLink(answer), !guess && h("span.below", sentence(verdict(candidates)))),
+    h("p", problemLink(answer), !guess && h("span.below", sentence(verdict(candidates, answer.trials)))),
     guess ? notice("warn", ...guess, note && ` ${sentence(note)}`) : [note && caveatNotice(note), cpuNotice(device)],
     baseline,
     rankingTable(candidates, device, palette(candidates.map((it) => it.solver))),

@@ -1,11 +1,12 @@
 // One job: live while it runs, and its before-and-after report.
 
 import { change, refresh } from "../address.js";
+import { CallError } from "../api.js";
 import { bar, progressBar } from "../charts/bars.js";
 import { fill, h, joined } from "../dom.js";
 import { count, date, seconds } from "../format.js";
 import { gain, TIME_PYTORCH } from "../parts/baseline.js";
-import { skippedPanel } from "../parts/coverage.js";
+import { readingPanels } from "../parts/coverage.js";
 import { deviceNamed, listDevices } from "../parts/devices.js";
 import { action } from "../parts/forms.js";
 import { figures, heading, notice, panel, tag } from "../parts/frame.js";
@@ -13,6 +14,7 @@ import { baselineGain, BEFORE, isActive, jobName, NAME_CHARS, ownGain, poll, sta
 import { cpuNotice, problemLink, solverName, timeOn } from "../parts/labels.js";
 import { reasonText } from "../parts/ranking.js";
 import { offsetOf, pagedTable, pager, table } from "../parts/table.js";
+import { watchFind } from "../parts/watch-find.js";
 
 const LIMIT = 50;
 const POLL_MS = 700;
@@ -42,15 +44,20 @@ export async function render(visit) {
   show(first);
   const lost = () => fill(connection, notice("warn", "The service does not answer.", "This page carries on when it is back."));
   poll(api, async () => show(await read()), { everyMs: isActive(first[0]) ? POLL_MS : undefined, onError: lost });
-  return [top, outlet, connection, summary, report, failures, skippedPanel(first[0])];
+  return [top, outlet, connection, summary, report, failures, readingPanels(first[0])];
 }
 
 const lacksBaseline = (job) => !isActive(job) && job.problems.some((it) => it.after_us && !it.baseline_us);
 
-/** A job of plain finds measures only what is lacking, which is PyTorch's time. */
-async function timePytorch(api, job) {
+/** A job of plain finds measures only what is lacking, which is PyTorch's time. One find first shows whether it can. */
+async function timePytorch(api, job, outlet) {
   const { problems } = await api.get(`jobs/${job.id}/report`);
   const measured = problems.filter((it) => it.after_us).map((it) => ({ ...it, device: job.device }));
+  const lacking = measured.find((it) => !it.baseline_us);
+  if (lacking && deviceNamed(await listDevices(api), job.device)?.attached) {
+    const { baseline } = await watchFind(api, { problem: lacking.network_config, device: job.device, baseline: true }, job.device, outlet);
+    if (!baseline.version) throw new CallError(422, baseline.reason);
+  }
   const name = [...`PyTorch's times for ${jobName(job)}`].slice(0, NAME_CHARS).join("");
   await startJobs(api, measured, () => ({ name, effort: "find", baseline: true }));
 }
@@ -65,10 +72,11 @@ function title(job, outlet, { api, access }) {
   return heading(
     jobName(job),
     [h("span", { role: "status" }, stateTag(job)), " ", joined(terms)],
-    lacksBaseline(job) && action(TIME_PYTORCH, { access, outlet }, () => timePytorch(api, job)),
+    lacksBaseline(job) && action(TIME_PYTORCH, { access, outlet }, () => timePytorch(api, job, outlet)),
     job.failed > 0 && steer("Retry the failed", "retry"),
-    isActive(job) && steer("Cancel", "cancel", { id: "steer" }),
-    job.state === "cancelled" && steer("Resume", "resume", { id: "steer", class: "primary" }),
+    // Both keep their places, so that a second click does not undo the first.
+    isActive(job) && [h("button", { disabled: true }, "Resume"), steer("Cancel", "cancel", { id: "steer" })],
+    job.state === "cancelled" && [steer("Resume", "resume", { id: "steer", class: "primary" }), h("button", { disabled: true }, "Cancel")],
   );
 }
 

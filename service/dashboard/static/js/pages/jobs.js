@@ -15,7 +15,7 @@ export async function render(visit) {
   const { api, params } = visit;
   const offset = offsetOf(params);
   const list = h("div.paged");
-  let shown;
+  let shown, finished, form;
   const update = async () => {
     // One more than is shown tells whether there is a next page.
     const { jobs } = await api.get("jobs", { limit: LIMIT + 1, offset });
@@ -26,9 +26,13 @@ export async function render(visit) {
       fill(list, jobs.length ? jobTable(jobs.slice(0, LIMIT)) : none, pager("jobs", paging, (offset) => change({ offset })));
     }
     shown = state;
+    if (finished !== (finished = jobs.map((job) => job.done).join())) form?.renewCoverage();
     return true; // anyone may start a job at any time
   };
   const [devices] = await Promise.all([listDevices(api), update()]);
+  form = newJob(devices, visit);
   poll(api, update);
-  return [heading("Jobs", "A job tunes every problem in a workload, the most costly first."), newJob(devices, visit), panel("All jobs", list)];
+  // Records may have been imported or removed in another tab or in a terminal.
+  addEventListener("focus", form.renewCoverage, { signal: api.signal });
+  return [heading("Jobs", "A job tunes every problem in a workload, the most costly first."), form.content, panel("All jobs", list)];
 }

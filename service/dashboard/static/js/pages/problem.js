@@ -13,12 +13,13 @@ import { describe } from "../parts/describe.js";
 import { deviceNamed, listDevices, whyNoJob, whyNotAttached } from "../parts/devices.js";
 import { action, select } from "../parts/forms.js";
 import { empty, figures, heading, notice, panel, tag } from "../parts/frame.js";
+import { poll } from "../parts/job-table.js";
 import { cpuNotice, isCpu, libraryName, timeOn } from "../parts/labels.js";
 import { launchesPanel } from "../parts/launches.js";
-import { rankingTable, rejectedPanel, verdict } from "../parts/ranking.js";
+import { rankingTable, rejectedPanel, verdict, winningTrial } from "../parts/ranking.js";
 import { importancePanel, untimedPanel } from "../parts/search-account.js";
 import { requestPanel } from "../parts/snippets.js";
-import { watchFind } from "../parts/watch-find.js";
+import { progressText, watchFind } from "../parts/watch-find.js";
 
 export async function render(visit) {
   const { api, params, access } = visit;
@@ -30,19 +31,19 @@ export async function render(visit) {
   const colours = palette([...candidates, ...result.trials].map((it) => it.solver));
   const outlet = h("div.stack");
   const request = requestFor(result, params.problem);
-  const ranking = () => panel({ title: "Ranked solvers", note: verdict(candidates) }, rankingTable(candidates, device, colours));
+  const ranking = () => panel({ title: "Ranked solvers", note: verdict(candidates, result.trials) }, rankingTable(candidates, device, colours));
   return [
     title(result, devices, elsewhere(result), isOwn && !result.version && measureButtons(result, devices, outlet, visit)),
     outlet,
     result.version && versionNotice(result),
-    stateNotice(result),
+    result.measuring ? progressNotice(result, api, query) : stateNotice(result),
     winner && [
       cpuNotice(device),
       headline(result),
       isOwn && baselinePart(result, devices, visit),
       isOwn
         ? [ranking(), charts(result, colours, probeButton(result, devices, outlet, visit)), importancePanel(result, colours)]
-        : h("div.split", ranking(), workspacePanel(candidates, colours)),
+        : h("div.split", ranking(), workspacePanel(candidates, winner, colours)),
     ],
     rejectedPanel(result.rejected),
     untimedPanel(result.trials),
@@ -114,6 +115,17 @@ function versionNotice({ network_config, device, library, version }) {
   return notice("info", `Only the times of ${library === "miopen" ? "MIOpen version" : "the compiler"} ${version}.`, current, ".");
 }
 
+/** For a find that goes on whoever started it: this page before it was left, another user or a job. */
+function progressNotice(first, api, query) {
+  const status = h("p.notice.tone-info", { role: "status" });
+  const show = ({ trials, device }) => fill(status, h("strong", "Not final."), " ", progressText(trials, device));
+  poll(api, async () => {
+    const result = await api.get("result", query);
+    return result.measuring ? show(result) : refresh();
+  });
+  return show(first);
+}
+
 function stateNotice({ state, library, device, network_config, trials, note, obstacle, version }) {
   if (state === "stale") return notice("warn", "Outdated.", sentence(note), " Measuring it again starts from its former best configs.");
   if (state === "stored") {
@@ -138,15 +150,16 @@ function headline({ candidates: [winner], device, flops, traffic_bytes, caveat }
   );
 }
 
-const workspacePanel = (points, colours) => panel("Time against workspace", timeAgainstWorkspace(points, colours));
+const workspacePanel = (points, winner, colours) => panel("Time against workspace", timeAgainstWorkspace(points, winner, colours));
 
 function charts(result, colours, probe) {
   const { trials, ceilings } = result;
+  const winner = winningTrial(trials, result.candidates[0]);
   const hasRoof = result.flops > 0 && (ceilings.flops || ceilings.bytes);
   return h(
     "div.grid",
-    panel("Best so far", bestSoFar(trials, colours)),
-    workspacePanel(trials.filter((trial) => trial.time_us), colours),
+    winner && panel("Best so far", bestSoFar(trials, winner, colours)),
+    winner && workspacePanel(trials.filter((trial) => trial.time_us), winner, colours),
     panel({ title: "Roofline", actions: probe }, hasRoof ? roofline(result, colours) : empty("This device's ceilings have not been measured.")),
   );
 }

@@ -47,6 +47,9 @@ export async function render({ api, params, access }) {
   const isNarrowed = NARROWING.some((name) => params[name]);
   if (!page.total && !isNarrowed) return [heading("Problems", "Nothing is stored yet."), firstSteps((await api.get("overview")).command, access)];
 
+  const box = searchBox(params.q);
+  /** Whatever else is changed, the search is what the box holds by then. Another search starts at its first row. */
+  const apply = (changes) => change({ ...changes, ...(box.value !== (params.q ?? "") && { q: box.value, offset: null }) });
   const outlet = h("div.stack");
   const onclick = (event) => attempt(event.currentTarget, outlet, () => download(api, query));
   const actions = [
@@ -56,33 +59,32 @@ export async function render({ api, params, access }) {
   ];
   return [
     heading("Problems", h("span", { role: "status" }, counted(page.total, "result")), actions),
-    search(params),
+    form(() => apply({}), h("div.search", box, h("button", { id: "search" }, "Search"))),
     h(
       "div.fields.filters",
-      Object.entries(FILTERS).map(([name, label]) => filter(name, label, countedOptions(name, page.choices[name], params[name]), params[name])),
-      Object.entries(UNCOUNTED_FILTERS).map(([name, [label, values]]) => filter(name, label, values.map((it) => [it, words(it)]), params[name])),
+      Object.entries(FILTERS).map(([name, label]) => filter(name, label, countedOptions(name, page.choices[name], params[name]), params[name], apply)),
+      Object.entries(UNCOUNTED_FILTERS).map(([name, [label, values]]) => filter(name, label, values.map((it) => [it, words(it)]), params[name], apply)),
     ),
     outlet,
     page.problems.some((name) => !page.results.some((it) => it.network_config === name)) && named(page.problems, params),
     panel(
       null,
-      page.results.length ? table(columns(params), page.results) : nothing(page),
-      pager("results", { ...paging, total: page.total }, (offset) => change({ offset })),
+      page.results.length ? table(columns(params, apply), page.results) : nothing(page),
+      pager("results", { ...paging, total: page.total }, (offset) => apply({ offset })),
     ),
   ];
 }
 
-function search(params) {
-  const box = input("q", {
+function searchBox(text) {
+  return input("q", {
     type: "search",
     class: "mono",
-    value: params.q,
+    value: text,
     "aria-label": "Search",
     "data-search": true,
     placeholder: "Paste a driver line or key, or type words: conv fwd 64x56x56 relu",
     oninput: (event) => event.inputType === "insertFromPaste" && event.target.form.requestSubmit(),
   });
-  return form(({ q }) => change({ q }), h("div.search", box, h("button", { id: "search" }, "Search")));
 }
 
 function countedOptions(name, choices, chosen) {
@@ -90,17 +92,22 @@ function countedOptions(name, choices, chosen) {
   return Object.entries(choices).map(([value, size]) => [value, value === chosen ? label(value) : `${label(value)} (${count(size)})`]);
 }
 
-function filter(name, label, options, chosen) {
-  const attributes = { class: chosen && "set", onchange: (event) => change({ [name]: event.target.value }) };
+function filter(name, label, options, chosen, apply) {
+  const attributes = { class: chosen && "set", onchange: (event) => apply({ [name]: event.target.value }) };
   return field(label, select(name, [["", "all"], ...options], chosen, attributes));
 }
 
-function columns(params) {
+function columns(params, apply) {
   const [sort, order] = [params.sort ?? "updated", params.order ?? "desc"];
   const sortable = (title, name, first = "desc") => {
     const next = name === sort ? { asc: "desc", desc: "asc" }[order] : first;
     const href = link("problems", { ...params, offset: null, sort: name, order: next });
-    return { title: h("a", { id: `sort-${name}`, href }, title), sorted: name === sort && `${order}ending` };
+    const onclick = (event) => {
+      if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+      event.preventDefault();
+      apply({ sort: name, order: next });
+    };
+    return { title: h("a", { id: `sort-${name}`, href, onclick }, title), sorted: name === sort && `${order}ending` };
   };
   const problem = (it) => [problemLink(it, { brief: true }), h("span.below.narrow-only", it.device, " · ", solverName(it.solver), " ", caveatTag(it))];
   const source = (it) => (it.library === "miopen" ? tag("MIOpen") : caveatTag(it) || (it.effort && tag(it.effort, it.effort !== "find" && "good")));

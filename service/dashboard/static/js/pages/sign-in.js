@@ -1,15 +1,25 @@
 // Shown in the place of any page for which the service wants a token.
 
 import { refresh } from "../address.js";
-import { h } from "../dom.js";
+import { ServiceCalls } from "../api.js";
+import { fill, h } from "../dom.js";
 import { checkbox, field, form, input } from "../parts/forms.js";
-import { notice, panel } from "../parts/frame.js";
+import { errorNotice, notice, panel } from "../parts/frame.js";
 import { token } from "../token.js";
 
+const refusal = () => notice("bad", null, "That token is not one of this service's. Check it and try again.");
+
 export function render() {
-  const wasRefused = token.get() !== null;
+  const outlet = h("div.stack", token.get() !== null && refusal());
   token.forget();
-  const signIn = (values) => {
+  // A token is kept only once the service has taken it, since a lasting one replaces that of other tabs.
+  const signIn = async (values) => {
+    try {
+      await new ServiceCalls().check(values.token.trim());
+    } catch (error) {
+      fill(outlet, error.status === 401 ? refusal() : errorNotice(error));
+      return secret.select();
+    }
     token.set(values.token.trim(), "remember" in values);
     refresh();
   };
@@ -27,7 +37,7 @@ export function render() {
       signIn,
       h("h1", "Sign in"),
       h("p.muted", "This service needs a token. Ask whoever runs it: a read-only one shows everything, and a read-write one can also start work."),
-      wasRefused && notice("bad", null, "That token is not one of this service's. Check it and try again."),
+      outlet,
       field("Token", secret),
       checkbox("remember", "Stay signed in on this browser"),
       h("button.primary", "Sign in"),

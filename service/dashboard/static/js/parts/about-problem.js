@@ -4,6 +4,7 @@ import { h, joined } from "../dom.js";
 import { amount, bytes, count, counted, date, round, seconds, sum, words } from "../format.js";
 import { facts, panel } from "./frame.js";
 import { solverName } from "./labels.js";
+import { winningTrial } from "./ranking.js";
 import { snippet } from "./snippets.js";
 import { table } from "./table.js";
 
@@ -37,7 +38,7 @@ export function provenancePanel(result) {
   if (result.origins.length) return panel("Provenance", [...Map.groupBy(result.origins, (it) => `${it.origin}/${it.file}`).values()].map(importedFrom));
   const { trials, candidates } = result;
   if (!trials.length) return null;
-  const winner = trials.find((it) => it.solver === candidates[0]?.solver && it.time_us === candidates[0].time_us) ?? trials.at(-1);
+  const winner = winningTrial(trials, candidates[0]) ?? trials.at(-1);
   const outcomes = [...Map.groupBy(trials, (it) => it.outcome)].map(([outcome, own]) => `${count(own.length)} ${words(outcome)}`);
   const summary = result.results.find((it) => it.device === result.device && it.library === result.library);
   return panel(

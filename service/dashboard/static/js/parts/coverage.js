@@ -35,12 +35,15 @@ export function coveragePanels(report) {
       commands.length > 0 && snippet("Commands that make MIOpen tune the gaps, the most costly first", commands.join("\n")),
       pagedTable("coverage", columns, problems, 10),
     ),
-    skippedPanel(report),
+    readingPanels(report),
   ];
 }
 
-/** For a coverage report or a job. A log's other output is only counted. */
-export function skippedPanel({ skipped, skipped_counts: counts }) {
+/** How the workload of a coverage report or a job was read. */
+export const readingPanels = (report) => [report.notes.map((it) => notice("info", `Line ${count(it.line)}:`, `${it.note}.`)), skippedPanel(report)];
+
+/** A log's other output is only counted. */
+function skippedPanel({ skipped, skipped_counts: counts }) {
   if (!sum(Object.values(counts), Number)) return null;
   const note = Object.entries(counts).filter(([, size]) => size).map(([kind, size]) => `${count(size)} ${words(kind)}`);
   const listed = skipped.filter((it) => it.kind !== "noise");

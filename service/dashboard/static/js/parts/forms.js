@@ -55,6 +55,8 @@ export async function attempt(button, outlet, work) {
 /** A button that changes something. `obstacle` says why it cannot, if it cannot. */
 export function action(label, { access, outlet, obstacle, ...attributes }, work) {
   const reason = access.may_write ? obstacle : READ_ONLY;
-  const onclick = (event) => attempt(event.currentTarget, outlet, work);
-  return h("button", { type: "button", disabled: Boolean(reason), title: reason, onclick, ...attributes }, label);
+  // The second half of a double click, or a key that is held, may land on a button that has taken this one's place.
+  const onclick = (event) => event.detail < 2 && attempt(event.currentTarget, outlet, work);
+  const onkeydown = (event) => event.repeat && event.key === "Enter" && event.preventDefault();
+  return h("button", { type: "button", disabled: Boolean(reason), title: reason, onclick, onkeydown, ...attributes }, label);
 }

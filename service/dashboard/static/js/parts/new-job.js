@@ -13,13 +13,14 @@ import { NAME_CHARS } from "./job-table.js";
 const GZIP = "\x1f\x8b";
 const OTHER_PACKINGS = ["BZh", "\xfd7zXZ", "\x28\xb5\x2f\xfd", "PK\x03\x04"];
 
+/** Gives its `content`, and `renewCoverage` to call when the perf db may have changed. */
 export function newJob(devices, { params, access, kept }) {
-  const isFirstVisit = !kept.visited;
+  const { content, prepare, renewCoverage } = keep("new job", () => build(access));
+  prepare(devices, kept.visited ? {} : params);
   kept.visited = true;
-  return keep("new job", () => build(access))(devices, isFirstVisit ? params : {});
+  return { content, renewCoverage };
 }
 
-/** Gives the function that readies it for a visit. */
 function build(access) {
   const api = new ServiceCalls();
   const [errors, coverage] = [h("div.stack"), h("div.stack")];
@@ -27,18 +28,23 @@ function build(access) {
     if (file.files.length) return textOf(file.files[0]);
     if (text.reportValidity()) return text.value;
   };
-  let latest, needsCover;
-  const cover = async () => {
+  let latest, shown;
+  /** With `isRenewal`, what is shown stays unless it has changed. */
+  const cover = async (isRenewal = false) => {
     const mine = (latest = Symbol());
     const { device, library } = valuesOf(fields);
     fill(errors);
-    fill(coverage);
+    if (!isRenewal) fill(coverage);
     try {
       const content = await workload();
       const report = content !== undefined && (await api.post("coverage", { workload: content, device, library }));
-      if (report && mine === latest) fill(coverage, coveragePanels(report));
+      if (!report || mine !== latest || (isRenewal && JSON.stringify(report) === shown)) return;
+      shown = JSON.stringify(report);
+      fill(coverage, coveragePanels(report));
     } catch (error) {
-      if (mine === latest) fill(errors, errorNotice(error));
+      if (mine !== latest) return;
+      fill(coverage);
+      fill(errors, errorNotice(error));
     }
   };
   const coverAgain = () => (text.value || file.files.length) && cover();
@@ -48,7 +54,6 @@ function build(access) {
     const { name = file.files[0]?.name.slice(0, NAME_CHARS), device, effort, budget, baseline } = valuesOf(fields);
     const terms = { name, device, effort, budget_s: budget && budget * 60, baseline: Boolean(baseline) };
     const job = await api.post("jobs", { workload: content, ...terms });
-    needsCover = coverage.hasChildNodes();
     if (here().page === "jobs") go("job", { id: job.id });
   };
 
@@ -90,18 +95,17 @@ function build(access) {
       h("div.row", check, action("Start tuning", { access, outlet: errors, class: "primary" }, start)),
     ),
   );
-  const content = [panel("New job", fields), coverage];
-
-  return (devices, params) => {
+  const renewCoverage = () => coverage.hasChildNodes() && cover(true);
+  const prepare = (devices, params) => {
     const before = [device.value, library.value].join();
     const options = [["", "the service's default"], ...deviceOptions(devices)];
     const chosen = params.device ?? device.value;
     fill(device, [...select("device", options, chosen).options]).value = chosen;
     if (LIBRARIES.some(([value]) => value === params.library)) library.value = params.library;
-    if (needsCover || before !== [device.value, library.value].join()) coverAgain();
-    needsCover = false;
-    return content;
+    if (before !== [device.value, library.value].join()) coverAgain();
+    else renewCoverage();
   };
+  return { content: [panel("New job", fields), coverage], prepare, renewCoverage };
 }
 
 async function textOf(file) {

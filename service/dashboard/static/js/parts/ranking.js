@@ -33,7 +33,7 @@ export function rankingTable(candidates, device, colours) {
       { title: "Solver and config", cell: name },
       best && { title: h("span.unseen", "Time as a bar"), class: "grow", cell: timeBar },
       { title: "Time", class: "number", cell: best ? time : () => tag("not measured", "warn") },
-      best && { title: "vs best", class: "number wide", cell: (each) => ratio(each.time_us / best) },
+      best && { title: "vs winner", class: "number wide", cell: (each) => ratio(each.time_us / best) },
       has("workspace_bytes") && { title: "Workspace", class: "number wide", cell: (each) => bytes(each.workspace_bytes) },
       has("max_error") && { title: "Error", class: "number wide", cell: (each) => error(each.max_error) },
     ],
@@ -41,14 +41,18 @@ export function rankingTable(candidates, device, colours) {
   );
 }
 
-/** How clearly the first of some timed candidates won. */
-export function verdict([winner, second]) {
+/** Why the first of some timed candidates won, and how clearly. `trials` are those of /v1/result. */
+export function verdict([winner, second], trials) {
+  const keptBecause = winningTrial(trials, winner)?.message;
+  if (keptBecause && trials.some((it) => it.time_us && it.time_us <= winner.time_us && !isTrialOf(it, winner))) return keptBecause;
   if (!second?.time_us) return "the only solver with a time";
   const lead = second.time_us - winner.time_us;
-  if (lead < 0) return "ranked by compile time plus the expected calls";
   const noise = ((winner.spread_us ?? 0) + (second.spread_us ?? 0)) / 2;
   return `the runner-up takes ${percent(lead / winner.time_us)} longer${lead <= noise ? ", which is within the spread" : ""}`;
 }
+
+const isTrialOf = (trial, { solver, config }) => trial.solver === solver && Object.entries(config ?? {}).every(([name, value]) => trial.config[name] === value);
+export const winningTrial = (trials, winner) => winner && trials.findLast((it) => it.time_us && isTrialOf(it, winner));
 
 /** A long reason, such as a compile log, opens below its first line. */
 export function reasonText(text) {
