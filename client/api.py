@@ -7,15 +7,15 @@ import hashlib
 import os
 import threading
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-import httpx
-
 from hipfind.client.base import BaseClient
-from hipfind.client.connecting import open_connections
 from hipfind.client.errors import ServiceError
 from hipfind.client.forks import renew_in_children
+
+if TYPE_CHECKING:  # it is slow to import, and a job with no service never needs it
+    import httpx
 
 
 class Client(BaseClient):
@@ -50,6 +50,10 @@ class Client(BaseClient):
         self._connections = None
 
     def _connect(self) -> httpx.Client:
+        import httpx
+
+        from hipfind.client.connecting import open_connections
+
         return open_connections(self._url, self._token, httpx.Timeout(self._timeout_s, connect=self._timeout_s or 10.0))
 
     @property
@@ -80,6 +84,8 @@ class Client(BaseClient):
             return self._codes[code_id]
 
     def _request(self, method: str, path: str, body: Mapping[str, Any] | None = None) -> httpx.Response:
+        import httpx
+
         if self._is_closed:
             raise ServiceError("the client is closed")
         try:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import asdict, replace
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import ConfigDict, Field
 
 from hipfind.engine.errors import ErrorDetails
 from hipfind.kernels.invoker import InvokerPlan
+from hipfind.perfdb.documented import DocumentedModel
 from hipfind.solvers.find import Baseline, Effort, FindOptions
 from hipfind.solvers.find.trial import Trial
 
@@ -25,14 +26,14 @@ _MAX_INTEGER = 2**53
 _UNSENT = {"trials": {"__all__": {"invoker", "codes"}}}
 
 
-class RequestModel(BaseModel):
+class RequestModel(DocumentedModel):
     """The base of request bodies. A misspelt field is refused: ignoring `workspace_limit` would break a promise."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
-class AnswerModel(BaseModel):
-    model_config = ConfigDict(use_attribute_docstrings=True)
+class AnswerModel(DocumentedModel):
+    pass
 
 
 class FindTerms(RequestModel):

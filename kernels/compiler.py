@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
-import psutil
-
 from hipfind.kernels.build import Program
 from hipfind.kernels.cache import CodeCache
 from hipfind.kernels.compile_child import CompileChild
@@ -43,7 +41,7 @@ class Compiler:
     ) -> None:
         self.device = device
         self.cache = cache or CodeCache()
-        self.jobs = jobs or min(len(psutil.Process().cpu_affinity()), _MAX_DEFAULT_JOBS)
+        self.jobs = jobs or min(_usable_cores(), _MAX_DEFAULT_JOBS)
         self._timeout_s = timeout_s
         self._changed = threading.Condition()
         self._queued: dict[str, Program] = {}
@@ -150,3 +148,9 @@ class Compiler:
                 if self._closed:
                     child.kill()
         return child.compile(source, self.device.target, self._timeout_s)
+
+
+def _usable_cores() -> int:
+    import psutil
+
+    return len(psutil.Process().cpu_affinity())

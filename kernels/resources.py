@@ -5,10 +5,10 @@ from __future__ import annotations
 import io
 import struct
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import msgpack
-from elftools.elf.elffile import ELFFile
+if TYPE_CHECKING:
+    from elftools.elf.elffile import ELFFile
 
 _AMD_METADATA_NOTE = 32
 # A cubin's .nv.info is a list of attributes. These two hold a symbol's index and a number.
@@ -30,7 +30,7 @@ class Resources:
 
 def read_resources(code: bytes) -> dict[str, Resources]:
     """By kernel name. A cpu library gives none."""
-    elf = ELFFile(io.BytesIO(code))
+    elf = _elf(code)
     match elf["e_machine"]:
         case "EM_AMDGPU":
             return {
@@ -46,9 +46,17 @@ def read_resources(code: bytes) -> dict[str, Resources]:
 
 def amd_metadata(code: bytes) -> dict[str, dict[str, Any]]:
     """Each kernel's entry in an AMD code object's `amdhsa.kernels`, by name."""
-    notes: Any = ELFFile(io.BytesIO(code)).get_section_by_name(".note")
+    import msgpack
+
+    notes: Any = _elf(code).get_section_by_name(".note")
     note = next(note for note in notes.iter_notes() if note["n_type"] == _AMD_METADATA_NOTE)
     return {kernel[".name"]: kernel for kernel in msgpack.unpackb(note["n_descdata"])["amdhsa.kernels"]}
+
+
+def _elf(code: bytes) -> ELFFile:
+    from elftools.elf.elffile import ELFFile  # slow to import, and only a process that measures needs it
+
+    return ELFFile(io.BytesIO(code))
 
 
 def _cubin_resources(elf: ELFFile) -> dict[str, Resources]:

@@ -14,17 +14,21 @@ from functools import partial
 from itertools import chain, count
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import sqlalchemy as sa
-from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.dialects import sqlite
 from sqlalchemy.engine import ExceptionContext
 
 from hipfind import migrations
 from hipfind.kernels.errors import HipfindError
 from hipfind.perfdb.db.backup import back_up
 from hipfind.perfdb.db.location import BundleError, StoreError, database_url, shown_url, sqlite_path
+from hipfind.perfdb.db.schema import metadata
 from hipfind.perfdb.db.tables import clock
+
+if TYPE_CHECKING:
+    from sqlalchemy.dialects import postgresql
 
 _BUSY_TIMEOUT_S = 60.0
 _CHECK_ON_OPEN_BYTES = 64 * 2**20
@@ -188,7 +192,9 @@ class Database:
                 copy = self._backup_path(found)
                 back_up(self.url, copy)
                 _log.warning("upgrading %s from format %s; it was first backed up to %s", self.name, found, copy)
-            migrations.upgrade(connection)
+                migrations.upgrade(connection)
+            elif found is None:
+                _create_tables(connection)
         self.is_new = found is None
 
     def _backup_path(self, format_found: str) -> Path:
@@ -234,7 +240,11 @@ def tick(connection: sa.Connection) -> int:
 
 def insert(connection: sa.Connection, table: sa.Table) -> sqlite.Insert | postgresql.Insert:
     """An INSERT that has `on_conflict_do_nothing` and `on_conflict_do_update`."""
-    return sqlite.insert(table) if connection.dialect.name == "sqlite" else postgresql.insert(table)
+    if connection.dialect.name == "sqlite":
+        return sqlite.insert(table)
+    from sqlalchemy.dialects import postgresql  # slow to import
+
+    return postgresql.insert(table)
 
 
 def upsert(connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]], key: Sequence[str] = ()) -> None:
@@ -269,6 +279,14 @@ def is_bundle(path: Path) -> bool:
             return bool(connection.execute("PRAGMA application_id").fetchone()[0] == BUNDLE_MARK)
     except sqlite3.Error:  # opening it properly will name the cause
         return False
+
+
+def _create_tables(connection: sa.Connection) -> None:
+    """What all the migrations would make, in a tenth of the time."""
+    metadata.create_all(connection, checkfirst=False)
+    connection.execute(clock.insert().values(id=1, tick=0, reset_tick=0))
+    connection.exec_driver_sql("CREATE TABLE alembic_version (version_num VARCHAR(32) NOT NULL PRIMARY KEY)")
+    connection.execute(sa.text("INSERT INTO alembic_version VALUES (:format)"), {"format": migrations.REVISIONS[-1]})
 
 
 def _check_file(path: Path, create: bool, writes: bool) -> None:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import ConfigDict, Field
 
+from hipfind.perfdb.documented import DocumentedModel
 from hipfind.solvers.find import Effort
 
 JobState = Literal["queued", "running", "done", "failed", "cancelled"]
@@ -13,8 +14,8 @@ TaskState = Literal["waiting", "found", "done", "failed"]
 ACTIVE: tuple[JobState, ...] = ("queued", "running")
 
 
-class _JobModel(BaseModel):
-    model_config = ConfigDict(use_attribute_docstrings=True, frozen=True)
+class _JobModel(DocumentedModel):
+    model_config = ConfigDict(frozen=True)
 
 
 class JobTerms(_JobModel):

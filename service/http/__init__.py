@@ -1,1 +1,5 @@
 """The HTTP API."""
+
+from hipfind.perfdb.documented import describe_fields
+
+describe_fields()

@@ -94,3 +94,11 @@ def test_it_keeps_the_services_limits(tmp_path, problems, status, limit):
     with LocalClient(tmp_path / "perf.db", "none") as client, pytest.raises(ServiceError, match=limit) as refused:
         client.find_batch(problems)
     assert refused.value.status == status
+
+
+def test_opening_a_new_perf_db_imports_nothing_that_only_some_jobs_need(tmp_path):
+    script = (
+        "import sys; from hipfind.engine import LocalClient; LocalClient('a.db', 'cpu').close(); print(*sys.modules)"
+    )
+    imported = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).split()
+    assert not {"alembic", "dbos", "elftools", "httpx", "lightgbm", "sqlalchemy.dialects.postgresql"} & set(imported)

@@ -29,9 +29,11 @@ def execute(path, statement):
         return connection.execute(statement).fetchall()
 
 
-def test_the_migrations_make_the_tables_that_the_code_declares(store):
-    with store.database.read() as connection:
-        assert compare_metadata(MigrationContext.configure(connection), metadata) == []
+def test_the_migrations_make_the_tables_that_the_code_declares(location):
+    with Database(location, upgrade=False) as empty, empty.engine.begin() as connection:
+        migrations.upgrade(connection)
+        context = MigrationContext.configure(connection, opts={"compare_server_default": True})
+        assert compare_metadata(context, metadata) == []
         for name, table in metadata.tables.items():  # Alembic does not compare these
             key = sa.inspect(connection).get_pk_constraint(name)["constrained_columns"]
             assert key == table.primary_key.columns.keys()

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from support.row_sums import ROW_SUMS
-from support.services import served
+from support.services import served, service
 from support.tools import thorough
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
@@ -27,3 +27,10 @@ def test_schemathesis_finds_no_fault(tmp_path):
         done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=1800)
         assert done.returncode == 0, done.stdout + done.stderr
         assert not [event for event in http.log() if "traceback" in event]
+
+
+def test_fields_are_described_by_their_docstrings(tmp_path):
+    with service(tmp_path / "perf.db", device="none", background=False) as http:
+        schemas = http.get("/openapi.json").json()["components"]["schemas"]
+    assert schemas["FindRequest"]["properties"]["solvers"]["description"] == "Only the solvers with these ids."
+    assert "median" in schemas["Trial"]["properties"]["time_us"]["description"]
