@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hipfind.client.tensors import CPU, Place, TensorView, is_from
-from hipfind.kernels.backends.base import Runtime
+from hipfind.client.loading import open_runtime
+from hipfind.client.tensors import CPU, Place, is_from
 from hipfind.kernels.invoker import WORKSPACE_ALIGNMENT
 
 
@@ -82,15 +82,6 @@ def borrow_workspace(size_bytes: int, like: Any, place: Place) -> tuple[int, obj
     return None
 
 
-def new_bytes(size_bytes: int, like: Any, place: Place, runtime: Runtime) -> object:
-    """A tensor of bytes that is aligned like a workspace. It is PyTorch's if `like` is, which makes calls quicker."""
-    if is_from("torch", "Tensor", like):
-        tensor = like.new_empty(size_bytes + WORKSPACE_ALIGNMENT, dtype=_torch_byte())
-        return tensor[-tensor.data_ptr() % WORKSPACE_ALIGNMENT :][:size_bytes]
-    owner = OwnWorkspaces(runtime, size_bytes)
-    return TensorView(owner.address(0), (size_bytes,), (1,), "uint8", place, owner=owner)
-
-
 @cache
 def _torch_byte() -> object:
     return sys.modules["torch"].uint8
@@ -99,13 +90,14 @@ def _torch_byte() -> object:
 class OwnWorkspaces:
     """One workspace for each stream that an invoker has run on, for calls that cannot borrow one."""
 
-    def __init__(self, runtime: Runtime, size_bytes: int) -> None:
-        self._runtime = runtime
+    def __init__(self, place: Place, size_bytes: int) -> None:
+        self._place = place
         self._size_bytes = size_bytes
         self._by_stream: dict[int, int] = {}
 
     def address(self, stream: int) -> int:
         if stream not in self._by_stream:
-            self._by_stream[stream] = self._runtime.allocate(self._size_bytes)
-            weakref.finalize(self, self._runtime.free, self._by_stream[stream]).atexit = False
+            runtime = open_runtime(str(self._place))
+            self._by_stream[stream] = runtime.allocate(self._size_bytes)
+            weakref.finalize(self, runtime.free, self._by_stream[stream]).atexit = False
         return self._by_stream[stream]

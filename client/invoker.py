@@ -18,23 +18,26 @@ from hipfind.client.frameworks import (
     borrow_workspace,
     current_stream,
     mark_written,
-    new_bytes,
     torch_form,
 )
-from hipfind.client.loading import load, runtime_for
 from hipfind.client.saved import FetchCode, Provenance, pack, unpack
-from hipfind.client.tensors import Place, check_fit, view
+from hipfind.client.tensors import Place, TensorView, check_fit, view
 from hipfind.kernels import invoker as plain
-from hipfind.kernels.constant_weights import PREPARED, split
-from hipfind.kernels.launch import LoadedInvoker
+from hipfind.kernels.runtime import NativeInvoker, Prepared
 
 _MAX_REMEMBERED_FORMS = 16
 
 
 class _Loaded(NamedTuple):
     place: Place
-    launch: LoadedInvoker
+    native: NativeInvoker
     workspaces: OwnWorkspaces
+
+
+class _PreparedWeights(NamedTuple):
+    loaded: _Loaded
+    memory: Prepared
+    workspace_bytes: int
 
 
 class Invoker:
@@ -89,6 +92,9 @@ class Invoker:
 
         `stream` is a stream's handle. Without it, this is the current stream of the first tensor's library.
         """
+        self._call(arguments, stream, None)
+
+    def _call(self, arguments: Mapping[str, Any], stream: int | None, prepared: _PreparedWeights | None) -> None:
         try:
             tensors = self._pick(arguments)
         except KeyError as missing:
@@ -110,12 +116,16 @@ class Invoker:
 
         for index in self._outputs:
             mark(tensors[index])
-        with self._lock:
-            workspace = 0
-            if size_bytes := self._workspace_bytes:
-                borrowed = borrow_workspace(size_bytes, tensors[0], loaded.place) if stream == current else None
-                workspace = borrowed[0] if borrowed else loaded.workspaces.address(stream)
-            loaded.launch.run(addresses, workspace, scalars, stream)
+        size_bytes, memory = self._workspace_bytes, None
+        if prepared:
+            loaded, memory, size_bytes = prepared
+        if not size_bytes:
+            loaded.native.launch(addresses, scalars, 0, stream, (), memory)
+        elif stream == current and (borrowed := borrow_workspace(size_bytes, tensors[0], loaded.place)):
+            loaded.native.launch(addresses, scalars, borrowed[0], stream, (), memory)
+        else:
+            with self._lock:  # threads on one stream share its workspace, so their launches must not interleave
+                loaded.native.launch(addresses, scalars, loaded.workspaces.address(stream), stream, (), memory)
 
     def prepare(self, *, stream: int | None = None, **weights: Any) -> Callable[..., None]:
         """Does now the launches that depend only on the weights, such as packing them, so that later calls need not.
@@ -124,26 +134,21 @@ class Invoker:
         """
         if unknown := weights.keys() - self.tensors.keys():
             raise TensorError(f"{min(unknown)} is not a tensor of this invoker, which takes {self._signature()}")
-        invoker = self
         views = {name: view(name, tensor, stream or current_stream(tensor)) for name, tensor in weights.items()}
         for name, given in views.items():
             check_fit(name, given, self.tensors[name], self.plan.backend)
-        if parts := split(self.plan):
-            first, invoker = (Invoker(part, self.fetch_code, self._provenance) for part in parts)
-            needed = [name for name in first.tensors if name != PREPARED]
+        prepared = None
+        if needed := self.plan.prepared_from:
             if missing := [name for name in needed if name not in weights]:
                 raise TensorError(f"{missing[0]} is missing: this invoker prepares {', '.join(needed)}")
-            like, place = weights[needed[0]], views[needed[0]].place
-            (size_bytes,) = first.tensors[PREPARED].lengths
-            weights[PREPARED] = new_bytes(size_bytes, like, place, runtime_for(self.plan, place))
-            first(stream=stream, **{name: weights[name] for name in first.tensors})
+            prepared = self._prepare(views, current_stream(weights[needed[0]]) if stream is None else stream)
 
-        def run(**arguments: Any) -> None:
+        def run(*, stream: int | None = None, **arguments: Any) -> None:
             if not weights.keys().isdisjoint(arguments):
                 raise TensorError(
                     f"{min(weights.keys() & arguments)} was given to prepare, so a call must leave it out"
                 )
-            invoker(**arguments, **weights)
+            self._call(arguments | weights, stream, prepared)
 
         return run
 
@@ -169,8 +174,8 @@ class Invoker:
     def _signature(self) -> str:
         return ", ".join([*self.tensors, *(f"{name}={default:g}" for name, default in self.scalars.items())])
 
-    def _scalars(self, arguments: Mapping[str, Any]) -> dict[str, float]:
-        scalars = {}
+    def _scalars(self, arguments: Mapping[str, Any]) -> list[float]:
+        scalars = dict(self.plan.scalars)
         for name in arguments.keys() - self.plan.tensors.keys():
             if name not in self.plan.scalars:
                 raise TensorError(f"{name} is not an argument: this invoker takes {self._signature()}")
@@ -178,22 +183,31 @@ class Invoker:
                 scalars[name] = float(arguments[name])
             except (TypeError, ValueError):
                 raise TensorError(f"{name} must be a number, not {arguments[name]!r}") from None
-        return scalars
+        return list(scalars.values())
+
+    def _prepare(self, views: Mapping[str, TensorView], stream: int) -> _PreparedWeights:
+        loaded = self._load(views)
+        AddressChecks({name: self.tensors[name] for name in views}).check([each.address for each in views.values()])
+        addresses = [views[name].address if name in views else 0 for name in self.tensors]
+        memory = loaded.native.prepare(addresses, 0, stream)
+        return _PreparedWeights(loaded, memory, memory.workspace_bytes() or 0)
 
     def _inspect(self, tensors: Sequence[Any], stream: int) -> tuple[_Loaded, list[int], object]:
         views = {name: view(name, tensor, stream) for name, tensor in zip(self.tensors, tensors, strict=True)}
         for name, given in views.items():
             check_fit(name, given, self.tensors[name], self.plan.backend)
-        places = {given.place for given in views.values()}
-        if len(places) > 1:
+        return self._load(views), [given.address for given in views.values()], views
+
+    def _load(self, views: Mapping[str, TensorView]) -> _Loaded:
+        """The invoker on the device where the tensors are."""
+        place, *others = {given.place for given in views.values()}
+        if others:
             where = ", ".join(f"{name} is on {given.place}" for name, given in views.items())
             raise TensorError(f"the tensors must be on one device, but {where}")
-        return self._load(places.pop()), [given.address for given in views.values()], views
-
-    def _load(self, place: Place) -> _Loaded:
         with self._lock:
             if place not in self._loaded:
-                runtime = runtime_for(self.plan, place)
-                workspaces = OwnWorkspaces(runtime, self.plan.workspace_bytes)
-                self._loaded[place] = _Loaded(place, load(self.plan, self.fetch_code, runtime), workspaces)
+                codes = {code_id: self.fetch_code(code_id) for code_id in self.plan.code_ids}
+                native = NativeInvoker(self.plan.model_dump_json(), codes, place.number)
+                native.load()
+                self._loaded[place] = _Loaded(place, native, OwnWorkspaces(place, self.plan.workspace_bytes))
             return self._loaded[place]

@@ -5,21 +5,12 @@ from __future__ import annotations
 from functools import cache
 
 from hipfind.client.saved import FetchCode
-from hipfind.client.tensors import CPU, Place
 from hipfind.kernels import invoker as plain
 from hipfind.kernels.backends import open_device
 from hipfind.kernels.backends.base import Runtime
-from hipfind.kernels.errors import DeviceError
 from hipfind.kernels.launch import LoadedInvoker
 
 open_runtime = cache(open_device)
-
-
-def runtime_for(plan: plain.InvokerPlan, place: Place) -> Runtime:
-    runtime = open_runtime(plan.arch.replace("-", ":") if place == CPU else str(place))
-    if runtime.target.arch != plan.arch:
-        raise DeviceError(f"this invoker was built for {plan.arch}, but {place} is a {runtime.target.arch}")
-    return runtime
 
 
 def load(plan: plain.InvokerPlan, fetch_code: FetchCode, runtime: Runtime) -> LoadedInvoker:

@@ -46,8 +46,6 @@ def is_from(library: str, kind: str, tensor: object) -> bool:
 
 def view(name: str, tensor: Any, stream: int) -> TensorView:
     """A DLPack producer is asked to have the tensor ready on `stream`."""
-    if isinstance(tensor, TensorView):
-        return tensor
     if is_from("torch", "Tensor", tensor):
         return _torch_view(name, tensor)
     if isinstance(tensor, np.ndarray):

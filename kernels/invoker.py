@@ -74,7 +74,7 @@ class Launch(_Value):
     args: tuple[Arg, ...]
     prepares: WorkspacePart | None = None
     """Set on a launch that depends on the weights alone: the part of the workspace that it fills, and that no other
-    launch writes. A caller whose weights do not change may run it once (see `constant_weights`)."""
+    launch writes. A caller whose weights do not change may run it once (see hipfind.h)."""
     tensor_maps: tuple[TensorMap, ...] = ()
     """One for each of the first arguments, which the kernel then gets as a map of that address."""
 
@@ -99,6 +99,12 @@ class InvokerPlan(_Value):
     """The run-time numbers, with their defaults."""
     workspace_bytes: NonNegativeInt
     launches: tuple[Launch, ...]
+
+    @property
+    def prepared_from(self) -> list[str]:
+        """The tensors that the preparing launches read."""
+        args = (arg for launch in self.launches if launch.prepares for arg in launch.args)
+        return list(dict.fromkeys(arg.tensor for arg in args if isinstance(arg, TensorArg)))
 
     @property
     def code_ids(self) -> list[str]:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import ctypes
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol
 
 from hipfind.kernels.device import Device, Target
 from hipfind.kernels.errors import DeviceError
+from hipfind.kernels.runtime import NativeInvoker
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -35,6 +36,9 @@ class Runtime(ABC):
 
     Copies, fills and timing use the default stream.
     """
+
+    index = 0
+    """The device's number among those of its back end."""
 
     @property
     @abstractmethod
@@ -68,6 +72,10 @@ class Runtime(ABC):
     @abstractmethod
     def fill(self, address: int, byte: int, size_bytes: int) -> None:
         """Queues setting every byte of a range."""
+
+    def invoker(self, json_text: str, codes: Mapping[str, bytes]) -> NativeInvoker:
+        """An invoker's JSON with its code objects, ready to launch on this device."""
+        return NativeInvoker(json_text, codes, self.index)
 
     @abstractmethod
     def load(self, code: bytes) -> object:

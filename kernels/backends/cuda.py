@@ -106,7 +106,7 @@ def open_device(which: str) -> Runtime:
 class CudaRuntime(GpuRuntime):
     def __init__(self, index: int) -> None:
         super().__init__()
-        self._cu = _driver()
+        self._cu, self.index = _driver(), index
         self._handle = _checked(self._cu.cuDeviceGet(index), f"opening cuda:{index}")
 
     @cached_property

@@ -90,14 +90,14 @@ class HipRuntime(GpuRuntime):
     def __init__(self, index: int) -> None:
         super().__init__()
         self._hip = rocm.runtime()
-        self._index = index
+        self.index = index
         self._properties = _checked(self._hip.hipGetDeviceProperties(index), f"opening hip:{index}")
 
     def _on_device(self, function: Any, *args: object) -> Any:
         previous = _checked(self._hip.hipGetDevice(), "hipGetDevice")
-        if previous == self._index:
+        if previous == self.index:
             return function(*args)
-        _checked(self._hip.hipSetDevice(self._index), "hipSetDevice")
+        _checked(self._hip.hipSetDevice(self.index), "hipSetDevice")
         try:
             return function(*args)
         finally:
@@ -135,7 +135,7 @@ class HipRuntime(GpuRuntime):
                     return (function / "device").read_text().strip().removeprefix("0x")
         with suppress(AttributeError, RuntimeError, DeviceError):  # older runtimes
             attribute = self._hip.hipDeviceAttribute_t.hipDeviceAttributePciChipId
-            if number := _checked(self._hip.hipDeviceGetAttribute(attribute, self._index), "hipDeviceGetAttribute"):
+            if number := _checked(self._hip.hipDeviceGetAttribute(attribute, self.index), "hipDeviceGetAttribute"):
                 return f"{number:04x}"
         return ""
 
@@ -172,7 +172,7 @@ class HipRuntime(GpuRuntime):
             raise DeviceError(fault)
         function = self._function(module, launch)
         launch_on = partial(self._hip.hipModuleLaunchKernel, function, *launch.grid, *launch.block, launch.lds_bytes)
-        current_device, ours = self._hip.hipGetDevice, (self._hip.hipError_t.hipSuccess, self._index)
+        current_device, ours = self._hip.hipGetDevice, (self._hip.hipError_t.hipSuccess, self.index)
 
         def run(stream: int) -> None:
             if current_device() == ours:

@@ -24,6 +24,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "unload_unused_code": (None,),
     "workspace_bytes": (c_int, c_void_p, *_SIZES, c_void_p),
     "launch": (c_int, c_void_p, *_SIZES, c_void_p, c_void_p, c_void_p, c_void_p, c_void_p),
+    "dry_run": (c_int, c_void_p, *_SIZES, c_void_p, c_void_p, c_void_p, c_void_p, c_void_p),
     "prepare": (c_int, c_void_p, *_SIZES, c_void_p, c_void_p, c_void_p, c_void_p),
     "prepared_workspace_bytes": (c_int, c_void_p, *_SIZES, c_void_p),
     "prepared_release": (None, c_void_p),

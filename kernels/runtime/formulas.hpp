@@ -39,7 +39,7 @@ struct Formulas {
     }
 
 private:
-    static bool compute(Operator op, int64_t a, int64_t b, int64_t* result) {
+    [[gnu::always_inline]] static bool compute(Operator op, int64_t a, int64_t b, int64_t* result) {
         switch (op) {
             case Operator::Add: return !__builtin_add_overflow(a, b, result);
             case Operator::Sub: return !__builtin_sub_overflow(a, b, result);
@@ -48,6 +48,10 @@ private:
             case Operator::Div:
             case Operator::Mod: {
                 if (!b || (a == INT64_MIN && b == -1)) return false;
+                if (!(uint64_t(a | b) >> 32)) {  // the usual case, and several times as fast on many processors
+                    *result = op == Operator::Div ? uint32_t(a) / uint32_t(b) : uint32_t(a) % uint32_t(b);
+                    return true;
+                }
                 const int64_t rest = a % b;
                 const bool rounded_up = rest && (rest < 0) != (b < 0);
                 *result = op == Operator::Div ? a / b - rounded_up : rest + rounded_up * b;

@@ -7,7 +7,7 @@
 namespace hipfind {
 namespace {
 
-Library loaded_hip_runtime() {
+std::string loaded_hip_runtime() {
 #ifdef _WIN32
     const std::vector<std::string> copies = Library::loaded("amdhip64");
 #else
@@ -15,9 +15,9 @@ Library loaded_hip_runtime() {
 #endif
     if (copies.empty()) fail(HIPFIND_WRONG_DEVICE, "this invoker is for an AMD GPU, but the process has not loaded the HIP runtime");
     if (copies.size() > 1)
-        fail(HIPFIND_WRONG_DEVICE, "two copies of the HIP runtime are loaded, %s and %s, and neither knows the other's memory",
+        fail(HIPFIND_WRONG_DEVICE, "two copies of the HIP runtime are loaded, %s and %s, and neither knows the other's streams and memory",
              copies[0].c_str(), copies[1].c_str());
-    return Library(copies[0], HIPFIND_WRONG_DEVICE, "the HIP runtime");
+    return copies[0];
 }
 
 // The fields of hipDeviceProp_tR0600 that are needed here. That version's layout does not change.
@@ -89,6 +89,7 @@ private:
     void exchange_capture_mode(int* mode) noexcept override { ignore(hipThreadExchangeStreamCaptureMode(mode)); }
 
     void* load(const std::string& code) override {
+        loaded_hip_runtime();  // fails if a second copy has been loaded since the device was opened
         void* module = nullptr;
         check(hipModuleLoadData(&module, code.c_str()), "loading a code object");
         return module;
@@ -109,7 +110,7 @@ private:
                  hipGetErrorName(status));
     }
 
-    const Library runtime_ = loaded_hip_runtime();
+    const Library runtime_{loaded_hip_runtime(), HIPFIND_WRONG_DEVICE, "the HIP runtime"};
     int (*hipGetLastError)() = runtime_["hipGetLastError"];
     const char* (*hipGetErrorName)(int) = runtime_["hipGetErrorName"];
     int (*hipGetDeviceProperties)(HipProperties*, int) = runtime_["hipGetDevicePropertiesR0600"];

@@ -78,11 +78,29 @@ HIPFIND_API int hipfind_workspace_bytes(const hipfind_invoker* invoker, const in
 HIPFIND_API int hipfind_launch(hipfind_invoker* invoker, const int64_t* sizes, size_t size_count, void* const* tensors,
                                const double* scalars, void* workspace, const hipfind_prepared* prepared, void* stream);
 
+/* One launch, as a driver would get it. The pointers last until the visitor returns. */
+typedef struct {
+    const char* code_id;
+    const char* kernel;
+    uint32_t grid[3], block[3], lds_bytes;
+    size_t argument_count;
+    void* const* arguments;
+    const uint32_t* argument_sizes;
+} hipfind_launch_form;
+
+typedef void (*hipfind_visitor)(const hipfind_launch_form* launch, void* context);
+
+/* Shows `visit` each launch that hipfind_launch would queue, and touches no device. It serves emulators and debugging.
+ * Only a driver can encode a tensor map, so such an argument starts with the plain address. */
+HIPFIND_API int hipfind_dry_run(const hipfind_invoker* invoker, const int64_t* sizes, size_t size_count,
+                                void* const* tensors, const double* scalars, void* workspace, hipfind_visitor visit,
+                                void* context);
+
 /* ---- Weights that do not change ---- */
 
 /* Runs the launches that depend on the weights alone into device memory of its own, and waits for them. Only the tensors
- * that `is_prepared_from` marks are read. A launch that is given the result leaves those launches out, unless its sizes
- * would have them do something else. A stream that is being captured is refused. */
+ * that `is_prepared_from` marks are read, and the workspace may be NULL. A launch that is given the result leaves those
+ * launches out, unless its sizes would have them do something else. A stream that is being captured is refused. */
 HIPFIND_API int hipfind_prepare(hipfind_invoker* invoker, const int64_t* sizes, size_t size_count, void* const* tensors,
                                 void* workspace, void* stream, hipfind_prepared** made);
 

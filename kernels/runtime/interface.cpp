@@ -76,6 +76,13 @@ int hipfind_launch(hipfind_invoker* invoker, const int64_t* sizes, size_t size_c
                     [&](Values values) { return invoker->launch({values, tensors, scalars, workspace, stream}, prepared); });
 }
 
+int hipfind_dry_run(const hipfind_invoker* invoker, const int64_t* sizes, size_t size_count, void* const* tensors,
+                    const double* scalars, void* workspace, hipfind_visitor visit, void* context) {
+    return at_sizes(invoker, sizes, size_count, [&](Values values) {
+        return invoker->dry_run({values, tensors, scalars, workspace, nullptr}, required(visit, "visit"), context);
+    });
+}
+
 int hipfind_prepare(hipfind_invoker* invoker, const int64_t* sizes, size_t size_count, void* const* tensors, void* workspace,
                     void* stream, hipfind_prepared** made) {
     if (made) *made = nullptr;

@@ -27,12 +27,6 @@ std::optional<int64_t> prepared_offset(const Plan& plan, const AddressField& fie
     return std::nullopt;
 }
 
-bool needs_workspace_beside_prepared(const Plan& plan, const Launch& launch, Values values) {
-    for (const AddressField& field : launch.addresses)
-        if (field.tensor == AddressField::workspace && !prepared_offset(plan, field, values)) return true;
-    return false;
-}
-
 // Visits the integers that decide what prepared memory holds.
 template <class Visit>
 void for_each_preparing_integer(const Plan& plan, Values values, Visit visit) {
@@ -45,6 +39,29 @@ void for_each_preparing_integer(const Plan& plan, Values values, Visit visit) {
             visit(field.tensor == AddressField::workspace ? prepared_offset(plan, field, values).value_or(-1) : field.offset(values));
     }
 }
+
+// One launch with all its values in place. It lives on the caller's stack, so that threads share nothing that they write.
+struct FilledLaunch {
+    alignas(TensorMap::cell_alignment) char bytes[most_argument_bytes];
+    void* arguments[most_arguments];
+    uint32_t shape[7];
+
+    void fill(const Plan& plan, const Launch& launch, const Call& call, void* prepared_memory) {
+        const double* const scalars = call.scalars ? call.scalars : plan.scalar_defaults.data();
+        std::memcpy(bytes, launch.bytes.data(), launch.bytes.size());
+        for (const FormulaField& field : launch.formulas) store(bytes + field.at, field.type, call.values[field.place]);
+        for (const ScalarField& field : launch.scalars) store(bytes + field.at, field.type, scalars[field.scalar]);
+        for (const AddressField& field : launch.addresses) {
+            void* const base = field.tensor == AddressField::workspace ? call.workspace : call.tensors[field.tensor];
+            uint64_t address = reinterpret_cast<uintptr_t>(base) + field.offset(call.values);
+            if (const auto offset = prepared_memory ? prepared_offset(plan, field, call.values) : std::nullopt)
+                address = reinterpret_cast<uintptr_t>(prepared_memory) + *offset;
+            store(bytes + field.at, Type::Uint64, address);
+        }
+        for (size_t each = 0; each < launch.argument_starts.size(); ++each) arguments[each] = bytes + launch.argument_starts[each];
+        for (size_t each = 0; each < launch.shape.size(); ++each) shape[each] = uint32_t(launch.shape[each](call.values));
+    }
+};
 
 hipfind_status check_address(const char* name, const void* address, int64_t alignment_bytes) {
     if (!address) return refuse(HIPFIND_BAD_ARGUMENT, "%s is NULL", name);
@@ -78,10 +95,8 @@ bool hipfind_prepared::serves(Values values) const {
 }
 
 size_t hipfind_prepared::workspace_bytes(Values values) const {
-    const Plan& plan = invoker.plan;
-    bool is_needed = !serves(values);
-    for (const Launch& launch : plan.launches) is_needed |= !launch.prepares && needs_workspace_beside_prepared(plan, launch, values);
-    return is_needed ? plan.workspace_bytes(values) : 0;
+    const auto which = serves(values) ? hipfind_invoker::Launches::Others : hipfind_invoker::Launches::All;
+    return invoker.needs_workspace(values, which) ? invoker.plan.workspace_bytes(values) : 0;
 }
 
 hipfind_invoker::hipfind_invoker(const Json& json, const FetchCode& fetch_code, int device_index)
@@ -112,15 +127,15 @@ void hipfind_invoker::load() {
 hipfind_status hipfind_invoker::launch(const Call& call, const hipfind_prepared* prepared) {
     if (prepared && &prepared->invoker != this) return refuse(HIPFIND_BAD_ARGUMENT, "the weights were prepared by another invoker");
     const Launches which = prepared && prepared->serves(call.values) ? Launches::Others : Launches::All;
-    if (const hipfind_status status = check(call, which)) return status;
+    if (const hipfind_status status = check_and_load(call, which)) return status;
     const Device::Current current(*device);
     run(call, which, which == Launches::Others ? prepared->memory : nullptr);
     return HIPFIND_OK;
 }
 
-hipfind_status hipfind_invoker::prepare(const Call& call, hipfind_prepared& prepared) {
+hipfind_status hipfind_invoker::prepare(Call call, hipfind_prepared& prepared) {
     if (plan.prepared_parts.empty()) return HIPFIND_OK;
-    if (const hipfind_status status = check(call, Launches::Preparing)) return status;
+    if (const hipfind_status status = check_and_load(call, Launches::Preparing)) return status;
     Device& on = *device;
     const Device::Current current(on);
     if (on.is_capturing(call.stream)) return refuse(HIPFIND_BAD_ARGUMENT, "weights cannot be prepared in a graph capture");
@@ -129,6 +144,12 @@ hipfind_status hipfind_invoker::prepare(const Call& call, hipfind_prepared& prep
     size_t size_bytes = 0;
     for (const Part& part : plan.prepared_parts) size_bytes += room_for(part, call.values);
     prepared.memory = on.allocate(size_bytes);
+    const auto free = [&](void* address) { on.free(address); };
+    std::unique_ptr<void, decltype(free)> own_workspace(nullptr, free);
+    if (!call.workspace && needs_workspace(call.values, Launches::Preparing)) {
+        own_workspace.reset(on.allocate(plan.workspace_bytes(call.values)));
+        call.workspace = own_workspace.get();
+    }
     on.fill(prepared.memory, 0xFF, size_bytes, call.stream);  // NaNs, so that a find sees a read of what was not written
     run(call, Launches::Preparing, prepared.memory);
     on.synchronize(call.stream);
@@ -139,8 +160,16 @@ bool hipfind_invoker::includes(Launches which, const Launch& launch) {
     return which == Launches::All || launch.prepares == (which == Launches::Preparing);
 }
 
-// Everything that can be known to fail, before the first launch is queued. It loads the code.
-hipfind_status hipfind_invoker::check(const Call& call, Launches which) {
+bool hipfind_invoker::needs_workspace(Values values, Launches which) const {
+    if (!plan.workspace_bytes(values)) return false;
+    if (which == Launches::All) return true;
+    for (const Launch& launch : plan.launches)
+        for (const AddressField& field : launch.addresses)
+            if (includes(which, launch) && field.tensor == AddressField::workspace && !prepared_offset(plan, field, values)) return true;
+    return false;
+}
+
+hipfind_status hipfind_invoker::check_addresses(const Call& call, Launches which) const {
     if (!call.tensors && !plan.tensors.empty()) return refuse(HIPFIND_BAD_ARGUMENT, "tensors is NULL");
     for (size_t index = 0; index < plan.tensors.size(); ++index) {
         const Tensor& tensor = plan.tensors[index];
@@ -149,12 +178,13 @@ hipfind_status hipfind_invoker::check(const Call& call, Launches which) {
         if (!is_used) continue;
         if (const auto status = check_address(tensor.name.c_str(), call.tensors[index], tensor.alignment_bytes)) return status;
     }
-    bool needs_workspace = which == Launches::All;
-    for (const Launch& launch : plan.launches)
-        needs_workspace = needs_workspace || (includes(which, launch) && needs_workspace_beside_prepared(plan, launch, call.values));
-    if (needs_workspace && plan.workspace_bytes(call.values)) {
-        if (const auto status = check_address("the workspace", call.workspace, HIPFIND_WORKSPACE_ALIGNMENT)) return status;
-    }
+    if (!needs_workspace(call.values, which) || (which == Launches::Preparing && !call.workspace)) return HIPFIND_OK;
+    return check_address("the workspace", call.workspace, HIPFIND_WORKSPACE_ALIGNMENT);
+}
+
+// Everything that can be known to fail, before the first launch is queued.
+hipfind_status hipfind_invoker::check_and_load(const Call& call, Launches which) {
+    if (const hipfind_status status = check_addresses(call, which)) return status;
     load();
     for (size_t index = 0; index < loaded_.size(); ++index) {
         const Number& lds_bytes = plan.launches[index].lds_bytes();
@@ -167,32 +197,34 @@ hipfind_status hipfind_invoker::check(const Call& call, Launches which) {
 }
 
 void hipfind_invoker::run(const Call& call, Launches which, void* prepared_memory) {
-    alignas(TensorMap::cell_alignment) char bytes[most_argument_bytes];
-    void* arguments[most_arguments];
-    const double* const scalars = call.scalars ? call.scalars : plan.scalar_defaults.data();
+    FilledLaunch filled;
     for (size_t index = 0; index < loaded_.size(); ++index) {
         const Launch& launch = plan.launches[index];
         if (!includes(which, launch)) continue;
-        std::memcpy(bytes, launch.bytes.data(), launch.bytes.size());
-        for (const FormulaField& field : launch.formulas) store(bytes + field.at, field.type, call.values[field.place]);
-        for (const ScalarField& field : launch.scalars) store(bytes + field.at, field.type, scalars[field.scalar]);
+        filled.fill(plan, launch, call, prepared_memory);
         EncodedMap* next_map = loaded_[index].maps.get();
-        for (const AddressField& field : launch.addresses) {
-            void* const base = field.tensor == AddressField::workspace ? call.workspace : call.tensors[field.tensor];
-            uint64_t address = reinterpret_cast<uintptr_t>(base) + field.offset(call.values);
-            if (const auto offset = prepared_memory ? prepared_offset(plan, field, call.values) : std::nullopt)
-                address = reinterpret_cast<uintptr_t>(prepared_memory) + *offset;
-            if (field.map) write_map(*next_map++, bytes + field.at, *field.map, address);
-            else store(bytes + field.at, Type::Uint64, address);
-        }
-        for (size_t each = 0; each < launch.argument_starts.size(); ++each) arguments[each] = bytes + launch.argument_starts[each];
-        uint32_t shape[7];
-        for (int each = 0; each < 7; ++each) shape[each] = uint32_t(launch.shape[each](call.values));
-        device.load()->launch(loaded_[index].kernel, launch.kernel.c_str(), shape, arguments, call.stream);
+        for (const AddressField& field : launch.addresses)
+            if (field.map) write_map(*next_map++, filled.bytes + field.at, *field.map);
+        device.load()->launch(loaded_[index].kernel, launch.kernel.c_str(), filled.shape, filled.arguments, call.stream);
     }
 }
 
-void hipfind_invoker::write_map(EncodedMap& encoded, void* cell, const TensorMap& map, uint64_t address) {
+hipfind_status hipfind_invoker::dry_run(const Call& call, hipfind_visitor visit, void* context) const {
+    if (const hipfind_status status = check_addresses(call, Launches::All)) return status;
+    FilledLaunch filled;
+    for (const Launch& launch : plan.launches) {
+        filled.fill(plan, launch, call, nullptr);
+        const uint32_t* n = filled.shape;
+        const hipfind_launch_form form{launch.code_id.c_str(), launch.kernel.c_str(), {n[0], n[1], n[2]}, {n[3], n[4], n[5]}, n[6],
+                                       launch.argument_sizes.size(), filled.arguments, launch.argument_sizes.data()};
+        visit(&form, context);
+    }
+    return HIPFIND_OK;
+}
+
+// Turns a cell that starts with an address into a tensor map of that address.
+void hipfind_invoker::write_map(EncodedMap& encoded, void* cell, const TensorMap& map) {
+    const uint64_t address = *static_cast<uint64_t*>(cell);
     if (encoded.state.load(std::memory_order_acquire) == EncodedMap::Ready) {
         std::memcpy(cell, encoded.cell, sizeof encoded.cell);
         return device.load()->aim_map(cell, address);

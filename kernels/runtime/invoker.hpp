@@ -39,6 +39,9 @@ struct hipfind_prepared {
 };
 
 struct hipfind_invoker {
+    // Which launches a call runs.
+    enum class Launches { All, Preparing, Others };
+
     hipfind_invoker(const hipfind::Json& json, const hipfind::FetchCode& fetch_code, int device_index);
 
     void retain() { references_.fetch_add(1, std::memory_order_relaxed); }
@@ -47,16 +50,16 @@ struct hipfind_invoker {
     }
 
     void load();
+    bool needs_workspace(hipfind::Values values, Launches which) const;
     hipfind_status launch(const hipfind::Call& call, const hipfind_prepared* prepared);
-    hipfind_status prepare(const hipfind::Call& call, hipfind_prepared& prepared);
+    hipfind_status prepare(hipfind::Call call, hipfind_prepared& prepared);
+    hipfind_status dry_run(const hipfind::Call& call, hipfind_visitor visit, void* context) const;
 
     const hipfind::Plan plan;
     // Null until the code is loaded.
     std::atomic<hipfind::Device*> device{nullptr};
 
 private:
-    enum class Launches { All, Preparing, Others };
-
     // A tensor map as its first launch encoded it. Later ones copy it, and change only its address.
     struct EncodedMap {
         enum State { Empty, Writing, Ready };
@@ -71,9 +74,10 @@ private:
     };
 
     static bool includes(Launches which, const hipfind::Launch& launch);
-    hipfind_status check(const hipfind::Call& call, Launches which);
+    hipfind_status check_addresses(const hipfind::Call& call, Launches which) const;
+    hipfind_status check_and_load(const hipfind::Call& call, Launches which);
     void run(const hipfind::Call& call, Launches which, void* prepared_memory);
-    void write_map(EncodedMap& encoded, void* cell, const hipfind::TensorMap& map, uint64_t address);
+    void write_map(EncodedMap& encoded, void* cell, const hipfind::TensorMap& map);
 
     const int device_index_;
     std::atomic<size_t> references_{1};

@@ -7,6 +7,7 @@ import struct
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
+from typing import Any, NamedTuple
 
 from hipfind.kernels.errors import DeviceError, HipfindError, OutOfMemoryError
 from hipfind.kernels.runtime.binding import library
@@ -30,6 +31,37 @@ class _CodeRecord(ctypes.Structure):
     """hipfind_code."""
 
     _fields_ = (("id", ctypes.c_char_p), ("bytes", ctypes.c_char_p), ("size", ctypes.c_size_t))
+
+
+class _LaunchForm(ctypes.Structure):
+    """hipfind_launch_form."""
+
+    _fields_ = (
+        ("code_id", ctypes.c_char_p),
+        ("kernel", ctypes.c_char_p),
+        ("grid", ctypes.c_uint32 * 3),
+        ("block", ctypes.c_uint32 * 3),
+        ("lds_bytes", ctypes.c_uint32),
+        ("argument_count", ctypes.c_size_t),
+        ("arguments", ctypes.POINTER(ctypes.c_void_p)),
+        ("argument_sizes", ctypes.POINTER(ctypes.c_uint32)),
+    )
+
+
+class FilledLaunch(NamedTuple):
+    """One launch, as a driver would get it."""
+
+    code_id: str
+    kernel: str
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    lds_bytes: int
+    arguments: list[bytes]
+
+
+def unload_unused_code() -> None:
+    """Unloads the code that no invoker refers to. No graph and no queued launch may need it."""
+    library().hipfind_unload_unused_code()
 
 
 def last_error() -> str:
@@ -126,8 +158,39 @@ class NativeInvoker:
             _check(status)
         return not status
 
+    def __call__(
+        self,
+        addresses: Mapping[str, int],
+        workspace: int = 0,
+        scalars: Mapping[str, float] | None = None,
+        stream: int = 0,
+        prepared: Prepared | None = None,
+    ) -> None:
+        """As `launch`, with everything given by name. A misaligned address is an error."""
+        numbers = [scalars.get(name, default) for name, default in self.scalars.items()] if scalars else None
+        if not self.launch([addresses[name] for name in self.tensors], numbers, workspace, stream, (), prepared):
+            raise DeviceError(last_error())
+
+    def dry_run(
+        self, addresses: Sequence[int], scalars: Sequence[float] | None, workspace: int, sizes: Sequence[int] = ()
+    ) -> list[FilledLaunch]:
+        """What `launch` would give the driver. It touches no device."""
+        launches = []
+
+        def note(pointer: Any, _: object) -> None:
+            form = pointer.contents
+            arguments = list(map(ctypes.string_at, form.arguments[: form.argument_count], form.argument_sizes))
+            names = form.code_id.decode(), form.kernel.decode()
+            launches.append(FilledLaunch(*names, tuple(form.grid), tuple(form.block), form.lds_bytes, arguments))
+
+        visit = ctypes.CFUNCTYPE(None, ctypes.POINTER(_LaunchForm), ctypes.c_void_p)(note)
+        numbers = self._pack_scalars(*scalars) if scalars else None
+        given = _packed(sizes), len(sizes), self._pack_addresses(*addresses), numbers, workspace
+        _check(library().hipfind_dry_run(self.handle, *given, visit, None))
+        return launches
+
     def prepare(self, addresses: Sequence[int], workspace: int, stream: int, sizes: Sequence[int] = ()) -> Prepared:
-        """Runs the launches that depend on the weights alone, and waits. The other tensors' addresses may be 0."""
+        """Runs the launches that depend on the weights alone, and waits. Any other address may be 0."""
         made, tensors = ctypes.c_void_p(), self._pack_addresses(*addresses)
         prepare = library().hipfind_prepare
         _check(prepare(self.handle, _packed(sizes), len(sizes), tensors, workspace, stream, ctypes.byref(made)))

@@ -8,12 +8,10 @@ from dataclasses import replace
 from functools import partial
 
 from hipfind.kernels.backends import open_device
-from hipfind.kernels.constant_weights import PREPARED, split
 from hipfind.kernels.device import Device
 from hipfind.kernels.errors import OutOfMemoryError
-from hipfind.kernels.invoker import InvokerPlan
-from hipfind.kernels.launch import LoadedInvoker
-from hipfind.solvers.find.device_kernels import POISON, DeviceKernels
+from hipfind.kernels.runtime import NativeInvoker, library, unload_unused_code
+from hipfind.solvers.find.device_kernels import DeviceKernels
 from hipfind.solvers.find.device_tensors import DeviceTensors
 from hipfind.solvers.find.messages import Agreement, Built, Entrant, Timing, Verdict
 from hipfind.solvers.find.serving import serve
@@ -33,9 +31,10 @@ class KernelHandler:
     def __init__(self) -> None:
         self._kernels: DeviceKernels | None = None
         self._verifiers: dict[tuple[str, int], Verifier] = {}
-        self._modules: dict[str, object] = {}
+        self._loaded_code_ids: set[str] = set()
 
     def open(self, selector: str) -> tuple[Device, str]:
+        library()  # an edited source tree builds it here, and not within a kernel's deadline
         self._runtime = open_device(selector)
         return self._runtime.device, self._runtime.identity
 
@@ -63,8 +62,7 @@ class KernelHandler:
 
     def stage(self, built: Built) -> None:
         """Loads a config and the plain data, and waits, so that a deadline on `run` is the config's alone."""
-        self._load([built])
-        self._invoker, self._staged = built.invoker, self._loaded(built.invoker)
+        self._invoker, (self._staged,) = built.invoker, self._load([built])
         self._runtime.synchronize()
 
     def run(self) -> float:
@@ -96,20 +94,15 @@ class KernelHandler:
 
     def sample(self, entrants: Sequence[Entrant], repeats: int, rounds: int) -> Timing:
         """Times entrants, and checks every launch. They take turns, so that a drifting clock favours none."""
-        self._load([each.built for each in entrants])
+        invokers = self._load([each.built for each in entrants])
         samples_us: list[list[float]] = [[] for _ in entrants]
         wrong: list[str | None] = [None] * len(entrants)
-        buffers: list[int] = []
-        try:
-            runs = [self._timed_part(each, buffers) for each in entrants]
-            for _ in range(rounds):
-                for at, (entrant, run) in enumerate(zip(entrants, runs, strict=True)):
-                    samples_us[at] += self._watched_times_us(entrant, run, repeats)
-                    wrong[at] = self._verifier.judge_launches(entrant.digests) or wrong[at]
-            return Timing(samples_us, wrong, damage(self._tensors.audit()))
-        finally:
-            for address in buffers:
-                self._tensors.free(address)
+        runs = list(map(self._timed_part, entrants, invokers))
+        for _ in range(rounds):
+            for at, (entrant, run) in enumerate(zip(entrants, runs, strict=True)):
+                samples_us[at] += self._watched_times_us(entrant, run, repeats)
+                wrong[at] = self._verifier.judge_launches(entrant.digests) or wrong[at]
+        return Timing(samples_us, wrong, damage(self._tensors.audit()))
 
     def _watched_times_us(self, entrant: Entrant, run: Callable[[], None], repeats: int) -> list[float]:
         has_run = False
@@ -125,33 +118,26 @@ class KernelHandler:
         self._verifier.watch_launch(entrant.digests)
         return times_us
 
-    def _timed_part(self, entrant: Entrant, buffers: list[int]) -> Callable[[], None]:
-        """Prepares the weights, if the entrant is timed without that. `buffers` gains the memory that holds them."""
-        addresses, invoker = self._tensors.addresses, entrant.built.invoker
-        if entrant.prepared and (parts := split(invoker)):
-            size_bytes = parts.run.tensors[PREPARED].lengths[0]
-            addresses[PREPARED] = self._tensors.allocate(size_bytes)
-            buffers.append(addresses[PREPARED])
-            self._runtime.fill(addresses[PREPARED], POISON, size_bytes)
-            self._loaded(parts.prepare)(addresses, self._tensors.workspace)
-            invoker = parts.run
-        return partial(self._loaded(invoker), addresses, self._tensors.workspace)
+    def _timed_part(self, entrant: Entrant, invoker: NativeInvoker) -> Callable[[], None]:
+        """Prepares the weights, if the entrant is timed without that."""
+        addresses, workspace, prepared = self._tensors.addresses, self._tensors.workspace, None
+        if entrant.prepared and invoker.prepares:
+            prepared = invoker.prepare([addresses[name] for name in invoker.tensors], workspace, 0)
+        return partial(invoker, addresses, workspace, prepared=prepared)
 
-    def _load(self, builts: Sequence[Built]) -> None:
+    def _load(self, builts: Sequence[Built]) -> list[NativeInvoker]:
         """Loads the code and the plain data."""
         self._runtime.synchronize()
-        if len(self._modules) > _MOST_MODULES:
-            while self._modules:
-                self._runtime.unload(self._modules.popitem()[1])
-        for built in builts:
-            for code_id, code in built.codes.items():
-                if code_id not in self._modules:
-                    self._modules[code_id] = self._runtime.load(code)
+        invokers = [self._runtime.invoker(each.invoker.model_dump_json(), each.codes) for each in builts]
+        for invoker in invokers:
+            invoker.load()
+        self._loaded_code_ids.update(*(built.codes for built in builts))
+        if len(self._loaded_code_ids) > _MOST_MODULES:
+            unload_unused_code()
+            self._loaded_code_ids.clear()
         self._tensors.fill_workspace(max(built.invoker.workspace_bytes for built in builts))
         self._tensors.load(self._verifier.plain.views)
-
-    def _loaded(self, invoker: InvokerPlan) -> LoadedInvoker:
-        return LoadedInvoker(self._runtime, invoker, self._modules)
+        return invokers
 
 
 def _set_up(kernels: DeviceKernels, problem: Problem, seed: int) -> Verifier:

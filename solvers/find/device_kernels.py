@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import ctypes
+import json
 import struct
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from hipfind.kernels.backends.base import Launcher, Runtime
+from hipfind.kernels.backends.base import Runtime
 from hipfind.kernels.dtypes import DType
-from hipfind.kernels.invoker import Launch
 from hipfind.solvers.find.messages import REPORT_SLOTS, VERIFY_THREADS
-from hipfind.solvers.plan import ceil_div, integers
+from hipfind.solvers.plan import ceil_div
 
 POISON = 0xFF
 """A byte of all ones: a NaN in every floating-point type."""
@@ -24,7 +23,6 @@ _VIEW = struct.Struct("11q4d3q")
 _JOBS = {
     name: struct.Struct(form) for name, form in {"fill": "q", "audit": "5qd", "gather": "5q", "sweep": "q"}.items()
 }
-_MOST_LAUNCHERS = 256
 
 
 def rounding(dtype: DType) -> float:
@@ -99,29 +97,34 @@ class Audit:
 
 
 class DeviceKernels:
-    """A find launches these some thousands of times, so all launches share one place for their arguments."""
-
     def __init__(self, runtime: Runtime, code: bytes) -> None:
         self.runtime = runtime
-        self._module = runtime.load(code)
-        self._view, self._job = (ctypes.c_int64 * (_VIEW.size // 8))(), (ctypes.c_int64 * 8)()
-        self._params = (ctypes.c_void_p * 2)(ctypes.addressof(self._view), ctypes.addressof(self._job))
-        self._launchers: dict[tuple[str, int], Launcher] = {}
+        self._invokers = {kernel: runtime.invoker(_invoker_json(kernel, runtime), {"verify": code}) for kernel in _JOBS}
         # On the cpu a thread's loop strides over the whole grid's width, which stays in cache only if threads are many.
         self._most_blocks = 32 * runtime.device.compute_units if runtime.device.is_gpu else 2**20
 
     def launch(self, kernel: str, items: int, view: View, *job: float) -> None:
         """Queues a kernel over that many items. `job` holds the fields of its second argument."""
         blocks = min(ceil_div(items, VERIFY_THREADS), self._most_blocks)
-        if (kernel, blocks) not in self._launchers:
-            if len(self._launchers) == _MOST_LAUNCHERS:
-                self._launchers.clear()
-            args = tuple(integers(DType.INT64, *[0] * (form.size // 8)) for form in (_VIEW, _JOBS[kernel]))
-            grid, block = (blocks, 1, 1), (VERIFY_THREADS, 1, 1)
-            launch = Launch(code="", kernel=kernel, grid=grid, block=block, lds_bytes=0, args=args)
-            self._launchers[kernel, blocks] = self.runtime.launcher(
-                self._module, launch, ctypes.addressof(self._params)
-            )
-        _VIEW.pack_into(self._view, 0, *view)
-        _JOBS[kernel].pack_into(self._job, 0, *job)
-        self._launchers[kernel, blocks](0)
+        words = memoryview(_VIEW.pack(*view) + _JOBS[kernel].pack(*job)).cast("q")
+        self._invokers[kernel].launch((), None, 0, 0, (blocks, *words))
+
+
+def _invoker_json(kernel: str, runtime: Runtime) -> str:
+    """A family's invoker, whose sizes are the number of blocks and then the 64-bit words of both arguments."""
+    view_words = _VIEW.size // 8
+    blocks, *words = ({"at": place} for place in range(1 + view_words + _JOBS[kernel].size // 8))
+    args = [{"dtype": "int64", "value": part} for part in (words[:view_words], words[view_words:])]
+    shape = {"grid": [blocks, 1, 1], "block": [VERIFY_THREADS, 1, 1], "lds_bytes": 0}
+    return json.dumps(
+        {
+            "format": 3,
+            "formulas": {"inputs": 1 + len(words), "steps": [], "conditions": []},
+            "backend": runtime.target.backend,
+            "arch": runtime.target.arch,
+            "tensors": {},
+            "scalars": {},
+            "workspace_bytes": 0,
+            "launches": [{"code": "verify", "kernel": kernel, **shape, "args": args}],
+        }
+    )

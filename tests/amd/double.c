@@ -6,7 +6,7 @@
 #include <string.h>
 
 enum { SUCCESS, BAD_VALUE, OUT_OF_MEMORY, BAD_DEVICE = 101, BAD_IMAGE = 200, BAD_HANDLE = 400, NOT_READY = 600 };
-enum { PCI_CHIP_ID = 10020 };
+enum { SPOILS_CAPTURE = 900, PCI_CHIP_ID = 10020, RELAXED_CAPTURE = 2 };
 
 typedef struct { const char* image; int device; } Module;
 typedef struct { Module* module; char* name; } Function;
@@ -15,15 +15,37 @@ int (*double_checker)(const char* image, const char* name, const unsigned* shape
 double double_host_us;
 unsigned double_event_flags;
 int double_chip_id = 0x74a1;  // 0 makes it an older runtime, which does not know the attribute
+int double_modules, double_allocations;  // how many are alive
+void* double_captured_stream;           // while one is, loading and allocating need the relaxed mode
 static int last_error;
 static double device_us;
-static __thread int current_device;
+static __thread int current_device, capture_mode;
 
 static double queue(double duration_us) {
     double_host_us += 5;
     return device_us = (device_us > double_host_us ? device_us : double_host_us) + duration_us;
 }
 
+static int spoils_capture(void) { return double_captured_stream && capture_mode != RELAXED_CAPTURE; }
+
+const char* hipGetErrorName(int error) {
+    switch (error) {
+        case BAD_VALUE: return "hipErrorInvalidValue";
+        case OUT_OF_MEMORY: return "hipErrorOutOfMemory";
+        case BAD_DEVICE: return "hipErrorInvalidDevice";
+        case BAD_IMAGE: return "hipErrorInvalidImage";
+        default: return "hipErrorUnknown";
+    }
+}
+
+int hipThreadExchangeStreamCaptureMode(int* mode) {
+    const int previous = capture_mode;
+    capture_mode = *mode;
+    *mode = previous;
+    return SUCCESS;
+}
+
+int hipStreamIsCapturing(void* stream, int* state) { *state = stream && stream == double_captured_stream; return SUCCESS; }
 int hipRuntimeGetVersion(int* version) { *version = 60342134; return SUCCESS; }
 int hipGetLastError(void) { int error = last_error; last_error = SUCCESS; return error; }
 int hipGetDeviceCount(int* count) { *count = 2; return SUCCESS; }
@@ -53,10 +75,19 @@ int hipDeviceGetAttribute(int* value, int attribute, int device) {
 }
 
 int hipMalloc(void** address, size_t size) {
-    return posix_memalign(address, 256, size) ? last_error = OUT_OF_MEMORY : SUCCESS;
+    if (spoils_capture()) return last_error = SPOILS_CAPTURE;
+    if (posix_memalign(address, 256, size)) return last_error = OUT_OF_MEMORY;
+    ++double_allocations;
+    return SUCCESS;
 }
 
-int hipFree(void* address) { free(address); return SUCCESS; }
+int hipFree(void* address) {
+    if (spoils_capture()) return last_error = SPOILS_CAPTURE;
+    --double_allocations;
+    free(address);
+    return SUCCESS;
+}
+
 int hipMemcpy(void* to, const void* from, size_t size, int kind) { memcpy(to, from, size); return SUCCESS; }
 
 int hipMemsetAsync(void* address, int byte, size_t size, void* stream) {
@@ -66,13 +97,15 @@ int hipMemsetAsync(void* address, int byte, size_t size, void* stream) {
 }
 
 int hipModuleLoadData(Module** module, const char* image) {
-    if (memcmp(image, "\177ELF", 4)) return BAD_IMAGE;
+    if (memcmp(image, "\177ELF", 4)) return last_error = BAD_IMAGE;
+    if (spoils_capture()) return last_error = SPOILS_CAPTURE;
+    ++double_modules;
     *module = malloc(sizeof(Module));
     **module = (Module){image, current_device};
     return SUCCESS;
 }
 
-int hipModuleUnload(Module* module) { free(module); return SUCCESS; }
+int hipModuleUnload(Module* module) { --double_modules; free(module); return SUCCESS; }
 
 int hipModuleGetFunction(Function** function, Module* module, const char* name) {
     *function = malloc(sizeof(Function));
@@ -89,6 +122,7 @@ int hipModuleLaunchKernel(Function* function, unsigned grid_x, unsigned grid_y, 
 }
 
 int hipDeviceSynchronize(void) { double_host_us = queue(0); return SUCCESS; }
+int hipStreamSynchronize(void* stream) { return hipDeviceSynchronize(); }
 
 int hipEventCreateWithFlags(double** event, unsigned flags) {
     *event = calloc(1, sizeof(double));

@@ -3,6 +3,7 @@
 import ctypes
 import struct
 from collections import namedtuple
+from concurrent.futures import ThreadPoolExecutor
 from math import prod
 
 import numpy as np
@@ -14,8 +15,8 @@ from hipfind.kernels.build import BuildParams, Program
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.errors import OutOfMemoryError
 from hipfind.kernels.invoker import ConstantArg, ScalarArg, TensorArg
-from hipfind.kernels.launch import LoadedInvoker
 from hipfind.kernels.resources import amd_metadata
+from hipfind.kernels.runtime import NativeInvoker, unload_unused_code
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.plan import Plan, Step, Workspace, tensor_arg
 from support.rocm import AMD_SOLVERS, amd_device, build, default_candidate
@@ -68,11 +69,13 @@ def two_launches(tmp_path_factory):
     program, workspace = Program(file, BuildParams()), Workspace()
     middle = workspace.take(1000)
 
-    def make(threads=64):
+    def make(threads=64, prepares=False):
         steps = [
             Step(program, "copy", (1,), threads, args)
             for args in ([tensor_arg("x"), middle], [middle, tensor_arg("y")])
         ]
+        if prepares:
+            steps[0] = steps[0].preparing(middle, 1000)
         invoker = Plan(steps, workspace.size_bytes).invoker(parse_problem("reduce -D 4,8 -R 1 -O 0"), DEVICE)
         return invoker, build(program, DEVICE)
 
@@ -80,7 +83,7 @@ def two_launches(tmp_path_factory):
 
 
 def load(runtime, invoker, code):
-    return LoadedInvoker(runtime, invoker, dict.fromkeys(invoker.code_ids, runtime.load(code)))
+    return runtime.invoker(invoker.model_dump_json(), dict.fromkeys(invoker.code_ids, code))
 
 
 def pointer(address):
@@ -127,7 +130,7 @@ def test_each_launch_reaches_the_runtime_as_planned(solver, seen):
     runtime = open_device("hip:0")
     problem, chosen = default_candidate(solver, DEVICE)
     invoker = chosen.plan.invoker(problem, DEVICE)
-    modules = {code_id: runtime.load(build(each, DEVICE)) for code_id, each in chosen.plan.programs(DEVICE).items()}
+    codes = {code_id: build(each, DEVICE) for code_id, each in chosen.plan.programs(DEVICE).items()}
     addresses, workspace = {name: (index + 2) << 40 for index, name in enumerate(invoker.tensors)}, 1 << 40
 
     def expected(arg):
@@ -138,35 +141,67 @@ def test_each_launch_reaches_the_runtime_as_planned(solver, seen):
         is_tensor = isinstance(arg, TensorArg)
         return pointer(addresses[arg.tensor] + arg.offset_bytes if is_tensor else workspace + arg.workspace_offset)
 
-    LoadedInvoker(runtime, invoker, modules)(addresses, workspace, stream=0x5000)
+    runtime.invoker(invoker.model_dump_json(), codes)(addresses, workspace, stream=0x5000)
     assert seen == [
         (launch.kernel, launch.grid, launch.block, launch.lds_bytes, 0x5000, list(map(expected, launch.args)))
         for launch in invoker.launches
     ]
-    for module in modules.values():
-        runtime.unload(module)
 
 
-def test_a_caller_in_c_makes_the_same_launches_as_python(two_launches, seen):
-    loaded, bases = load(open_device("hip:0"), *two_launches()), [1 << 40, 2 << 40, 3 << 40]
-    native = loaded.native([256, 512])
-    for cell, _, base, offset in native.cells:
-        ctypes.c_uint64.from_address(cell).value = bases[base] + offset
-    signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, *[ctypes.c_uint] * 7, *[ctypes.c_void_p] * 3)
-    for launch, start, function, params in native.launches:
-        sizes = (*launch.grid, *launch.block, launch.lds_bytes)
-        assert ctypes.cast(start, signature)(function, *sizes, 0x5000, params, None) == 0
+def count(name):
+    return ctypes.c_int.in_dll(DOUBLE, f"double_{name}").value
 
-    loaded.run(bases[1:], bases[0], None, stream=0x5000)
-    assert len(seen) == 4 and seen[:2] == seen[2:]
+
+def test_a_new_thread_launches_on_the_invokers_device_and_keeps_its_own(two_launches, seen):
+    loaded, current = load(open_device("hip:1"), *two_launches()), ctypes.c_int(-1)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(loaded, {"x": 256, "y": 512}, 1024).result()
+        thread.submit(DOUBLE.hipGetDevice, ctypes.byref(current)).result()
+    assert len(seen) == 2 and current.value == 0
+
+
+def test_code_is_loaded_at_the_first_launch_and_once_for_each_device(two_launches):
+    unload_unused_code()
+    before = count("modules")
+    invokers = [load(open_device(selector), *two_launches()) for selector in ("hip:0", "hip:0", "hip:1")]
+    assert count("modules") == before
+    for invoker in invokers:
+        invoker({"x": 256, "y": 512}, 1024)
+    del invokers, invoker
+    assert count("modules") == before + 2
+    unload_unused_code()
+    assert count("modules") == before
+
+
+def test_a_capture_allows_all_but_preparing_on_its_stream(two_launches, seen, monkeypatch):
+    unload_unused_code()
+    loaded, before = load(open_device("hip:0"), *two_launches(prepares=True)), count("allocations")
+    monkeypatch.setattr(ctypes.c_void_p.in_dll(DOUBLE, "double_captured_stream"), "value", 0x5000)
+    with pytest.raises(DeviceError, match="cannot be prepared in a graph capture"):
+        loaded.prepare([256, 0], 0, 0x5000)
+    prepared = loaded.prepare([256, 0], 0, 0x6000)
+    assert loaded.launch([0, 512], None, 0, 0x5000, prepared=prepared)
+    preparing, running = seen
+    assert (preparing.stream, running.stream, running.args) == (0x6000, 0x5000, [preparing.args[1], pointer(512)])
+    assert count("allocations") == before + 1
+    del prepared
+    assert count("allocations") == before
+    assert DOUBLE.hipMalloc(ctypes.byref(ctypes.c_void_p()), 1) == DOUBLE.hipGetLastError() != 0, "the mode is back"
+
+
+def test_a_device_that_is_not_there_is_named(two_launches):
+    invoker, code = two_launches()
+    with pytest.raises(DeviceError, match="opening hip:2 failed: hipErrorInvalidDevice"):
+        NativeInvoker(invoker.model_dump_json(), {invoker.code_ids[0]: code}, 2).load()
 
 
 def test_a_refused_launch_and_a_damaged_code_object_raise(two_launches, seen):
     runtime = open_device("hip:0")
     with pytest.raises(DeviceError, match="launching copy failed: hipErrorInvalidValue"):
-        load(runtime, *two_launches(threads=128))({"x": 256, "y": 512})
+        load(runtime, *two_launches(threads=128))({"x": 256, "y": 512}, 1024)
     with pytest.raises(DeviceError, match="hipErrorInvalidImage"):
-        runtime.load(b"not a code object")
+        load(runtime, two_launches()[0], b"not a code object").load()
+    assert DOUBLE.hipGetLastError() == 0
 
 
 @pytest.mark.parametrize("host_delay_us", [0, 100, 1000])
@@ -175,9 +210,9 @@ def test_a_time_leaves_out_the_gaps_that_a_slow_host_makes(two_launches, host_de
     loaded = load(runtime, *two_launches())
 
     def work():
-        loaded({"x": 256, "y": 512})
+        loaded({"x": 256, "y": 512}, 1024)
         ctypes.c_double.in_dll(DOUBLE, "double_host_us").value += host_delay_us
-        loaded({"x": 256, "y": 512})
+        loaded({"x": 256, "y": 512}, 1024)
 
     def before():
         runtime.fill(0, 0, 10**7)

@@ -16,9 +16,14 @@ from support.rocm import rocm_folder
 
 HERE = Path(__file__).parent
 PRELUDE = """
-import ctypes, sys
+import ctypes, json, sys
 from hipfind.kernels.backends import attached, open_device, rocm
 from hipfind.kernels.errors import DeviceError
+
+def invoker(runtime, code):
+    launch = {"code": "", "kernel": "one", "grid": [1, 1, 1], "block": [64, 1, 1], "lds_bytes": 0, "args": []}
+    plan = {"backend": "hip", "arch": "gfx942", "tensors": {}, "scalars": {}, "workspace_bytes": 0}
+    return runtime.invoker(json.dumps(plan | {"launches": [launch]}), {"": code})
 """
 
 
@@ -92,17 +97,18 @@ def test_a_copy_that_something_else_has_loaded_is_used_by_child_processes_too(in
 def test_two_runtimes_are_refused_by_name_even_once_a_device_is_open(installed, wheels_runtime):
     code = f"""
         runtime = open_device("hip:0")
+        invoker(runtime, b"\\x7fELF").load()
         ctypes.CDLL("{wheels_runtime}")
-        for attempt in (lambda: runtime.load(b"\\x7fELF"), lambda: open_device("hip:0")):
+        for attempt in (invoker(runtime, b"\\x7fELF, another").load, lambda: open_device("hip:0")):
             try:
                 attempt()
             except DeviceError as error:
                 print(error)
     """
     on_loading, on_opening = run(code, ROCM_PATH=installed).splitlines()
-    assert on_loading == on_opening
-    assert on_opening.startswith("two copies of the HIP runtime are loaded")
-    assert f"{wheels_runtime}" in on_opening and f"{installed}/lib/libamdhip64.so" in on_opening
+    for message in (on_loading, on_opening):
+        assert message.startswith("two copies of the HIP runtime are loaded")
+        assert f"{wheels_runtime}" in message and f"{installed}/lib/libamdhip64.so" in message
 
 
 def test_pytorchs_wheel_alone_compiles_and_launches(wheels_runtime, tmp_path):
@@ -118,14 +124,12 @@ def test_pytorchs_wheel_alone_compiles_and_launches(wheels_runtime, tmp_path):
         from pathlib import Path
         from hipfind.kernels.build import BuildParams, Program
         from hipfind.kernels.compiler import Compiler
-        from hipfind.kernels.invoker import Launch
         import torch
 
         runtime = open_device("auto")
         with Compiler(runtime.device, jobs=1) as compiler:
             code = compiler.submit(Program(Path("{tmp_path}/one.hip"), BuildParams())).result().code
-        launch = Launch(code="", kernel="one", grid=(1, 1, 1), block=(64, 1, 1), lds_bytes=0, args=())
-        runtime.launcher(runtime.load(code), launch, ctypes.addressof(ctypes.c_void_p()))(0)
+        invoker(runtime, code)({{}})
         print(runtime.device.compiler, ctypes.c_double.in_dll(torch.hip, "double_host_us").value)
     """
     variables = {"ROCM_PATH": tmp_path / "absent", "HIPFIND_CACHE_DIR": tmp_path / "cache"}

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from hipfind.client import Invoker, TensorError
-from hipfind.kernels.constant_weights import split
 from hipfind.solvers.common import activation_reference
 from hipfind.solvers.common.activation import ACTIVATIONS
 from hipfind.solvers.common.baseline import activate
@@ -111,9 +110,9 @@ def test_a_plug_in_without_an_epilogue_serves_fused_problems_through_the_wrapper
 )
 def test_only_the_launches_that_read_just_the_weights_can_be_done_once(line, solver, prepared):
     problem, device, solver = parse_problem(line), finder().device, BY_ID[solver]
-    parts = split(solver.plan(problem, device, solver.shortlist(problem, device)[0]).invoker(problem, device))
-    assert (parts and [launch.kernel for launch in parts.prepare.launches]) == prepared
-    assert parts is None or parts.prepare.tensors.keys() == {"w", "prepared"}
+    invoker = solver.plan(problem, device, solver.shortlist(problem, device)[0]).invoker(problem, device)
+    assert [launch.kernel for launch in invoker.launches if launch.prepares] == (prepared or [])
+    assert invoker.prepared_from == (["w"] if prepared else [])
 
 
 def test_prepared_weights_give_the_same_bits_and_are_not_read_again():

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from amdcode.building import build
 from amdcode.emulator.runtime import EmulatedRuntime
 from hipfind.kernels.dtypes import DType
-from hipfind.kernels.launch import LoadedInvoker
+from hipfind.kernels.runtime import NativeInvoker
 from hipfind.kernels.tensor import Tensor
 from hipfind.solvers.common.reference import Expected, Reference, Selection, Values
 from hipfind.solvers.operations import OPERATIONS
@@ -33,11 +33,11 @@ class HostInputs:
         return self.values[name][np.ix_(*selection)]
 
 
-def load(runtime: EmulatedRuntime, problem: Problem, plan: Plan) -> LoadedInvoker:
+def load(runtime: EmulatedRuntime, problem: Problem, plan: Plan) -> NativeInvoker:
     """The code objects and the arguments are those that a real device would get."""
     device = runtime.device
-    modules = {code_id: runtime.load(build(program, device)) for code_id, program in plan.programs(device).items()}
-    return LoadedInvoker(runtime, plan.invoker(problem, device), modules)
+    codes = {code_id: build(program, device) for code_id, program in plan.programs(device).items()}
+    return runtime.invoker(plan.invoker(problem, device).model_dump_json(), codes)
 
 
 def what_is_wrong(runtime: EmulatedRuntime, problem: Problem, plan: Plan) -> str | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,8 @@ from amdcode.emulator.errors import KernelFaultError, NotEmulatedError
 from amdcode.emulator.wave import TRAP_TEMPORARIES, Memory, Wave
 from hipfind.kernels.backends.base import Launcher, Runtime
 from hipfind.kernels.device import Device
-from hipfind.kernels.invoker import ConstantArg, Launch, ScalarArg
+from hipfind.kernels.invoker import Launch
+from hipfind.kernels.runtime import FilledLaunch, NativeInvoker, Prepared
 
 _DESCRIPTOR = struct.Struct("<II8xq28xIH")
 """Of a kernel descriptor: static LDS, scratch, the entry's offset, COMPUTE_PGM_RSRC2 and the code properties."""
@@ -64,9 +65,12 @@ class EmulatedRuntime(Runtime):
         raise NotEmulatedError("the emulator has no clock")
 
     def launcher(self, module: CodeObject, launch: Launch, params_address: int) -> Launcher:
-        return lambda stream: self._launch(module, launch, params_address)
+        raise NotEmulatedError("the emulator launches only invokers")
 
-    def _launch(self, module: CodeObject, launch: Launch, params_address: int) -> None:
+    def invoker(self, json_text: str, codes: Mapping[str, bytes]) -> NativeInvoker:
+        return EmulatedInvoker(self, json_text, codes)
+
+    def run(self, module: CodeObject, launch: FilledLaunch) -> None:
         kernel, threads, size = module.kernels[launch.kernel], launch.block[0], self.target.wave_size
         descriptor = module.symbols[kernel[".symbol"]]
         static_lds, scratch_bytes, entry, resources, wanted = _DESCRIPTOR.unpack_from(module.image.data, descriptor)
@@ -75,7 +79,7 @@ class EmulatedRuntime(Runtime):
             raise KernelFaultError(f"{launch.kernel} was not built for {threads} threads in waves of {size}")
         if fault := self.target.launch_fault(launch.grid, launch.block, lds.size):
             raise KernelFaultError(fault)
-        arguments = self.memory.store(_argument_segment(kernel, launch, params_address))
+        arguments = self.memory.store(_argument_segment(kernel, launch))
         items = (blocks * each for blocks, each in zip(launch.grid, launch.block, strict=True))
         packet = self.memory.store(_DISPATCH_PACKET.pack(0, 3, *launch.block, 0, *items, scratch_bytes, lds.size))
         user_registers = _user_registers(wanted, packet, arguments, scratch_bytes)
@@ -98,6 +102,28 @@ class EmulatedRuntime(Runtime):
                 waves = [wave for wave in waves if module.run(wave) is Stop.BARRIER]
 
 
+class EmulatedInvoker(NativeInvoker):
+    """The native launcher fills in the arguments, as for a real device, and the emulator runs them."""
+
+    def __init__(self, runtime: EmulatedRuntime, json_text: str, codes: Mapping[str, bytes]) -> None:
+        super().__init__(json_text, codes, 0)
+        self._runtime = runtime
+        self._modules = {code_id: runtime.load(code) for code_id, code in codes.items()}
+
+    def launch(
+        self,
+        addresses: Sequence[int],
+        scalars: Sequence[float] | None,
+        workspace: int,
+        stream: int,
+        sizes: Sequence[int] = (),
+        prepared: Prepared | None = None,
+    ) -> bool:
+        for launch in self.dry_run(addresses, scalars, workspace, sizes):
+            self._runtime.run(self._modules[launch.code_id], launch)
+        return True
+
+
 def _user_registers(wanted: int, packet: int, arguments: int, scratch_bytes: int) -> list[int]:
     """The first scalar registers. Each bit of `wanted` asks for one value of so many words."""
     offered = [(4, 0), (2, packet), (2, 0), (2, arguments), (2, 0), (2, 0), (1, scratch_bytes)]
@@ -105,24 +131,21 @@ def _user_registers(wanted: int, packet: int, arguments: int, scratch_bytes: int
     return [value >> 32 * word & 0xFFFFFFFF for words, value in chosen for word in range(words)]
 
 
-def _argument_segment(kernel: dict[str, Any], launch: Launch, params_address: int) -> bytes:
-    """As HIP builds it: each declared argument's bytes come through the next pointer."""
+def _argument_segment(kernel: dict[str, Any], launch: FilledLaunch) -> bytes:
+    """As HIP builds it: each declared argument's bytes are the next ones given."""
     hidden = {"grid_dims": 1 + max(axis for axis in range(3) if axis == 0 or launch.grid[axis] > 1)}
     hidden["dynamic_lds_size"] = launch.lds_bytes
     for axis, blocks, threads in zip("xyz", launch.grid, launch.block, strict=True):
         hidden |= {f"block_count_{axis}": blocks, f"group_size_{axis}": threads}
     declared = [arg for arg in kernel[".args"] if not arg[".value_kind"].startswith("hidden_")]
-    sizes = [
-        arg.dtype.size * np.size(getattr(arg, "value", 0)) if isinstance(arg, ConstantArg | ScalarArg) else 8
-        for arg in launch.args
-    ]
+    sizes = list(map(len, launch.arguments))
     if sizes != [arg[".size"] for arg in declared]:
         raise KernelFaultError(f"{launch.kernel} is given arguments of {sizes} bytes")
-    pointers = iter((ctypes.c_uint64 * len(declared)).from_address(params_address))
+    arguments = iter(launch.arguments)
     segment = bytearray(kernel[".kernarg_segment_size"])
     for arg in kernel[".args"]:
         if arg in declared:
-            data = ctypes.string_at(next(pointers), arg[".size"])
+            data = next(arguments)
         else:
             data = hidden.get(arg[".value_kind"].removeprefix("hidden_"), 0).to_bytes(arg[".size"], "little")
         segment[arg[".offset"] : arg[".offset"] + len(data)] = data
