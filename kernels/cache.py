@@ -6,6 +6,7 @@ import hashlib
 import logging
 import os
 import re
+import shutil
 import stat
 import struct
 import uuid
@@ -18,7 +19,8 @@ from hipfind.kernels import folders
 DEFAULT_LIMIT_BYTES = 2**30
 _CODE_ID = re.compile(r"[0-9a-f]{64}")
 _ENTRY = re.compile(r"[0-9a-f]{64}\.(code|\w+\.part)")
-_PERF_DB = re.compile(r"perf-.*\.db")
+_LAUNCHER = re.compile(r"launcher-[0-9a-f]+")
+_PERF_DB = re.compile(r"perf-.*\.db.*")
 _SEAL_BYTES = 32
 _SECONDS = struct.Struct("<d")
 _SLACK = 0.1
@@ -68,8 +70,7 @@ class CodeCache:
         body = _SECONDS.pack(compile_s) + code
         part = self.folder / f"{code_id}.{uuid.uuid4().hex}.part"
         try:
-            folders.make_private_folder(self.folder)
-            if not self._is_private():
+            if not self.make_private():
                 return
             with open(part, "xb", opener=partial(os.open, mode=0o644)) as file:
                 self._room_bytes -= file.write(_seal(code_id, body) + body)
@@ -81,6 +82,11 @@ class CodeCache:
             with suppress(OSError):
                 part.unlink()
 
+    def make_private(self) -> bool:
+        """Creates the folder if need be, and says whether code may be kept in it. Raises OSError."""
+        folders.make_private_folder(self.folder)
+        return self._is_private()
+
     def _is_private(self) -> bool:
         """A folder that is this user's and holds only hipfind's files is made private, and loses its entries."""
         status = self.folder.stat()
@@ -91,13 +97,17 @@ class CodeCache:
             for path in self.folder.iterdir():
                 if _ENTRY.fullmatch(path.name):
                     path.unlink(missing_ok=True)
+                elif _LAUNCHER.fullmatch(path.name):
+                    with suppress(FileNotFoundError):
+                        shutil.rmtree(path)
             _log.warning("others could write to the compile cache %s: it is now private, and starts anew", self.folder)
             return True
         _warn_of_shared(self.folder)
         return False
 
     def _holds_only_our_files(self) -> bool:
-        return all(_ENTRY.fullmatch(path.name) or _PERF_DB.match(path.name) for path in self.folder.iterdir())
+        ours = (_ENTRY, _LAUNCHER, _PERF_DB)
+        return all(any(kind.fullmatch(path.name) for kind in ours) for path in self.folder.iterdir())
 
     def _path(self, code_id: str) -> Path:
         return self.folder / f"{code_id}.code"

@@ -84,11 +84,12 @@ def test_a_cache_of_ours_that_others_could_write_starts_anew_as_a_private_one(tm
     cache = CodeCache(tmp_path)
     cache.put(code_id(1), b"planted")
     (tmp_path / "perf-host.db").touch()
+    (tmp_path / "launcher-00ff").mkdir()
     tmp_path.chmod(0o775)
     assert [cache.get(code_id(1)), cache.get(code_id(1))] == [None, None]
     cache.put(code_id(1), b"code")
     assert (cache.get(code_id(1)), tmp_path.stat().st_mode & 0o777) == (b"code", 0o700)
-    assert (tmp_path / "perf-host.db").exists()
+    assert {path.name for path in tmp_path.iterdir()} == {"perf-host.db", f"{code_id(1)}.code"}
 
 
 def test_nothing_is_read_from_a_shared_folder_or_a_file_that_others_can_write(tmp_path, caplog):
