@@ -29,6 +29,8 @@ class Feature(Flag):
     MATRIX_TF32 = auto()
     BULK_COPY = auto()
     """Copies of whole boxes of a tensor that one thread starts, with the rest of platform/bulk.h."""
+    FLUSHING_FP16 = auto()
+    """Matrix instructions that read fp16 values below 2^-14 as zero, as most of an unscaled gradient is."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ def _rdna(cycles_per_us: float, memory_bytes_per_cycle: float, vector_macs: floa
 
 _AMD = {
     "gfx908": Chip(_CDNA, 1502, 6.8, 64, 512, 128, waves_per_cu=40),  # MI100
-    "gfx90a": _CDNA2,  # MI210
+    "gfx90a": replace(_CDNA2, features=_CDNA2.features | Feature.FLUSHING_FP16),  # MI210
     "gfx942": replace(_CDNA3, features=_CDNA3.features | Feature.MATRIX_TF32, units_per_die=38),  # MI300X
     "gfx950": replace(  # MI355X
         _CDNA3,

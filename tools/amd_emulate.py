@@ -29,6 +29,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--configs", type=int, default=1, help="how many of each shortlist")
     parser.add_argument("--random", type=int, default=0, help="how many more, drawn from each space")
     parser.add_argument("--most", type=int, help="the most cases for each solver")
+    parser.add_argument("--hard", action="store_true", help="also run the hard data, such as infinities")
     parser.add_argument("--clang", action="store_true", help="build with clang 22 and not with hiprtc")
     return parser.parse_args()
 
@@ -42,7 +43,7 @@ def main() -> int:
         by_solver = (cases_of(solver, device, given.problems, given.configs, given.random) for solver in solvers)
         # Every solver has a turn before any has its next, so that a run that is cut short still covers them all.
         turns = itertools.islice(itertools.zip_longest(*by_solver), given.most)
-        for case, result in emulate((case for turn in turns for case in turn if case), device):
+        for case, result in emulate((case for turn in turns for case in turn if case), device, given.hard):
             totals[result.outcome] += 1
             note = result.message or " ".join(sorted(filter(_NOTABLE.search, result.executed)))
             config = ",".join(f"{name}={value}" for name, value in case.config.items())

@@ -26,7 +26,7 @@ class BatchnormReference(NormReference):
         channels = prod(counts) if len(counts) == 1 else counts[1] if problem.spatial else prod(counts[1:])
         return 8 * prod(counts) + (40 if problem.dx else 6) * channels * problem.count
 
-    def expected(self, name: str, selection: Selection, inputs: Inputs) -> Expected:
+    def _expected(self, name: str, selection: Selection, inputs: Inputs) -> Expected:
         first, per_channel = np.zeros(1, np.int64), len(selection) == 1
         in_x = (first, *selection, *[first] * (self._problem.x.rank - 2)) if per_channel else selection
         expected: Expected = getattr(_Channels(self._problem, in_x, inputs), name)(in_x)

@@ -27,6 +27,7 @@ _PURPOSES = {
 
 
 class Batchnorm(Solver[BatchnormProblem]):
+    version = 2
     operation = "batchnorm"
     files = (FILE,)
     takes_fused = True

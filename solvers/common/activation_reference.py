@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hipfind.kernels.dtypes import DType
 from hipfind.solvers.common.activation import Activation
@@ -15,6 +17,11 @@ _TANH_LINEAR = 2 * math.sqrt(2 / math.pi)
 _TANH_CUBIC = 0.044715 * _TANH_LINEAR
 _PIECEWISE_LINEAR = ("relu", "relu6", "leaky_relu")
 _KINKED = (*_PIECEWISE_LINEAR, "hardswish")
+_IS_OFF: dict[Activation, Callable[[Values], NDArray[np.bool_]]] = {
+    "relu": lambda x: x <= 0,
+    "relu6": lambda x: (x <= 0) | (x >= 6),
+    "hardswish": lambda x: x <= -3,
+}
 _STEEPEST = 1.5
 """Hardswish's slope just below 3. No other activation is as steep."""
 _KERNEL_ERROR = 2.0**-20
@@ -52,7 +59,7 @@ def value(activation: Activation, x: Values, slope: float = 0.0) -> Values:
 
 def derivative(activation: Activation, x: Values, slope: float = 0.0) -> Values:
     if activation in ("relu", "relu6"):
-        return np.where((x <= 0) | ((x >= 6) & (activation == "relu6")), 0.0, 1.0)
+        return np.where(_IS_OFF[activation](x), 0.0, 1.0)
     if activation == "sigmoid":
         return _logistic(x) * _logistic(-x)
     gate, change = _gate(activation, x, slope)
@@ -77,4 +84,9 @@ def gated(activation: Activation, before: Expected, dy: Values, slope: float = 0
         error = error + np.abs(derivative(activation, x + reach, slope) - derivative(activation, x - reach, slope))
     if activation not in _PIECEWISE_LINEAR:
         error = error + reach  # no second derivative passes 1
+    if is_off := _IS_OFF.get(activation):
+        # PyTorch gives 0 there whatever dy is, where a product would make a NaN of an infinity.
+        surely_off = is_off(x - reach) & is_off(x + reach)
+        values = np.where(is_off(x), 0.0, dy) * derivative(activation, x, slope)
+        return Expected(values, np.where(surely_off, 0.0, np.abs(dy)) * error)
     return Expected(dy * derivative(activation, x, slope), np.abs(dy) * error)

@@ -55,11 +55,20 @@ class HardData:
     distributions: Mapping[str, Uniform] = field(default_factory=dict)
     placed: Mapping[str, Placed] = field(default_factory=dict)
     scalars: Mapping[str, float] = field(default_factory=dict)
-    """Values for the call's numbers, such as epsilon, in place of their defaults."""
+    """Values for the call's numbers, such as epsilon, where it matters which. Verification varies the others."""
     selections: Mapping[str, Selection] = field(default_factory=dict)
     """Where to compare an output, if that is not left to verification."""
     reference: Reference | None = None
     """One that knows these inputs, and so is quicker than the operation's own."""
+
+    def scalars_for(self, usual: Mapping[str, float], random: np.random.Generator) -> dict[str, float]:
+        """A value for each of a problem's scalars: this data's own, or else one that is far from the usual one."""
+        varied = {}
+        for name, value in usual.items():
+            share = int(random.integers(64, 192)) / 256
+            # A share of a small value, such as an epsilon, would not show in the result.
+            varied[name] = share if abs(value) < 1 / 8 else float(np.float32(value * share))
+        return {name: self.scalars.get(name, value) for name, value in varied.items()}
 
 
 class Inputs(Protocol):
@@ -76,6 +85,8 @@ class Expected:
     values: Values
     tolerance: Values | float
     """The absolute error allowed at each element, on top of one rounding to the output's type. 0 for indices."""
+    also_right: Sequence[Values] = ()
+    """Other results that are right too, with no tolerance. Sound ways to sum can differ on infinities and NaNs."""
 
 
 class Reference(ABC):

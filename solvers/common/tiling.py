@@ -14,6 +14,8 @@ from hipfind.solvers.plan import ACCESS_BYTES, ceil_div, round_up
 from hipfind.solvers.solver import Config, Space
 
 FRAGMENT = 16
+_MATHS = ("AsGiven", "InTf32", "InTf32Parts", "Widened")
+"""The `Math` of platform/matrix.h."""
 
 # The model's own terms, in cycles or per cycle of one compute unit. They were fitted to trials on an H100, and only
 # order candidates. The rates that differ between architectures are in `Target.chip`.
@@ -127,6 +129,8 @@ class Tiling:
     second_line_major: bool = False
     in_parts: bool = False
     """With `tf32`: whether each float is two TF32 parts, which takes three products and is as accurate as fp32."""
+    gradient: bool = False
+    """Whether an operand is a gradient, whose smallest values matter."""
 
     @classmethod
     def of(cls, target: Target, dtype: DType, config: Config, layers: int = 1, **options: bool) -> Tiling:
@@ -142,11 +146,16 @@ class Tiling:
         return self.tf32 and self.target.has(Feature.MATRIX_TF32)
 
     @property
+    def _widens(self) -> bool:
+        """Whether fp16 values are multiplied as floats."""
+        return self.gradient and self.dtype == DType.FP16 and self.target.has(Feature.FLUSHING_FP16)
+
+    @property
     def _macs_per_cycle(self) -> float:
         chip = self.target.chip
         if not self.on_cores:
             return 0.86 * chip.vector_macs_per_cycle
-        if self.dtype.size == 4 and not self._in_tf32:
+        if self._widens or (self.dtype.size == 4 and not self._in_tf32):
             return chip.fp32_macs_per_cycle
         if self.in_parts:
             return chip.half_macs_per_cycle * _PARTS_RATE
@@ -176,7 +185,10 @@ class Tiling:
     @property
     def build_params(self) -> dict[str, int]:
         sizes = {"TILE_M": self.tile_m, "TILE_N": self.tile_n, "WAVES_M": self.waves_m, "WAVES_N": self.waves_n}
-        return {**sizes, "TF32": self._in_tf32 + self.in_parts}
+        math = (
+            "Widened" if self._widens else "InTf32Parts" if self.in_parts else "InTf32" if self._in_tf32 else "AsGiven"
+        )
+        return {**sizes, "MATH": _MATHS.index(math)}
 
     @cached_property
     def registers(self) -> int:
@@ -186,7 +198,7 @@ class Tiling:
         if not self.on_cores:
             return sums + 256 // self.target.wave_size * rows + 16 * min(columns, 2) + 32
         if self.target.matrix == Matrix.MFMA:  # it reads a whole step ahead
-            return sums + 4 * (2 * rows + columns + 1) + 28
+            return sums + 4 * (2 * rows + columns + 1) + 28 + self._widens * 8 * (rows + 1)
         if self.in_parts:
             return sums + 12 * rows + 16 + 40 + 28
         fragment = 8 if self.target.matrix == Matrix.WMMA_GFX11 else 4

@@ -11,6 +11,7 @@ from hipfind.kernels.formulas import least, most
 from hipfind.kernels.invoker import Arg
 from hipfind.kernels.tensor import Tensor
 from hipfind.solvers import roofline
+from hipfind.solvers.conv.definition import convolution_fields
 from hipfind.solvers.conv.epilogue import epilogue_args, epilogue_params
 from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.conv.problem import ConvProblem
@@ -46,10 +47,7 @@ class ConvNaive(Solver[ConvProblem]):
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
         g = problem.geometry
         tensors, output, team = (g.x, g.w, g.y), _output(g), _team(g)
-        shape = (
-            *(value for tensor in tensors for value in tensor.lengths + tensor.strides),
-            *(*g.pads, *g.strides, *g.dilations, g.k_per_group, *_steps(output), output.elements),
-        )
+        shape = (*convolution_fields(g), *_steps(output), output.elements)
         padded = (length + 2 * pad for length, pad in zip(g.x.lengths[2:], g.pads, strict=True))
         index = index_type(*shape, *padded, *(most(tensor.span, tensor.elements) for tensor in tensors))
         args: list[Arg] = [*map(tensor_arg, (g.x_name, g.w_name, g.y_name)), integers(index, *shape)]

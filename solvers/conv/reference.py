@@ -3,11 +3,15 @@
 Every direction is a sum of the products that the definition links: x at i, y at o and w at f meet wherever
 i = o * stride - pad + f * dilation. So each output is a row of one input, gathered along those links, times a row of
 the other.
+
+An infinity or a NaN reaches only the sums that it is a term of. Where it meets the zeros around the image, a NaN is
+right too: PyTorch's own kernels differ in whether they multiply those.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod, sqrt
 
 import numpy as np
@@ -15,7 +19,8 @@ from numpy.typing import NDArray
 
 from hipfind.kernels.dtypes import DType
 from hipfind.solvers.common.activation_reference import activated
-from hipfind.solvers.common.reference import Expected, HardData, Inputs, Reference, Selection, Uniform, Values
+from hipfind.solvers.common.reference import Expected, HardData, Inputs, Reference, Selection, Values
+from hipfind.solvers.conv.hard_data import hard_data
 from hipfind.solvers.conv.problem import ConvProblem
 
 Indices = NDArray[np.int64]
@@ -25,7 +30,7 @@ _TF32_ERROR = 2.0**-8
 """Cutting both factors to TF32 shrinks a product by up to 2^-9. A short sum can be off by somewhat more of its size."""
 _HALF_ROUNDING = {DType.FP16: 2.0**-11, DType.BF16: 2.0**-8}
 _FP16_SUBNORMALS = 2.0**-13
-"""Some matrix cores read fp16 inputs below 2^-14 as zero."""
+"""gfx90a's matrix cores read fp16 inputs below 2^-14 as zero. As in MIOpen, only a forward pass may let them."""
 _MACS_PER_OPERATION = 8
 """A matrix product does about this many multiply-adds in the time that NumPy takes for one element elsewhere."""
 
@@ -42,10 +47,7 @@ class ConvReference(Reference):
         }[g.direction]
 
     def hard_data(self, random: np.random.Generator) -> Sequence[HardData]:
-        """No NaNs: how far one spreads depends on the algorithm, as it does in the vendors' libraries."""
-        wide = Uniform(-3, 3, doublings=2)
-        inputs = dict.fromkeys(self._problem.operands, wide)
-        return [HardData("values of a wider range", inputs, scalars={"slope": -0.3})]
+        return hard_data(self._problem, self._terms, self.cost)
 
     def cost(self, name: str, counts: tuple[int, ...]) -> int:
         g = self._geometry
@@ -60,9 +62,12 @@ class ConvReference(Reference):
             sums = self._weight_sums(first, second, links, inputs)
         else:
             sums = self._data_sums(first, second, links, inputs)
-        values, squares = sums.reshape(2, *map(len, selection))
-        bare = Expected(values, self._tolerance(np.sqrt(squares) + np.abs(values)))
-        return self._after_epilogue(bare, selection, inputs) if self._problem.is_fused else bare
+        values, squares, with_padding = sums.reshape(3, *map(len, selection))
+        size = np.sqrt(squares) + np.abs(values)
+        bare = Expected(values, self._tolerance(np.where(np.isfinite(size), size, 0.0)))
+        whole = self._after_epilogue(bare, selection, inputs) if self._problem.is_fused else bare
+        spoilt = np.isnan(with_padding)
+        return replace(whole, also_right=[np.where(spoilt, np.nan, whole.values)]) if spoilt.any() else whole
 
     def _after_epilogue(self, bare: Expected, selection: Selection, inputs: Inputs) -> Expected:
         problem = self._problem
@@ -92,8 +97,9 @@ class ConvReference(Reference):
         roundings = 16 + 6 * sqrt(self._terms)
         if self._problem.math == "tf32":
             return size * (_TF32_ERROR + (roundings + self._terms / 2) * _FP32_ROUNDING)
+        may_flush = dtype == DType.FP16 and self._problem.direction == "forward"
         roundings += roundings if dtype == DType.FP32 else self._terms / 2
-        return size * (roundings * _FP32_ROUNDING) + (_FP16_SUBNORMALS if dtype == DType.FP16 else 0.0)
+        return size * (roundings * _FP32_ROUNDING) + _FP16_SUBNORMALS * may_flush
 
     def _links(self, places: list[Indices]) -> list[Indices]:
         """Per axis, for each selected place and each term of its sum, the gathered input's place, or -1 for none."""
@@ -156,15 +162,25 @@ class ConvReference(Reference):
 
 
 def _sums(data: Values, links: list[Indices], columns: Values) -> Values:
-    """[0, p, q, place] is the sum over r and t of data[p, r, links[place, t]] * columns[q, r, t]. [1] sums squares."""
+    """[0, p, q, place] is the sum over r and t of data[p, r, links[place, t]] * columns[q, r, t].
+
+    [1] sums the squares of those terms, and [2] is [0] with the zeros that the links to nowhere find multiplied too.
+    """
     d, h, w = links
-    gathered = np.ascontiguousarray(np.moveaxis(data, 1, -1))[
-        :, d[:, None, None, :, None, None], h[:, None, None, :, None], w[:, None, None, :]
-    ]
+    linked = (d[:, None, None, :, None, None], h[:, None, None, :, None], w[:, None, None, :])
+    gathered = np.ascontiguousarray(np.moveaxis(data, 1, -1))[:, *linked]
     rows = gathered.reshape(len(data) * len(d) * len(h) * len(w), -1)
     weights = np.moveaxis(columns, 1, -1).reshape(len(columns), -1).T
-    sums = np.stack([rows @ weights, np.square(rows) @ np.square(weights)])
-    return sums.reshape(2, len(data), -1, len(columns)).swapaxes(2, 3)
+    with_padding = rows @ weights
+    sums = np.stack([with_padding, np.square(rows) @ np.square(weights), with_padding])
+    if not (is_finite := np.isfinite(weights)).all():
+        is_linked = ((linked[0] >= 0) & (linked[1] >= 0) & (linked[2] >= 0)).reshape(len(rows) // len(data), -1)
+        finite = np.where(is_finite, weights, 0.0)
+        sums[:2] = rows @ finite, np.square(rows) @ np.square(finite)
+        for term, column in np.argwhere(~is_finite):
+            met = np.tile(is_linked[:, term // data.shape[1]], len(data))
+            sums[0, met, column] += rows[met, term] * weights[term, column]
+    return sums.reshape(3, len(data), -1, len(columns)).swapaxes(2, 3)
 
 
 REFERENCE = ConvReference

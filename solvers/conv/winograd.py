@@ -23,6 +23,7 @@ from hipfind.kernels.tensor import Tensor
 from hipfind.solvers import roofline
 from hipfind.solvers.common.wrapper import Wrapper, redirected
 from hipfind.solvers.conv.epilogue import epilogue_args, epilogue_params
+from hipfind.solvers.conv.gemm_view import Operands
 from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.plan import Plan, Step, Workspace, ceil_div, divisor, index_type, integers, tensor_arg
@@ -44,6 +45,7 @@ class ConvWinograd(Wrapper[ConvProblem]):
 
     def __init__(self, id: str, solver: Solver[ConvProblem], listed: int) -> None:
         super().__init__(id, solver, _FILE, listed)
+        self.version += 1
 
     def _inner(self, problem: ConvProblem) -> ConvProblem:
         return _view(problem.geometry).inner
@@ -112,13 +114,21 @@ def _matrices(taps: int) -> dict[Part, NDArray[np.float64]]:
     return {"image": image, "filter": values_of(taps) / scales, "result": values_of(points + 1 - taps)}
 
 
+class _Window(NamedTuple):
+    """The kernel's struct of that name: where a window lies in its tensor."""
+
+    outer: int = 0
+    channel: int = 0
+    depth: int = 0
+    top: int = 0
+    left: int = 0
+
+
 class _Digit(NamedTuple):
     radix: int
     tensor_stride: int
     planes_stride: int
-    row_step: int = 0
-    column_step: int = 0
-    channel_step: int = 0
+    step: _Window = _Window()
 
 
 @dataclass(frozen=True)
@@ -185,19 +195,21 @@ class _WinogradView:
         """The launch between a part and its planes, which lie at `place`. It applies the problem's epilogue."""
         g, tensor, planes, inverse = self.geometry, self.tensors[part], self.planes[part], part == self.written
         plane_axis, origins = int(part != "filter"), [-pad if part == "image" else 0 for pad in self.pads]
-        digits = [_Digit(tensor.lengths[axis], tensor.strides[axis], planes.strides[axis]) for axis in (1, 2)]
-        digits[0] = digits[0]._replace(channel_step=1)
+        outer, *digits = (
+            _Digit(tensor.lengths[axis], tensor.strides[axis], planes.strides[axis], step)
+            for axis, step in enumerate((_Window(outer=1), _Window(channel=1), _Window(depth=1)))
+        )
         if part == "filter":
-            digits += [_Digit(tensor.lengths[0], tensor.strides[0], planes.strides[0]), *[_Digit(1, 0, 0)] * 2]
+            digits += [outer, *[_Digit(1, 0, 0)] * 2]
         else:
             (down, across), window = self.windows, planes.strides[4]
             digits += [
-                _Digit(across, 0, window, column_step=self.steps[1]),
-                _Digit(down, 0, window * across, row_step=self.steps[0]),
-                _Digit(g.batch, tensor.strides[0], window * across * down),
+                _Digit(across, 0, window, _Window(left=self.steps[1])),
+                _Digit(down, 0, window * across, _Window(top=self.steps[0])),
+                outer._replace(planes_stride=window * across * down),
             ]
         digits.sort(key=lambda digit: digit.planes_stride)
-        radices, tensor_strides, planes_strides, *moves = zip(*digits, strict=True)
+        radices, tensor_strides, planes_strides, moves = zip(*digits, strict=True)
 
         matrices = [_matrices(taps)[part] for taps in g.filter[1:]]
         if part == "filter" and self.backward:
@@ -206,12 +218,14 @@ class _WinogradView:
         left, right = (tuple((matrix.T if inverse else matrix).ravel().tolist()) for matrix in matrices)
         runs = inverse and tensor.strides[4] == 1
         # Offsets are worked out for the windows' overhang too.
-        index = index_type(tensor.span + 32 * sum(tensor.strides[3:]), planes.span)
+        reached = self.tensors.values() if inverse else [tensor]
+        index = index_type(*(each.span + 32 * sum(each.strides[3:]) for each in reached), planes.span)
         params = BuildParams(
             **epilogue_params(problem),
             T=DType.FP32,
             INDEX=index,
             INVERSE=inverse,
+            WEIGHT_GRADIENT=inverse and part == "filter",
             WINDOW_ROWS=rows,
             WINDOW_COLUMNS=columns,
             PLANE_ROWS=plane_rows,
@@ -224,8 +238,34 @@ class _WinogradView:
         plane = tensor.lengths[plane_axis] * planes.strides[plane_axis]
         ends = [tensor_arg(_names(g)[part]), place][:: -1 if inverse else 1]
         strides = integers(index, *tensor_strides, *planes_strides, *tensor.strides[3:], plane)
-        args = [*ends, integers(DType.INT32, *sizes, *origins), strides, *epilogue_args(problem)]
+        args = [*ends, integers(DType.INT32, *sizes, *origins), strides]
+        args += [*(self._guard_args(index) if inverse else ()), *epilogue_args(problem)]
         return Step(Program(_FILE, params), "transform", (ceil_div(prod(radices), _THREADS),), _THREADS, args)
+
+    def _guard_args(self, index: DType) -> list[Arg]:
+        """What winograd_guard.h needs to compute a window directly: both inputs, its `Inputs` and its `Items`."""
+        g, operands, origin = self.geometry, Operands.of(self.geometry), 0
+        other: Part = "result" if self.written == "filter" else "filter"
+        if other == "result":
+            strides, lengths = operands.result, self.tensors["result"].lengths
+            down, across = map(ceil_div, lengths[3:], self.steps)
+            count, radices = g.batch * lengths[2] * down * across, (across, down, lengths[2])
+        else:
+            strides = operands.filter
+            count, radices = operands.reduced * g.filter[0], (operands.reduced, 1, 1)
+        depth_origin, depth_steps = -g.pads[0], (g.strides[0], g.dilations[0], 1)
+        if self.backward:
+            origin = (g.filter[1] - 1) * strides.height + (g.filter[2] - 1) * strides.width
+            strides = strides._replace(height=-strides.height, width=-strides.width)
+            depth_origin, depth_steps = g.pads[0], (1, -g.dilations[0], g.strides[0])
+        image = (*self.tensors["image"].lengths[2:], depth_origin, *(-pad for pad in self.pads))
+        return [
+            *(tensor_arg(_names(g)[part]) for part in ("image", other)),
+            integers(index, *operands.image, *strides, origin),
+            integers(
+                DType.INT32, count, *radices, operands.channels, *image, *depth_steps, *self.tensors[other].lengths[3:]
+            ),
+        ]
 
 
 _view = lru_cache(maxsize=256)(_WinogradView)

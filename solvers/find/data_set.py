@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from math import prod
 
@@ -49,8 +49,8 @@ class Probe:
     name: str
     selection: Selection
     values: Values
-    rounded: Values
-    """The values in the output's type, which may overflow to infinity."""
+    exact: Sequence[Values]
+    """What is right with no tolerance: the values in the output's type, which may overflow, and their alternatives."""
     allowed: Values
     tolerance: float
     """The most that any element may be off, before rounding to the output's type."""
@@ -66,13 +66,15 @@ class Probe:
             allowed = allowed + float(np.ones(1, f"u{dtype.size}").view(dtype.numpy)[0])  # the least subnormal
             rounded = values.astype(dtype.numpy).astype(np.float64)
         tolerance = np.broadcast_to(expected.tolerance, values.shape)
-        return cls(name, selection, values, rounded, allowed, tolerance[np.isfinite(tolerance)].max(initial=0.0))
+        exact = [rounded, *(np.reshape(other, values.shape) for other in expected.also_right)]
+        return cls(name, selection, values, exact, allowed, tolerance[np.isfinite(tolerance)].max(initial=0.0))
 
     @np.errstate(all="ignore")
     def mismatch(self, got: Values) -> str | None:
         """Names the first wrong element, if there is one."""
-        close = np.isfinite(self.values) & (np.abs(got - self.values) <= self.allowed)
-        right = close | (got == self.rounded) | (np.isnan(got) & np.isnan(self.values))
+        right = np.isfinite(self.values) & np.isfinite(got) & (np.abs(got - self.values) <= self.allowed)
+        for values in self.exact:
+            right |= (got == values) | (np.isnan(got) & np.isnan(values))
         if right.all():
             return None
         first = tuple(np.argwhere(~right)[0])
@@ -81,7 +83,7 @@ class Probe:
         if np.isfinite(self.values[first]):
             text += f" within {self.allowed[first]:.3g}"
         if np.isnan(got[first]):
-            text += ": it was never written, or comes from memory outside the tensors"
+            text += ": it was never written, or comes from values that it does not depend on"
         return text + (f" ({np.count_nonzero(~right)} of {right.size} checked are wrong)" if right.size > 1 else "")
 
     @np.errstate(all="ignore")

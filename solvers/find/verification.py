@@ -52,7 +52,7 @@ class Verifier:
             name: data.selections.get(name) or select(reference, name, tensor.lengths, random, _HARD_SHARE)
             for name, tensor in tensors.outputs.items()
         }
-        scalars = {name: data.scalars.get(name, default) for name, default in self.plain.scalars.items()}
+        scalars = data.scalars_for(self.plain.scalars, random)
         return DataSet(tensors, reference, hard_views(tensors, self.plain.views, data, number), scalars, selections)
 
     @property

@@ -34,7 +34,7 @@ class GroupnormReference(NormReference):
         sums = 40 * problem.count + _CALL_COST if problem.dx else 0
         return 8 * prod(counts) + counts[0] * min(counts[1], problem.groups) * (moments + sums)
 
-    def expected(self, name: str, selection: Selection, inputs: Inputs) -> Expected:
+    def _expected(self, name: str, selection: Selection, inputs: Inputs) -> Expected:
         problem, first = self._problem, np.zeros(1, np.int64)
         groups = self._groups.get(inputs) or self._groups.setdefault(inputs, _Groups(problem, proxy(inputs)))
         if name in _PER_GROUP:

@@ -42,6 +42,7 @@ _PURPOSES = {
 
 
 class Groupnorm(Solver[GroupnormProblem]):
+    version = 2
     operation = "groupnorm"
     files = (FILE,)
     takes_fused = True
@@ -179,6 +180,7 @@ class SerialGroupnorm(Solver[GroupnormProblem]):
     """Any group norm in one launch with no workspace, one element at a time."""
 
     id = "groupnorm_serial"
+    version = 2
     operation = "groupnorm"
     files = (SERIAL_FILE,)
     dynamic = True

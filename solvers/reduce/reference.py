@@ -37,7 +37,9 @@ class ReduceReference(Reference):
             HardData("a lone extreme in each row", {"x": wide}, {"x": self._one_in_each_row(extreme, 1, random)}),
             HardData("NaNs and infinities", {"x": special}, {"x": self._one_in_each_row(np.nan, 3, random)}),
         ]
-        return [*sets, HardData("ties", {"x": Uniform(-3, 3, whole=True)})] if problem.indices else sets
+        if problem.indices:
+            sets.append(HardData("ties", {"x": Uniform(-3, 3, whole=True)}))
+        return [replace(each, scalars=problem.scalars) for each in sets]  # a solver may have compiled those in
 
     def _one_in_each_row(self, value: float, every: int, random: np.random.Generator) -> Placed:
         """In every `every`th of the last rows: at the row's end, at its start, beside those, and then anywhere."""

@@ -77,6 +77,12 @@ def test_fp32_is_multiplied_exactly_on_the_matrix_cores(target):
     assert counts.categories[Category.OTHER_VECTOR] <= 2 * counts.categories[Category.MATRIX]
 
 
+@pytest.mark.parametrize("layer", ["nhwc-bwd", "nhwc-wrw"])
+def test_gfx90a_multiplies_fp16_gradients_with_no_instruction_that_flushes_them(layer):
+    counts = counts_of(layer, "gfx90a")
+    assert counts.anywhere("v_mfma|v_dot") == counts.anywhere(r"v_mfma_f32_16x16x4_?f32") > 0
+
+
 def test_small_groups_load_the_next_tile_while_they_multiply():
     assert_loads_are_hidden(counts_of("grouped", "gfx942"))
 

@@ -41,9 +41,31 @@ def test_the_default_config_is_right_on_every_example(arch, solver, record_prope
 
 
 @pytest.mark.parametrize(
+    ("solver", "spelling"),
+    [
+        ("conv_patch", f"convfp16 -n 1 -c 16 -H 5 -W 6 -k 16 -y 3 -x 3 -p 1 -q 1 -g 4 {NHWC} -F 3"),
+        ("conv_igemm", f"convfp16 -n 1 -c 8 -H 5 -W 6 -k 16 -y 2 -x 2 {NHWC} -F 6"),
+        ("conv_winograd", "conv -n 1 -c 16 -H 4 -W 6 -k 16 -y 3 -x 3 -p 1 -q 1 -F 5"),
+        ("conv_direct_weights", "convfp16 -n 2 -c 4 -H 11 -W 13 -k 4 -y 3 -x 3 -g 4 -F 4"),
+        (
+            "batchnorm_direct_static",
+            '{"operation": "batchnorm", "direction": "backward", "saved": true, "activation": "relu",'
+            ' "x": {"lengths": [2, 8, 3, 4], "dtype": "fp16"}}',
+        ),
+    ],
+)
+@pytest.mark.parametrize("arch", AMD_ARCHS)
+def test_infinities_outliers_and_tiny_gradients_give_right_results(arch, solver, spelling):
+    device = amd_device(arch)
+    results = [result for _, result in emulate(cases_of(BY_ID[solver], device, [spelling]), device, hard=True)]
+    assert results
+    assert [result.message for result in results if result.outcome != "right"] == []
+
+
+@pytest.mark.parametrize(
     ("right", "wrong", "message"),
     [
-        ("y[i] = b[first + i]", "y[i] = b[i]", "differ"),
+        ("y[i] = b[first + i]", "y[i] = b[i]", "are wrong"),
         ("outside_buffer = 0x80000000", "outside_buffer = 0x70000000", "goes outside the tensors"),
     ],
 )

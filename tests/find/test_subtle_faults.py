@@ -4,12 +4,13 @@ from dataclasses import replace
 
 import pytest
 
+from hipfind.kernels.invoker import ConstantArg, ScalarArg
 from hipfind.solvers.find import FindOptions, rank
 from hipfind.solvers.find.trial import Outcome
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.registry import registered, solver_for
 from hipfind.solvers.solver import Solver
-from support.solver_checks import assert_right, finder
+from support.solver_checks import Altered, assert_right, finder, with_source_changed
 from support.subtle import Fault, Subtle
 
 SUM = "reduce -D 16,300 -R 1 -O 0"
@@ -91,3 +92,36 @@ GROUPNORM = {"operation": "groupnorm", "x": X, "groups": 4, "activation": "silu"
 def test_a_fused_step_that_is_left_out_or_only_similar_is_caught(problem, solver, changes):
     problem = parse_problem(problem)
     assert finder().check(problem, Forgetful(solver_for(problem, solver), changes)).outcome == Outcome.WRONG_RESULT
+
+
+@pytest.mark.parametrize(
+    ("problem", "solver", "scalar"),
+    [
+        (BATCHNORM, "batchnorm_direct_static", "epsilon"),
+        (BATCHNORM | {"running": True}, "batchnorm_direct_static", "average_factor"),
+        (BATCHNORM | {"direction": "inference", "running": True}, "batchnorm_direct_static", "epsilon"),
+        (GROUPNORM, "groupnorm_serial", "epsilon"),
+        (GROUPNORM | {"activation": "leaky_relu"}, "groupnorm_serial", "slope"),
+        (CONV | {"activation": "leaky_relu"}, "conv_naive", "slope"),
+    ],
+)
+def test_a_kernel_that_ignores_a_scalar_of_the_call_is_caught(problem, solver, scalar):
+    problem = parse_problem(problem)
+
+    def usual(arg):
+        is_ignored = isinstance(arg, ScalarArg) and arg.scalar == scalar
+        return ConstantArg(dtype=arg.dtype, value=problem.scalars[scalar]) if is_ignored else arg
+
+    faulty = Altered(solver_for(problem, solver), lambda step: replace(step, args=list(map(usual, step.args))))
+    trial = finder().check(problem, faulty)
+    assert trial.outcome == Outcome.WRONG_RESULT
+    assert trial.message.startswith("with ")
+
+
+@pytest.mark.parametrize(
+    ("problem", "solver"), [(BATCHNORM, "batchnorm_direct_static"), (GROUPNORM, "groupnorm_direct_static")]
+)
+def test_a_relu_that_multiplies_its_gradient_by_zero_is_caught(problem, solver, tmp_path):
+    problem = parse_problem(problem | {"direction": "backward", "saved": True, "activation": "relu"})
+    faulty = with_source_changed(solver_for(problem, solver), "off ? 0 :", "off ? 0 * dy :", tmp_path)
+    assert "NaNs and infinities in dy" in finder().check(problem, faulty).message

@@ -5,7 +5,7 @@ from math import prod
 import numpy as np
 
 from hipfind.client import Invoker
-from hipfind.kernels.device import Device, amd_target
+from hipfind.kernels.device import CPU_FORMS, Device, amd_target
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.tensor import Tensor
 from hipfind.solvers.batchnorm.problem import DIRECTIONS, BatchnormProblem, accumulator_for
@@ -91,9 +91,9 @@ def random_groupnorm(rng):
     )
 
 
-def run(problem, solver, config=None, **given):
+def run(problem, solver, config=None, form=CPU_FORMS[0], **given):
     """Every operand after one call on the cpu device. `given` holds inputs and scalars; other inputs are ones."""
-    device = finder().device
+    device = finder(form).device
     plan = solver.plan(problem, device, config or solver.shortlist(problem, device)[0])
     tensors = {}
     for name, (tensor, access) in problem.operands.items():
@@ -101,7 +101,7 @@ def run(problem, solver, config=None, **given):
         memory = np.zeros(tensor.span + 8, tensor.dtype.numpy)
         tensors[name] = np.ndarray(tensor.lengths, memory.dtype, memory, strides=strides)
         tensors[name][...] = given.pop(name, -7 if access == "out" else 1)
-    Invoker(plan.invoker(problem, device), finder().build(plan).__getitem__)(**tensors, **given)
+    Invoker(plan.invoker(problem, device), finder(form).build(plan).__getitem__)(**tensors, **given)
     return tensors
 
 

@@ -2,6 +2,7 @@
 
 import atexit
 import random
+from dataclasses import replace
 from functools import cache
 
 from hipfind.kernels.device import CPU_FORMS
@@ -9,6 +10,7 @@ from hipfind.solvers.find import Finder, FindOptions
 from hipfind.solvers.find.proposals import Proposal, propose
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.problem import Problem
+from hipfind.solvers.solver import Solver
 from support.tools import THOROUGH
 
 
@@ -50,3 +52,34 @@ def assert_right_on_random(make_problem, solver, cases, forms=CPU_FORMS, seed=0,
         else:
             raise AssertionError(f"{solver.id} took none of 1000 random problems on cpu:{form}")
         assert_right(problem, solver, config, form)
+
+
+class Altered(Solver):
+    """A built-in solver in which `alter` changes each step of the plan."""
+
+    id = "altered"
+    takes_fused = True
+
+    def __init__(self, solver, alter):
+        self.solver, self.alter, self.files, self.operation = solver, alter, solver.files, solver.operation
+
+    def estimate_us(self, problem, device, config):
+        return 1.0
+
+    def plan(self, problem, device, config):
+        plan = self.solver.plan(problem, device, self.solver.shortlist(problem, device)[0])
+        return replace(plan, steps=list(map(self.alter, plan.steps)))
+
+
+def with_source_changed(solver, right, wrong, folder, form=CPU_FORMS[0]):
+    """The solver with some text of its kernels, or of their headers, replaced. The copies are written to `folder`."""
+
+    def alter(step):
+        program = step.program
+        body = program.source(finder(form).device.target).partition(program.params.defines)[2]
+        if right not in body:
+            return step
+        (copy := folder / program.file.name).write_text(body.replace(right, wrong))
+        return replace(step, program=replace(program, file=copy))
+
+    return Altered(solver, alter)

@@ -42,14 +42,12 @@ HF_DEVICE float value(float x, float slope = 0) {
     else return x;
 }
 
-// At the activation's input `x`.
+// At the activation's input `x`, where it is not off.
 template <int Kind>
 HF_DEVICE float derivative(float x, float slope = 0) {
-    if constexpr (Kind == Relu) return x <= 0 ? 0 : 1;
-    else if constexpr (Kind == Relu6) return x <= 0 || x >= 6 ? 0 : 1;
-    else if constexpr (Kind == LeakyRelu) return x > 0 ? 1 : slope;
+    if constexpr (Kind == LeakyRelu) return x > 0 ? 1 : slope;
     else if constexpr (Kind == Gelu) return normal_below(x) + x * 0.398942280f * gaussian(x);
-    else if constexpr (Kind == Hardswish) return x <= -3 ? 0 : x < 3 ? x * (1.0f / 3) + 0.5f : 1;
+    else if constexpr (Kind == Hardswish) return x < 3 ? x * (1.0f / 3) + 0.5f : 1;
     else if constexpr (Kind == GeluTanh) {
         const float s = logistic(x * (tanh_linear + tanh_cubic * x * x));
         return s + x * s * (1 - s) * (tanh_linear + 3 * tanh_cubic * x * x);
@@ -57,6 +55,13 @@ HF_DEVICE float derivative(float x, float slope = 0) {
         const float s = logistic(x);
         return Kind == Silu ? s + x * s * (1 - s) : s * (1 - s);
     } else return 1;
+}
+
+// The gradient at the activation's input. Where the activation is off it is 0, even if dy is infinite or a NaN.
+template <int Kind>
+HF_DEVICE float gradient(float x, float dy, float slope = 0) {
+    const bool off = Kind == Relu ? x <= 0 : Kind == Relu6 ? x <= 0 || x >= 6 : Kind == Hardswish && x <= -3;
+    return off ? 0 : dy * derivative<Kind>(x, slope);
 }
 
 }  // namespace activation

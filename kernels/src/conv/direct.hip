@@ -101,7 +101,7 @@ HF_KERNEL_FITTING(conv_direct, THREADS, RESIDENT_BLOCKS,
             add_packed_products<false>(staged, start, part, tile, [&](int i) -> float& { return flat[i]; });
 #else
             const auto add = [&](float value, int i, float& sum) { sum += value * held[i / 4][i % 4]; };
-            for_each_product(staged, start, part, tile, add);
+            for_each_product<false>(staged, start, part, tile, add);
 #endif
         }
     }

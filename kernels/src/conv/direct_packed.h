@@ -21,11 +21,13 @@ struct RowProduct {
     }
 
     template <class Row, class Targets, class Weight>
-    HF_DEVICE hf::MultiplyAdd operands(const Row& row, Targets& targets, int tap_y, Weight weight) const {
+    HF_DEVICE hf::MultiplyAdd operands(const Row& row, Targets& tile, const Point& start, int tile_y, int tap_y,
+                                       Weight weight) const {
         const int out = pair / INS, in = out / OUTS * INS + pair % INS;
         const float source = row[Columns::place(tile_x, tap_x)][in];
-        float &held = weight((tap_y * Columns::taps + tap_x) * TARGET_CHANNELS * INS + pair), &target = targets[tile_x][out];
-        return SumsAreWeights ? hf::MultiplyAdd{held, source, target} : hf::MultiplyAdd{target, source, held};
+        float &held = weight((tap_y * Columns::taps + tap_x) * TARGET_CHANNELS * INS + pair), &target = tile[tile_y][tile_x][out];
+        if constexpr (SumsAreWeights) return {held, unless_overhanging(source, start, tile_y, tap_y, tile_x, tap_x), target};
+        else return {target, source, held};
     }
 
     // The one that leads adds its partner too.
@@ -59,7 +61,7 @@ HF_DEVICE void add_packed_products(const Staged<Source>& staged, const Point& st
             HF_UNROLL for (int tap_x = 0; tap_x < Columns::taps; ++tap_x)
                 HF_UNROLL for (int tile_x = 0; tile_x < Columns::tile; ++tile_x)
                     HF_UNROLL for (int pair = 0; pair < TARGET_CHANNELS * INS; ++pair)
-                        RowProduct<SumsAreWeights>{tap_x, tile_x, pair}.add(row, tile[tile_y], tap_y, weight);
+                        RowProduct<SumsAreWeights>{tap_x, tile_x, pair}.add(row, tile, start, tile_y, tap_y, weight);
         }
     }
 }

@@ -50,6 +50,13 @@ struct Axis {
         if (last_origin() + at >= SourceLength) inside &= start + at - SourceLength;
         return inside >> 31;
     }
+
+    // Zero where a target of the tile at `start` lies beyond the tensor, and yet meets a source under this tap.
+    // For all but a few pairs of a target and a tap, the compiler knows that it does not.
+    static HF_DEVICE hf::u32 overhang_mask(int start, int o, int tap) {
+        const int last = (TargetLength - 1) / Tile * Tile + o;
+        return last >= TargetLength && source(last, tap) >= 0 ? (start + o - TargetLength) >> 31 : ~0u;
+    }
 };
 
 // A tile as its own window.
@@ -144,9 +151,15 @@ HF_DEVICE void read_row(float (&row)[Span][Channels], const T* from, int left, h
     }
 }
 
+// A source as a factor of the weight gradient. Beyond its edge dy reads as zeros, which must not meet an infinity.
+HF_DEVICE float unless_overhanging(float source, const Point& start, int tile_y, int tap_y, int tile_x, int tap_x) {
+    const hf::u32 in_row = hf::bit_cast<hf::u32>(source) & HeldRows::overhang_mask(start.at[H], tile_y, tap_y);
+    return hf::bit_cast<float>(in_row & Columns::overhang_mask(start.at[W], tile_x, tap_x));
+}
+
 // Calls `meet(source value, index of the held weight, tile element)` for each product of one part with one tile.
 // Each source is read and converted once.
-template <class Meet>
+template <bool SumsAreWeights, class Meet>
 HF_DEVICE void for_each_product(const Staged<Source>& staged, const Point& start, Part part, Tile& tile, Meet meet) {
     Point window = window_start(start);
     window.at[C] += part.channel;
@@ -169,7 +182,9 @@ HF_DEVICE void for_each_product(const Staged<Source>& staged, const Point& start
                     HF_UNROLL for (int pair = 0; pair < TARGET_CHANNELS * INS; ++pair) {
                         const int out = pair / INS, in = out / OUTS * INS + pair % INS;
                         const int held = (tap_y * Columns::taps + tap_x) * TARGET_CHANNELS * INS + pair;
-                        meet(row[x][in], held, tile[tile_y][tile_x][out]);
+                        const float source = row[x][in];
+                        meet(SumsAreWeights ? unless_overhanging(source, start, tile_y, tap_y, tile_x, tap_x) : source,
+                             held, tile[tile_y][tile_x][out]);
                     }
                 }
             }

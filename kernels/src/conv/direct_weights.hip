@@ -39,7 +39,7 @@ HF_DEVICE void add_tile(float (&sums)[HELD], const Boxes& boxes, const Point& st
     add_packed_products<true>(boxes.x, start, part, tile, [&](int i) -> float& { return sums[i]; });
 #else
     const auto add = [&](float value, int i, float gradient) { sums[i] += value * gradient; };
-    for_each_product(boxes.x, start, part, tile, add);
+    for_each_product<true>(boxes.x, start, part, tile, add);
 #endif
 }
 

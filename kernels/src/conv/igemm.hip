@@ -20,7 +20,7 @@ template <int Lines, bool AlongLines, int LineUnit, bool LineMajor = AlongLines 
 using OperandTile = LdsTile<T, Lines, TILE_K, LineMajor, LineMajor ? LineUnit : TILE_K, AlongLines && !LineMajor>;
 
 using TileB = OperandTile<TILE_N, B_ALONG_LINES, wave_n>;
-using Sums = Product<T, 1, wave_m / 16, wave_n / 16, OperandTile<TILE_M, A_ALONG_LINES, 64>::line_major, TileB, WAVES_M, TF32>;
+using Sums = Product<T, 1, wave_m / 16, wave_n / 16, OperandTile<TILE_M, A_ALONG_LINES, 64>::line_major, TileB, WAVES_M, MATH>;
 // Queuing a whole stage delays the next loads, which only a third buffer makes up for.
 constexpr bool queued = Sums::queues && STAGES > 2;
 constexpr int woven = queued ? Sums::rows : 1, steps = TILE_K / Sums::Op::depth;

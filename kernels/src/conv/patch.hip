@@ -9,7 +9,7 @@
 // Small groups are merged into one with a block-diagonal filter. With few channels, a granule holds FOLD neighbouring
 // columns. Backward data with a stride keeps one layer of sums for each phase (result coordinate mod stride).
 // solvers/conv/patch/layout.py works out the tables.
-#include "patch_tile.h"
+#include "patch_guard.h"
 #include "tile/block_order.h"
 #include "tile/pipeline.h"
 
@@ -18,7 +18,8 @@ HF_DEVICE auto weights_of(const T* packed, const Tile& tile, int stage) {
 }
 
 // LDS holds STAGES buffers, each the weights and then the patch.
-HF_DEVICE void compute_one_tile(const Tile& tile, const T* image, const T* packed, T* result, const Epilogue& epilogue) {
+HF_DEVICE void compute_one_tile(const Tile& tile, const T* image, const T* packed, const T* filter, T* result,
+                                const Epilogue& epilogue) {
     const auto weights = [](int buffer) { return hf::lds<T>() + buffer * BUFFER_ELEMENTS; };
     const auto planes = [&](int buffer) { return weights(buffer) + Weights::elements; };
     ImageLoader load_patch = tile.loader(image);
@@ -40,13 +41,16 @@ HF_DEVICE void compute_one_tile(const Tile& tile, const T* image, const T* packe
             load_weights.finish(weights(buffer));
         },
         [&](int buffer, int step) { multiply(product, step, planes(buffer), positions, weights(buffer)); });
+    SpoiltPixels spoilt;
+    spoilt.look_at(tile, product);
     output.write(product, hf::lds<T>(), result);
+    spoilt.mend(tile, image, filter, result, epilogue);
 }
 
 // A product of one stage has no loop in which to hide its loads. So the block keeps the weights for every WALKERS-th tile
 // of pixels, and loads the next patch meanwhile. LDS holds the weights, two patches, the epilogue's terms and the
 // writer's strips.
-HF_DEVICE void compute_many_tiles(Tile tile, const T* image, const T* packed, T* result, const Epilogue& given) {
+HF_DEVICE void compute_many_tiles(Tile tile, const T* image, const T* packed, const T* filter, T* result, const Epilogue& given) {
     constexpr int patch_elements = BUFFER_ELEMENTS - Weights::elements;
     const auto planes = [](int buffer) { return hf::lds<T>() + Weights::elements + buffer * patch_elements; };
     float* terms = reinterpret_cast<float*>(planes(2));
@@ -60,6 +64,7 @@ HF_DEVICE void compute_many_tiles(Tile tile, const T* image, const T* packed, T*
         load_weights.finish(hf::lds<T>());
     }
     const Epilogue epilogue = given.in_lds(terms, tile.first_channel(), tile.channels(), TILE_N);
+    SpoiltPixels spoilt;
     HF_NO_UNROLL for (int reading = 0; tile.first_pixel < PIXELS; reading ^= 1) {
         const Tile next{tile.first_pixel + WALKERS * TILE_M, tile.column_tile};
         ImageLoader load_patch = next.loader(image);
@@ -74,21 +79,23 @@ HF_DEVICE void compute_many_tiles(Tile tile, const T* image, const T* packed, T*
         HF_UNROLL for (int step = 0; step < STEPS + Sums::Op::reads_ahead; ++step)
             multiply(product, step, planes(reading), positions, hf::lds<T>());
         product.settle();
+        spoilt.look_at(tile, product);
         output.write(product, reinterpret_cast<T*>(terms + 2 * TILE_N), result);
         load_patch.finish(planes(reading ^ 1));
         tile = next;
     }
     hf::wait_copies<0>();
+    spoilt.mend(tile, image, filter, result, given);
 }
 
-HF_MATRIX_KERNEL(patch, threads, RESIDENT, const T* __restrict__ image, const T* __restrict__ packed, T* __restrict__ result
-                 EPILOGUE_PARAMETERS) {
+HF_MATRIX_KERNEL(patch, threads, RESIDENT, const T* __restrict__ image, const T* __restrict__ packed, T* __restrict__ result,
+                 const T* __restrict__ filter EPILOGUE_PARAMETERS) {
     const unsigned number = tile_of_block<DIES>(blockIdx.x, gridDim.x);
     const Tile tile{int(number / (GROUPS * tiles_n) * TILE_M), int(number % (GROUPS * tiles_n))};
     const INDEX group_offset = tile.group() * result_strides.group;
     const Epilogue epilogue = GIVEN_EPILOGUE.from(tile.group() * merged.written, group_offset);
-    if constexpr (WALKERS) compute_many_tiles(tile, image, packed, result + group_offset, epilogue);
-    else compute_one_tile(tile, image, packed, result + group_offset, epilogue);
+    if constexpr (WALKERS) compute_many_tiles(tile, image, packed, filter, result + group_offset, epilogue);
+    else compute_one_tile(tile, image, packed, filter, result + group_offset, epilogue);
 }
 
 // Each granule's filter row, first filter column and granule of channels. The row is -1 in a granule of padding.

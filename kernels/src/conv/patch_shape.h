@@ -17,7 +17,7 @@ constexpr int chunks = (merged.reduced + stage_channels - 1) / stage_channels, s
 constexpr int tiles_n = (merged.written + TILE_N - 1) / TILE_N;
 
 using Weights = LdsTile<T, TILE_N, STEPS * step_granules * granule_size, false, step_granules * granule_size>;
-using Sums = Product<T, down.phases * across.phases, wave_m / 16, wave_n / 16, false, Weights, WAVES_M, TF32, true>;
+using Sums = Product<T, down.phases * across.phases, wave_m / 16, wave_n / 16, false, Weights, WAVES_M, MATH, true>;
 
 // A pixel or a position, by slice and by its row and column in the strip.
 struct Point {

@@ -21,7 +21,7 @@ struct Data {
 
     // The gradient at the activation's input.
     HF_DEVICE Acc gate(const Line& line, Acc x, Acc residual, Acc dy) const {
-        return gated ? dy * activation::derivative<ACTIVATION>(before_activation(line, x, residual), slope) : dy;
+        return gated ? activation::gradient<ACTIVATION>(before_activation(line, x, residual), dy, slope) : dy;
     }
 
     HF_DEVICE static Acc before_activation(const Line& line, Acc x, Acc residual) {

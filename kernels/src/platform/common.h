@@ -20,6 +20,7 @@ template <class Number> HF_DEVICE constexpr Number ceil_div(Number a, Number b) 
 template <class Number> HF_DEVICE constexpr Number round_up(Number a, Number b) { return ceil_div(a, b) * b; }
 
 HF_DEVICE float infinity() { return bit_cast<float>(0x7f800000u); }
+HF_DEVICE bool is_finite(float value) { return fabsf(value) < infinity(); }
 HF_DEVICE int lane() { return threadIdx.x % HF_WAVE; }
 HF_DEVICE int wave() { return threadIdx.x / HF_WAVE; }
 
@@ -119,6 +120,17 @@ template <int Lanes = HF_WAVE, class Number>
 HF_DEVICE Number wave_sum(Number value) {
     HF_UNROLL for (int mask = Lanes / 2; mask > 0; mask /= 2) value += shuffle_xor(value, mask);
     return value;
+}
+
+// Whether any of a wave's lanes gives true. All of them must take part.
+HF_DEVICE bool any_lane(bool value) {
+#if HF_NVIDIA
+    return __any_sync(~0u, value);
+#elif HF_AMD
+    return __any(value);
+#else
+    return wave_sum(int(value)) != 0;
+#endif
 }
 
 // Division of 0 <= n < 2^31 by a run-time number without a divide. `divisor` in solvers/plan.py gives the fields.

@@ -8,6 +8,7 @@
 //     load<Side>(at)           a fragment; at(line, depth) gives an element's address in LDS
 //     multiply(sums, a, b)     on float sums[results], this lane's share of the tile
 //     first(r), second(r)      where this lane's result r lies; each `run` results are neighbours along `second`
+//     lines_of_lane            on the matrix cores: how many first lines a lane's results lie on
 //     load_tile, store_tile    if `moves_tiles`: 16-bit values in the results' places, from or to LDS in one instruction
 //
 // All of a wave's lanes take part. It runs on the matrix cores where they take the type, and else as fp32
@@ -31,9 +32,11 @@ enum Side { First, Second };
 struct tf32 { u32 bits; };
 // And floats that are multiplied as two such parts each, which keeps the accuracy of fp32.
 struct tf32_parts;
+// And fp16 values that are multiplied as floats, so that HF_HAS_FLUSHING_FP16 does not lose the small ones.
+struct f16_widened;
 
-// How floats may be multiplied: the values of the build parameter TF32.
-enum FloatMath { InFp32, InTf32, InTf32Parts };
+// How elements may be multiplied: the values of the build parameter MATH.
+enum Math { AsGiven, InTf32, InTf32Parts, Widened };
 
 // A lane's share of a fragment, and how deep a fragment is. MFMA's are two instructions deep, so that a lane reads 16
 // bytes: a narrower read would use half of the banks.
@@ -88,6 +91,7 @@ struct CoreOp {
 #if HF_MATRIX_MMA
     // The one line of a depth-major first operand whose address this lane asks for.
     static HF_DEVICE int own_line() { return lane() % 16; }
+    static constexpr int lines_of_lane = 2;
     static HF_DEVICE int first(int r) { return lane() / 4 + r / 2 % 2 * 8; }
     static HF_DEVICE int second(int r) { return lane() % 4 * 2 + r % 2 + r / 4 * 8; }
 
@@ -133,6 +137,7 @@ struct CoreOp {
     }
 #else
     static constexpr bool moves_tiles = false;
+    static constexpr int lines_of_lane = 1;
 
     static HF_DEVICE int own_line() {
         const int line = lane() % 16;
@@ -200,6 +205,20 @@ struct PartsOp : CoreOp<tf32, FirstLineMajor, SecondLineMajor, false> {
     }
 };
 
+// Each half of a fragment's registers widens to a whole fragment of floats.
+template <bool FirstLineMajor, bool SecondLineMajor, bool Alternating>
+struct WidenedOp : CoreOp<f16, FirstLineMajor, SecondLineMajor, Alternating> {
+    static HF_DEVICE void multiply(float* sums, const Registers& a, const Registers& b) {
+        struct Halves { Registers first, second; };
+        const auto widened = [](const Registers& words) {
+            return bit_cast<Halves>(convert<float>(bit_cast<Vec<f16, 2 * held_words>>(words)));
+        };
+        const Halves left = widened(a), right = widened(b);
+        CoreOp<float, false, false, false>::multiply(sums, left.first, right.first);
+        CoreOp<float, false, false, false>::multiply(sums, left.second, right.second);
+    }
+};
+
 // Each lane has 4 second lines and 1 or 2 first ones, chosen so that its loads are wide and meet no bank twice.
 template <class Elem, bool FirstLineMajor, bool SecondLineMajor>
 struct VectorOp {
@@ -259,12 +278,14 @@ template <class Elem> constexpr bool reads_line_major = !(is_half<Elem> && on_co
 #endif
 
 // How elements are multiplied. TF32 is a permission: a target without it computes in full fp32.
-template <class Elem, int Math>
-using KindOf = Either<Math == InFp32 || !same<Elem, float> || !on_cores<tf32>, Elem, Either<Math == InTf32, tf32, tf32_parts>>;
+template <class Elem, int How>
+using KindOf = Either<How == Widened, f16_widened,
+                      Either<How == AsGiven || !same<Elem, float> || !on_cores<tf32>, Elem, Either<How == InTf32, tf32, tf32_parts>>>;
 
 template <class Kind, bool FirstLineMajor, bool SecondLineMajor, bool Alternating = false>
 using TileOp = Either<same<Kind, tf32_parts>, PartsOp<FirstLineMajor, SecondLineMajor>,
-                      Either<on_cores<Kind>, CoreOp<Kind, FirstLineMajor, SecondLineMajor, Alternating>,
-                             VectorOp<Kind, FirstLineMajor, SecondLineMajor>>>;
+               Either<same<Kind, f16_widened>, WidenedOp<FirstLineMajor, SecondLineMajor, Alternating>,
+               Either<on_cores<Kind>, CoreOp<Kind, FirstLineMajor, SecondLineMajor, Alternating>,
+                      VectorOp<Kind, FirstLineMajor, SecondLineMajor>>>>;
 
 }  // namespace hf::matrix

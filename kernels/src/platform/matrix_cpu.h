@@ -23,7 +23,11 @@ inline Cell cell_of_b(int lane, int i, int packed) { return {4 * packed * (lane 
 inline Cell cell_of_d(int lane, int i) { return {results * (lane / 16) + i, lane % 16}; }
 #endif
 
+#if HF_HAS_FLUSHING_FP16
+inline float factor(f16 value) { return value.bits & 0x7c00 ? widen(value) : 0; }
+#else
 inline float factor(f16 value) { return widen(value); }
+#endif
 inline float factor(bf16 value) { return widen(value); }
 inline float factor(float value) { return value; }
 inline float factor(tf32 value) { return bit_cast<float>(value.bits & ~0x1fffu); }

@@ -6,10 +6,10 @@ struct NeverSlides {
     HF_DEVICE bool operator()(int) const { return false; }
 };
 
-// `Sharing` is how many consecutive waves have the same second lines. `Math` is a FloatMath. It and
-// `Alternating` are described in platform/matrix.h.
+// `Sharing` is how many consecutive waves have the same second lines. `Math` and `Alternating` are
+// described in platform/matrix.h.
 template <class Elem, int Layers, int Rows, int Columns, bool FirstLineMajor, class SecondTile, int Sharing,
-          int Math = hf::matrix::InFp32, bool Alternating = false>
+          int Math = hf::matrix::AsGiven, bool Alternating = false>
 struct Product {
     using Kind = hf::matrix::KindOf<Elem, Math>;
     using Op = hf::matrix::TileOp<Kind, FirstLineMajor, SecondTile::line_major, Alternating>;

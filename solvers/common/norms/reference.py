@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -32,13 +33,31 @@ class NormReference(Reference):
 
     def hard_data(self, random: np.random.Generator) -> Sequence[HardData]:
         """Far from zero, a variance that is taken as a difference of squares has lost its digits."""
+        norm, centre = self._norm, 64.0 if self._norm.dtype == DType.BF16 else 512.0
         wide = {"scale": Uniform(0.5, 4.0, either_sign=True), "dy": Uniform(-2.0, 3.0, doublings=3)}
-        if self._norm.statistics_given:
-            return [
-                HardData("values of a wide range", wide | {"x": Uniform(-3.0, 3.0, doublings=3)}, {}, {"slope": -0.3})
-            ]
-        centre = 64.0 if self._norm.dtype == DType.BF16 else 512.0
-        return [HardData("values far from zero", wide | {"x": Uniform(centre, centre + 4)}, {}, {"slope": -0.3})]
+        name, x = "values far from zero", Uniform(centre, centre + 4)
+        if norm.statistics_given:
+            name, x = "values of a wide range", Uniform(-3.0, 3.0, doublings=3)
+        sets = [HardData(name, wide | {"x": x}, scalars={"slope": -0.3})]
+        if norm.direction == "backward":
+            # Most channels get an infinity or a NaN. The bias turns a ReLU off in most, which then stay finite.
+            per_channel = norm.x.elements / norm.operands["scale"].tensor.elements
+            share = min(0.1, (0.25 if norm.activation == "none" else 1.0) / per_channel)
+            dy = replace(_DISTRIBUTIONS["dy"], nan_share=share, infinity_share=share)
+            sets.append(HardData("NaNs and infinities in dy", {"dy": dy, "bias": Uniform(-24.0, 4.0)}))
+        return sets
+
+    def expected(self, name: str, selection: Selection, inputs: Inputs) -> Expected:
+        """Where an infinite gradient is a term, the order of the sums decides between an infinity and a NaN."""
+        expected = self._expected(name, selection, inputs)
+        undecided = ~np.isfinite(expected.values + expected.tolerance)
+        if not undecided.any():
+            return expected
+        others = [np.where(undecided, other, expected.values) for other in (np.nan, np.inf, -np.inf)]
+        return replace(expected, also_right=others)
+
+    @abstractmethod
+    def _expected(self, name: str, selection: Selection, inputs: Inputs) -> Expected: ...
 
 
 class Moments(NamedTuple):

@@ -13,6 +13,7 @@ from hipfind.solvers import roofline
 from hipfind.solvers.common.tiling import best_of_each
 from hipfind.solvers.conv.boxes import common
 from hipfind.solvers.conv.boxes.common import BARRIER_BYTES, MOST_SPAN, MOST_SUMS, ROW_BYTES, SLAB, THREADS, tensor_map
+from hipfind.solvers.conv.definition import convolution_fields
 from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.plan import Plan, Step, Workspace, ceil_div, round_up, tensor_arg
@@ -34,6 +35,7 @@ class ConvBoxesWeights(Solver[ConvProblem]):
     """
 
     id = "conv_boxes_weights"
+    version = 2
     operation = "conv"
     files = (_FILE,)
 
@@ -77,12 +79,13 @@ class ConvBoxesWeights(Solver[ConvProblem]):
         g, program = launch.geometry, Program(_FILE, launch.build_params)
         out = workspace.take(launch.partial_bytes) if launch.splits > 1 else tensor_arg(g.w_name)
         maps = (tensor_map(g.x, _AXES, launch.box, _steps(g)), tensor_map(g.y, _AXES, launch.box))
-        args = [tensor_arg(g.x_name), tensor_arg(g.y_name), out]
+        inputs = [tensor_arg(g.x_name), tensor_arg(g.y_name)]
+        args = [*inputs, out, *inputs]  # the first two become the tensor maps
         sizes = ((launch.tiles * launch.splits,), THREADS, args, launch.buffers * launch.buffer_bytes + BARRIER_BYTES)
         steps = [Step(program, "conv_boxes_weights", *sizes, tensor_maps=maps)]
         if launch.splits > 1:
             blocks = launch.partial_bytes // launch.splits // 16 * launch.teams // _SUM_THREADS
-            steps.append(Step(program, "sum_splits", (blocks,), _SUM_THREADS, [out, tensor_arg(g.w_name)]))
+            steps.append(Step(program, "sum_splits", (blocks,), _SUM_THREADS, [out, tensor_arg(g.w_name), *inputs]))
         return Plan(steps, workspace.size_bytes)
 
 
@@ -171,11 +174,20 @@ class _WeightsLaunch:
         )
 
     @property
+    def _overhangs_onto_x(self) -> bool:
+        """Whether a box has pixels beyond dy, which some tap still pairs with an element of x."""
+        g = self.geometry
+        return any(
+            g.y.lengths[axis] % size and g.y.lengths[axis] * step - g.pads[axis - 2] < g.x.lengths[axis]
+            for axis, size, step in zip(_AXES[:3], self.box, _steps(g), strict=False)
+        )
+
+    @property
     def build_params(self) -> BuildParams:
         g, tables = self.geometry, []
         for axis, size, step in zip(_AXES, self.box, _steps(g), strict=True):
-            taps = (-g.pads[axis - 2], g.dilations[axis - 2], g.w.lengths[axis], g.w.strides[axis])
-            tables += [size, ceil_div(g.y.lengths[axis], size), step, *(taps if axis else (0, 0, 1, 0))]
+            taps = (-g.pads[axis - 2], g.dilations[axis - 2], g.w.lengths[axis])
+            tables += [size, ceil_div(g.y.lengths[axis], size), step, *(taps if axis else (0, 0, 1))]
         return BuildParams(
             T=self.problem.dtype,
             SLABS=self.config["slabs"],
@@ -187,7 +199,8 @@ class _WeightsLaunch:
             GROUPS=g.groups,
             TAPS=g.taps,
             AXES=tuple(tables),
-            FILTER_STRIDES=g.w.strides[:2],
+            CONVOLUTION=convolution_fields(g),
+            GUARDED=self._overhangs_onto_x,
             BOX_ROWS=self.config["rows"],
             BOXES=self._cover[2],
             BUFFERS=self.buffers,

@@ -187,6 +187,7 @@ class ConvDirectWeights(_DirectSolver):
     """
 
     id = "conv_direct_weights"
+    version = 2
     files = (SOURCE_ROOT / "conv/direct_weights.hip",)
     for_weights = True
 

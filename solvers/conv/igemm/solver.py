@@ -160,7 +160,7 @@ class ConvIgemm(Solver[ConvProblem]):
 
     def _launch(self, problem: ConvProblem, device: Device, config: Config) -> _IgemmLaunch:
         view, tf32 = self._view(problem, bool(config["repack"])), problem.math == "tf32" or self._in_parts
-        return _IgemmLaunch(view, device, config, tf32, self._in_parts)
+        return _IgemmLaunch(view, device, config, tf32, self._in_parts, problem.direction != "forward")
 
     def _repacking_helps(self, problem: ConvProblem, device: Device) -> bool:
         view = self._view(problem, repacked=False)
@@ -234,12 +234,13 @@ class _IgemmLaunch:
     config: Config
     tf32: bool
     in_parts: bool
+    gradient: bool
 
     @cached_property
     def tiling(self) -> Tiling:
         view, target = self.view, self.device.target
         options = {"tf32": self.tf32, "in_parts": self.in_parts, "second_line_major": view.b.axis != view.depth_axis}
-        return Tiling.of(target, view.geometry.x.dtype, self.config, 1, **options)
+        return Tiling.of(target, view.geometry.x.dtype, self.config, 1, gradient=self.gradient, **options)
 
     @cached_property
     def tiles(self) -> int:

@@ -34,7 +34,8 @@ class PatchLaunch:
     def of(cls, problem: ConvProblem, device: Device, config: Config) -> PatchLaunch:
         sizes = (config["merge"], config["strip"], config["granules"], config["tile_m"])
         layout = layout_of(problem.geometry, *sizes, step_granules(device.target), bool(config.get("stack")))
-        tiling = Tiling.of(device.target, problem.dtype, config, layout.layers, tf32=problem.math == "tf32")
+        options = {"tf32": problem.math == "tf32", "gradient": problem.direction != "forward"}
+        tiling = Tiling.of(device.target, problem.dtype, config, layout.layers, **options)
         return cls(layout, tiling, config["stages"], bool(config.get("walk")), problem.residual, device.compute_units)
 
     @property

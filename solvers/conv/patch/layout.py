@@ -9,6 +9,7 @@ from math import gcd
 from typing import NamedTuple
 
 from hipfind.kernels.build import BuildValue
+from hipfind.solvers.conv.definition import convolution_fields
 from hipfind.solvers.conv.gemm_view import Dimension, Operands, access_width, dimensions_of
 from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.plan import ACCESS_BYTES, ceil_div, round_up
@@ -285,6 +286,12 @@ class PatchLayout:
             return ceil_div(len(self.rows.taps) * len(self.columns.taps) * self.granules, self.step_granules)
         return len(self._granule_taps) // self.step_granules
 
+    @property
+    def multiplies_zero_weights(self) -> bool:
+        """Whether parts of the image meet weights that the filter lacks."""
+        granules = len(self.rows.taps) * len(self.columns.taps) * self.granules
+        return self.merge > 1 or self.fold > 1 or self.steps * self.step_granules > granules
+
     @cached_property
     def out(self) -> tuple[bool, int]:
         """Whether the result is stored in runs along the pixels rather than the channels, and their width."""
@@ -335,6 +342,9 @@ class PatchLayout:
             "LAYERS": tuple(layer for layer, _, _ in self._granule_taps[:: self.step_granules]),
             "SHIFTS": tuple(shift for _, shift, _ in self._granule_taps),
             "GRANULE_TAPS": tuple(chain(*(tap for _, _, tap in self._granule_taps))),
+            "GUARDED": self.multiplies_zero_weights,
+            "CONVOLUTION": convolution_fields(self.geometry),
+            "FORWARD": self.geometry.direction == "forward",
             "OUT_ALONG_PIXELS": self.out[0],
             "OUT_WIDTH": self.out[1],
         }

@@ -55,6 +55,7 @@ class ConvPatch(Solver[ConvProblem]):
     """
 
     id = "conv_patch"
+    version = 2
     operation = "conv"
     files = (_FILE,)
     takes_fused = True
@@ -177,7 +178,7 @@ class ConvPatch(Solver[ConvProblem]):
         packed = workspace.take(packed_bytes)
         packers = ceil_div(launch.packed_granules, _PACK_THREADS)
         args: list[Arg] = [tensor_arg(operands.image_name), packed, tensor_arg(operands.result_name)]
-        args += epilogue_args(problem)
+        args += [tensor_arg(g.w_name), *epilogue_args(problem)]
         pack = Step(program, "pack_weights", (packers,), _PACK_THREADS, [tensor_arg(g.w_name), packed])
         main = Step(program, "patch", (launch.blocks,), launch.tiling.threads, args, launch.lds_bytes)
         return Plan([pack.preparing(packed, packed_bytes), main], workspace.size_bytes)

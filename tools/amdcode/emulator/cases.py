@@ -82,7 +82,9 @@ def _random_configs(solver: Solver[Any], problem: Problem, device: Device) -> It
             yield config
 
 
-def emulate(cases: Iterable[EmulatedCase], device: Device) -> Iterator[tuple[EmulatedCase, CaseResult]]:
+def emulate(
+    cases: Iterable[EmulatedCase], device: Device, hard: bool = False
+) -> Iterator[tuple[EmulatedCase, CaseResult]]:
     """tinygrad's functions use the host's memory unchecked, so a wild scalar load costs the child and one case."""
     load_tinygrad()
     pending = iter(cases)
@@ -90,16 +92,16 @@ def emulate(cases: Iterable[EmulatedCase], device: Device) -> Iterator[tuple[Emu
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
             for case in itertools.chain([first], pending):
                 try:
-                    yield case, child.submit(_run, case, device).result()
+                    yield case, child.submit(_run, case, device, hard).result()
                 except BrokenProcessPool:
                     yield case, CaseResult("wrong", "the emulator's process died")
                     break
 
 
-def _run(case: EmulatedCase, device: Device) -> CaseResult:
+def _run(case: EmulatedCase, device: Device, hard: bool) -> CaseResult:
     runtime = EmulatedRuntime(device)
     try:
-        wrong = what_is_wrong(runtime, case.problem, case.plan)
+        wrong = what_is_wrong(runtime, case.problem, case.plan, hard)
     except NotEmulatedError as error:
         return CaseResult("not emulated", str(error))
     except (KernelFaultError, CompileError) as error:

@@ -109,7 +109,7 @@ class CodeObject:
             raw = self._raw(instruction).tobytes()
             return exchanges.with_dpp(instruction, raw, translator_for(target.arch), target.wave_size)
         if matrix.is_beyond_tinygrad(instruction, target.arch):
-            return lambda wave: matrix.mfma(wave, instruction)
+            return lambda wave: matrix.mfma(wave, instruction, target.arch)
         if own := next((own for pattern, own in _OWN.items() if re.fullmatch(pattern, name)), None):
             return lambda wave: own(wave, instruction)
         if name.startswith(("buffer_", "global_", "flat_")) or "_tr" in name.replace("_trunc", ""):

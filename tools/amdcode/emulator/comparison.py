@@ -14,7 +14,8 @@ from amdcode.emulator.runtime import EmulatedRuntime
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.runtime import NativeInvoker
 from hipfind.kernels.tensor import Tensor
-from hipfind.solvers.common.reference import Expected, Reference, Selection, Values
+from hipfind.solvers.common.reference import HardData, Reference, Selection, Uniform, Values
+from hipfind.solvers.find.data_set import Probe
 from hipfind.solvers.operations import OPERATIONS
 from hipfind.solvers.plan import Plan, round_up
 from hipfind.solvers.problem import Problem
@@ -40,30 +41,48 @@ def load(runtime: EmulatedRuntime, problem: Problem, plan: Plan) -> NativeInvoke
     return runtime.invoker(plan.invoker(problem, device).model_dump_json(), codes)
 
 
-def what_is_wrong(runtime: EmulatedRuntime, problem: Problem, plan: Plan) -> str | None:
-    """Outputs, gaps and the workspace start as NaNs, and whatever is not an output must stay as it was."""
+def what_is_wrong(runtime: EmulatedRuntime, problem: Problem, plan: Plan, hard: bool) -> str | None:
+    """With `hard`, the plan also runs on each set of the operation's hard data."""
     invoker, reference = load(runtime, problem, plan), OPERATIONS[problem.operation].reference(problem)
+    random = np.random.default_rng(1)
+    for data in (HardData("random values", scalars=problem.scalars), *(reference.hard_data(random) if hard else ())):
+        if wrong := _wrong_with(data, runtime, invoker, problem, plan, random):
+            return f"with {data.name}, {wrong}"
+    return None
+
+
+@np.errstate(all="ignore")
+def _wrong_with(
+    data: HardData,
+    runtime: EmulatedRuntime,
+    invoker: LoadedInvoker,
+    problem: Problem,
+    plan: Plan,
+    random: np.random.Generator,
+) -> str | None:
+    """Outputs, gaps and the workspace start as NaNs, and whatever is not an output must stay as it was."""
+    reference, scalars = OPERATIONS[problem.operation].reference(problem), data.scalars_for(problem.scalars, random)
     sizes = {name: tensor.span_bytes for name, (tensor, _) in problem.operands.items()}
     blocks = {}
     for name, size in (sizes | {_WORKSPACE: plan.workspace_bytes}).items():
         blocks[name] = runtime.memory.view(runtime.allocate(size), round_up(size, 16))
         blocks[name][:] = _POISON
-    random, given = np.random.default_rng(1), {}
+    given = {}
     for name, (tensor, access) in problem.operands.items():
         if access != "out":
-            _elements(blocks[name], tensor)[...] = _input(reference, name, tensor, random)
+            _elements(blocks[name], tensor)[...] = _input(reference, data, name, tensor, random)
             given[name] = _elements(blocks[name], tensor).astype(np.float64)
     before = {name: block.copy() for name, block in blocks.items()}
 
-    invoker({name: blocks[name].ctypes.data for name in sizes}, blocks[_WORKSPACE].ctypes.data)
+    invoker({name: blocks[name].ctypes.data for name in sizes}, blocks[_WORKSPACE].ctypes.data, scalars)
 
     blocks[_WORKSPACE][: plan.workspace_bytes] = _POISON
     for name, (tensor, access) in problem.operands.items():
         if access != "in":
             got, whole = _elements(blocks[name], tensor), tuple(map(np.arange, tensor.lengths))
-            expected = reference.expected(name, whole, HostInputs(problem.scalars, given))
-            if mismatch := _mismatch(got, expected, tensor.dtype):
-                return name + mismatch
+            probe = Probe.of(data.reference or reference, HostInputs(scalars, given), name, tensor, whole)
+            if mismatch := probe.mismatch(got.astype(np.float64)):
+                return mismatch
             _elements(before[name], tensor)[...] = got
     changed = next((name for name in blocks if not np.array_equal(blocks[name], before[name])), None)
     return changed and f"it wrote to an input, to a gap or past the end: {changed} has changed"
@@ -74,24 +93,20 @@ def _elements(block: NDArray[np.uint8], tensor: Tensor) -> NDArray[Any]:
     return np.ndarray(tensor.lengths, tensor.dtype.numpy, block.data, strides=strides)
 
 
-def _input(reference: Reference, name: str, tensor: Tensor, random: np.random.Generator) -> NDArray[Any]:
-    if (contents := reference.contents(name)) is not None:
-        return contents
-    bounds = reference.distribution(name)
-    values = random.uniform(bounds.low, bounds.high, tensor.lengths)
-    return values if tensor.dtype in _FLOATS else np.floor(values)
+def _input(reference: Reference, data: HardData, name: str, tensor: Tensor, random: np.random.Generator) -> Values:
+    values = None if name in data.distributions else reference.contents(name)
+    if values is None:
+        values = _drawn(data.distributions.get(name) or reference.distribution(name), tensor.lengths, random)
+    values = np.array(np.broadcast_to(values if tensor.dtype in _FLOATS else np.floor(values), tensor.lengths))
+    if placed := data.placed.get(name):
+        values[tuple(placed.indices.T)] = placed.values
+    return values
 
 
-@np.errstate(all="ignore")
-def _mismatch(stored: NDArray[Any], expected: Expected, dtype: DType) -> str | None:
-    """The reference's tolerance comes on top of one step of the output's type."""
-    got, values = stored.astype(np.float64), np.reshape(expected.values, stored.shape)
-    rounded = values.astype(dtype.numpy)
-    step = np.spacing(np.abs(rounded)).astype(np.float64) if dtype in _FLOATS else 0.0
-    right = (
-        (np.abs(got - values) <= expected.tolerance + step) | (stored == rounded) | (np.isnan(got) & np.isnan(values))
-    )
-    if right.all():
-        return None
-    first = tuple(np.argwhere(~right)[0].tolist())
-    return f"{list(first)} is {got[first]:.7g}, not {values[first]:.7g} ({np.sum(~right)} of {right.size} differ)"
+def _drawn(uniform: Uniform, lengths: tuple[int, ...], random: np.random.Generator) -> Values:
+    values, draws = random.uniform(uniform.low, uniform.high, lengths), random.random(lengths)
+    values = np.trunc(values) if uniform.whole else values
+    values *= 2.0 ** np.minimum(random.geometric(0.5, lengths) - 1, uniform.doublings)
+    values[draws < uniform.nan_share + uniform.infinity_share] = np.inf
+    values[draws < uniform.nan_share] = np.nan
+    return np.where((uniform.either_sign | np.isinf(values)) & (random.random(lengths) < 0.5), -values, values)
