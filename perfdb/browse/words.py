@@ -119,13 +119,15 @@ class WordSearch:
     def _lengths(self, sizes: str) -> Condition:
         """Whole numbers that follow one another in a shape or a window. Most rows give no shape for the output."""
         text = problems.c.network_config
-        of_inputs = [text.like(f"%{before}{sizes}{after}%y:%") for before in ":x" for after in "x:"]
+        # The output's shape follows those of the inputs. The first test spares most rows the other four.
+        whole = (text.like(f"%{before}{sizes}{after}%y:%") for before in "x:" for after in ":x")
+        of_inputs = text.like(f"%{sizes}%y:%") & sa.or_(*whole)
         run = rf"(?:\d+x)*{sizes}(?!\d)"
         of_own = self._matches(rf"-window:{run}|^reduce-.*-y:{run}|-y:{run}.*-transposed:")
         is_uneven = len(set(sizes.split("x"))) > 1  # otherwise a row gives a stride or a pad as one number
         of_options = [self.has(f"s:{sizes}-"), text.endswith(f"s:{sizes}")] if is_uneven else []
-        of_a_key = ~text.contains(":")  # an imported key that is no valid problem is shown as it is
-        return self.has(sizes) & sa.or_(*of_inputs, (results.c.library == OWN_LIBRARY) & of_own, *of_options, of_a_key)
+        of_a_key = text < "a"  # an imported key that is no valid problem starts with a digit, and is shown whole
+        return self.has(sizes) & sa.or_(of_inputs, (results.c.library == OWN_LIBRARY) & of_own, *of_options, of_a_key)
 
     def _option(self, word: str) -> Condition:
         """Part of the value or of the name of a field, unless the field has its usual value."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -73,7 +73,7 @@ def imported_files(connection: sa.Connection, device: str | None = None) -> list
     files = []
     for row in connection.execute(_FILES if device is None else _FILES.where(devices.c.key == device)):
         origin = row.uploads[-1] if row.uploads and not row.origin_named else row.origin
-        files.append(ImportedFile(**row._asdict() | {"origin": origin, "uploads": tuple(row.uploads)}))
+        files.append(replace(ImportedFile(**row._asdict()), origin=origin, uploads=tuple(row.uploads)))
     return files
 
 

@@ -58,8 +58,8 @@ BEING_MEASURED = Caveat("unfinished", "it is being measured, so its winner may s
 
 def being_measured(service: Engine) -> set[tuple[str, str]]:
     """The network configs and device keys of the finds that this service runs, or has passed on to a worker."""
-    measurers = filter(None, (service.devices.local, service.devices.fleet))
-    return {subject for measurer in measurers for subject in measurer.queue.subjects()}
+    local, fleet = service.devices.local, service.devices.fleet
+    return (local.queue.subjects() if local else set()) | (fleet.queue.subjects() if fleet else set())
 
 
 def caveat_of(stored: StoredResults) -> Caveat:

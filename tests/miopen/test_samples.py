@@ -68,9 +68,9 @@ def test_the_diffusion_models_are_in_their_publishers_user_db(home):
 
 
 def test_a_find_db_and_then_its_pair_give_what_the_pair_gives(home):
-    for ending in ("ufdb", "ufdb", "udb"):
+    for ending, upload in (("ufdb", None), ("ufdb", "pair"), ("udb", "pair")):
         path = miopen_data(f"{USER_DB}.{ending}.txt")
-        home.upload(path.name, path.read_bytes())
+        home.upload(path.name, path.read_bytes(), upload=upload)
     keys = records_in(miopen_data(f"{USER_DB}.ufdb.txt"))
     assert sum(home.ranking(key)[0][2] is not None for key in keys) == 328
     assert sorted(map(len, home.export()[0].values())) == [421, 447]
