@@ -41,7 +41,22 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("device_id", "key", name="pk_pending"),
     )
     _change_jobs()
+    _limit_margins()
     _stop_guessing_machines(op.get_bind())
+
+
+def _limit_margins() -> None:
+    """A former winner is no longer kept against a lead of over 5%, so lists must show its rival as answers do."""
+    same = "trials.problem_id = results.problem_id AND trials.device_id = results.device_id"
+    too_wide = "margin_us > 0.05 * trials.time_us"
+    op.execute(
+        "UPDATE results SET (solver, config, time_us, workspace_bytes) = ("
+        f" SELECT solver, config, time_us, workspace_bytes FROM trials WHERE {same} AND outcome = 'ok'"
+        " ORDER BY time_us LIMIT 1"
+        ") WHERE library = 'hipfind' AND EXISTS ("
+        f" SELECT 1 FROM trials WHERE {same} AND trials.time_us = results.time_us AND {too_wide})"
+    )
+    op.execute(f"UPDATE trials SET margin_us = 0, message = '' WHERE {too_wide}")
 
 
 def _change_jobs() -> None:

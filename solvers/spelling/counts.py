@@ -19,7 +19,7 @@ _NAME = "|".join(COUNT_NAMES)
 _LEADING_NUMBERS = re.compile(
     rf"""[\s|(\["]*{_TIMES}?\d(?:[\d\s.,;:|)\]>"'_]|{_UNIT}| - )*(?<=[\s,;:|)\]>\N{{MULTIPLICATION SIGN}}*])"""
 )
-_LEADING_COUNT = re.compile(rf"""[\s|(\["]*{_TIMES}?{_NUMBER}"?\s*(?:{_UNIT}\s*:?)?(?:[\s,;|]|- )*""")
+_LEADING_COUNT = re.compile(rf"""[\s|(\["]*{_TIMES}?{_NUMBER}"?\s*(?:{_UNIT}\s*[:)\]]?)?(?:[\s,;|]|- )*""")
 _NUMBERED_LINE = re.compile(r"(?=[ \d]{6}\t) +\d+\t")
 """What `cat -n` and `nl` put before a line."""
 _THREAD_ID = re.compile(r"\d+ ")
@@ -28,6 +28,7 @@ _NAMED_COUNT = re.compile(rf"""(?<!\w)["']?(?:{_NAME})["']?\s*[:=]\s*"?{_NUMBER}
 _TRAILING_COUNT = re.compile(
     rf"""(?:
         \s*[\t;|]\s* | (?<=["'])\s*[,:]\s* | [,:]\s+        # the end of a cell
+        | \s*(?:=>?|->)\s* | \s+\(?                         # = 40, (40), or only a space
         | (?<=-[FVt][ ]\d), | (?<=[FBW]), | (?<=:\d),       # a comma after a value that can hold none
         | [\s\#(]+ (?: {_TIMES}\s* | (?=[\d,]+\s*{_UNIT}) ) # x40, 40x, (40 calls)
     ) "?{_NUMBER}"? \s*{_UNIT}? [\s,;|)\]]*$""",
@@ -61,11 +62,12 @@ def split_count(line: str) -> CountedText:
     is_logged = "Command [" in line
     lead = match[0] if (match := _LEADING_NUMBERS.match(line)) else ""
     text = line[len(lead) :].strip()
-    if not is_logged and (named := _NAMED_COUNT.search(text)):
+    if not is_logged and '"problem"' not in text and (named := _NAMED_COUNT.search(text)):
         rest = text[: named.start()].rstrip(" \t,;#(") + text[named.end() :]
         return CountedText(rest.strip(), _value(named), lead=lead)
     last = _TRAILING_COUNT.search(text, max(len(text) - _TRAILING_CHARS, 0))
-    if last and _END_OF_PROBLEM.search(text, 0, last.start()):
+    is_other_output = is_logged and last and last[0].strip(" ").isdigit()
+    if last and not is_other_output and _END_OF_PROBLEM.search(text, 0, last.start()):
         text = text[: last.start()]
     else:
         last = None

@@ -5,16 +5,16 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import IO
 
 from hipfind.solvers.spelling.commands import PROGRAM
 
-OPENING = re.compile(r"""\s*(?:\[\s*(?:[\[{"]|$)|\{\s*(?:$|"problems"|"[^"]*"\s*:\s*\d+\s*,\s*"[^"]*\s-))""")
+OPENING = re.compile(r"""\s*(?:\[\s*(?:[\[{"]|$)|\{\s*(?:$|"\w+"\s*:\s*\[\s*[{"]|"[^"-]*-[^"]*"\s*:\s*\d))""")
 """The start of such a document. The last form maps each command to its count."""
 _MOST_CHARS = 2**26
 _STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?')
 _INNER_LINE = re.compile(r"""\s*(?:[\[\]{}",\d-]|true|false|null|$)""")
-_ARRAY_START = re.compile(r'\s*\[|\s*\{.*?"problems"\s*:\s*\[', re.DOTALL)
 _GAP = re.compile(r"[\s,]*")
 
 
@@ -35,9 +35,13 @@ def read_document(start: str, stream: IO[str]) -> str:
 def items_of(document: str) -> list[tuple[int, str]]:
     """Each item as a line of text, with the count of lines above it. Raises ValueError or RecursionError."""
     value = json.loads(document)
-    items = value.get("problems") if isinstance(value, dict) else value
-    if isinstance(items, list) and (array := _ARRAY_START.match(document)) and not _is_one_command(items):
-        return list(zip(_lines_above(document, array.end(), len(items)), map(_as_line, items), strict=True))
+    items, opening = value, r"\["
+    if isinstance(value, dict) and value.keys().isdisjoint(("problem", "operation")):  # its first list, if it has one
+        name, items = next((field for field in value.items() if isinstance(field[1], list)), ("", None))
+        opening = rf'"{re.escape(name)}"\s*:\s*\['
+    if isinstance(items, list) and not _is_one_command(items) and (array := re.search(opening, document)):
+        with suppress(ValueError):  # an inner list of the same name came first
+            return list(zip(_lines_above(document, array.end(), len(items)), map(_as_line, items), strict=True))
     if isinstance(value, dict) and all(isinstance(count, int) for count in value.values()):
         return [(0, json.dumps({"problem": key, "calls": count})) for key, count in value.items() if "-" in key]
     return [(0, _as_line(value))]

@@ -194,10 +194,12 @@ def test_a_job_goes_from_the_dashboard_through_postgresql_to_a_separate_worker(p
         expect(page.panel("Before and after")).to_contain_text("default config")
 
         page.button("Time PyTorch").click()
-        expect(page.locator("h1")).to_contain_text("PyTorch's times")
-        expect(page.get_by_role("status")).to_have_text("done", timeout=120_000)
-        has_time = re.compile(r"\d" if torch_version() else r"^\D$")
-        expect(figure(page, "vs PyTorch")).to_have_text(has_time)
+        if torch_version():
+            expect(page.locator("h1")).to_contain_text("PyTorch's times", timeout=120_000)
+            expect(page.get_by_role("status")).to_have_text("done", timeout=120_000)
+            expect(figure(page, "vs PyTorch")).to_have_text(re.compile(r"\d"))
+        else:
+            expect(page.get_by_role("alert")).to_contain_text("PyTorch is not installed")
         rows(page.panel("Before and after")).first.get_by_role("link").click()
         expect(figure(page, "Winner")).to_have_text("paced")
         expect(page.locator(".baseline")).to_contain_text("as fast" if torch_version() else "has not been timed")

@@ -94,3 +94,17 @@ def test_the_second_formats_hidden_imports_keep_their_records(tmp_path):
     with service(path, device="none", background=False) as http:
         assert [it["records"] for it in http.get("/v1/miopen/files").json()["files"]] == [1, 1]
         assert "config" not in find(http, line(), device=DEVICE, library="miopen")["winner"]
+
+
+def test_a_slow_winner_that_the_second_format_kept_is_no_longer_listed(tmp_path):
+    path = unpack("0002", tmp_path)
+    with closing(sqlite3.connect(path)) as db, db:
+        (fastest_us,), *_, (slow_us,) = db.execute("SELECT time_us FROM trials WHERE outcome = 'ok' ORDER BY time_us")
+        db.execute("UPDATE trials SET margin_us = time_us WHERE time_us = ?", [slow_us])
+        db.execute("UPDATE results SET time_us = ? WHERE library = 'hipfind'", [slow_us])
+    with service(path, device="none", background=False) as http:
+        assert (
+            http.get("/v1/results", params={"library": "hipfind"}).json()["results"][0]["time_us"]
+            == fastest_us
+            < slow_us
+        )

@@ -82,6 +82,9 @@ def reading(text):
         *((form, 40, "") for form in ("{}  # 40 calls", "{} (40 times)", "{}, count: 40")),
         *((form, 40, "") for form in (",command,calls\n0,{},40", 'Count;Time;Line\r\n40;7;"{}"\r\n')),
         *((form, 1, LABEL) for form in ("40: {}", "40:{}", "[40] {}", "40. {}", "40) {}", "    40\t{}", "0 {}")),
+        *((form, 40, COUNT) for form in ("{} 40", "{} = 40", "{} (40)")),
+        ("(40x) {}", 40, ""),
+        ('     20 {{"problem": "{}", "calls": 2}}', 40, COUNT),
         ("1,200 {}", 1200, COUNT),
         ("1.200 {}", 1, LABEL),
         ("rank,command\n40,{}", 1, ""),
@@ -95,7 +98,7 @@ def test_a_count_is_read_however_it_is_written_and_a_doubtful_number_is_explaine
 
 def test_a_number_beside_a_logged_line_or_a_flag_is_not_always_a_count():
     assert [reading(f"{lead}{LOGGED}")[0] for lead in ("     40 ", "40\t", "40x ", "40 ", "3: ")] == [40] * 3 + [1] * 2
-    assert reading(f"{LOGGED}Epoch: 3") == reading(f"{A}  # layer: 3") == (1, "")
+    assert reading(f"{LOGGED}Epoch: 3") == reading(f"{LOGGED} 3") == reading(f"{A}  # layer: 3") == (1, "")
     assert LABEL in reading(f"4711 {LOGGED}")[1]
     assert reading(f"12:00:01 count=5 {LOGGED}") == reading(A.replace(" ", "\t")) == (1, "")
     assert entries("reduce -D 4,8 -O 0 -R 0,1") == [(parse_problem("reduce -D 4,8 -R 0,1 -O 0"), 1, 1)]
@@ -105,7 +108,13 @@ def test_a_number_beside_a_logged_line_or_a_flag_is_not_always_a_count():
 @pytest.mark.parametrize("indent", [None, 0, 2])
 def test_a_json_array_is_read_item_by_item(indent):
     items = [A, parse_problem(A).to_json(), {"problem": A, "calls": 10}, {"cmd": f"MIOpenDriver {A}", "count": 100}]
-    for value in (items, {"problems": items}, {A: 100, f"MIOpenDriver {A}": 12}, {"problem": A, "calls": 112}):
+    for value in (
+        items,
+        {"problems": items},
+        {"layers": items},
+        {A: 100, f"MIOpenDriver {A}": 12},
+        {"problem": A, "calls": 112},
+    ):
         assert reading(f"\ufeff# a title\n{json.dumps(value, indent=indent)}\n{A}") == (113, "")
     assert reading(json.dumps([A] * 1000, indent=indent)) == (1000, "")
     assert reading(json.dumps(["./bin/MIOpenDriver", *A.split()], indent=indent)) == (1, "")

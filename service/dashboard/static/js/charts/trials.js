@@ -33,7 +33,7 @@ export function bestSoFar(trials, winner, colours) {
   return plot(
     { label: "Time by trial", xAxis: linearAxis(trials.length, count), yAxis, xTitle: "trial", marks },
     `Trial ${count(best.number)} of ${count(trials.length)} is the winner${gain}.`,
-    fastest.time_us < best.time_us && ` Trial ${count(fastest.number)} led it by less than the noise.`,
+    winner.message && fastest.time_us < best.time_us && ` Trial ${count(fastest.number)} led it by less than the noise.`,
     timed.length < trials.length && " Crosses have no time.",
   );
 }
