@@ -60,14 +60,16 @@ def _limit_margins() -> None:
 
 
 def _change_jobs() -> None:
-    op.add_column("jobs", sa.Column("notes", sa.JSON(), nullable=False, server_default="[]"))
+    op.add_column("jobs", sa.Column("notes", sa.JSON()))
+    op.execute("UPDATE jobs SET notes = '[]'")
     op.drop_column("job_tasks", "began_at")
 
 
 def _stop_guessing_machines(connection: sa.Connection) -> None:
     """Files that had been sorted into one machine count as one upload. One that a later state hid now stands alone."""
     op.add_column("miopen_files", sa.Column("origin_named", sa.Boolean(), nullable=False, server_default=sa.true()))
-    op.add_column("miopen_files", sa.Column("uploads", sa.JSON(), nullable=False, server_default="[]"))
+    op.add_column("miopen_files", sa.Column("uploads", sa.JSON()))
+    op.execute("UPDATE miopen_files SET uploads = '[]'")
     files = sa.table("miopen_files", sa.column("id"), sa.column("origin_named"), sa.column("uploads", sa.JSON()))
     unnamed = sa.text("SELECT id, machine, replaced_by FROM miopen_files WHERE machine IS NOT NULL")
     for file_id, machine, replaced_by in connection.execute(unnamed).all():

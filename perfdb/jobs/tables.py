@@ -20,7 +20,7 @@ jobs = Table(
     Column("created_at", Double, nullable=False),
     Column("ended_at", Double),
     Column("baseline", Boolean, nullable=False, server_default=false()),
-    Column("notes", JSON, nullable=False, server_default="[]"),
+    Column("notes", JSON),
 )
 
 # One for each distinct problem of a job.

@@ -24,7 +24,7 @@ files = Table(
     Column("imported_at", Double, nullable=False),
     Column("modified_at", Double),  # the file's own date, if it was told
     Column("origin_named", Boolean, nullable=False, server_default=true()),  # if not, `origin` is made of its digest
-    Column("uploads", JSON, nullable=False, server_default="[]"),  # those that it came in with others, oldest first
+    Column("uploads", JSON),  # those that it came in with others, oldest first
     UniqueConstraint("device_id", "origin", "name", "version", "kind"),
 )
 
