@@ -15,6 +15,7 @@ def compile_graph(
     require_pytorch()
     import torch
     from torch._dynamo.exc import RestartAnalysis, SkipFrame
+    from torch._functorch import config as autograd_config
     from torch._inductor import config, list_mode_options
     from torch._inductor.compile_fx import compile_fx
 
@@ -42,7 +43,10 @@ def compile_graph(
             fusing = FusingPass(decompositions, state, config.joint_custom_pre_pass)
             constants = ConstantsPass(config.post_grad_custom_pre_pass)
         patches = users | {"joint_custom_pre_pass": fusing, "post_grad_custom_pre_pass": constants}
-        compiled = compile_fx(module, inputs, config_patches=patches, decompositions=decompositions)
+        # With symbolic sizes the backward graph is compiled now anyway, but a fault would be put off until it runs.
+        is_symbolic = any(isinstance(each, torch.SymInt) for each in inputs)
+        with autograd_config.patch({"force_non_lazy_backward_lowering": True} if is_symbolic else {}):
+            compiled = compile_fx(module, inputs, config_patches=patches, decompositions=decompositions)
     except (RestartAnalysis, SkipFrame):  # these are how Inductor talks to Dynamo
         raise
     except Exception as error:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._inductor import lowering
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_known_true
 
 from hipfind.client.problems import blank, suggests_channels_last
 from hipfind.torch.compiled.chains import arguments, name_of, value
@@ -93,10 +93,25 @@ def propagate(graph: Graph, before: dict[Node, Tensor]) -> None:
         if _form(value(node)) == _form(before[node]):
             changed.discard(node)
         elif node in pinned:
-            unrestored[_restore(node, before[node])] = node
+            restored = _restore(node, before[node])
+            unrestored[restored], before[restored] = node, before[node]
             changed.discard(node)
         else:
             changed.add(node)
+    for node in graph.output_node().all_input_nodes:
+        if node in before:
+            _restore_unit_axes(node, before[node])
+
+
+def _restore_unit_axes(output: Node, traced: Tensor) -> None:
+    """The strides of axes of length 1 move no element, but the graph's caller can see them."""
+    tensor = value(output)
+    if has_free_symbols((tensor, traced)) or tensor.storage_offset() or _form(tensor) != _form(traced):
+        return
+    if tensor.stride() != traced.stride():
+        lengths, strides = list(map(int, traced.shape)), list(map(int, traced.stride()))
+        view = Builder(output.next, like=output)(aten.as_strided.default, output, lengths, strides)
+        output.graph.output_node().replace_input_with(output, view)
 
 
 def _restore(node: Node, traced: Tensor) -> Node:

@@ -11,6 +11,7 @@ from torch.nn import functional  # noqa: E402
 
 import hipfind.torch  # noqa: E402
 from support.compiling import closed_port, compiled  # noqa: E402
+from support.tools import thorough  # noqa: E402
 from support.torch_models import assert_same, image, ran  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("unmeasured", "no_compiled_graphs")
@@ -41,6 +42,7 @@ def test_every_option_of_a_convolution_may_be_symbolic():
     assert {each.output_pads for each in ran() if each.transposed} == {(2, 2), (3, 3)}
 
 
+@thorough
 @pytest.mark.filterwarnings("error:hipfind")
 def test_the_scalars_of_norms_and_activations_may_change_between_calls():
     def layers(x, mean, variance, epsilon, momentum, slope, bound, groups):

@@ -1,0 +1,246 @@
+"""Random small models give under the back end what they give in eager mode: values, strides, side effects and errors.
+
+Where Inductor itself differs from eager mode, as it does in some strides, NaNs and errors, its answer is right too.
+"""
+
+import math
+import random
+from dataclasses import dataclass, field
+from functools import cache, partial
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from torch.nn import functional  # noqa: E402
+
+import hipfind.torch  # noqa: E402
+from support.tools import THOROUGH  # noqa: E402
+
+pytestmark = [
+    pytest.mark.usefixtures("unmeasured", "no_compiled_graphs"),
+    pytest.mark.filterwarnings("ignore:.*lazy_clone"),
+]
+SEEDS = range(100 if THOROUGH else 4)
+SMOOTH = [functional.silu, functional.gelu, partial(functional.gelu, approximate="tanh"), torch.sigmoid]
+KINKED = [
+    torch.relu,
+    torch.relu_,
+    functional.relu6,
+    functional.hardswish,
+    partial(functional.leaky_relu, negative_slope=-2),
+]
+FLAWS = ["none"] * 5 + ["value"] * 3 + ["length", "type"]
+PRECISION = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+
+
+@dataclass
+class Form:
+    """A tensor's values, and how they lie in memory."""
+
+    values: torch.Tensor
+    order: list
+    step: int
+    offset: int
+    storage: str
+    needs_gradient: bool
+
+    def build(self, dtype=None):
+        values = self.values.to(dtype or self.values.dtype)
+        strides, stride = [0] * values.dim(), self.step
+        for axis in reversed(self.order):
+            strides[axis], stride = stride, stride * values.shape[axis]
+        tensor = values.new_zeros(stride + self.offset).as_strided(values.shape, strides, self.offset).copy_(values)
+        if self.storage == "expanded":
+            tensor = tensor[:1].expand(values.shape)
+        if self.storage == "lazy":
+            source, tensor = tensor, torch._lazy_clone(tensor)
+            tensor.lazy_source = source
+        return tensor.requires_grad_(self.needs_gradient)
+
+
+@dataclass
+class Model:
+    """Each step takes the last result and the list of all the model's tensors. The first of those is the input."""
+
+    rng: random.Random
+    dtype: torch.dtype
+    is_training: bool
+    flaw: str
+    is_dynamic: bool
+    has_convolution: bool = False
+    forms: list = field(default_factory=list)
+    steps: list = field(default_factory=list)
+
+    def form(self, lengths, is_statistic=False):
+        rng, order = self.rng, list(range(len(lengths)))
+        values = torch.rand(lengths) + 0.5 if is_statistic or len(lengths) == 1 else torch.randn(lengths)
+        order = rng.choice([order, order, [*order[:1], *order[2:], *order[1:2]], rng.sample(order, len(order))])
+        storage = rng.choice(["own"] * 5 + ["lazy"] + ([] if is_statistic else ["expanded"]))
+        needs_gradient = self.is_training and not is_statistic and rng.random() < 0.85
+        gaps = rng.choice([1] * 7 + [2]), rng.choice([0] * 7 + [1])
+        return Form(values.to(self.dtype), order, *gaps, storage, needs_gradient)
+
+    def tensor(self, lengths, is_statistic=False, optional=False):
+        """Returns what picks it from the list. It may be one that the model has already."""
+        if optional and self.rng.random() < 0.3:
+            return lambda _: None
+        same = [at for at, each in enumerate(self.forms) if each.values.shape == tuple(lengths) and len(lengths) > 1]
+        if same and self.rng.random() < 0.5:
+            return lambda tensors: tensors[same[0]]
+        self.forms.append(self.form(lengths, is_statistic))
+        index = len(self.forms) - 1
+        return lambda tensors: tensors[index]
+
+    def function(self):
+        steps = list(self.steps)
+
+        def run(*tensors):
+            y = tensors[0]
+            for each in steps:
+                y = each(y, tensors)
+            return y
+
+        return run
+
+    def lengths(self):
+        return list(self.function()(*(each.values.float().clone() for each in self.forms)).shape)
+
+
+def add_convolution(model, lengths):
+    rng, axes, channels = model.rng, len(lengths) - 2, lengths[1]
+    groups, transposed = rng.choice([1, 1, channels]), rng.random() < 0.25
+    outputs = groups * rng.choice([1, 4] if groups == 1 else [1, 2])
+    taps, strides, dilations = ([rng.choice(among) for _ in range(axes)] for among in ([1, 2, 3], [1, 1, 2], [1, 1, 2]))
+    if model.flaw == "value":  # no padding, since some of PyTorch's kernels multiply an infinity with its zeros
+        taps, dilations = list(map(min, taps, lengths[2:])), [1] * axes
+    reaches = [dilation * (count - 1) for count, dilation in zip(taps, dilations, strict=True)]
+    pads = [reach // 2 if transposed else (reach + 1) // 2 for reach in reaches]
+    pads = [0] * axes if model.flaw == "value" else pads
+    extra = [rng.randrange(stride) if transposed else 0 for stride in strides]
+    w = model.tensor([channels, outputs // groups, *taps] if transposed else [outputs, channels // groups, *taps])
+    bias, options = model.tensor([outputs], optional=True), (strides, pads, dilations, transposed, extra, groups)
+    model.has_convolution = True
+    model.steps.append(lambda y, tensors: torch.convolution(y, w(tensors), bias(tensors), *options))
+
+
+def add_batch_norm(model, lengths, training=True):
+    training &= math.prod(lengths) > 2 * lengths[1]
+    has_running = not training or model.rng.random() < 0.7
+    running = [model.tensor(lengths[1:2], is_statistic=True) if has_running else lambda _: None for _ in range(2)]
+    vectors = [*running, *(model.tensor(lengths[1:2], optional=True) for _ in range(2))]
+    scalars = (training, model.rng.choice([0.0, 0.1, 1.0]), model.rng.choice([1e-5, 0.1]))
+    model.steps.append(lambda y, tensors: functional.batch_norm(y, *[each(tensors) for each in vectors], *scalars))
+
+
+def add_group_norm(model, lengths):
+    if math.prod(lengths[2:]) < 3:
+        return add_batch_norm(model, lengths)
+    scale, bias = (model.tensor(lengths[1:2], optional=True) for _ in range(2))
+    groups, epsilon = model.rng.choice([None, 1, lengths[1]]), model.rng.choice([1e-5, 0.1])
+    norm = partial(functional.group_norm, num_groups=groups) if groups else functional.instance_norm
+    model.steps.append(lambda y, tensors: norm(y, weight=scale(tensors), bias=bias(tensors), eps=epsilon))
+
+
+def add_term(model, lengths, combine, per_channel):
+    term = model.tensor([lengths[1], *[1] * (len(lengths) - 2)] if per_channel else lengths)
+    model.steps.append(lambda y, tensors: combine(y, term(tensors)))
+
+
+def add_activation(model, _):
+    # At a kink, one rounding in 16 bits changes a gradient by its own size.
+    is_exact = model.dtype == torch.float32 or not model.is_training
+    activation = model.rng.choice(SMOOTH + KINKED if is_exact else SMOOTH)
+    model.steps.append(lambda y, _: activation(y))
+
+
+FOLLOWERS = [
+    (0.2, partial(add_term, combine=torch.add, per_channel=True)),
+    (0.2, partial(add_term, combine=torch.mul, per_channel=True)),
+    (0.3, partial(add_batch_norm, training=False)),
+    (0.3, partial(add_term, combine=torch.add, per_channel=False)),
+    (0.7, add_activation),
+]
+
+
+def draw_model(rng):
+    dtype = rng.choice([torch.float32, torch.float32, torch.bfloat16, torch.float16])
+    model = Model(rng, dtype, is_training=rng.random() < 0.5, flaw=rng.choice(FLAWS), is_dynamic=rng.random() < 0.25)
+    image = [rng.choice([1, 4, 5]) for _ in range(rng.choice([1, 2, 2, 3]))]
+    model.tensor([rng.choice([1, 2, 3]), rng.choice([1, 4, 4]), *image])
+    for _ in range(rng.choice([1, 2, 3])):
+        rng.choice([add_convolution] * 3 + [add_batch_norm, add_group_norm])(model, model.lengths())
+        for chance, add in FOLLOWERS:
+            if rng.random() < chance:
+                add(model, model.lengths())
+    return model
+
+
+def spoil(model, dy):
+    """Gives one tensor a value that is not finite, or a wrong length or type."""
+    rng, kind = model.rng, model.flaw
+    form = rng.choice([model.forms[0], dy, rng.choice(model.forms)] if kind == "value" else model.forms)
+    if kind == "value":
+        form.values.view(-1)[rng.randrange(form.values.numel())] = rng.choice([math.inf, -math.inf, math.nan])
+    elif kind == "length":
+        form.values = torch.cat([form.values, form.values], rng.randrange(form.values.dim()))
+    elif kind == "type":
+        form.values = form.values.to(torch.bfloat16 if model.dtype == torch.float32 else torch.float32)
+
+
+def outcome(function, model, dy, dtype=None):
+    """By name, the result, the gradients and the tensors as they are afterwards. None after an error."""
+    tensors = [form.build(dtype) for form in model.forms]
+    if model.is_dynamic:
+        torch._dynamo.maybe_mark_dynamic(tensors[0], [0, tensors[0].dim() - 1])
+    try:
+        seen = {"y": (y := function(*tensors))}
+        if y.requires_grad and y.shape == dy.values.shape:
+            y.backward(dy.build(y.dtype).detach())
+    except (RuntimeError, ValueError):
+        return None
+    for index, tensor in enumerate(tensors):
+        seen[f"tensor {index}"] = tensor
+        if tensor.grad is not None:
+            seen[f"gradient {index}"] = tensor.grad
+        if hasattr(tensor, "lazy_source"):
+            seen[f"source of tensor {index}"] = tensor.lazy_source
+    return {name: tensor.detach() for name, tensor in seen.items()}
+
+
+def form_of(tensor):
+    return tensor.dtype, tensor.shape, tensor.stride()
+
+
+def are_close(got, expected, exact, precision):
+    """The same NaNs and infinities, and elsewhere an error that is not much above that of `expected`."""
+    finite = expected.isfinite()
+    if not torch.equal(got.isfinite(), finite) or not torch.allclose(got[~finite], expected[~finite], equal_nan=True):
+        return False
+    got, expected, exact = (each[finite & exact.isfinite()].double() for each in (got, expected, exact))
+    allowed = 4 * (expected - exact).norm() + precision * (exact.norm() + math.sqrt(exact.numel()))
+    return (got - exact).norm() <= allowed
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_model_behaves_as_in_pytorch(seed, recwarn):
+    torch.manual_seed(seed)
+    model = draw_model(random.Random(seed))
+    dy, function = model.form(model.lengths()), model.function()
+    spoil(model, dy)
+    eager, exact = outcome(function, model, dy), outcome(function, model, dy, torch.float64)
+    got = outcome(torch.compile(function, backend="hipfind", dynamic=False, fullgraph=True), model, dy)
+    inductor = cache(lambda: outcome(torch.compile(function, dynamic=False, fullgraph=True), model, dy))
+
+    assert not [each.message for each in recwarn if "hipfind" in str(each.message)]
+    if got is None or eager is None:
+        assert (got is None) == (eager is None) or (got is None) == (inductor() is None)
+        return
+    assert got.keys() == eager.keys()
+    if model.has_convolution and model.flaw in ("none", "value"):
+        assert any(row.calls for row in hipfind.torch.report().rows)
+    precision = max(PRECISION[form.values.dtype] for form in model.forms)
+    for name, tensor in got.items():
+        assert form_of(tensor) == form_of(eager[name]) or form_of(tensor) == form_of(inductor()[name]), name
+        is_close = partial(are_close, tensor, exact=exact[name], precision=precision)
+        assert is_close(eager[name]) or is_close(inductor()[name]), name
