@@ -1,4 +1,4 @@
-"""Instance norms as group norms, in the graph that Dynamo gives.
+"""Instance norms as group norms, in the graph that Dynamo gives or as they are called.
 
 PyTorch computes one as a batchnorm of a view that joins the batch to the channels. With channels last that view is a
 copy, and it parts the norm from its activation.
@@ -6,19 +6,20 @@ copy, and it parts the norm from its activation.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from hipfind.torch.compiled.layouts import hint
 
 _PARAMETERS = ("input", "running_mean", "running_var", "weight", "bias", "use_input_stats", "momentum", "eps")
 
 
-def is_group_norm(call: Mapping[str, Any], like: torch.Tensor, needs_gradient: bool) -> bool:
+def _is_group_norm(call: Mapping[str, Any], like: torch.Tensor, needs_gradient: bool) -> bool:
     """One that needs a gradient is not, since a group norm saves its statistics in the type of its input.
 
     `call` has the arguments by name, and `like` has the shape of the input.
@@ -34,7 +35,7 @@ def as_group_norms(module: GraphModule) -> None:
     norms = graph.find_nodes(op="call_function", target=functional.instance_norm)
     for node in norms:
         call, y = dict(zip(_PARAMETERS, node.args, strict=False)) | dict(node.kwargs), node.meta.get("example_value")
-        if y is None or not is_group_norm(call, y, y.requires_grad):
+        if y is None or not _is_group_norm(call, y, y.requires_grad):
             continue
         with graph.inserting_before(node):
             x = graph.call_method("contiguous", (call["input"],))
@@ -44,3 +45,18 @@ def as_group_norms(module: GraphModule) -> None:
         graph.erase_node(node)
     if norms:
         module.recompile()
+
+
+class GroupNormMode(TorchFunctionMode):  # type: ignore[misc]
+    """Does the same to the calls inside a block, for a recorder that has no such graph."""
+
+    def __torch_function__(self, function: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if function is functional.instance_norm:
+            call = dict(zip(_PARAMETERS, args, strict=False)) | (kwargs or {})
+            x, weight, bias = call["input"], call.get("weight"), call.get("bias")
+            given = [each for each in (x, weight, bias) if each is not None]
+            needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in given)
+            # Outside a graph, a GPU's group norm takes only one type.
+            if all(each.dtype == x.dtype for each in given) and _is_group_norm(call, x, needs_gradient):
+                return torch.group_norm(x.contiguous(), x.shape[1], weight, bias, call.get("eps", 1e-5)).to(x.dtype)
+        return function(*args, **(kwargs or {}))

@@ -6,13 +6,15 @@ import json
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, Self
 
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hipfind.client.problems import Json, blank, suggests_channels_last
+from hipfind.torch.compiled.instance_norms import GroupNormMode
 from hipfind.torch.recorder.call_graph import CallGraph, Fakes
 from hipfind.torch.recorder.eager_problems import is_of_interest, problems_of_call
 from hipfind.torch.recorder.graph_problems import problems_of_graph
@@ -50,9 +52,19 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         super().__init__()
         self._fake = Fakes()
         self._graph = CallGraph(self._fake) if fused else None
+        self._rewrites = GroupNormMode() if fused else nullcontext()
         self._eager_problems: list[Json] = []
         self.left_out: Counter[str] = Counter()
         """The operators that have no problem, each with the reason, and how often they were called."""
+
+    def __enter__(self) -> Self:
+        self._rewrites.__enter__()
+        super().__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._rewrites.__exit__(*error)
 
     @property
     def problems(self) -> list[Json]:

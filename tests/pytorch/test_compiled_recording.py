@@ -65,6 +65,14 @@ def test_a_fused_training_step_is_recorded_alike_in_both_ways(build):
     assert recorded(workload) == recorded(recorder.workload) == problems_run()
 
 
+@torch.no_grad()
+def test_the_meta_device_gives_the_same_fused_workload():
+    model = nn.Sequential(Residual(), nn.InstanceNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 1)).bfloat16().eval()
+    expected = recorded(record_fused_workload(model, image().bfloat16()))
+    assert recorded(record_fused_workload(model.to("meta"), image().bfloat16().to("meta"))) == expected
+    assert [parse_problem(each).operation for each in expected] == ["conv", "conv", "groupnorm", "conv"]
+
+
 def test_recording_uses_up_none_of_dynamos_recompiles():
     model = nn.Conv2d(4, 8, 3).requires_grad_(False)
     with torch._dynamo.config.patch(recompile_limit=1):
