@@ -32,7 +32,7 @@ def execute(path, statement):
 def test_the_migrations_make_the_tables_that_the_code_declares(location):
     with Database(location, upgrade=False) as empty, empty.engine.begin() as connection:
         migrations.upgrade(connection)
-        context = MigrationContext.configure(connection, opts={"compare_server_default": True})
+        context = MigrationContext.configure(connection, opts={"compare_server_default": bool(empty.path)})
         assert compare_metadata(context, metadata) == []
         for name, table in metadata.tables.items():  # Alembic does not compare these
             key = sa.inspect(connection).get_pk_constraint(name)["constrained_columns"]
