@@ -58,9 +58,9 @@ def test_one_value_anywhere_reaches_what_it_does_in_a_plain_sum(solver, form, li
     [
         (MERGED_GROUPS, "!GUARDED ||", "true ||"),
         (FOLDED_COLUMNS, "!GUARDED ||", "true ||"),
-        (WINOGRAD, "spoilt |= inside &&", "spoilt |= false &&"),
-        (WINOGRAD, "spoilt |= n + 1 >= fewest", "spoilt |= !hf::is_finite(largest)"),
-        (WINOGRAD_WEIGHTS, "spoilt |= n + 1 >= fewest", "spoilt |= !hf::is_finite(largest)"),
+        (WINOGRAD, "!finite ||", "finite &&"),
+        (WINOGRAD, "tiny_count >= line || drowned_count >= 2", "false"),
+        (WINOGRAD_WEIGHTS, "tiny_count >= line || drowned_count >= 2", "false"),
         (OVERHANGING_TILES, "return last >= TargetLength &&", "return false &&"),
         (OVERHANGING_BOXES, "return GUARDED &&", "return false &&"),
     ],

@@ -15,6 +15,7 @@ struct Target { static HF_DEVICE constexpr Box box() { return {TARGET_BOX}; } };
 template <int SourceLength, int TargetLength, int Taps, int Stride, int Up, int Dilation, int Pad, int Tile>
 struct Axis {
     static constexpr int taps = Taps, tile = Tile, targets = TargetLength;
+    static constexpr bool overhangs = TargetLength % Tile != 0;
 
     // The first source that target `o` can reach. The bias keeps the dividend positive, so that it rounds up.
     static HF_DEVICE constexpr int origin(int o) {
@@ -153,8 +154,10 @@ HF_DEVICE void read_row(float (&row)[Span][Channels], const T* from, int left, h
 
 // A source as a factor of the weight gradient. Beyond its edge dy reads as zeros, which must not meet an infinity.
 HF_DEVICE float unless_overhanging(float source, const Point& start, int tile_y, int tap_y, int tile_x, int tap_x) {
-    const hf::u32 in_row = hf::bit_cast<hf::u32>(source) & HeldRows::overhang_mask(start.at[H], tile_y, tap_y);
-    return hf::bit_cast<float>(in_row & Columns::overhang_mask(start.at[W], tile_x, tap_x));
+    hf::u32 bits = hf::bit_cast<hf::u32>(source);
+    if constexpr (HeldRows::overhangs) bits &= HeldRows::overhang_mask(start.at[H], tile_y, tap_y);
+    if constexpr (Columns::overhangs) bits &= Columns::overhang_mask(start.at[W], tile_x, tap_x);
+    return hf::bit_cast<float>(bits);
 }
 
 // Calls `meet(source value, index of the held weight, tile element)` for each product of one part with one tile.

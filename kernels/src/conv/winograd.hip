@@ -18,6 +18,13 @@ struct Digits {
 };
 struct Strides { INDEX tensor[5], planes[5], row, column, plane; };
 
+template <int Rows, int Columns>
+HF_DEVICE constexpr float largest_factor(const float (&matrix)[Rows][Columns], int column) {
+    float largest = 0;
+    HF_UNROLL for (int row = 0; row < Rows; ++row) largest = hf::max(largest, hf::max(matrix[row][column], -matrix[row][column]));
+    return largest;
+}
+
 #if INVERSE
 #define GUARD_PARAMETERS , const float* __restrict__ image, const float* __restrict__ other, Inputs inputs, Items items
 #else
@@ -45,16 +52,16 @@ HF_KERNEL(transform, 128, const float* __restrict__ from, float* __restrict__ to
     const auto inside = [&](int i, int j) { return unsigned(top + i) < digits.height && unsigned(left + j) < digits.width; };
     const auto offset = [&](int i, int j) { return in_tensor + (top + i) * strides.row + (left + j) * strides.column; };
 
+    constexpr float down[out_rows][in_rows] = {DOWN}, across[out_columns][in_columns] = {ACROSS};
     float in[in_rows][in_columns], largest = 0;
     HF_UNROLL for (int i = 0; i < in_rows; ++i) {
         HF_UNROLL for (int j = 0; j < in_columns; ++j) {
             in[i][j] = INVERSE ? from[in_planes + (i * in_columns + j) * strides.plane]
                                : hf::load_if<1>(inside(i, j), from + offset(i, j))[0];
-            largest = fmaxf(largest, fabsf(in[i][j]));
+            if (INVERSE) largest = fmaxf(largest, fabsf(in[i][j]) * (largest_factor(down, i) * largest_factor(across, j)));
         }
     }
 
-    constexpr float down[out_rows][in_rows] = {DOWN}, across[out_columns][in_columns] = {ACROSS};
     float out[out_rows][out_columns] = {};
     HF_UNROLL for (int i = 0; i < out_rows; ++i) {
         float mixed[in_columns] = {};

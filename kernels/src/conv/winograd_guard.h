@@ -24,25 +24,25 @@ struct Window { int outer, channel, depth, top, left; };
 using Results = float[window_rows][window_columns];
 constexpr int other_rows = PLANE_ROWS + 1 - window_rows, other_columns = PLANE_COLUMNS + 1 - window_columns;
 
-// Whether the first `rows` x `columns` results cannot be trusted, given the largest value that they were made from.
+// Whether the first `rows` x `columns` results cannot be trusted, given the largest term that they were summed from.
 //
-// A result can be tiny by chance, but an outlier leaves a whole row or column of them tiny. So the more of them are
-// tiny, the less tiny they need be. On random data about one window in 10^4 is computed again for nothing.
+// A result can be tiny by chance, but an outlier leaves a whole row or column of them tiny. So the longer those are, the
+// less tiny they need be. On random data about one 4 x 4 window in 10^6 is computed again for nothing.
 HF_DEVICE bool is_spoilt(const Results& results, int rows, int columns, float largest) {
-    constexpr float tiny[3] = {0x1p-14f, 0x1p-12f, 0x1p-10f};
-    int counts[3] = {};
-    bool spoilt = false;
+    const int line = hf::min(rows, columns);
+    const float tiny = largest * (line >= 4 ? 0x1p-10f : line == 3 ? 0x1p-11f : line == 2 ? 0x1p-12f : 0x1p-14f);
+    const float drowned = largest * 0x1p-17f;  // several outliers may spare less than a line
+    int tiny_count = 0, drowned_count = 0;
+    bool finite = true;
     HF_UNROLL for (int i = 0; i < window_rows; ++i) {
         HF_UNROLL for (int j = 0; j < window_columns; ++j) {
-            const bool inside = i < rows && j < columns;
-            spoilt |= inside && !hf::is_finite(results[i][j]);
-            HF_UNROLL for (int n = 0; n < 3; ++n) counts[n] += inside && fabsf(results[i][j]) < tiny[n] * largest;
+            const float size = i < rows && j < columns ? fabsf(results[i][j]) : largest;
+            finite &= hf::is_finite(size);
+            tiny_count += size < tiny;
+            drowned_count += size < drowned;
         }
     }
-    // A sum of the filter's gradient is long, so there a false alarm costs more.
-    const int fewest = hf::min(hf::min(rows, columns), WEIGHT_GRADIENT ? 3 : 2);
-    HF_UNROLL for (int n = 0; n < 3; ++n) spoilt |= n + 1 >= fewest && counts[n] > n;
-    return spoilt;
+    return line > 0 && (!finite || tiny_count >= line || drowned_count >= 2);
 }
 
 HF_DEVICE void add_item(Results& sums, const float* image, const float* other, const Inputs& strides, const Items& items,
