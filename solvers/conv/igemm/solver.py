@@ -192,6 +192,16 @@ class ConvIgemmDynamic(ConvIgemm):
     id = "conv_igemm_dynamic"
     dynamic = True
 
+    def space(self, problem: ConvProblem, device: Device) -> Space:
+        space = super().space(problem, device)
+        shared = (tile_n for _, tile_n in self._shared_tiles(problem))
+        return {**space, "tile_n": tuple(sorted({*space["tile_n"], *shared}))}
+
+    def _shared_tiles(self, problem: ConvProblem) -> list[tuple[int, int]]:
+        """Three tiles serve every channel count, so that layers and models share their binaries."""
+        channels = self._view(problem, repacked=False).counts["channel"]
+        return [(128, 128), (64, 64)] if channels > 64 else [(128, 64), (64, 64)] if channels > 32 else [(128, 32), (64, 64)]
+
     def favourites(self, problem: ConvProblem, device: Device) -> list[Config]:
         return self.shortlist(problem, device)
 
@@ -210,12 +220,11 @@ class ConvIgemmDynamic(ConvIgemm):
         fixed = {"tile_k": space["tile_k"][deep], "stages": stages, "repack": space["repack"][-1]}
         fixed |= {name: values[0] for name, values in usual_order(device).items()}
         chosen: list[Config] = []
-        for tile_m, widest in ((128, 128), (64, 128 if deep else 64)):
+        for tile_m, tile_n in self._shared_tiles(problem):
             # The counts of waves to try: in all, and along tile_n.
             first = (8, 2) if not cores else (8, 1) if deep and tile_m > 64 else (4, 1)
             tiles = (
                 {**fixed, "tile_m": tile_m, "tile_n": tile_n, "waves": waves, "waves_n": waves_n, "fill": 0}
-                for tile_n in sorted(space["tile_n"], key=lambda size: (size > widest, abs(size - widest)))
                 for waves, waves_n in (first, (8, 2), (8, 1), (4, 1))
             )
             if tile := next((each for each in tiles if self.prune(problem, device, each) is None), None):
