@@ -8,6 +8,7 @@ from hipfind.solvers.common.transposing import Transposing
 from hipfind.solvers.conv.boxes.data import ConvBoxes
 from hipfind.solvers.conv.boxes.planes import ConvBoxesPlanes
 from hipfind.solvers.conv.boxes.weights import ConvBoxesWeights
+from hipfind.solvers.conv.direct.dynamic import ConvDirectDynamic
 from hipfind.solvers.conv.direct.solver import ConvDirect, ConvDirectWeights
 from hipfind.solvers.conv.igemm.solver import ConvIgemm, ConvIgemm3xTf32, ConvIgemmDynamic
 from hipfind.solvers.conv.naive import ConvNaive
@@ -34,6 +35,7 @@ SOLVERS = (
     ConvBoxesWeights(),
     ConvDirect(),
     ConvDirectWeights(),
+    ConvDirectDynamic(),
     ConvWinograd("conv_winograd", ConvIgemm(), listed=2),
     ConvWinograd("conv_winograd_3xtf32", ConvIgemm3xTf32(), listed=2),
     Transposing("conv_igemm_transposed", ConvIgemm(), with_channels_last, listed=2),

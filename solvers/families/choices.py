@@ -17,6 +17,8 @@ from hipfind.solvers.registry import solvers_for
 _CONTENDERS = 2
 _WORTH_TIMING = 1.5
 """The most that a contender's estimate may be, over the lowest."""
+_LEAST_RACED_US = 8.0
+"""Below this estimate, launching is most of the time, and a second config would not repay its compile."""
 
 
 def offers(problem: Problem, device: Device, deterministic: bool = False) -> list[Proposal]:
@@ -32,6 +34,8 @@ def offers(problem: Problem, device: Device, deterministic: bool = False) -> lis
 def contenders(ranked: list[Proposal]) -> list[Proposal]:
     """Those at the head of the list that are timed against each other."""
     first, *others = ranked
+    if first.estimate_us < _LEAST_RACED_US:
+        return [first]
     close = (each for each in others if each.estimate_us <= _WORTH_TIMING * first.estimate_us)
     return [first, *(each for each in close if not each.solver.last_resort)][:_CONTENDERS]
 

@@ -200,7 +200,13 @@ class ConvIgemmDynamic(ConvIgemm):
     def _shared_tiles(self, problem: ConvProblem) -> list[tuple[int, int]]:
         """Three tiles serve every channel count, so that layers and models share their binaries."""
         channels = self._view(problem, repacked=False).counts["channel"]
-        return [(128, 128), (64, 64)] if channels > 64 else [(128, 64), (64, 64)] if channels > 32 else [(128, 32), (64, 64)]
+        return (
+            [(128, 128), (64, 64)]
+            if channels > 64
+            else [(128, 64), (64, 64)]
+            if channels > 32
+            else [(128, 32), (64, 64)]
+        )
 
     def favourites(self, problem: ConvProblem, device: Device) -> list[Config]:
         return self.shortlist(problem, device)
