@@ -10,12 +10,15 @@ from pathlib import Path
 from hipfind.engine.engine import Engine
 from hipfind.engine.errors import ErrorDetails
 from hipfind.engine.models import FindTerms
+from hipfind.kernels.device import Device
 from hipfind.kernels.errors import HipfindError
 from hipfind.perfdb.db.database import is_bundle
 from hipfind.perfdb.db.files import keep_mode
 from hipfind.perfdb.results.counting import count
+from hipfind.perfdb.results.families import Families
 from hipfind.perfdb.results.rows import device_key
 from hipfind.perfdb.transfer.bundling import BundleReport, write_bundle
+from hipfind.solvers.families import Family, NoVariantError
 from hipfind.solvers.find import torch_version
 from hipfind.solvers.problem import Problem
 
@@ -31,7 +34,7 @@ def make_bundle(
 ) -> BundleReport:
     """It replaces an earlier bundle, and no other file. `more_code` goes in beside the winners' own.
 
-    `families` names those whose stored entries go in too.
+    The problems' families go in too, and those that `families` names.
     """
     if path.exists() and not is_bundle(path.absolute()):
         raise HipfindError(f"{path} exists and is not a bundle, so it was left as it is: name another file")
@@ -47,6 +50,8 @@ def make_bundle(
         for result in map(engine.finds.finish_entry, begun):
             if isinstance(result, ErrorDetails):
                 _log.warning("%s", result.detail)
+        _find_families(engine, problems)
+    families = sorted({*families, *_stored_families(engine, problems, devices)})
     try:
         with tempfile.TemporaryDirectory(prefix=".hipfind-", dir=path.parent) as folder:
             report = write_bundle(engine.store, problems, devices, Path(folder, "bundle"), more_code, families)
@@ -58,3 +63,22 @@ def make_bundle(
     except OSError as error:
         raise HipfindError(f"cannot write {path}: {error.strerror}") from None
     return report
+
+
+def _find_families(engine: Engine, problems: Sequence[Problem]) -> None:
+    """Of the problems that have results on the engine's own device. The others' results came from other machines."""
+    assert engine.measurer
+    measured = set(engine.store.network_configs(device_key(engine.measurer.device)))
+    wanted = [problem for problem in problems if problem.network_config in measured and Family.of(problem)]
+    for problem in wanted:
+        engine.families.prefetch(problem)
+    for problem in wanted:
+        try:
+            engine.families.find(problem)
+        except NoVariantError as error:
+            _log.warning("the bundle holds %s for that size only: %s", problem.network_config, error)
+
+
+def _stored_families(engine: Engine, problems: Sequence[Problem], devices: Sequence[Device]) -> set[str]:
+    keys = {family.key for problem in problems if (family := Family.of(problem))}
+    return keys & {entry.family for device in devices for entry in Families(engine.database).all(device)}

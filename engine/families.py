@@ -13,12 +13,12 @@ from hipfind.engine.queue import stopping
 from hipfind.kernels.errors import CompileError, CompilerStoppedError, HipfindError
 from hipfind.perfdb.db.claims import open_claims
 from hipfind.perfdb.db.location import StoreError
-from hipfind.perfdb.results.families import Families
+from hipfind.perfdb.results.families import Families, variants_in
 from hipfind.perfdb.results.store import Store
 from hipfind.solvers.families import Family, NoVariantError, Variant, sizes_of
 from hipfind.solvers.families.choices import contenders
 from hipfind.solvers.families.finding import find_variant, ranked_proposals
-from hipfind.solvers.families.variant import Age, winner
+from hipfind.solvers.families.variant import REACH, Age, winner
 from hipfind.solvers.find.messages import VERIFY_PROGRAM
 from hipfind.solvers.problem import Problem
 
@@ -79,7 +79,11 @@ class FamilyFinds:
                 if variant := winner(filter(self._has_code, known), sizes, fixed):
                     return variant
                 verified = {each.invoker_json for each in known}
-                variant, codes = find_variant(self._compiling().finder, family, problem, fixed, verified)
+                measurer = self._compiling()
+                merged = variants_in(self._entries.merged(measurer.device, family.key))
+                hint = min(merged, key=lambda each: each.distance(sizes), default=None)
+                hint = hint if hint and not hint.fixed and hint.distance(sizes) <= REACH else None
+                variant, codes = find_variant(measurer.finder, family, problem, fixed, verified, hint)
                 self._put(family, variant, codes)
                 return variant
         except NoVariantError:
@@ -106,7 +110,7 @@ class FamilyFinds:
 
     def _read(self, family: Family) -> list[Variant]:
         assert self._measurer
-        return [Variant.from_json(entry.body) for entry in self._entries.of(self._measurer.device, family.key)]
+        return variants_in(self._entries.of(self._measurer.device, family.key))
 
     def _put(self, family: Family, variant: Variant, codes: Mapping[str, bytes]) -> None:
         assert self._measurer

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import struct
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ class Resources:
     static_lds_bytes: int
 
 
+@lru_cache(maxsize=64)  # a dynamic kernel's code is asked about for every problem
 def read_resources(code: bytes) -> dict[str, Resources]:
     """By kernel name. A cpu library gives none."""
     elf = _elf(code)

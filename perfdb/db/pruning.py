@@ -35,6 +35,8 @@ class Pruned:
     """Kept, because this installation lacks their solver or cannot read their problem."""
     misses: int = 0
     """Problems that were asked for long ago, and have no result."""
+    variants: int = 0
+    """Of families."""
 
 
 def prune(database: Database, older_than_days: float | None = None, dry_run: bool = False) -> Pruned:
@@ -49,7 +51,9 @@ def prune(database: Database, older_than_days: float | None = None, dry_run: boo
     devices = {known.key: known.device for known in store.devices()}
     with database.read() as connection:
         started_tick = connection.execute(sa.select(tables.clock.c.tick)).scalar_one()
-        unused_code = set(connection.scalars(sa.select(tables.code_objects.c.id))) - families.named_code(connection)
+        old_variants = families.obsolete(connection, devices)
+        unused_code = set(connection.scalars(sa.select(tables.code_objects.c.id)))
+        unused_code -= families.named_code(connection, without=old_variants)
         damaged = set(damaged_code(connection))
         subjects = connection.execute(_subjects()).all()
     for subject in subjects:
@@ -78,12 +82,16 @@ def prune(database: Database, older_than_days: float | None = None, dry_run: boo
             with database.write() as connection:
                 _remove_trials(connection, subject.problem_id, subject.device_id, problem, doomed)
                 _tidy(connection, subject.problem_id, subject.device_id, counted, device, subject.complete)
-    pruned.code_objects = len(unused_code | damaged)
+    pruned.code_objects, pruned.variants = len(unused_code | damaged), len(old_variants)
     if dry_run:
         with database.read() as connection:
             pruned.misses = connection.execute(sa.select(sa.func.count()).where(*_old_misses(oldest))).scalar_one()
         return pruned
     with database.write() as connection:
+        for row in old_variants:
+            connection.execute(
+                tables.families.delete().filter_by(device_id=row.device_id, family=row.family, id=row.id)
+            )
         _remove_code(connection, unused_code, damaged, started_tick)
         pruned.misses = connection.execute(tables.demand.delete().where(*_old_misses(oldest))).rowcount
         _remove_unused_problems(connection)

@@ -1,10 +1,10 @@
-"""Storing what was found for families of problems. The perf db does not look inside an entry's body."""
+"""Storing what was found for families of problems. An entry's body is a `Variant`."""
 
 from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -13,6 +13,7 @@ from hipfind.kernels.device import Device
 from hipfind.perfdb.db import tables
 from hipfind.perfdb.db.database import Database, upsert
 from hipfind.perfdb.results import rows
+from hipfind.solvers.families.variant import Age, Variant
 
 _log = logging.getLogger(__name__)
 
@@ -55,9 +56,10 @@ class Families:
     def of(self, device: Device | str, family: str) -> list[FamilyEntry]:
         return self._read(device, ~tables.families.c.merged, tables.families.c.family == family)
 
-    def merged(self, device: Device | str) -> list[FamilyEntry]:
+    def merged(self, device: Device | str, family: str | None = None) -> list[FamilyEntry]:
         """Those that came from a file. They have no code and must not be launched: they say where to start a find."""
-        return self._read(device, tables.families.c.merged)
+        named = [] if family is None else [tables.families.c.family == family]
+        return self._read(device, tables.families.c.merged, *named)
 
     def _read(self, device: Device | str, *conditions: sa.ColumnElement[bool]) -> list[FamilyEntry]:
         table = tables.families
@@ -83,12 +85,24 @@ def read_entry(row: sa.Row[Any]) -> FamilyEntry:
     return FamilyEntry(row.family, row.id, row.body, tuple(row.code_ids.split()), row.created_at)
 
 
+def variants_in(entries: Iterable[FamilyEntry]) -> list[Variant]:
+    return [variant for entry in entries if (variant := Variant.from_json(entry.body))]
+
+
 def is_sound(row: sa.Row[Any]) -> bool:
     return bool(row.digest == rows.digest_of(row.family, row.id, row.body, row.code_ids))
 
 
-def named_code(connection: sa.Connection) -> set[str]:
-    """The ids of the code objects that any family needs."""
+def named_code(connection: sa.Connection, without: Collection[sa.Row[Any]] = ()) -> set[str]:
+    """The ids of the code objects that any family needs, once those rows are gone."""
+    table, gone = tables.families, {(row.device_id, row.family, row.id) for row in without}
+    query = sa.select(table.c.device_id, table.c.family, table.c.id, table.c.code_ids).where(~table.c.merged)
+    return {code_id for row in connection.execute(query) if row[:3] not in gone for code_id in row.code_ids.split()}
+
+
+def obsolete(connection: sa.Connection, devices: Mapping[str, Device | None]) -> list[sa.Row[Any]]:
+    """The rows of variants whose solver has another version now, so that they are never served. `devices` is by key."""
     table = tables.families
-    lists = connection.scalars(sa.select(table.c.code_ids).where(~table.c.merged))
-    return {code_id for code_ids in lists for code_id in code_ids.split()}
+    found = connection.execute(sa.select(table, tables.devices.c.key).join(tables.devices))
+    variants = ((row, Variant.from_json(row.body), devices.get(row.key)) for row in found)
+    return [row for row, variant, device in variants if variant and device and variant.age(device) is Age.OTHER_VERSION]

@@ -23,7 +23,7 @@ from hipfind.service.cli.workloads import read_files
 @device_options
 @db_option
 def bundle(files: Sequence[IO[bytes]], output: Path, as_json: bool, **settings: Any) -> None:
-    """Write a small, read-only perf db with just these workloads' winners and their code.
+    """Write a small, read-only perf db with just these workloads' winners, their families and their code.
 
     It answers on a machine with no compiler and no network, wherever a perf db is taken. It holds the results of
     every device that the perf db knows. Problems that have none are first measured, unless --device is none.
@@ -43,6 +43,9 @@ def bundle(files: Sequence[IO[bytes]], output: Path, as_json: bool, **settings: 
     else:
         held = ", ".join(f"{count} on {device}" for device, count in report.problems.items())
         click.echo(plain(f"wrote {output} ({size(output.stat().st_size)}): of {len(problems)} problems, {held}"))
+        if report.families:
+            held = ", ".join(f"{count} on {device}" for device, count in report.families.items())
+            click.echo(plain(f"families, for other batch and image sizes: {held}"))
         if report.outdated:
             click.echo(f"{len(report.outdated)} have older code: `hipfind refresh` renews it")
     if report.missing:

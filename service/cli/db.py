@@ -73,6 +73,7 @@ def prune(older_than_days: float | None, dry_run: bool, db: str, as_json: bool) 
     if as_json:
         return print_json(asdict(pruned))
     removed = f"{pruned.trials} trials, {pruned.code_objects} code objects, {pruned.misses} missed problems"
+    removed += f", {pruned.variants} variants of families" if pruned.variants else ""
     click.echo(f"{'would remove' if dry_run else 'removed'} {removed}")
     if pruned.unknown_trials:
         click.echo(f"kept {pruned.unknown_trials} trials of solvers that are not installed")

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from hipfind.kernels.device import Device
-from hipfind.kernels.formulas import example
 from hipfind.solvers.families.family import Family, sizes_of
-from hipfind.solvers.families.tracing import runnable_plan
+from hipfind.solvers.families.tracing import is_traceable, runnable_plan
 from hipfind.solvers.families.variant import NoVariantError
 from hipfind.solvers.find import FindOptions, Proposal, shortlist
+from hipfind.solvers.operations import OPERATIONS
 from hipfind.solvers.problem import Problem, ProblemError
 from hipfind.solvers.registry import solvers_for
 
@@ -21,12 +21,18 @@ _LEAST_RACED_US = 8.0
 """Below this estimate, launching is most of the time, and a second config would not repay its compile."""
 
 
-def offers(problem: Problem, device: Device, deterministic: bool = False) -> list[Proposal]:
+def offers(family: Family, problem: Problem, device: Device, deterministic: bool = False) -> list[Proposal]:
     """The dynamic solvers' shortlists, best first by estimate, and the last resorts after all others."""
     dynamic = frozenset(solver.id for solver in solvers_for(problem) if solver.dynamic)
     proposals, rejected = shortlist(problem, device, FindOptions(solvers=dynamic, deterministic=deterministic))
+    built_in = {solver.id for solver in OPERATIONS[problem.operation].solvers}  # the tests trace these
+    proposals = [
+        each
+        for each in proposals
+        if each.solver.id in built_in or is_traceable(family, sizes_of(problem), device, each.solver, each.config)
+    ]
     if not proposals:
-        reasons = "; ".join(dict.fromkeys(reason for _, reason in rejected))
+        reasons = "; ".join(dict.fromkeys(reason for _, reason in rejected)) or "none can be planned for open sizes"
         raise NoVariantError(f"no dynamic solver takes it: {reasons}")
     return sorted(proposals, key=lambda each: each.solver.last_resort)
 
@@ -47,13 +53,13 @@ def fixed_choice(family: Family, problem: Problem, device: Device) -> Proposal:
     """
     for stand_in in _stand_ins(family, problem):
         with suppress(NoVariantError):
-            ranked = offers(stand_in, device, deterministic=True)
+            ranked = offers(family, stand_in, device, deterministic=True)
             for each in ranked:
                 if each.solver.last_resort and not ranked[0].solver.last_resort:
                     break
                 if (plan := runnable_plan(problem, device, each.solver, each.config)) and plan.deterministic:
                     return each
-    return offers(family.at([int(length) for length in sizes_of(problem)]), device, deterministic=True)[0]
+    return offers(family, family.at([int(length) for length in sizes_of(problem)]), device, deterministic=True)[0]
 
 
 def _stand_ins(family: Family, problem: Problem) -> Iterator[Problem]:
@@ -62,6 +68,4 @@ def _stand_ins(family: Family, problem: Problem) -> Iterator[Problem]:
     middles = {axis: 4 ** int(sizes[axis].bit_length() // 2) for axis in open_axes}
     for factor, less in ((1, 0), (1, 1), (2, 0)):
         with suppress(ProblemError):
-            yield family.at(
-                [factor * middles[at] - less if at in middles else example(n) for at, n in enumerate(sizes)]
-            )
+            yield family.at([factor * middles[at] - less if at in middles else n for at, n in enumerate(sizes)])

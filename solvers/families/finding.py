@@ -18,8 +18,11 @@ from hipfind.solvers.families.invoker import FamilyInvoker
 from hipfind.solvers.families.tracing import matching_plan, traced_invoker
 from hipfind.solvers.families.variant import NoVariantError, Variant
 from hipfind.solvers.find import Finder, Proposal, refusal
-from hipfind.solvers.find.trial import Outcome, Trial
+from hipfind.solvers.find.trial import Outcome, Trial, trial_key
 from hipfind.solvers.problem import Problem
+
+_EDGE_SEED, _EDGE_SHARE = -1, 1 / 8
+"""The other sizes have data of their own, and this share of the reference's budget."""
 
 
 class FoundVariant(NamedTuple):
@@ -33,19 +36,28 @@ def ranked_proposals(family: Family, problem: Problem, device: Device, fixed: bo
     if reason := refusal(problem, device):
         raise NoVariantError(reason)
     if not fixed:
-        return offers(problem, device)
+        return offers(family, problem, device)
     chosen = fixed_choice(family, problem, device)
     solver, config = chosen.solver, chosen.config
     return [Proposal(solver, config, solver.plan(problem, device, config), solver.estimate_us(problem, device, config))]
 
 
 def find_variant(
-    finder: Finder, family: Family, problem: Problem, fixed: bool, verified: Collection[str] = ()
+    finder: Finder,
+    family: Family,
+    problem: Problem,
+    fixed: bool,
+    verified: Collection[str] = (),
+    hint: Variant | None = None,
 ) -> FoundVariant:
-    """`verified` holds the JSON of invokers that have passed at their edges already. Raises NoVariantError."""
+    """`verified` holds the JSON of invokers that have passed at their edges already. Raises NoVariantError.
+
+    `hint` won near this size on another machine of the same kind. If its config is on offer, no other is timed.
+    """
     remaining, reasons = ranked_proposals(family, problem, finder.device, fixed), []
     while remaining:
-        tried = contenders(remaining)
+        hinted = [each for each in remaining if hint and each.key == trial_key(hint.solver, hint.config)]
+        tried = hinted or contenders(remaining)
         remaining = [each for each in remaining if each not in tried]
         for proposal, trial in _measured(finder, problem, tried):
             try:
@@ -102,7 +114,7 @@ def _verify_edges(finder: Finder, family: Family, problem: Problem, proposal: Pr
         if refusal(edge, finder.device):
             continue
         plan = matching_plan(family, sizes, finder.device, proposal.solver, proposal.config, invoker)
-        evaluator, there = finder.evaluator(edge), replace(proposal, plan=plan)
+        evaluator, there = finder.evaluator(edge, _EDGE_SEED, _EDGE_SHARE), replace(proposal, plan=plan)
         try:
             _check(evaluator.verify(there, evaluator.compile(there)), edge)
         finally:

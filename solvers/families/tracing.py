@@ -16,7 +16,7 @@ from hipfind.solvers.plan import Plan
 from hipfind.solvers.problem import Problem
 from hipfind.solvers.solver import Config, Solver
 
-_COMPARED_SIZES = 12
+_COMPARED_SIZES = 8
 _LONGEST_BITS = 13
 
 
@@ -66,6 +66,19 @@ def traced_invoker(
     except Exception as error:  # a plug-in may do anything with a size
         raise NoVariantError(f"{solver.id} cannot be planned for open sizes: {error}") from error
     return invoker
+
+
+def is_traceable(family: Family, sizes: Sizes, device: Device, solver: Solver[Any], config: Config) -> bool:
+    """False too if the solver reads a size as a plain integer, which holds its invoker to that size."""
+    try:
+        invoker = traced_invoker(family, sizes, device, solver, config)
+    except NoVariantError:
+        return False
+    near = [
+        [(*sizes[:axis], length, *sizes[axis + 1 :]) for length in (sizes[axis] + 1, sizes[axis] - 1, 2 * sizes[axis])]
+        for axis in family.open_axes
+    ]
+    return all(any(map(invoker.fits, others)) for others in near)
 
 
 def matching_plan(

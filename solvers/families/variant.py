@@ -9,6 +9,8 @@ from dataclasses import asdict, dataclass, field
 from enum import IntEnum
 from functools import cached_property
 
+from pydantic import TypeAdapter, ValidationError
+
 from hipfind.kernels.device import Device
 from hipfind.kernels.errors import HipfindError
 from hipfind.solvers.families.family import Sizes
@@ -58,9 +60,12 @@ class Variant:
     compiler: str = ""
 
     @classmethod
-    def from_json(cls, text: str) -> Variant:
-        given = json.loads(text)
-        return cls(**given | {"sizes": tuple(given["sizes"])})
+    def from_json(cls, text: str) -> Variant | None:
+        """None for what this release cannot read, such as a later one's entry in a shared perf db."""
+        try:
+            return _READER.validate_json(text)
+        except ValidationError:
+            return None
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), separators=(",", ":"))
@@ -90,6 +95,9 @@ class Variant:
         """By what factor these sizes have more or fewer elements than those at which it won."""
         ratio = math.prod(sizes) / math.prod(self.sizes)
         return max(ratio, 1 / ratio)
+
+
+_READER = TypeAdapter(Variant)
 
 
 def winner(variants: Iterable[Variant], sizes: Sequence[int], fixed: bool = False) -> Variant | None:

@@ -38,7 +38,9 @@ class KernelHandler:
         self._runtime = open_device(selector)
         return self._runtime.device, self._runtime.identity
 
-    def use(self, problem: Problem, seed: int, verify_code: bytes, spots: Iterable[tuple[str, int]]) -> Agreement:
+    def use(
+        self, problem: Problem, seed: int, verify_code: bytes, spots: Iterable[tuple[str, int]], share: float
+    ) -> Agreement:
         """Puts a problem on the device and computes its reference, unless that has been done."""
         self._kernels = self._kernels or DeviceKernels(self._runtime, verify_code)
         key = problem.network_config, seed
@@ -46,7 +48,7 @@ class KernelHandler:
             if len(self._verifiers) == _MOST_PROBLEMS:
                 self.release(*next(iter(self._verifiers)))
             try:
-                self._verifiers[key] = _set_up(self._kernels, problem, seed)
+                self._verifiers[key] = _set_up(self._kernels, problem, seed, share)
             except OutOfMemoryError:
                 if not self._verifiers:
                     raise
@@ -140,11 +142,11 @@ class KernelHandler:
         return invokers
 
 
-def _set_up(kernels: DeviceKernels, problem: Problem, seed: int) -> Verifier:
+def _set_up(kernels: DeviceKernels, problem: Problem, seed: int, share: float) -> Verifier:
     tensors = DeviceTensors(kernels, problem)
     try:
         tensors.open()
-        return Verifier(tensors, reference_for(problem), problem.scalars, seed)
+        return Verifier(tensors, reference_for(problem), problem.scalars, seed, share)
     except Exception:
         tensors.close()
         raise

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import reduce
+from functools import cached_property, reduce
 from math import prod
 from typing import Any
 
@@ -56,9 +56,13 @@ class DeviceTensors:
         self.runtime.fill(self._reports, 0, 8 * REPORT_WORDS * _MOST_AUDITS)
         self._offsets = self.allocate(8 * (_GATHER_ELEMENTS + 1))
         self._gathered = self.allocate(8 * _GATHER_ELEMENTS)
-        self._zeros_bytes = sweep_bytes(self.runtime.device)
-        self._zeros = self.allocate(self._zeros_bytes)
-        self.runtime.fill(self._zeros, 0, self._zeros_bytes)
+
+    @cached_property
+    def _zeros(self) -> int:
+        """What is read to empty the caches. A problem that is only verified never needs it."""
+        address = self.allocate(size_bytes := sweep_bytes(self.runtime.device))
+        self.runtime.fill(address, 0, size_bytes)
+        return address
 
     def close(self) -> None:
         self.runtime.synchronize()
@@ -119,7 +123,8 @@ class DeviceTensors:
                 self.runtime.fill(self.views[name].address, self.views[name].filler, tensor.span_bytes)
         if self._workspace_bytes:
             self.runtime.fill(self.workspace, self._workspace_filler, self._workspace_bytes)
-        self._kernels.launch("sweep", self._zeros_bytes // 16, View(self._zeros), self._zeros_bytes // 16)
+        words = sweep_bytes(self.runtime.device) // 16
+        self._kernels.launch("sweep", words, View(self._zeros), words)
 
     def audit(self, agreed: Mapping[str, int] = {}, keep: bool = False) -> dict[str, Audit]:
         """Inspects every tensor with its guard bands, and those of the workspace.

@@ -42,12 +42,20 @@ class Evaluator:
     """Measures the configs of one problem, for one find."""
 
     def __init__(
-        self, runner: Runner, compiler: Compiler, problem: Problem, seed: int, timeout_s: float | None
+        self,
+        runner: Runner,
+        compiler: Compiler,
+        problem: Problem,
+        seed: int,
+        timeout_s: float | None,
+        share: float = 1.0,
     ) -> None:
+        """The reference gets that `share` of its usual budget."""
         self.problem, self.device = problem, runner.device
         self.overturned = False
         """Set when a result that passed earlier turns out to be wrong."""
         self._runner, self._compiler, self._seed, self._timeout_s = runner, compiler, seed, timeout_s
+        self._share = share
         self._verify_code = compiler.submit(VERIFY_PROGRAM)
         self._passed: dict[TrialKey, tuple[Proposal, Entrant]] = {}
         self._agreement: Agreement | None = None
@@ -150,7 +158,7 @@ class Evaluator:
         self._runner.revive()
         earlier = self._agreement or Agreement()
         try:
-            now: Agreement = self._ask("use", self.problem, self._seed, verify_code, earlier.trouble_spots)
+            now: Agreement = self._ask("use", self.problem, self._seed, verify_code, earlier.trouble_spots, self._share)
         except OutOfMemoryError as error:
             raise RefusedError(
                 f"the problem's tensors take {tensor_bytes(self.problem):,} bytes, and too little of the"

@@ -133,8 +133,8 @@ class Finder:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def evaluator(self, problem: Problem, seed: int = 0) -> Evaluator:
+    def evaluator(self, problem: Problem, seed: int = 0, share: float = 1.0) -> Evaluator:
         """For a caller that chooses what to measure itself. Raises RefusedError."""
         if reason := refusal(problem, self.device):
             raise RefusedError(reason)
-        return Evaluator(self._runner, self.compiler, problem, seed, self._timeout_s)
+        return Evaluator(self._runner, self.compiler, problem, seed, self._timeout_s, share)

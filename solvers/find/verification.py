@@ -29,11 +29,16 @@ _MOST_SUSPECTS = 4
 class Verifier:
     """Judges the runs of one problem."""
 
-    def __init__(self, tensors: DeviceTensors, reference: Reference, scalars: Mapping[str, float], seed: int) -> None:
-        self.tensors = tensors
+    def __init__(
+        self, tensors: DeviceTensors, reference: Reference, scalars: Mapping[str, float], seed: int, share: float = 1.0
+    ) -> None:
+        """The reference gets that `share` of its usual budget."""
+        self.tensors, self._share = tensors, share
         random = np.random.default_rng(seed % 2**64)
         views = plain_views(tensors, reference, seed)
-        selections = {name: select(reference, name, each.lengths, random) for name, each in tensors.outputs.items()}
+        selections = {
+            name: select(reference, name, each.lengths, random, share) for name, each in tensors.outputs.items()
+        }
         self.plain = DataSet(tensors, reference, views, scalars, selections)
         self.hard = [
             (data.name, self._hard_set(data, number, reference, random))
@@ -49,7 +54,8 @@ class Verifier:
     def _hard_set(self, data: HardData, number: int, reference: Reference, random: np.random.Generator) -> DataSet:
         reference, tensors = data.reference or reference, self.tensors
         selections = {
-            name: data.selections.get(name) or select(reference, name, tensor.lengths, random, _HARD_SHARE)
+            name: data.selections.get(name)
+            or select(reference, name, tensor.lengths, random, self._share * _HARD_SHARE)
             for name, tensor in tensors.outputs.items()
         }
         scalars = data.scalars_for(self.plain.scalars, random)
