@@ -37,7 +37,7 @@ def opened(db, device=None):
 def launched(engine, variant, sizes, **arrays):
     invoker = NativeInvoker(variant.invoker_json, engine.families.codes(variant), 0)
     workspace = aligned(np.full(invoker.workspace_bytes(sizes) // 4 + 1, np.nan))
-    invoker.launch([arrays[name].ctypes.data for name in invoker.tensors], workspace.ctypes.data, 0, sizes=sizes)
+    invoker.launch([arrays[name].ctypes.data for name in invoker.tensors], None, workspace.ctypes.data, 0, sizes)
 
 
 @pytest.fixture

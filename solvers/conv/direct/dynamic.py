@@ -59,12 +59,12 @@ class ConvDirectDynamic(Solver[ConvProblem]):
             2 * (length + 2 * pad + stride + _TAPS_TOGETHER * dilation) for length, pad, stride, dilation in axes
         )
         sizes = (size for tensor in (g.x, g.w, g.y) for size in (tensor.span, tensor.elements))
-        if index_type(*sizes, *reaches, _Work(g).threads) != DType.INT32:
+        if index_type(*sizes, *reaches, _Grouped(g).threads) != DType.INT32:
             return "its tensors are too large for 32-bit offsets"
         return None
 
     def estimate_us(self, problem: ConvProblem, device: Device, config: Config) -> float:
-        work, g = _Work(problem.geometry), problem.geometry
+        work, g = _Grouped(problem.geometry), problem.geometry
         depth, height, width = g.filter
         squares = work.squares if work.for_weights else 1
         rows = round_up(height, _TAPS_TOGETHER) if work.for_weights else height
@@ -75,7 +75,7 @@ class ConvDirectDynamic(Solver[ConvProblem]):
         return overlapped_us(device, busy_us, problem.moved_bytes) + has_helper * helper_us(device, g.w.span_bytes)
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
-        g, work, workspace = problem.geometry, _Work(problem.geometry), Workspace()
+        g, work, workspace = problem.geometry, _Grouped(problem.geometry), Workspace()
         params = BuildParams(
             T=problem.dtype,
             THREADS=_THREADS,
@@ -93,7 +93,7 @@ class ConvDirectDynamic(Solver[ConvProblem]):
 
 
 @dataclass(frozen=True)
-class _Work:
+class _Grouped:
     """A convolution as the kernels count it. Channels and pixels are the result's, which for weights is dy."""
 
     geometry: Geometry
@@ -174,7 +174,7 @@ class _Work:
         return integers(DType.INT32, *fields, self.channels, operands.reduced, self.pixels)
 
 
-def _data_steps(work: _Work, program: Program, workspace: Workspace, epilogue: list[Arg]) -> list[Step]:
+def _data_steps(work: _Grouped, program: Program, workspace: Workspace, epilogue: list[Arg]) -> list[Step]:
     g, operands, steps = work.geometry, work.operands, []
     filter_: Arg = tensor_arg(g.w_name)
     shape = work.shape(operands.filter)
@@ -192,7 +192,7 @@ def _data_steps(work: _Work, program: Program, workspace: Workspace, epilogue: l
     return [*steps, Step(program, kernel, (ceil_div(work.threads, _THREADS),), _THREADS, args)]
 
 
-def _weight_steps(work: _Work, device: Device, program: Program, workspace: Workspace) -> list[Step]:
+def _weight_steps(work: _Grouped, device: Device, program: Program, workspace: Workspace) -> list[Step]:
     g, weights = work.geometry, work.geometry.w.elements
     # With channels last, the widest row of threads that leaves few of them idle.
     widths = (32, 16, 8, 4) if work.channels_faster else (1,)
