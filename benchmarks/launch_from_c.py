@@ -15,7 +15,6 @@ from hipfind.kernels.backends import backend, open_device, rocm
 from hipfind.kernels.backends.cpu import compiler_command
 from hipfind.kernels.build import BuildParams, Program
 from hipfind.kernels.runtime import library_path
-from hipfind.kernels.runtime.building import SOURCE_FOLDER
 
 INTEGERS, STEPS, SIZES = 40, 300, (8, 64, 56, 56)
 SOURCE = f"""
@@ -59,7 +58,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         (source := Path(folder, "empty.hip")).write_text(SOURCE)
         code = backend(target.backend).compile_source(Program(source, BuildParams()).source(target), target)
-        flags = ["-std=c++17", "-O2", "-shared", "-fPIC", f"-I{SOURCE_FOLDER}", f"-Wl,-rpath,{launcher.parent}"]
+        flags = ["-std=c++17", "-O2", "-shared", "-fPIC", f"-I{launcher.parent}", f"-Wl,-rpath,{launcher.parent}"]
         files = [Path(__file__).with_suffix(".cpp"), launcher, "-ldl", "-o", f"{folder}/loops.so"]
         subprocess.run([*compiler_command(), *flags, *files], check=True)
         compare = ctypes.CDLL(f"{folder}/loops.so").compare

@@ -11,7 +11,7 @@ from pathlib import Path
 
 SOURCE_FOLDER = Path(__file__).parent
 LIBRARY_NAME = "hipfind.dll" if sys.platform == "win32" else "libhipfind.so"
-_STAMP_NAME = "source.sha256"
+_HEADER_NAME, _STAMP_NAME = "hipfind.h", "source.sha256"
 _FLAGS = ["-std=c++17", "-DHIPFIND_BUILDING", "-fvisibility=hidden", "-fno-strict-aliasing"]
 _SYSTEM_FLAGS = ["-static"] if sys.platform == "win32" else ["-ldl", "-pthread"]
 _LIBRARY_FLAGS = ["-O1", "-shared", "-s", "-fPIC", f"-Wl,-soname,{LIBRARY_NAME}"]
@@ -34,7 +34,10 @@ def is_current(folder: Path) -> bool:
 
 
 def build_library(folder: Path) -> None:
-    """Processes may do this at the same time, and while others use the library that it replaces."""
+    """The folder gets a copy of hipfind.h too, so that a program's include path need not hold the private headers.
+
+    Processes may do this at the same time, and while others use the library that it replaces.
+    """
     import tempfile
 
     digest = source_digest()
@@ -42,7 +45,8 @@ def build_library(folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         compile_source(Path(scratch, LIBRARY_NAME), _LIBRARY_FLAGS)
         Path(scratch, _STAMP_NAME).write_text(digest)
-        for name in (LIBRARY_NAME, _STAMP_NAME):
+        Path(scratch, _HEADER_NAME).write_bytes((SOURCE_FOLDER / _HEADER_NAME).read_bytes())
+        for name in (LIBRARY_NAME, _HEADER_NAME, _STAMP_NAME):
             Path(scratch, name).replace(folder / name)
 
 

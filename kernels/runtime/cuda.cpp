@@ -8,7 +8,7 @@ namespace {
 class CudaDevice final : public Device {
 public:
     explicit CudaDevice(int index) {
-        constexpr int capability_major = 75, capability_minor = 76, most_lds_with_opt_in = 97;
+        constexpr int units = 16, capability_major = 75, capability_minor = 76, most_lds_with_opt_in = 97;
         int handle = 0;
         if (const int status = cuInit(0)) fail(HIPFIND_WRONG_DEVICE, "starting the NVIDIA driver failed: %s", name_of(status));
         if (const int status = cuDeviceGet(&handle, index))
@@ -19,6 +19,7 @@ public:
             return value;
         };
         arch_ = "sm" + std::to_string(10 * attribute(capability_major) + attribute(capability_minor));
+        compute_units_ = attribute(units);
         lds_bytes_ = attribute(most_lds_with_opt_in);
         check(cuDevicePrimaryCtxRetain(&context_, handle), "cuDevicePrimaryCtxRetain");
     }
@@ -108,11 +109,7 @@ private:
                  name_of(status));
     }
 
-#ifdef _WIN32
-    const Library driver_{"nvcuda.dll", HIPFIND_WRONG_DEVICE, "the NVIDIA driver"};
-#else
-    const Library driver_{"libcuda.so.1", HIPFIND_WRONG_DEVICE, "the NVIDIA driver"};
-#endif
+    const Library driver_ = Library::of_system("libcuda.so.1", "nvcuda.dll", "the NVIDIA driver", HIPFIND_WRONG_DEVICE);
     int (*cuInit)(unsigned) = driver_["cuInit"];
     int (*cuGetErrorName)(int, const char**) = driver_["cuGetErrorName"];
     int (*cuDeviceGet)(int*, int) = driver_["cuDeviceGet"];

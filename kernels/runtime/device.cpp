@@ -27,15 +27,11 @@ void after_fork() { shared.cpu.unlock(), shared.loading.unlock(); }
 std::mutex& loading_lock() { return shared.loading; }
 std::mutex& cpu_lock() { return shared.cpu; }
 
-Device& Device::open(const Plan& plan, int index) {
-    const std::string name = plan.backend + ':' + std::to_string(index);
+Device& Device::open(const std::string& backend, int index) {
+    const std::string name = backend + ':' + std::to_string(index);
     if (!shared.devices.count(name))
-        shared.devices.emplace(name, (plan.backend == "hip" ? open_hip : plan.backend == "cuda" ? open_cuda : open_cpu)(index));
-    Device& device = *shared.devices[name];
-    if (!device.arch_.empty() && device.arch_ != plan.arch)
-        fail(HIPFIND_WRONG_DEVICE, "this invoker was built for %s, but %s is a %s", plan.arch.c_str(), name.c_str(),
-             device.arch_.c_str());
-    return device;
+        shared.devices.emplace(name, (backend == "hip" ? open_hip : backend == "cuda" ? open_cuda : open_cpu)(index));
+    return *shared.devices[name];
 }
 
 std::shared_ptr<const Module> Device::module(const std::string& code) {

@@ -22,7 +22,7 @@ struct Kernel {
     int64_t most_lds_bytes;
 };
 
-// A failure of any method throws. All but `enter` need the device to be current.
+// A failure of any method throws. Those that are virtual need the device to be current, but for `enter`.
 class Device {
 public:
     // While one lives, the device is this thread's current one. The caller's own comes back afterwards.
@@ -53,10 +53,15 @@ public:
 
     virtual ~Device() = default;
 
-    // The device for a plan. It is never closed. The caller holds `loading_lock`, as for the next two.
-    static Device& open(const Plan& plan, int index);
+    // A device is never closed. The caller holds `loading_lock`, as for the next two.
+    static Device& open(const std::string& backend, int index);
     static void unload_unused_code();
     std::shared_ptr<const Module> module(const std::string& code);
+
+    const std::string& arch() const { return arch_; }
+    int compute_units() const { return compute_units_; }
+    // The cpu runs code that was built in any GPU's form, such as cpu-gfx1100.
+    bool runs(const std::string& arch) const { return arch == arch_ || (arch_ == "cpu" && arch.rfind("cpu-", 0) == 0); }
 
     virtual Kernel kernel(const Module& module, const Launch& launch) = 0;
     virtual void launch(const Kernel& kernel, const char* name, const uint32_t* shape, void** arguments, void* stream) = 0;
@@ -78,8 +83,8 @@ protected:
     virtual void* load(const std::string& code) = 0;
     virtual void unload(void* handle) noexcept = 0;
 
-    // Empty for a device that runs every architecture of its back end.
-    std::string arch_;
+    std::string arch_ = "cpu";
+    int compute_units_ = 1;
 
 private:
     std::unordered_map<std::string_view, std::shared_ptr<const Module>> modules_;

@@ -24,11 +24,13 @@ std::string loaded_hip_runtime() {
 struct HipProperties {
     char before_lds[296];
     size_t lds_bytes;
-    char before_arch[856];
+    char before_units[84];
+    int compute_units;
+    char before_arch[768];
     char arch[256];
     char rest[632];
 };
-static_assert(offsetof(HipProperties, arch) == 1160);
+static_assert(offsetof(HipProperties, compute_units) == 388 && offsetof(HipProperties, arch) == 1160);
 
 class HipDevice final : public Device {
 public:
@@ -40,6 +42,7 @@ public:
         }
         // The name may carry features, as in gfx942:sramecc+:xnack-. Code built without them runs under any.
         arch_.assign(properties.arch, std::strcspn(properties.arch, ":"));
+        compute_units_ = properties.compute_units;
         lds_bytes_ = int64_t(properties.lds_bytes);
     }
 

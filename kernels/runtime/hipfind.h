@@ -3,7 +3,8 @@
  * A function that returns an int gives a hipfind_status, and hipfind_last_error() then says what went wrong. Any thread
  * may call any function at any time, on shared objects too. Nothing that a caller passes need outlive the call.
  *
- * `sizes` are all the lengths of the problem's x. Only a family's invoker reads them, so for others they may be NULL.
+ * `sizes` are all the lengths of the problem's x, and NULL stands for those that the invoker was opened for. A family's
+ * invoker takes any that meet its conditions, and another invoker only its own.
  * `stream` is a hipStream_t or a cudaStream_t of the invoker's device, and NULL is the default stream.
  */
 #ifndef HIPFIND_H
@@ -33,18 +34,69 @@ typedef enum {
     HIPFIND_WRONG_DEVICE = 5, /* The device is missing, or is not of the architecture that the code was built for. */
     HIPFIND_OUT_OF_MEMORY = 6,
     HIPFIND_DEVICE_ERROR = 7, /* The driver reported a failure. After no other status has anything been launched. */
-    HIPFIND_NOT_FOUND = 8
+    HIPFIND_NOT_FOUND = 8     /* There is no such file, code object or result. */
 } hipfind_status;
 
 enum { HIPFIND_WORKSPACE_ALIGNMENT = 256, HIPFIND_MAX_RANK = 16 };
 
 typedef struct hipfind_invoker hipfind_invoker;
+typedef struct hipfind_bundle hipfind_bundle;
 typedef struct hipfind_prepared hipfind_prepared;
 
 /* The message of this thread's last failure. It lasts until the next one. */
 HIPFIND_API const char* hipfind_last_error(void);
 
-/* ---- Making an invoker ---- */
+/* ---- Opening an invoker ----
+ *
+ * `device` is "hip:N", "cuda:N" or "cpu". These functions check it, and load the code on it.
+ * A file or an answer holds machine code, so open only those that you would trust as a program.
+ */
+
+/* From a file that Invoker.save wrote, or from that file's bytes. */
+HIPFIND_API int hipfind_invoker_open(const char* path, const char* device, hipfind_invoker** made);
+HIPFIND_API int hipfind_invoker_open_bytes(const void* bytes, size_t size, const char* device, hipfind_invoker** made);
+
+/* The reply to GET /v1/code/{id}. It must last until the fetcher is called again, or the invoker is made. */
+typedef struct {
+    const void* bytes;
+    size_t size;
+    const char* digest; /* the Repr-Digest header, or NULL to leave that check out */
+} hipfind_fetched;
+
+/* Gets a code object, whose id has only letters and digits. Returns 0 on success. */
+typedef int (*hipfind_fetcher)(const char* code_id, hipfind_fetched* fetched, void* context);
+
+/* The winner of the service's answer to POST /v1/find. If that is an error, it gives HIPFIND_NOT_FOUND and the cause. */
+HIPFIND_API int hipfind_invoker_from_answer(const char* json, size_t json_size, hipfind_fetcher fetch, void* context,
+                                            const char* device, hipfind_invoker** made);
+
+/* ---- Bundles ---- */
+
+/* What a lookup asks of its kernels. All zeros, like NULL, asks for the fastest. */
+typedef struct {
+    int limits_workspace; /* whether the next field counts */
+    size_t workspace_limit_bytes;
+    size_t alignment_bytes; /* rules out kernels that need more of a tensor's address */
+    int deterministic;
+    int constant_weights; /* ranks without the launches that hipfind_prepare does once */
+} hipfind_terms;
+
+/* Opens what a bundle holds for the device's architecture. Its invokers outlive it. */
+HIPFIND_API int hipfind_bundle_open(const char* path, const char* device, hipfind_bundle** made);
+HIPFIND_API void hipfind_bundle_close(hipfind_bundle* bundle);
+
+/* Its network configs, and then its families, which have * for each open length. NULL past the last. */
+HIPFIND_API const char* hipfind_bundle_key(const hipfind_bundle* bundle, size_t index);
+
+/* The problem's own winner, or else the best invoker of its family that holds at its sizes. */
+HIPFIND_API int hipfind_bundle_find(hipfind_bundle* bundle, const char* network_config, const hipfind_terms* terms,
+                                    hipfind_invoker** made);
+
+/* The best invoker of a family that holds at these sizes. */
+HIPFIND_API int hipfind_bundle_find_family(hipfind_bundle* bundle, const char* family, const int64_t* sizes,
+                                           size_t size_count, const hipfind_terms* terms, hipfind_invoker** made);
+
+/* ---- Making an invoker from its parts, and keeping it ---- */
 
 /* A code object, under the id by which the invoker's launches name it. */
 typedef struct {
@@ -53,7 +105,8 @@ typedef struct {
     size_t size;
 } hipfind_code;
 
-/* From an invoker's JSON. `device` numbers a GPU as its runtime does, and is 0 for the cpu. No GPU is touched. */
+/* From an invoker's JSON. `device` numbers a GPU as its runtime does, and is 0 for the cpu. No GPU is touched.
+ * Such an invoker has no sizes of its own: a family's needs them in every call, and any other ignores them. */
 HIPFIND_API int hipfind_invoker_create(const char* json, size_t json_size, const hipfind_code* codes, size_t code_count,
                                        int device, hipfind_invoker** made);
 
@@ -124,6 +177,10 @@ typedef struct {
     int64_t lengths[HIPFIND_MAX_RANK];
     int64_t strides[HIPFIND_MAX_RANK]; /* in elements */
 } hipfind_tensor_form;
+
+/* NULL where the source does not say. */
+HIPFIND_API const char* hipfind_network_config(const hipfind_invoker* invoker);
+HIPFIND_API const char* hipfind_solver(const hipfind_invoker* invoker);
 
 HIPFIND_API const char* hipfind_backend(const hipfind_invoker* invoker); /* "hip", "cuda" or "cpu" */
 HIPFIND_API const char* hipfind_arch(const hipfind_invoker* invoker);    /* such as "gfx1100" */

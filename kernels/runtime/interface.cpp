@@ -1,4 +1,6 @@
 // The functions of hipfind.h that concern one invoker.
+#include <algorithm>
+
 #include "errors.hpp"
 #include "invoker.hpp"
 
@@ -11,6 +13,11 @@ template <class Body>
 int at_sizes(const hipfind_invoker* invoker, const int64_t* sizes, size_t size_count, Body body) {
     return guarded([&]() -> hipfind_status {
         const Plan& plan = required(invoker, "the invoker")->plan;
+        if (const std::vector<int64_t>& own = invoker->own_sizes; !own.empty()) {
+            if (!sizes) sizes = own.data(), size_count = own.size();
+            else if (!plan.is_family && !std::equal(own.begin(), own.end(), sizes, sizes + size_count))
+                return refuse(HIPFIND_OUTSIDE_CONDITIONS, "this invoker is for one size only, and was given another");
+        }
         int64_t* const values = static_cast<int64_t*>(__builtin_alloca(sizeof(int64_t) * (plan.formulas.places() + 1)));
         if (plan.evaluate(sizes, size_count, values)) return body(values);
         if (size_count != plan.formulas.inputs)
@@ -35,7 +42,7 @@ int hipfind_invoker_create(const char* json, size_t json_size, const hipfind_cod
             }
             fail(HIPFIND_BAD_ARGUMENT, "the code object %s was not given", id.c_str());
         };
-        *made = new hipfind_invoker(Json::parse({required(json, "json"), json_size}, "the invoker"), fetch_code, device);
+        *made = new hipfind_invoker(Plan(Json::parse({required(json, "json"), json_size}, "the invoker")), fetch_code, device);
         return HIPFIND_OK;
     });
 }
@@ -104,6 +111,14 @@ int hipfind_prepared_workspace_bytes(const hipfind_prepared* prepared, const int
 }
 
 void hipfind_prepared_release(hipfind_prepared* prepared) { delete prepared; }
+
+const char* hipfind_network_config(const hipfind_invoker* invoker) {
+    return invoker && !invoker->network_config.empty() ? invoker->network_config.c_str() : nullptr;
+}
+
+const char* hipfind_solver(const hipfind_invoker* invoker) {
+    return invoker && !invoker->solver.empty() ? invoker->solver.c_str() : nullptr;
+}
 
 const char* hipfind_backend(const hipfind_invoker* invoker) { return invoker ? invoker->plan.backend.c_str() : nullptr; }
 const char* hipfind_arch(const hipfind_invoker* invoker) { return invoker ? invoker->plan.arch.c_str() : nullptr; }

@@ -99,8 +99,8 @@ size_t hipfind_prepared::workspace_bytes(Values values) const {
     return invoker.needs_workspace(values, which) ? invoker.plan.workspace_bytes(values) : 0;
 }
 
-hipfind_invoker::hipfind_invoker(const Json& json, const FetchCode& fetch_code, int device_index)
-    : plan(json), device_index_(device_index) {
+hipfind_invoker::hipfind_invoker(Plan given, const FetchCode& fetch_code, int device_index)
+    : plan(std::move(given)), device_index_(device_index) {
     for (const Launch& launch : plan.launches)
         if (!codes_.count(launch.code_id)) codes_[launch.code_id] = fetch_code(launch.code_id);
 }
@@ -109,7 +109,10 @@ void hipfind_invoker::load() {
     if (device.load(std::memory_order_acquire)) return;
     const std::lock_guard alone(loading_lock());
     if (device) return;
-    Device& opened = Device::open(plan, device_index_);
+    Device& opened = Device::open(plan.backend, device_index_);
+    if (!opened.runs(plan.arch))
+        fail(HIPFIND_WRONG_DEVICE, "this invoker was built for %s, but %s:%d is a %s", plan.arch.c_str(), plan.backend.c_str(),
+             device_index_, opened.arch().c_str());
     const Device::Current current(opened);
     const Device::BesideCapture beside_capture(opened);
     std::vector<LoadedLaunch> loaded;

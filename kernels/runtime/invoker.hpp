@@ -42,7 +42,7 @@ struct hipfind_invoker {
     // Which launches a call runs.
     enum class Launches { All, Preparing, Others };
 
-    hipfind_invoker(const hipfind::Json& json, const hipfind::FetchCode& fetch_code, int device_index);
+    hipfind_invoker(hipfind::Plan plan, const hipfind::FetchCode& fetch_code, int device_index);
 
     void retain() { references_.fetch_add(1, std::memory_order_relaxed); }
     void release() {
@@ -56,6 +56,9 @@ struct hipfind_invoker {
     hipfind_status dry_run(const hipfind::Call& call, hipfind_visitor visit, void* context) const;
 
     const hipfind::Plan plan;
+    // What whoever opens an invoker knows of it. Each may be empty.
+    std::string network_config, solver;
+    std::vector<int64_t> own_sizes;
     // Null until the code is loaded.
     std::atomic<hipfind::Device*> device{nullptr};
 

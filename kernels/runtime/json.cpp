@@ -22,7 +22,6 @@ Json Json::parse(std::string_view text, const char* what) {
 
 bool Json::is_object() const { return node_->is_object(); }
 bool Json::is_list() const { return node_->is_array(); }
-bool Json::is_text() const { return node_->is_string(); }
 
 bool Json::has(const char* key) const {
     const auto found = node_->find(key);
@@ -57,8 +56,13 @@ std::vector<Json> Json::members() const {
 }
 
 const std::string& Json::text() const {
-    if (!is_text()) reject("must be a string");
+    if (!node_->is_string()) reject("must be a string");
     return node_->get_ref<const std::string&>();
+}
+
+bool Json::boolean() const {
+    if (!node_->is_boolean()) reject("must be true or false");
+    return node_->get<bool>();
 }
 
 double Json::number() const {

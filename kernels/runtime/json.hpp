@@ -21,7 +21,6 @@ public:
 
     bool is_object() const;
     bool is_list() const;
-    bool is_text() const;
     // False for a key whose value is null.
     bool has(const char* key) const;
 
@@ -32,6 +31,7 @@ public:
     std::vector<Json> members() const;
 
     const std::string& text() const;
+    bool boolean() const;
     double number() const;
     int64_t integer(int64_t least = INT64_MIN, int64_t most = INT64_MAX) const;
     uint64_t unsigned_integer() const;

@@ -14,6 +14,16 @@ public:
     Library(const std::string& path, hipfind_status status, const char* what);
     explicit Library(void* handle) : handle_(handle) {}
 
+    // One that comes with the system or its drivers, under its name on Linux or on Windows.
+    static Library of_system([[maybe_unused]] const char* on_linux, [[maybe_unused]] const char* on_windows, const char* what,
+                             hipfind_status status = HIPFIND_NOT_FOUND) {
+#ifdef _WIN32
+        return {on_windows, status, what};
+#else
+        return {on_linux, status, what};
+#endif
+    }
+
     // The paths of the process's libraries whose file names start so.
     static std::vector<std::string> loaded(const char* prefix);
 

@@ -99,6 +99,13 @@ bool Plan::evaluate(const int64_t* sizes, size_t size_count, int64_t* values) co
     return true;
 }
 
+const Tensor* Plan::tensor_or_gradient(const std::string& name) const {
+    for (const std::string& wanted : {name, 'd' + name})
+        for (const Tensor& tensor : tensors)
+            if (tensor.name == wanted) return &tensor;
+    return nullptr;
+}
+
 bool Plan::threads_fit(const Launch& launch, Values values) const {
     int64_t threads = 1;
     for (int axis = 0; axis < 3; ++axis) {

@@ -92,6 +92,9 @@ struct Plan {
     // Fills in `values`, which has room for all places. False where the plan does not hold at these sizes.
     bool evaluate(const int64_t* sizes, size_t size_count, int64_t* values) const;
 
+    // Null if it has none of that name. A backward pass may have only the gradient, such as dx for x, which is then given.
+    const Tensor* tensor_or_gradient(const std::string& name) const;
+
     bool is_family = false;
     std::string backend, arch;
     Formulas formulas;
