@@ -1,6 +1,7 @@
 """Builds the native launcher along with the package. Everything else is in pyproject.toml."""
 
 import runpy
+from importlib.metadata import files
 from pathlib import Path
 
 from setuptools import Distribution, setup
@@ -17,6 +18,9 @@ class BuildWithLauncher(build_py):
         folder = (RUNTIME if self.editable_mode else Path(self.build_lib, "hipfind", "kernels", "runtime")) / "lib"
         if not building["is_current"](folder):
             building["build_library"](folder)
+        # The library holds the JSON parser's code, so its licence goes along.
+        licence = next(file for file in files("nlohmann-json") if file.name.startswith("LICENSE"))
+        (folder / "LICENSE.nlohmann-json").write_bytes(licence.read_binary())
 
 
 class PlatformDistribution(Distribution):
