@@ -106,7 +106,7 @@ class NativeInvoker:
 
     def __init__(self, json_text: str, codes: Mapping[str, bytes], device: int) -> None:
         native, text, made = library(), json_text.encode(), ctypes.c_void_p()
-        records = (_CodeRecord * len(codes))(*((name.encode(), code, len(code)) for name, code in codes.items()))
+        records = (_CodeRecord * len(codes))(*(_CodeRecord(id.encode(), code, len(code)) for id, code in codes.items()))
         _check(native.hipfind_invoker_create(text, len(text), records, len(codes), device, ctypes.byref(made)))
         self.handle: int = made.value or 0
         weakref.finalize(self, native.hipfind_invoker_release, self.handle).atexit = False

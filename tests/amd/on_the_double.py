@@ -1,6 +1,8 @@
 """Tests that test_runtime.py runs in a process where double.c stands for libamdhip64. All times are simulated."""
 
 import ctypes
+import hashlib
+import sqlite3
 import struct
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
@@ -17,8 +19,10 @@ from hipfind.kernels.errors import OutOfMemoryError
 from hipfind.kernels.invoker import ConstantArg, ScalarArg, TensorArg
 from hipfind.kernels.resources import amd_metadata
 from hipfind.kernels.runtime import NativeInvoker, unload_unused_code
+from hipfind.perfdb.db.database import BUNDLE_MARK
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.plan import Plan, Step, Workspace, tensor_arg
+from support import c_interface
 from support.rocm import AMD_SOLVERS, amd_device, build, default_candidate
 
 DOUBLE = ctypes.CDLL("libamdhip64.so")
@@ -187,6 +191,41 @@ def test_a_capture_allows_all_but_preparing_on_its_stream(two_launches, seen, mo
     del prepared
     assert count("allocations") == before
     assert DOUBLE.hipMalloc(ctypes.byref(ctypes.c_void_p()), 1) == DOUBLE.hipGetLastError() != 0, "the mode is back"
+
+
+def test_a_c_program_opens_a_saved_invoker_on_a_gpu_of_its_architecture(two_launches, seen, tmp_path):
+    plan, code = two_launches()
+    for arch in ("gfx942", "gfx90a"):
+        Invoker(plan.model_copy(update={"arch": arch}), lambda _: code).save(tmp_path / arch)
+    c_interface.run(c_interface.open_saved(tmp_path / "gfx942", "hip:1"))
+    assert [launch.kernel for launch in seen] == ["copy", "copy"]
+    with pytest.raises(c_interface.Refusal, match="WRONG_DEVICE: this invoker was built for gfx90a, but hip:1 is a"):
+        c_interface.open_saved(tmp_path / "gfx90a", "hip:1")
+
+
+def test_a_bundle_prefers_the_device_with_as_many_compute_units(two_launches, tmp_path):
+    plan, code = two_launches()
+    bundle = sqlite3.connect(tmp_path / "bundle", isolation_level=None)
+    bundle.executescript(f"""
+        PRAGMA application_id = {BUNDLE_MARK};
+        CREATE TABLE alembic_version AS SELECT '0002' AS version_num;
+        CREATE TABLE problems AS SELECT 1 AS id, 'sums' AS network_config;
+        CREATE TABLE code_objects (id, code, sha256);
+        CREATE TABLE devices (id INTEGER, name);
+        CREATE TABLE trials (id, problem_id, device_id INTEGER, outcome, solver, invoker_json);
+    """)
+    bundle.execute(
+        "INSERT INTO code_objects VALUES (?, ?, ?)", (*plan.code_ids, code, hashlib.sha256(code).hexdigest())
+    )
+    for number, name in enumerate(["gfx90a:304", "gfx942:228", "gfx942:304", "gfx942:80"]):
+        bundle.execute("INSERT INTO devices VALUES (?, ?)", (number, name))
+        bundle.execute("INSERT INTO trials VALUES (?1, 1, ?1, 'ok', ?2, ?3)", (number, name, plan.model_dump_json()))
+        if not number:
+            with pytest.raises(c_interface.Refusal, match="holds kernels for gfx90a:304, but hip:0 is a gfx942"):
+                c_interface.open_bundle(tmp_path / "bundle", "hip:0")
+        else:
+            found = c_interface.find(c_interface.open_bundle(tmp_path / "bundle", "hip:0"), "sums")
+            assert c_interface.C.hipfind_solver(found) == (b"gfx942:228" if number == 1 else b"gfx942:304")
 
 
 def test_a_device_that_is_not_there_is_named(two_launches):

@@ -55,7 +55,7 @@ def what_is_wrong(runtime: EmulatedRuntime, problem: Problem, plan: Plan, hard: 
 def _wrong_with(
     data: HardData,
     runtime: EmulatedRuntime,
-    invoker: LoadedInvoker,
+    invoker: NativeInvoker,
     problem: Problem,
     plan: Plan,
     random: np.random.Generator,
