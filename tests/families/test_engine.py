@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import lru_cache
 from math import ceil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -161,9 +162,12 @@ def test_ranks_that_share_a_perf_db_find_a_family_once(engine):
     assert first.time_us == second.time_us
 
 
-def test_variants_of_an_older_solver_are_replaced_or_pruned_and_a_saved_time_is_kept(tmp_path, solvers):
+@pytest.mark.parametrize("on_postgres", [False, True])
+def test_variants_of_an_older_solver_are_replaced_or_pruned_and_a_saved_time_is_kept(
+    tmp_path, solvers, request, on_postgres
+):
     family = Family.of(SUMS)
-    with opened(tmp_path / "perf.db") as engine:
+    with opened(request.getfixturevalue("postgres_url") if on_postgres else tmp_path / "perf.db") as engine:
         engine.families.save(family, replace(engine.families.find(SUMS), pytorch_time_us=5.0))
         assert [each.pytorch_time_us for each in engine.families.stored(family)] == [5.0]
         engine.families.find(parse_problem(line(999)))
@@ -194,3 +198,19 @@ def test_a_bundle_runs_an_unseen_size_with_no_compiler_even_after_an_upgrade(eng
         assert list(y) == [50] * 9
         with pytest.raises(NoVariantError, match="no compiler"):
             shipped.families.find(parse_problem(line(9999)))
+
+
+def test_a_variant_from_a_merged_file_is_not_served_but_says_which_config_to_verify(tmp_path, solvers):
+    family, exported = Family.of(SUMS), str(tmp_path / "results.jsonl")
+    with opened(tmp_path / "theirs.db") as theirs, mock.patch.object(solvers["plain"], "estimate_us", return_value=9.0):
+        assert theirs.families.find(SUMS).solver == "roomy"
+    for command in (
+        ["db", "export", exported, "--db", theirs.settings.db],
+        ["import", exported, "--db", str(tmp_path / "ours.db")],
+    ):
+        result = CliRunner().invoke(hipfind, command)
+        assert result.exit_code == 0, result.output
+    with opened(tmp_path / "ours.db") as ours:
+        assert ours.families.stored(family) == []
+        assert [ours.families.find(SUMS)] == ours.families.stored(family)
+        assert ours.families.find(SUMS).solver == "roomy"
