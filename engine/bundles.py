@@ -12,8 +12,8 @@ from hipfind.engine.errors import ErrorDetails
 from hipfind.engine.models import FindTerms
 from hipfind.kernels.device import Device
 from hipfind.kernels.errors import HipfindError
-from hipfind.perfdb.db.database import is_bundle
 from hipfind.perfdb.db.files import keep_mode
+from hipfind.perfdb.db.peeking import is_bundle
 from hipfind.perfdb.results.counting import count
 from hipfind.perfdb.results.families import Families
 from hipfind.perfdb.results.rows import device_key

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 import sys
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
 
+from hipfind.torch.comparing import Comparison
+from hipfind.torch.reports import Report, ReportRow
 from hipfind.torch.settings import TorchSettings, require_pytorch
-from hipfind.torch.tally import Report, ReportRow
 
-__all__ = ["Report", "ReportRow", "disable", "enable", "report"]
+__all__ = ["Comparison", "Report", "ReportRow", "compare", "disable", "enable", "report", "wait"]
 
 
 def enable(
@@ -17,32 +20,51 @@ def enable(
     db: str | os.PathLike[str] | None = None,
     mode: str | None = None,
     baseline: bool | None = None,
+    tf32: bool | None = None,
 ) -> AbstractContextManager[object]:
     """From now on, convolutions, norms, poolings and large reductions run on hipfind's kernels where those win.
 
-    Answers come from the service at `url`, or else from the perf db or bundle `db`, or else from a perf db in the
-    cache folder. `mode` is `hybrid` to measure each problem at its first call, or `fast` never to measure. With
-    `baseline=False`, hipfind's winner runs without PyTorch having been measured. An argument that is left out comes
-    from HIPFIND_URL, HIPFIND_DB, HIPFIND_MODE or HIPFIND_BASELINE.
+    Answers come from the service at `url`, or else from the perf db or bundle `db`, or else from this user's perf db.
+    Tuning happens beside the job, unless `mode` is `hybrid` to measure each problem at its first call, or `fast` never
+    to measure. With `baseline=False`, PyTorch is neither measured nor used for what hipfind can run. `tf32=True` lets
+    fp32 convolutions use TF32 on ROCm. An argument that is left out comes from HIPFIND_URL, HIPFIND_DB and so on.
 
     As a context manager, it puts back at the end what held before.
     """
     require_pytorch()
-    from hipfind.torch.eager.overrides import switch
+    from hipfind.torch.eager import Switch
+    from hipfind.torch.session import session_for
 
-    undo = ExitStack()
-    undo.callback(switch, switch(TorchSettings.read(url, db, mode, baseline)))
-    return undo
+    settings = TorchSettings.read(url, db, mode, baseline, tf32)
+    switch = Switch(settings)
+    session_for(settings).warm_up()
+    return switch
 
 
 def disable() -> None:
-    """PyTorch runs its own kernels again. Models that were compiled with hipfind's back end stay as they are."""
-    if "torch" in sys.modules:
-        from hipfind.torch.eager.overrides import switch
+    """PyTorch runs its own kernels again, and tuning ends. Models that were compiled by hipfind stay as they are."""
+    if "hipfind.torch.session" in sys.modules:
+        from hipfind.torch.eager import turn_off
 
-        switch(None)
+        turn_off()
+
+
+def wait() -> None:
+    """Tunes all that this process has met, and returns when that is done."""
+    if "hipfind.torch.session" in sys.modules:
+        from hipfind.torch.session import open_sessions
+
+        for session in open_sessions():
+            for router in list(session.routers.values()):
+                router.finish_tuning()
+
+
+def compare(function: Callable[..., Any], *args: Any) -> Comparison:
+    """Tunes `function(*args)`, and then times and checks it beside plain PyTorch. Print the result for a table."""
+    require_pytorch()
+    return Comparison.of(function, args)
 
 
 def report() -> Report:
-    """What ran for each problem that this process has met. Print it for a table."""
+    """What ran for each layer that this process has met, and the time saved and spent. Print it for a table."""
     return Report()

@@ -9,9 +9,13 @@ from hipfind.torch.settings import TorchSettings, require_pytorch
 
 
 def compile_graph(
-    module: Any, inputs: Sequence[Any], mode: str | None = None, options: Mapping[str, Any] | None = None
+    module: Any,
+    inputs: Sequence[Any],
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    settings: TorchSettings | None = None,
 ) -> Callable[..., Any]:
-    """`mode` and `options` are Inductor's."""
+    """`mode` and `options` are Inductor's. The settings are by default those of `enable`, or else of the variables."""
     require_pytorch()
     import torch
     from torch._dynamo.exc import RestartAnalysis, SkipFrame
@@ -19,33 +23,39 @@ def compile_graph(
     from torch._inductor import config, list_mode_options
     from torch._inductor.compile_fx import compile_fx
 
-    from hipfind.client.problems import allows_tf32
-    from hipfind.torch import session
+    from hipfind.torch import eager
+    from hipfind.torch.compiled import rivalry
     from hipfind.torch.compiled.decompositions import Decompositions
     from hipfind.torch.compiled.instance_norms import as_group_norms
     from hipfind.torch.compiled.layouts import miopen_wants_channels_first
     from hipfind.torch.compiled.rewriting import ConstantsPass, FusingPass
+    from hipfind.torch.operations.flags import Flags
+    from hipfind.torch.session import session_for
 
-    active = session.current() if session.is_enabled else session.start(TorchSettings.read())
-    devices = {each.device for each in inputs if isinstance(each, torch.Tensor) and active.serves(each.device.type)}
-    # Inductor's cache must not answer with a graph that was compiled under other settings, or while a service was down.
-    is_working = all(active.router(device).is_working for device in devices)
-    state = repr((active.settings, is_working, allows_tf32(torch.float32, True), torch.backends.cudnn.enabled))
+    settings = settings or eager.settings_now or TorchSettings.read()
+    session = session_for(settings, eager.settings_now)
+    session.warm_up()
+    # Inductor's cache must not answer with a graph that was compiled under other settings, or with older knowledge.
+    state = repr(
+        (settings.name, rivalry.generation(settings), session.stamp, Flags.now(), miopen_wants_channels_first())
+    )
 
     users = list_mode_options(mode) if mode and mode != "default" else {}
     users = users | {name.replace("-", "_"): setting for name, setting in (options or {}).items()}
-    state += f" {miopen_wants_channels_first()}"
     compiled: Callable[..., Any]
     try:
         as_group_norms(module)
         with config.patch(users):
             decompositions = Decompositions()
-            fusing = FusingPass(decompositions, state, config.joint_custom_pre_pass)
+            fusing = FusingPass(decompositions, session, state, config.joint_custom_pre_pass)
             constants = ConstantsPass(config.post_grad_custom_pre_pass)
         patches = users | {"joint_custom_pre_pass": fusing, "post_grad_custom_pre_pass": constants}
         # With symbolic sizes the backward graph is compiled now anyway, but a fault would be put off until it runs.
         is_symbolic = any(isinstance(each, torch.SymInt) for each in inputs)
-        with autograd_config.patch({"force_non_lazy_backward_lowering": True} if is_symbolic else {}):
+        with (
+            session.compiling(),
+            autograd_config.patch({"force_non_lazy_backward_lowering": True} if is_symbolic else {}),
+        ):
             compiled = compile_fx(module, inputs, config_patches=patches, decompositions=decompositions)
     except (RestartAnalysis, SkipFrame):  # these are how Inductor talks to Dynamo
         raise
@@ -53,5 +63,5 @@ def compile_graph(
         # Inductor traces the module anew, and caches the result as its own. If it fails too, the fault was not ours.
         compiled = compile_fx(module, inputs, config_patches=users)
         cause = f"{type(error).__name__}: {error}".partition("\n")[0]
-        active.warn(f"cannot rewrite a graph, and leaves it to Inductor ({cause})")
+        session.warn(f"cannot rewrite a graph, and leaves it to Inductor ({cause})")
     return compiled

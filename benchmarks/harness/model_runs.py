@@ -17,15 +17,12 @@ from torch import Tensor, nn
 
 import hipfind.torch
 from harness import zoo
-from hipfind.torch import tally
-from hipfind.torch.replay import library
 
 Work = Callable[[], list[Tensor]]
 Results = dict[str, Any]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _CHECKED_SAMPLES = 4
 _TIMED_S, _ROUNDS = 0.12, 3
-_MOST_WARM_UPS = 140
 
 
 class Model:
@@ -92,6 +89,8 @@ def prepare(name: str, kind: str) -> Callable[[], Results]:
         model.layouts()[bool(which)], lambda module, _: torch.compile(module, backend=backend, dynamic=False)
     )
     with torch._inductor.config.patch(freezing=not model.case.training):
+        work()
+        hipfind.torch.wait()
         error = model.error(work)
 
     def timed() -> Results:
@@ -115,21 +114,19 @@ def _eager(model: Model) -> Callable[[], Results]:
     for each in peers.values():
         each()
     with hipfind.torch.enable():
-        warm_up(work)
+        work()
+        hipfind.torch.wait()
 
     def timed() -> Results:
-        library.request(wait=True)
         rounds: dict[str, list[float]] = {"pytorch_us": [], "us": []}
-        in_python = []
         for name in [*rounds] * _ROUNDS:
             with hipfind.torch.enable() if name == "us" else nullcontext():
-                work(), work()  # hipfind looks its kernels up, and then leaves scripts for the replayer
+                work(), work()  # the first call of each kind goes through Python
                 rounds[name].append(wall_us(work))
-                in_python += [_calls_in_python(work)] if name == "us" else []
         with hipfind.torch.enable():
             facts = {"error": model.error(work), "ran": _ran(work), "kernels": _kernels(work)}
             # With these, a slow row shows whether the host or the GPU was slow.
-            facts |= {"rounds_us": rounds, "calls_in_python": in_python, "replay_us": _replay_us(work)}
+            facts |= {"rounds_us": rounds, "replay_us": _replay_us(work)}
         replays = {name: _replay_us(each) for name, each in peers.items()}
         return {name: min(times) for name, times in rounds.items()} | errors | facts | {"peers_us": replays}
 
@@ -142,16 +139,6 @@ def _scripted(module: nn.Module, x: Tensor) -> Any:
 
 def _rows() -> dict[str, hipfind.torch.ReportRow]:
     return {row.network_config: row for row in hipfind.torch.report().rows}
-
-
-def warm_up(work: Work) -> None:
-    """Runs until every problem has come back often enough to be measured."""
-    before = {name: row.calls for name, row in _rows().items()}
-    for _ in range(_MOST_WARM_UPS):
-        work()
-        met = [row for name, row in _rows().items() if row.calls > before.get(name, 0)]
-        if not any("not measured" in row.reason or "no dynamic" in row.reason for row in met):
-            return
 
 
 def wall_us(work: Work) -> float:
@@ -188,23 +175,14 @@ def _captured(work: Work) -> Work:
     return graph.replay
 
 
-def _count_calls(work: Work, rows: Callable[[], dict[str, hipfind.torch.ReportRow]], field: str) -> dict[str, int]:
-    """One pass's calls, by a field of their rows."""
-    before = {name: row.calls for name, row in rows().items()}
+def _ran(work: Work) -> dict[str, int]:
+    """One pass's calls, by what ran them."""
+    before = {name: row.calls for name, row in _rows().items()}
     work()
     calls: Counter[str] = Counter()
-    for name, row in rows().items():
-        calls[getattr(row, field)] += row.calls - before.get(name, 0)
+    for name, row in _rows().items():
+        calls[row.ran] += row.calls - before.get(name, 0)
     return dict(+calls)
-
-
-def _ran(work: Work) -> dict[str, int]:
-    return _count_calls(work, _rows, "ran")
-
-
-def _calls_in_python(work: Work) -> dict[str, int]:
-    """Unlike a report's rows, the tally's own leave out the calls that the replayer took."""
-    return _count_calls(work, tally.ROWS.copy, "reason") | dict.fromkeys(tally.NOTES, 0)
 
 
 def _kernels(work: Work) -> list[tuple[str, float]]:

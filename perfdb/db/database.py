@@ -24,6 +24,7 @@ from hipfind import migrations
 from hipfind.kernels.errors import HipfindError
 from hipfind.perfdb.db.backup import back_up
 from hipfind.perfdb.db.location import BundleError, StoreError, database_url, shown_url, sqlite_path
+from hipfind.perfdb.db.peeking import is_bundle
 from hipfind.perfdb.db.schema import metadata
 from hipfind.perfdb.db.tables import clock
 
@@ -33,8 +34,6 @@ if TYPE_CHECKING:
 _BUSY_TIMEOUT_S = 60.0
 _CHECK_ON_OPEN_BYTES = 64 * 2**20
 """A larger file would take too long to scan at every start. Damage in it is reported by the read that meets it."""
-BUNDLE_MARK = 0x68666264
-"""SQLite's `application_id` of a bundle."""
 _MIGRATION_LOCK = 0x68697066  # any number will do for PostgreSQL's advisory lock, if all releases use the same
 
 _log = logging.getLogger(__name__)
@@ -270,15 +269,6 @@ def write_plain_rows(
     compiled = statement.inline().compile(dialect=connection.dialect, column_keys=list(rows[0]))
     order = compiled.positiontup
     connection.exec_driver_sql(str(compiled), list(map(itemgetter(*order), rows)) if order else list(rows))
-
-
-def is_bundle(path: Path) -> bool:
-    """It asks SQLite, since closing the file in any other way would drop this process's locks on it."""
-    try:
-        with closing(sqlite3.connect(f"{path.as_uri()}?immutable=1&mode=ro", uri=True)) as connection:
-            return bool(connection.execute("PRAGMA application_id").fetchone()[0] == BUNDLE_MARK)
-    except sqlite3.Error:  # opening it properly will name the cause
-        return False
 
 
 def _create_tables(connection: sa.Connection) -> None:

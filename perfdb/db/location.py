@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import socket
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -13,6 +12,7 @@ from hipfind.kernels import folders
 from hipfind.kernels.errors import HipfindError
 from hipfind.kernels.redaction import without_secrets
 from hipfind.perfdb.db.files import move
+from hipfind.perfdb.db.peeking import default_places
 
 _MISTYPED_URL = re.compile(r"^\s*postgres(ql)?(\+\w+)?(:|//)|(^|\s)password\s*=", re.IGNORECASE)
 _HOW_TO_WRITE = "write postgresql://USER:PASSWORD@HOST/NAME, with %40 for an @ in the password, or a path"
@@ -28,9 +28,7 @@ class BundleError(StoreError):
 
 def default_perf_db() -> Path:
     """A job's perf db where none is named. One that is still in the cache folder is moved there first."""
-    # One for each host, since a home folder is often on a network file system, where SQLite's locks are not safe.
-    name = f"perf-{socket.gethostname()}.db"
-    path, former = folders.data_folder() / name, folders.cache_folder() / name
+    path, former = default_places()
     try:
         folders.make_private_folder(path.parent)
         if folders.others_can_write(path.parent.stat()):

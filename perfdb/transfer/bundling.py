@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hipfind.kernels.device import Device
-from hipfind.perfdb.db.database import BUNDLE_MARK, Database
+from hipfind.perfdb.db.database import Database
+from hipfind.perfdb.db.peeking import BUNDLE_MARK
 from hipfind.perfdb.results import rows
 from hipfind.perfdb.results.counting import Counted, count
 from hipfind.perfdb.results.families import Families

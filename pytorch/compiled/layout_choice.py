@@ -11,7 +11,6 @@ from collections.abc import Callable, Collection, Iterator
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from hipfind.client.problems import allows_tf32
 from hipfind.torch.compiled.chains import value
 from hipfind.torch.compiled.layouts import vendor_takes_channels_last
 from hipfind.torch.compiled.offers import Offer, Offers, bytes_of
@@ -27,7 +26,7 @@ In another layout, the slowest solvers make both of those copies, and the best m
 
 
 def offers_to_take(graph: Graph, offers: Offers, take: Take) -> list[Offer]:
-    wanted = set(offers.traced) if _wants_channels_last(offers.convolutions) else set()
+    wanted = set(offers.traced) if _wants_channels_last(offers) else set()
     made = offers.make(channels_last=wanted)
     taken = take(made)
     if wanted and (paying := _paying(offers.traced, made, taken)) != wanted:
@@ -37,10 +36,10 @@ def offers_to_take(graph: Graph, offers: Offers, take: Take) -> list[Offer]:
     return [offer for offer in made if offer.call in taken]
 
 
-def _wants_channels_last(convolutions: list[Node]) -> bool:
+def _wants_channels_last(offers: Offers) -> bool:
     """The matrix cores do. For a lone convolution, changing there and back costs more than it gains."""
-    inputs = [value(node.args[0]) for node in convolutions]
-    return len(inputs) > 1 and all(x.element_size() == 2 or allows_tf32(x.dtype, x.is_cuda) for x in inputs)
+    inputs = [value(node.args[0]) for node in offers.convolutions]
+    return len(inputs) > 1 and all(x.element_size() == 2 or offers.allows_tf32(x) for x in inputs)
 
 
 def _paying(nodes: list[Node], offers: list[Offer], taken: Collection[Node]) -> set[Node]:

@@ -16,9 +16,9 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_known_true
 
-from hipfind.client.problems import blank, suggests_channels_last
 from hipfind.torch.compiled.chains import arguments, name_of, value
 from hipfind.torch.compiled.editing import Builder, evaluate, operation_of
+from hipfind.torch.operations.forms import Form, blank
 
 aten = torch.ops.aten
 
@@ -55,9 +55,8 @@ def vendor_takes_channels_last(convolution: Node) -> bool:
     like = value(arguments(convolution)["input"])
     x, axes = blank([8] * like.dim(), like.dtype, True, like.device), like.dim() - 2
     w = like.new_empty(8, 8, *[3] * axes)
-    return suggests_channels_last(
-        aten.convolution(x, w, None, [1] * axes, [0] * axes, [1] * axes, False, [0] * axes, 1)
-    )
+    y = aten.convolution(x, w, None, [1] * axes, [0] * axes, [1] * axes, False, [0] * axes, 1)
+    return Form.of(y).suggests_channels_last
 
 
 def strides_of(graph: Graph) -> dict[Node, Tensor]:

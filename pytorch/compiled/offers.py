@@ -16,12 +16,14 @@ from torch._functorch import config as autograd_config
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, Node, map_arg
 
-from hipfind.client.problems import allows_tf32, per_axis, suggests_channels_last
 from hipfind.torch.compiled import chains, ops
 from hipfind.torch.compiled.chains import Activation, Chain, arguments, name_of, origin, result, value
 from hipfind.torch.compiled.editing import Builder, operation_of
 from hipfind.torch.compiled.layouts import axis_order, example, hint, laid_out, vendor_takes_channels_last
-from hipfind.torch.sites import Described
+from hipfind.torch.operations.binding import Binding, Part
+from hipfind.torch.operations.flags import Flags
+from hipfind.torch.operations.forms import Form
+from hipfind.torch.settings import TorchSettings
 
 aten = torch.ops.aten
 _TYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -37,23 +39,34 @@ class Offer:
     """The nodes of the traced graph, and those that have their values if the offer is taken."""
     images: list[Node] = field(default_factory=list)
     """For a convolution, the traced tensors that it reads or writes, other than the weights and their gradient."""
-    pass_bytes: int = 0
-    """What Inductor would move in a pass of its own, for the steps that are fused into a convolution."""
     needs: list[Offer] = field(default_factory=list)
     """It is worth taking only together with these."""
 
-    def described(self) -> Described:
+    @property
+    def binding(self) -> Binding:
+        return ops.BINDINGS[operation_of(self.call)[0]]
+
+    @property
+    def device(self) -> torch.device:
+        return value(arguments(self.layer)["input"]).device
+
+    def part(self) -> Part:
         """Its problem, at the sizes that the graph was traced with. It may raise NoProblemError."""
-        operation, args = operation_of(self.call)
         with unset_fake_temporarily():
-            call = ops.CALLS[operation](*map_arg(args, _example))
-            return call.describe(*call.options, **call.tensors)
+            given = map_arg(operation_of(self.call)[1], _example)
+            return self.binding.read(given, self.binding.forms(given), self.device.type != "cpu", False).parts[0]
 
 
 class Offers:
     def __init__(
-        self, graph: Graph, serves: Callable[[str], bool], decompositions: Mapping[Any, Any], freezing: bool
+        self,
+        graph: Graph,
+        settings: TorchSettings,
+        serves: Callable[[str], bool],
+        decompositions: Mapping[Any, Any],
+        freezing: bool,
     ) -> None:
+        self._settings = settings
         self._serves, self._decompositions, self._freezing = serves, decompositions, freezing
         self._chains = chains.find_chains(graph)
         self.traced: list[Node] = list(graph.nodes)
@@ -64,6 +77,9 @@ class Offers:
     def convolutions(self) -> list[Node]:
         """The forward ones that get an offer."""
         return [node for node in self.traced if name_of(node) == "convolution" and self._takes(node)]
+
+    def allows_tf32(self, x: Tensor) -> bool:
+        return x.dtype == torch.float32 and Flags.now().allows_tf32(self._settings, x.is_cuda)
 
     def make(self, channels_last: Collection[Node]) -> list[Offer]:
         """The layers among these nodes work channels last, and the others in the layout that they were traced with."""
@@ -96,7 +112,7 @@ class Offers:
     def _is_channels_last(self, layer: Node, *deciding: Node) -> bool:
         if layer in self._channels_last and value(deciding[0]).dim() > 2:
             return True
-        is_suggested = any(suggests_channels_last(example(value(node))) for node in deciding)
+        is_suggested = any(Form.of(example(value(node))).suggests_channels_last for node in deciding)
         return is_suggested and ("convolution" not in name_of(layer) or vendor_takes_channels_last(layer))
 
     def _conv(self, chain: Chain) -> Iterator[Offer]:
@@ -113,11 +129,12 @@ class Offers:
             scale = chain.scale and inline(_as_vector, chain.scale)
             bias = call["bias"] or (chain.bias and inline(_as_vector, chain.bias))
         x, w, residual = (_arranged(build, it, channels_last) for it in (call["input"], call["weight"], chain.residual))
-        options = (*_conv_options(call), *chain.activation, channels_last, self._freezing)
+        options = (*self._conv_options(call), *chain.activation, channels_last, self._freezing, self._settings.name)
         y = build(ops.conv, x, w, scale, bias, residual, *options)
-        # A scale and a bias alone cost Inductor nothing: it adds them to whatever reads the result.
-        tensors_moved = 3 if residual else 2 if chain.activation.name != "none" else 0
-        yield Offer(y, conv, {chain.last: y}, [call["input"], conv], tensors_moved * bytes_of(y))
+        yield Offer(y, conv, {chain.last: y}, [call["input"], conv])
+
+    def _conv_options(self, call: Mapping[str, Any]) -> list[Any]:
+        return [*(call[name] for name in chains.CONV_OPTIONS), self.allows_tf32(value(call["input"]))]
 
     def _conv_backward(self, node: Node) -> Iterator[Offer]:
         """Each gradient is a problem of its own."""
@@ -126,7 +143,7 @@ class Offers:
         tensors = [_arranged(build, call[name], channels_last) for name in ("grad_output", "input", "weight")]
         for index, operation in enumerate((ops.conv_backward_data, ops.conv_backward_weights)):
             if call["output_mask"][index] and (old := result(node, index)):
-                ours = build(operation, *tensors, *_conv_options(call), channels_last)
+                ours = build(operation, *tensors, *self._conv_options(call), channels_last, self._settings.name)
                 yield Offer(ours, node, {old: ours}, [call["grad_output"], old if index == 0 else call["input"]])
 
     def _norm(self, chain: Chain, backwards: list[Offer]) -> Iterator[Offer]:
@@ -142,7 +159,14 @@ class Offers:
         channels_last = self._is_channels_last(norm, x)
         data, residual = (_arranged(build, each, channels_last) for each in (x, chain.residual))
         tensors = (data, *_vectors(build, x, call["weight"], call["bias"]), residual)
-        args = (*tensors, call.get("group", 0), float(call["eps"]), *chain.activation, channels_last)
+        args = (
+            *tensors,
+            call.get("group", 0),
+            float(call["eps"]),
+            *chain.activation,
+            channels_last,
+            self._settings.name,
+        )
         if running:
             ours, updated = self._tracking_norm(build, norm, running, args)
         else:
@@ -183,7 +207,13 @@ class Offers:
         channels_last = self._is_channels_last(node, x)
         data = [_arranged(build, each, channels_last) for each in (dy, x)]
         statistics = [build.cast(each, torch.float32) for each in saved]
-        options = (call.get("group", 0), float(forward.get("eps", 0.0)), *activation, channels_last)
+        options = (
+            call.get("group", 0),
+            float(forward.get("eps", 0.0)),
+            *activation,
+            channels_last,
+            self._settings.name,
+        )
         ours = build(ops.norm_backward, *data, scale, bias, *statistics, *options)
         olds = [(index, result(node, index)) for index in range(3) if call["output_mask"][index]]
         news = {old: build.cast(build.item(ours, index), value(old).dtype) for index, old in olds if old}
@@ -208,13 +238,6 @@ def _is_widened_and_narrowed(cast: Node, chain: Chain) -> bool:
 
 def _arranged(build: Builder, node: Node | None, channels_last: bool) -> Node | None:
     return node and build(laid_out, node, axis_order(value(node).dim(), channels_last))
-
-
-def _conv_options(call: Mapping[str, Any]) -> list[Any]:
-    x = value(call["input"])
-    given = [call[name] for name in chains.CONV_OPTIONS]
-    options = [per_axis(each, x.dim() - 2) if isinstance(each, list | tuple) else each for each in given]
-    return [*options, allows_tf32(x.dtype, x.is_cuda)]
 
 
 def _has_norm_shape(x: Tensor, call: Mapping[str, Any]) -> bool:

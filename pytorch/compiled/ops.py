@@ -1,71 +1,59 @@
 """The custom operations that compiled graphs call. Each runs hipfind's kernel, or else PyTorch's own operators.
 
-`CALLS` gives the problem behind a call without running it.
+`operations/fused.py` has their bindings. The last argument of each names the session that it was compiled under.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hipfind.client import problems
-from hipfind.client.problems import blank
 from hipfind.solvers.common.baseline import activate, activation_gradient
-from hipfind.torch.eager.conv import describe_convolution_backward, hashable
-from hipfind.torch.eager.norms import describe_norm_backward, saved_statistics
-from hipfind.torch.launching import Scalars
-from hipfind.torch.replay.kernels import Override, Overrides
-from hipfind.torch.sites import Describe, Described, run
+from hipfind.torch.dispatch import calls, hooks
+from hipfind.torch.operations.binding import Binding
+from hipfind.torch.operations.conv import ConvOptions, output_lengths
+from hipfind.torch.operations.forms import blank
+from hipfind.torch.operations.fused import FUSED_BINDINGS, ConvSteps, NormOptions, conv_arguments
+from hipfind.torch.session import session_named
 
 aten = torch.ops.aten
-_CONV = (
-    "SymInt[] strides, SymInt[] pads, SymInt[] dilations, bool transposed, SymInt[] output_pads, SymInt groups,"
-    " bool tf32"
-)
+_CONV = "SymInt[] strides, SymInt[] pads, SymInt[] dilations, bool transposed, SymInt[] output_pads, SymInt groups"
 _NORM = "int groups, float epsilon, str activation, float slope, bool channels_last"
 _library = torch.library.Library("hipfind", "DEF")
 
-
-class SiteCall(NamedTuple):
-    """The arguments of `sites.run`."""
-
-    describe: Describe
-    options: tuple[Any, ...]
-    scalars: Scalars
-    tensors: dict[str, Any]
+BINDINGS: dict[Any, Binding] = {}
+"""By operation."""
 
 
-CALLS: dict[Any, Callable[..., SiteCall]] = {}
-_OVERRIDES: dict[str, Override] = {}
+class _Ways(NamedTuple):
+    """Both take the operation's arguments, without the session."""
+
+    empty: Callable[..., Sequence[Tensor]]
+    pytorch: Callable[..., Sequence[Tensor]]
 
 
-def _define(
-    schema: str,
-    outputs: Sequence[str],
-    call: Callable[..., SiteCall],
-    empty: Callable[..., Sequence[Tensor]],
-    pytorch: Callable[..., Sequence[Tensor]],
-) -> Any:
-    def packed(results: Sequence[Tensor]) -> Any:
-        return tuple(results) if len(results) > 1 else results[0]
+def _define(name: str, parameters: str, results: int, ways: _Ways) -> Any:
+    def packed(tensors: Sequence[Tensor]) -> Any:
+        return tuple(tensors) if results > 1 else tensors[0]
 
-    def ours(_: object, *args: Any) -> Any:
-        given = call(*args)
-        return packed([given.tensors[name] for name in outputs]) if run(*given) else None
-
-    def fallback(*args: Any) -> Any:
-        pairs = zip(empty(*args), pytorch(*args), strict=True)
+    def fallback(*arguments: Any) -> Any:
+        pairs = zip(ways.empty(*arguments[:-1]), ways.pytorch(*arguments[:-1]), strict=True)
         return packed([it if _has_form(it, wanted) else wanted.copy_(it) for wanted, it in pairs])
 
-    name = _library.define(schema, tags=(torch.Tag.needs_exact_strides,))
+    schema = f"{name}({parameters}, str session) -> ({', '.join(['Tensor'] * results)})"
+    _library.define(schema, tags=(torch.Tag.needs_exact_strides,))
     _library.impl(name, fallback, "CompositeExplicitAutograd")
-    _OVERRIDES[name] = ours
-    torch.library.register_fake(f"hipfind::{name}", lambda *args: packed(empty(*args)), lib=_library)
-    CALLS[operation := getattr(torch.ops.hipfind, name).default] = call
+    torch.library.register_fake(f"hipfind::{name}", lambda *given: packed(ways.empty(*given[:-1])), lib=_library)
+    BINDINGS[operation := getattr(torch.ops.hipfind, name).default] = FUSED_BINDINGS[name]
     return operation
+
+
+def _run(binding: Binding, pytorch: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    return calls.run(binding, session_named(arguments[-1]), pytorch, arguments)
 
 
 def _has_form(tensor: Tensor, wanted: Tensor) -> bool:
@@ -76,65 +64,42 @@ def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
     return vector.view(-1, *[1] * (x.dim() - 2))
 
 
-def _conv_call(x: Tensor, w: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Any, *rest: Any) -> SiteCall:
-    *options, tf32, activation, slope, channels_last, constant = rest
-    tensors = {"x": x, "w": w, "scale": scale, "bias": bias, "residual": residual}
-    terms = (hashable(*options), tf32, activation, channels_last, constant)
-    return SiteCall(
-        describe_fused_convolution, terms, {"slope": slope} if activation == "leaky_relu" else None, tensors
-    )
-
-
-def describe_fused_convolution(
-    options: Sequence[Any], tf32: bool, activation: str, channels_last: bool, constant: bool, **tensors: Any
-) -> Described:
-    x, w = tensors["x"], tensors["w"]
-    y = blank(problems.conv_shape(x, w, options), x.dtype, channels_last)
-    fields = problems.channel_fields(tensors["scale"], tensors["bias"])
-    fields |= {"residual": tensors["residual"] is not None, "activation": activation}
-    return Described(problems.conv("forward", x, w, y, options, tf32, **fields), {"y": y}, constant)
-
-
-def _conv_empty(x: Tensor, w: Tensor, *rest: Any) -> list[Tensor]:
-    return [blank(problems.conv_shape(x, w, rest[3:9]), x.dtype, rest[-2], x.device)]
+def _conv_empty(x: Tensor, w: Tensor, scale: object, bias: object, residual: object, *rest: Any) -> list[Tensor]:
+    options, steps = conv_arguments(rest)
+    return [blank(output_lengths(x.shape, w.shape, options), x.dtype, ConvSteps(*steps).channels_last, x.device)]
 
 
 def _conv_pytorch(x: Tensor, w: Tensor, scale: Any, bias: Any, residual: Any, *rest: Any) -> list[Tensor]:
-    *options, _, activation, slope, _, _ = rest
-    y = aten.convolution(x, w, None, *options)
+    options, steps = conv_arguments(rest)
+    y, steps = aten.convolution(x, w, None, *options), ConvSteps(*steps)
     if scale is not None and bias is not None:
         torch.addcmul(_per_channel(bias, y), y, _per_channel(scale, y), out=y)
     elif scale is not None:
         y *= _per_channel(scale, y)
     elif bias is not None:
         y += _per_channel(bias, y)
-    return [activate(activation, y if residual is None else y.add_(residual), slope)]
+    return [activate(steps.activation, y if residual is None else y.add_(residual), steps.slope)]
 
 
-def _norm_call(x: Tensor, scale: Tensor, bias: Tensor, residual: Tensor | None, *rest: Any) -> SiteCall:
-    groups, epsilon, activation, slope, channels_last = rest
-    tensors = {"x": x, "scale": scale, "bias": bias, "residual": residual}
-    scalars = {"epsilon": epsilon, "slope": slope}
-    return SiteCall(describe_fused_norm, (groups, activation, channels_last), scalars, tensors)
+def _gradient_empty(index: int, dy: Tensor, x: Tensor, w: Tensor, *rest: Any) -> list[Tensor]:
+    _tf32, channels_last = conv_arguments(rest)[1]
+    return [blank((x, w)[index].shape, dy.dtype, channels_last, dy.device)]
 
 
-def describe_fused_norm(groups: int, activation: str, channels_last: bool, *, x: Tensor, **rest: Any) -> Described:
-    """With no groups, it is a batchnorm in training."""
-    data = {"x": x, "y": blank(x.shape, x.dtype, channels_last)}
-    kind = ("groupnorm", "forward") if groups else ("batchnorm", "training")
-    running = problems.running_fields(rest.get("running_mean"))
-    fields = {"groups": groups} if groups else running | {"residual": rest["residual"] is not None}
-    problem = problems.norm(*kind, data, rest["scale"], saved=True, activation=activation, **fields)
-    return Described(problem, {"y": data["y"]} | saved_statistics(x, groups))
+def _gradient_pytorch(index: int, dy: Tensor, x: Tensor, w: Tensor, *rest: Any) -> list[Tensor]:
+    options: ConvOptions = conv_arguments(rest)[0]
+    return [aten.convolution_backward(dy, x, w, None, *options, [index == 0, index == 1, False])[index]]
 
 
-def _norm_empty(x: Tensor, scale: Tensor, bias: Tensor, residual: object, groups: int, *rest: Any) -> list[Tensor]:
-    lengths = (x.shape[0], groups) if groups else (x.shape[1],)
-    return [blank(x.shape, x.dtype, rest[-1], x.device), *(x.new_empty(lengths, dtype=torch.float32) for _ in range(2))]
+def _norm_empty(x: Tensor, scale: Tensor, bias: Tensor, residual: object, *rest: Any) -> list[Tensor]:
+    options = NormOptions(*rest)
+    lengths = (x.shape[0], options.groups) if options.groups else (x.shape[1],)
+    statistics = (x.new_empty(lengths, dtype=torch.float32) for _ in range(2))
+    return [blank(x.shape, x.dtype, options.channels_last, x.device), *statistics]
 
 
 def _norm_pytorch(x: Tensor, scale: Tensor, bias: Tensor, residual: Tensor | None, *rest: Any) -> list[Tensor]:
-    groups, epsilon, activation, slope, _ = rest
+    groups, epsilon, activation, slope, _ = NormOptions(*rest)
     if groups:
         vectors = scale.to(x.dtype), bias.to(x.dtype)
         y, mean, inverse = aten.native_group_norm(x.contiguous(), *vectors, *_sizes(x), groups, epsilon)
@@ -143,27 +108,22 @@ def _norm_pytorch(x: Tensor, scale: Tensor, bias: Tensor, residual: Tensor | Non
     return [activate(activation, y if residual is None else y.add_(residual), slope), mean, inverse]
 
 
-def _tracking_call(running_mean: Tensor, running_variance: Tensor, momentum: float, *rest: Any) -> SiteCall:
-    call = _norm_call(*rest)
-    running = {"running_mean": running_mean, "running_variance": running_variance}
-    return call._replace(scalars={**(call.scalars or {}), "average_factor": momentum}, tensors=call.tensors | running)
+def _tracking_empty(running_mean: Tensor, running_variance: Tensor, momentum: float, *rest: Any) -> list[Tensor]:
+    return _norm_empty(*rest)
 
 
 def _tracking_pytorch(running_mean: Tensor, running_variance: Tensor, momentum: float, *rest: Any) -> list[Tensor]:
-    x, scale, bias, residual, _, epsilon, activation, slope, _ = rest
+    x, scale, bias, residual, *others = rest
+    options = NormOptions(*others)
     vectors = scale.to(running_mean.dtype), bias.to(running_mean.dtype), running_mean, running_variance
-    y, mean, inverse = aten.native_batch_norm(x, *vectors, True, momentum, epsilon)
-    return [activate(activation, y if residual is None else y.add_(residual), slope), mean, inverse]
-
-
-def _norm_backward_call(dy: Tensor, x: Tensor, scale: Tensor, bias: Tensor | None, *rest: Any) -> SiteCall:
-    mean, inverse, groups, _, activation, slope, channels_last = rest
-    tensors = {"x": x, "dy": dy, "scale": scale, "bias": bias, "saved_mean": mean, "saved_inv_variance": inverse}
-    return SiteCall(describe_norm_backward, (groups, activation, channels_last), {"slope": slope}, tensors)
+    y, mean, inverse = aten.native_batch_norm(x, *vectors, True, momentum, options.epsilon)
+    return [activate(options.activation, y if residual is None else y.add_(residual), options.slope), mean, inverse]
 
 
 def _norm_backward_empty(dy: Tensor, x: Tensor, scale: Tensor, *rest: Any) -> list[Tensor]:
-    return [blank(x.shape, x.dtype, rest[-1], x.device), scale.new_empty(scale.shape), scale.new_empty(scale.shape)]
+    _bias, _mean, _inverse, *options = rest
+    dx = blank(x.shape, x.dtype, NormOptions(*options).channels_last, x.device)
+    return [dx, scale.new_empty(scale.shape), scale.new_empty(scale.shape)]
 
 
 def _norm_backward_pytorch(dy: Tensor, x: Tensor, scale: Tensor, bias: Tensor | None, *rest: Any) -> list[Tensor]:
@@ -183,55 +143,37 @@ def _sizes(x: Tensor) -> tuple[int, int, int]:
     return x.shape[0], x.shape[1], x.shape[2:].numel()
 
 
-def _define_conv_backward(name: str, output: str) -> Any:
-    index = ("dx", "dw").index(output)
-
-    def call(dy: Tensor, x: Tensor, w: Tensor, *rest: Any) -> SiteCall:
-        terms = (hashable(*rest[:6]), rest[6], output, rest[7])
-        return SiteCall(describe_convolution_backward, terms, None, {"dy": dy, "x": x, "w": w})
-
-    def empty(dy: Tensor, *rest: Any) -> list[Tensor]:
-        return [blank(rest[index].shape, dy.dtype, rest[-1], dy.device)]
-
-    def pytorch(dy: Tensor, x: Tensor, w: Tensor, *rest: Any) -> list[Tensor]:
-        return [aten.convolution_backward(dy, x, w, None, *rest[:6], [index == 0, index == 1, False])[index]]
-
-    schema = f"{name}(Tensor dy, Tensor x, Tensor w, {_CONV}, bool channels_last) -> Tensor"
-    return _define(schema, [output], call, empty, pytorch)
-
-
 conv = _define(
-    f"conv(Tensor x, Tensor w, Tensor? scale, Tensor? bias, Tensor? residual, {_CONV},"
-    " str activation, float slope, bool channels_last, bool constant_weights) -> Tensor",
-    ["y"],
-    _conv_call,
-    _conv_empty,
-    _conv_pytorch,
+    "conv",
+    f"Tensor x, Tensor w, Tensor? scale, Tensor? bias, Tensor? residual, {_CONV},"
+    " bool tf32, str activation, float slope, bool channels_last, bool constant_weights",
+    1,
+    _Ways(_conv_empty, _conv_pytorch),
 )
-conv_backward_data = _define_conv_backward("conv_backward_data", "dx")
-conv_backward_weights = _define_conv_backward("conv_backward_weights", "dw")
+conv_backward_data, conv_backward_weights = (
+    _define(
+        name,
+        f"Tensor dy, Tensor x, Tensor w, {_CONV}, bool tf32, bool channels_last",
+        1,
+        _Ways(partial(_gradient_empty, index), partial(_gradient_pytorch, index)),
+    )
+    for index, name in enumerate(("conv_backward_data", "conv_backward_weights"))
+)
 norm = _define(
-    f"norm(Tensor x, Tensor scale, Tensor bias, Tensor? residual, {_NORM}) -> (Tensor, Tensor, Tensor)",
-    ["y", "saved_mean", "saved_inv_variance"],
-    _norm_call,
-    _norm_empty,
-    _norm_pytorch,
+    "norm", f"Tensor x, Tensor scale, Tensor bias, Tensor? residual, {_NORM}", 3, _Ways(_norm_empty, _norm_pytorch)
 )
 tracking_norm = _define(
-    "tracking_norm(Tensor(a!) running_mean, Tensor(b!) running_variance, float momentum,"
-    f" Tensor x, Tensor scale, Tensor bias, Tensor? residual, {_NORM}) -> (Tensor, Tensor, Tensor)",
-    ["y", "saved_mean", "saved_inv_variance"],
-    _tracking_call,
-    lambda running_mean, running_variance, momentum, *rest: _norm_empty(*rest),
-    _tracking_pytorch,
+    "tracking_norm",
+    "Tensor(a!) running_mean, Tensor(b!) running_variance, float momentum,"
+    f" Tensor x, Tensor scale, Tensor bias, Tensor? residual, {_NORM}",
+    3,
+    _Ways(_tracking_empty, _tracking_pytorch),
 )
 """`norm` as a batchnorm that also updates its running statistics in place."""
 norm_backward = _define(
-    f"norm_backward(Tensor dy, Tensor x, Tensor scale, Tensor? bias, Tensor mean, Tensor inverse, {_NORM})"
-    " -> (Tensor, Tensor, Tensor)",
-    ["dx", "dscale", "dbias"],
-    _norm_backward_call,
-    _norm_backward_empty,
-    _norm_backward_pytorch,
+    "norm_backward",
+    f"Tensor dy, Tensor x, Tensor scale, Tensor? bias, Tensor mean, Tensor inverse, {_NORM}",
+    3,
+    _Ways(_norm_backward_empty, _norm_backward_pytorch),
 )
-_overrides = Overrides("hipfind", _OVERRIDES, ("CPU", "CUDA"))
+hooks.install(BINDINGS.values(), ("CPU", "CUDA"), _run)

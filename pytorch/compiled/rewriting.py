@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import hashlib
-import re
-from functools import cache
+from collections import defaultdict
+from contextlib import suppress
+from functools import cache, partial
 from importlib.resources import files
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.pattern_matcher import stable_topological_sort
@@ -17,21 +17,19 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-from hipfind.kernels.errors import HipfindError
-from hipfind.solvers import roofline
-from hipfind.torch import session
-from hipfind.torch.compiled import layouts, ops
+from hipfind.torch.compiled import layouts, ops, rivalry
 from hipfind.torch.compiled.chains import result, value
 from hipfind.torch.compiled.decompositions import Decompositions
 from hipfind.torch.compiled.editing import Builder, decompose, editing, evaluate, operation_of
 from hipfind.torch.compiled.layout_choice import offers_to_take
 from hipfind.torch.compiled.offers import Offer, Offers
-from hipfind.torch.route import Route
-from hipfind.torch.sites import route_for
-
-_LAUNCH_US = 1.5
-"""What one more small kernel adds to a graph's time."""
-_CREDENTIALS = re.compile(r"(?<=://)\S*@|password=[^&\s]*")
+from hipfind.torch.dispatch.calls import route_of
+from hipfind.torch.dispatch.route import Route
+from hipfind.torch.dispatch.router import Router
+from hipfind.torch.operations.binding import Sizes
+from hipfind.torch.operations.flags import Flags
+from hipfind.torch.operations.forms import NoProblemError
+from hipfind.torch.session import Session
 
 
 class _Pass(CustomGraphPass):  # type: ignore[misc]
@@ -62,8 +60,9 @@ class _Pass(CustomGraphPass):  # type: ignore[misc]
 class FusingPass(_Pass):
     """Runs on the graph of the forward and backward passes together, before Inductor's own passes."""
 
-    def __init__(self, decompositions: Decompositions, state: str, users: Any) -> None:
-        super().__init__(users, hashlib.sha256(_CREDENTIALS.sub("", state).encode()).hexdigest())
+    def __init__(self, decompositions: Decompositions, session: Session, state: str, users: Any) -> None:
+        super().__init__(users, hashlib.sha256(state.encode()).hexdigest())
+        self._session = session
         self._decompositions, self._kept = decompositions.everything, decompositions.held_back
 
     def __call__(self, graph: Graph) -> None:
@@ -75,8 +74,8 @@ class FusingPass(_Pass):
         graph.eliminate_dead_code()
         before = layouts.strides_of(graph)
         is_frozen = config.freezing and not any("tangents" in node.name for node in graph.find_nodes(op="placeholder"))
-        offers = Offers(graph, session.current().serves, self._decompositions, is_frozen)
-        for offer in offers_to_take(graph, offers, _worth_taking):
+        offers = Offers(graph, self._session.settings, self._session.serves, self._decompositions, is_frozen)
+        for offer in offers_to_take(graph, offers, partial(_worth_taking, self._session)):
             for old, new in offer.replacements.items():
                 old.replace_all_uses_with(new)
                 before[new] = before[old]
@@ -89,7 +88,7 @@ class FusingPass(_Pass):
         graph.eliminate_dead_code()
         for node in graph.nodes:
             # Inductor keeps to an operation's strides only if its node lists them.
-            if operation_of(node)[0] in ops.CALLS:
+            if operation_of(node)[0] in ops.BINDINGS:
                 node.meta["eager_input_vals"] = map_arg((node.args, node.kwargs), value)
 
 
@@ -99,7 +98,7 @@ class ConstantsPass(_Pass):
     def __call__(self, graph: Graph) -> None:
         for node in graph.find_nodes(op="call_function", target=ops.conv):
             if node.args[1].op != "get_attr":
-                node.update_arg(len(node.args) - 1, False)
+                node.update_arg([each.name for each in ops.conv._schema.arguments].index("constant_weights"), False)
         super().__call__(graph)
 
 
@@ -119,48 +118,39 @@ def _drop_unused_gradients(backward: Node) -> None:
         evaluate(backward)
 
 
-def _worth_taking(offers: list[Offer]) -> set[Node]:
-    """Finds all the graph's problems in one batch. Where sizes are symbolic, each call decides for itself instead."""
-    active, routes, taken = session.current(), {}, set()
-    for offer in offers:
-        tensors = [each for each in map(value, offer.call.all_input_nodes) if isinstance(each, Tensor)]
-        is_static = not has_free_symbols([value(node) for node in offer.call.all_input_nodes])
-        if not is_static:
-            taken.add(offer.call)
-        if (is_static or active.settings.mode == "hybrid") and (route := _route(offer, tensors[0].device)):
-            routes[offer.call] = (tensors[0].device, route)
+def _worth_taking(session: Session, offers: list[Offer]) -> set[Node]:
+    """Starts the finds of all the graph's problems. Where sizes are symbolic, each call decides for itself instead."""
+    taken: set[Node] = set()
+    problems: dict[Router, dict[Node, tuple[Route, Sizes]]] = defaultdict(dict)
     with unset_fake_temporarily():
-        for device in {device for device, _ in routes.values()}:
-            active.router(device).settle([route for place, route in routes.values() if place == device])
-    for offer in offers:
-        if offer.call in routes and offer.call not in taken:
-            device, route = routes[offer.call]
-            if route.launcher and _beats_inductor(route, offer, device):
+        for offer in offers:
+            if is_symbolic := has_free_symbols([value(node) for node in offer.call.all_input_nodes]):
                 taken.add(offer.call)
-            elif route.launcher and not route.row.calls:
-                route.row.leave("Inductor is faster, since it fuses the element-wise steps elsewhere")
+            if not is_symbolic or session.settings.mode == "hybrid":
+                with suppress(NoProblemError):
+                    router, part = session.router(offer.device), offer.part()
+                    problems[router][offer.call] = route_of(router, offer.binding, part, Flags.now()), part.sizes
+        for router, of_calls in problems.items():
+            # A captured graph keeps the kernels that ran at its capture, so those are worth waiting for.
+            router.expect(list(of_calls.values()), wait=session.settings.mode == "hybrid" or config.triton.cudagraphs)
+            taken |= {call for call, (route, sizes) in of_calls.items() if _may_win(router, route, sizes)}
     return {offer.call for offer in offers if all(each.call in taken for each in (offer, *offer.needs))}
 
 
-def _route(offer: Offer, device: torch.device) -> Route | None:
-    with unset_fake_temporarily():
-        try:
-            return route_for(offer.described(), device)
-        except HipfindError:
-            return None
-
-
-def _beats_inductor(route: Route, offer: Offer, device: torch.device) -> bool:
-    """Inductor calls the vendor's convolution, and does the other steps in one pass at most."""
-    bare_us = route.measured and route.measured.baseline.get("bare_time_us")
-    if not (route.measured and bare_us and offer.call.target is ops.conv):
-        return True
-    pass_us = roofline.memory_us(session.current().router(device).runtime.device, offer.pass_bytes) + _LAUNCH_US
-    return bool(route.measured.time_us < bare_us + (pass_us if offer.pass_bytes else 0))
+def _may_win(router: Router, route: Route, sizes: Sizes) -> bool:
+    if route.refusal:
+        return False
+    if route.candidate(sizes) is None:
+        if route.failure:
+            rivalry.next_generation(router.settings)  # this graph must not outlast the failure
+        return router.may_find and not route.failure
+    if route.choose(sizes) and rivalry.loss_us(route, sizes):
+        route.size(sizes).declined = "Inductor is faster, since it fuses the element-wise steps elsewhere"
+    return not rivalry.loss_us(route, sizes)
 
 
 @cache
 def _source_hash() -> str:
-    sources = files("hipfind.torch.compiled").iterdir()
+    sources = [*files("hipfind.torch.compiled").iterdir(), *files("hipfind.torch.operations").iterdir()]
     texts = sorted(each.read_bytes() for each in sources if each.name.endswith(".py"))
     return hashlib.sha256(b"".join(texts)).hexdigest()

@@ -6,11 +6,17 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from hipfind.client.problems import Json
-from hipfind.solvers.parse import parse_problem
-from hipfind.torch import sites
-from hipfind.torch.eager.overrides import OVERRIDES
+import torch
 
+from hipfind.kernels.errors import HipfindError
+from hipfind.solvers.parse import parse_problem
+from hipfind.torch import eager
+from hipfind.torch.operations import EAGER_BINDINGS
+from hipfind.torch.operations.binding import Json, TooSmallError
+from hipfind.torch.operations.flags import Flags
+from hipfind.torch.settings import TorchSettings
+
+_BINDINGS = {binding.name.removeprefix("aten::"): binding for binding in EAGER_BINDINGS}
 _LAYERS = re.compile(r".*(conv(?!ert)|pool|_norm).*")
 _FORWARDED = {"sum": "sum.dim_IntList", "mean": "mean.dim"}
 """PyTorch's kernels for these call those."""
@@ -23,34 +29,27 @@ class CallProblems(NamedTuple):
 
 
 def is_of_interest(op: Any) -> bool:
-    return op.namespace == "aten" and bool(_name(op) in OVERRIDES or _LAYERS.fullmatch(op.overloadpacket.__name__))
+    return op.namespace == "aten" and bool(_name(op) in _BINDINGS or _LAYERS.fullmatch(op.overloadpacket.__name__))
 
 
 def problems_of_call(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CallProblems:
     """Nothing is launched, so fake tensors serve."""
-    read = CallProblems([], [])
-    if _name(op) not in OVERRIDES:
+    if (binding := _BINDINGS.get(_name(op))) is None:
         return CallProblems([], ["hipfind has no such operation"])
-
-    def hear(describe: sites.Describe, options: tuple[Any, ...], tensors: dict[str, Any]) -> None:
-        try:
-            problem = describe(*options, **tensors).problem
-            reason = parse_problem(problem).unsupported()
-        except sites.NO_PROBLEM as error:
-            reason = str(error)
-        if reason:
-            read.left_out.append(reason)
-        else:
-            read.problems.append(problem)
-
-    token = sites.listener.set(hear)
+    operator, _, overload = binding.name.partition(".")
+    rest = torch._C._get_schema(operator, overload).arguments[len(args) :]
+    arguments = [*args, *(kwargs.get(each.name, each.default_value) for each in rest)]
+    is_gpu, settings = args[0].device.type != "cpu", eager.settings_now or TorchSettings.read()
     try:
-        OVERRIDES[_name(op)](None, *args, **kwargs)
-    finally:
-        sites.listener.reset(token)
-    if not any(read) and _LAYERS.fullmatch(op.overloadpacket.__name__):
-        read.left_out.append("eager mode leaves this form of it to PyTorch")
-    return read
+        call = binding.read(arguments, binding.forms(arguments), is_gpu, Flags.now().allows_tf32(settings, is_gpu))
+        problems = [part.to_json() for part in call.parts]
+        reasons = [parse_problem(problem).unsupported() for problem in problems]
+    except TooSmallError:
+        return CallProblems([], [])
+    except HipfindError as error:
+        return CallProblems([], [str(error)])
+    taken = [problem for problem, reason in zip(problems, reasons, strict=True) if not reason]
+    return CallProblems(taken, list(filter(None, reasons)))
 
 
 def _name(op: Any) -> str:

@@ -15,7 +15,7 @@ from torch._guards import TracingContext
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
-from hipfind.client.problems import Json
+from hipfind.torch.operations.binding import Json
 from hipfind.torch.recorder.graph_problems import problems_of_module
 from hipfind.torch.recorder.recorder import Recorder, as_workload
 

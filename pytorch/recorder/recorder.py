@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from hipfind.client.problems import Json, blank, suggests_channels_last
 from hipfind.torch.compiled.instance_norms import GroupNormMode
+from hipfind.torch.operations.binding import Json
+from hipfind.torch.operations.forms import Form, blank
 from hipfind.torch.recorder.call_graph import CallGraph, Fakes
 from hipfind.torch.recorder.eager_problems import is_of_interest, problems_of_call
 from hipfind.torch.recorder.graph_problems import problems_of_graph
@@ -36,7 +37,7 @@ def _laid_out(name: str, args: Sequence[Any], result: Any) -> Any:
     """The meta device makes some layers' results channels-first where a real one keeps the layout of their inputs."""
     inputs = [each for each in args if isinstance(each, Tensor) and each.is_meta]
     deciding = inputs[1:] if name == "convolution_backward" else inputs  # its first is the gradient
-    if not (_KEEPS_LAYOUT.fullmatch(name) and any(map(suggests_channels_last, deciding))):
+    if not (_KEEPS_LAYOUT.fullmatch(name) and any(Form.of(each).suggests_channels_last for each in deciding)):
         return result
     return tree_map_only(Tensor, lambda it: blank(it.shape, it.dtype, True) if it.dim() > 3 else it, result)
 

@@ -42,7 +42,7 @@ def _enable() -> None:
         from hipfind.torch.running import start
 
         start()
-    except Exception as error:
+    except ImportError as error:
         print(f"hipfind is not enabled in {sys.executable}: {error}", file=sys.stderr)
 
 

@@ -32,12 +32,12 @@ def bundle(files: Sequence[IO[bytes]], output: Path, as_json: bool, **settings: 
     from hipfind.engine.engine import Engine
     from hipfind.service.logs import start_logging
     from hipfind.solvers.parse import parse_problem
-    from hipfind.torch.replay.naming import built_replayer
+    from hipfind.torch.dispatch import building
 
     start_logging("warning", "text")
     problems = list(map(parse_problem, read_files(files).places))
     with Engine(Settings(background=False, **settings)) as engine:
-        report = make_bundle(engine, problems, output, built_replayer())
+        report = make_bundle(engine, problems, output, building.cached())
     if as_json:
         print_json(asdict(report))
     else:

@@ -11,6 +11,7 @@ import click
 from hipfind.kernels.errors import HipfindError
 from hipfind.service.cli.options import Connection, baseline_option, json_option, target_options
 from hipfind.service.cli.output import duration, plain, print_json, print_table
+from hipfind.service.cli.pending import tune_pending
 from hipfind.service.cli.workloads import file_name, read_files
 
 if TYPE_CHECKING:
@@ -21,7 +22,8 @@ detach_option = click.option("--detach", is_flag=True, help="Queue the job for a
 
 
 @click.command()
-@click.argument("files", metavar="FILE...", type=click.File("rb"), nargs=-1, required=True)
+@click.argument("files", metavar="FILE...", type=click.File("rb"), nargs=-1)
+@click.option("--pending", is_flag=True, help="Finish the tuning that PyTorch jobs left undone, in place of files.")
 @click.option("--effort", type=click.Choice(["find", "tune", "exhaustive"]), help="[default: tune]")
 @click.option("--budget-s", type=float, help="Seconds of measuring in all.  [default: 3.5 a problem, 180 at least]")
 @click.option("--priority", type=int, help="Higher goes first.  [default: 0]")
@@ -31,7 +33,13 @@ detach_option = click.option("--detach", is_flag=True, help="Queue the job for a
 @json_option
 @target_options(device=True)
 def tune(
-    files: Sequence[IO[bytes]], name: str | None, detach: bool, as_json: bool, target: Connection, **terms: Any
+    files: Sequence[IO[bytes]],
+    pending: bool,
+    name: str | None,
+    detach: bool,
+    as_json: bool,
+    target: Connection,
+    **terms: Any,
 ) -> None:
     """Tune the problems in logs or lists, and report their times before and after.
 
@@ -39,6 +47,11 @@ def tune(
     """
     from hipfind.service.cli.api import connect
 
+    if bool(files) == pending:
+        raise click.UsageError("name the files to tune, or else give --pending")
+    if pending:
+        tune_pending(target, as_json)
+        return
     text, places, skipped, skipped_counts, notes = read_files(files)
     name = plain(name or " ".join(map(file_name, files)))[:200]
     with connect(target) as api:

@@ -13,13 +13,14 @@ from hipfind.kernels.errors import HipfindError
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--url", metavar="URL", help="Ask the service there, in place of opening a perf db.")
-@click.option("--db", metavar="PATH_OR_URL", help="A perf db or a bundle.  [default: one in the cache folder]")
+@click.option("--db", metavar="PATH_OR_URL", help="A perf db or a bundle.  [default: this user's own]")
 @click.option(
     "--mode",
     type=click.Choice(["hybrid", "fast"]),
-    help="Measure at once, or never.  [default: what keeps coming back]",
+    help="Measure at once, or never.  [default: tune beside the job]",
 )
 @click.option("--baseline/--no-baseline", default=None, help="Measure PyTorch too, and run it where it wins.")
+@click.option("--tf32/--no-tf32", default=None, help="Allow TF32 in fp32 convolutions.  [default: not on ROCm]")
 @click.option(
     "--save-workload",
     type=click.Path(dir_okay=False, path_type=Path),
@@ -31,6 +32,7 @@ def run(
     db: str | None,
     mode: str | None,
     baseline: bool | None,
+    tf32: bool | None,
     save_workload: Path | None,
     command: Sequence[str],
 ) -> None:
@@ -44,14 +46,14 @@ def run(
 
     if url and db:
         raise click.UsageError("--db and --url exclude each other: a service has its own perf db")
-    settings = TorchSettings.read(url, db, mode, baseline)
-    db = settings.db
+    settings = TorchSettings.read(url, db, mode, baseline, tf32)
     variables = {
         "HIPFIND_RUN": "1",
         "HIPFIND_URL": settings.url,
-        "HIPFIND_DB": db if not db or "://" in db else Path(db).expanduser().absolute(),
+        "HIPFIND_DB": settings.db,
         "HIPFIND_MODE": settings.mode,
         "HIPFIND_BASELINE": str(int(settings.baseline)),
+        "HIPFIND_TF32": None if settings.tf32 is None else str(int(settings.tf32)),
         "HIPFIND_SAVE_WORKLOAD": save_workload and save_workload.absolute(),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(STARTUP_FOLDER), os.environ.get("PYTHONPATH")])),
     }

@@ -16,7 +16,7 @@ from hipfind.kernels.errors import DeviceError, OutOfMemoryError
 from hipfind.solvers.common.baseline import Peer
 from hipfind.solvers.common.reference import Selection, Values
 from hipfind.solvers.find.data_set import select
-from hipfind.solvers.find.device_tensors import sweep_bytes
+from hipfind.solvers.find.device_tensors import sweep_bytes, sweeps
 from hipfind.solvers.find.sampling import PILOT_SAMPLES, more_samples, summary
 from hipfind.solvers.find.serving import serve
 from hipfind.solvers.operations import operation_of, reference_for
@@ -77,7 +77,7 @@ class BaselineHandler:
         return times
 
     def _times(self, peer: Peer) -> dict[str, Any]:
-        zeros = torch.zeros(sweep_bytes(self._runtime.device) // 4, device=self._place)
+        zeros = torch.zeros(sweep_bytes(self._runtime.device) * sweeps(self._runtime.device) // 4, device=self._place)
         sample = partial(self._runtime.time_us, lambda: _drop(peer.run(**peer.inputs)), lambda: _drop(zeros.sum()))
         samples_us = sample(PILOT_SAMPLES)
         return summary(samples_us + sample(more_samples(min(samples_us), PILOT_SAMPLES)))

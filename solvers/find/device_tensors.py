@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from hipfind.kernels.device import Device
 from hipfind.solvers.common.reference import Selection, Values
 from hipfind.solvers.find.device_kernels import POISON, REPORT_WORDS, Audit, DeviceKernels, View, rounding
-from hipfind.solvers.plan import round_up
+from hipfind.solvers.plan import ceil_div, round_up
 from hipfind.solvers.problem import Problem
 
 GUARD_BYTES = 16 * 1024
@@ -26,8 +26,14 @@ _LEAST_SWEEP_BYTES = 256 * 2**20
 
 
 def sweep_bytes(device: Device) -> int:
-    """How much is read before each timed run, to empty the caches."""
-    return max(_LEAST_SWEEP_BYTES, 2 * device.l2_bytes) if device.is_gpu else 16
+    """How much memory is read before each timed run, to empty the caches. AMD's GPUs have a large one behind L2."""
+    behind_l2_bytes = _LEAST_SWEEP_BYTES if device.target.backend == "hip" else 0
+    return max(behind_l2_bytes, 2 * device.l2_bytes, 16) if device.is_gpu else 16
+
+
+def sweeps(device: Device) -> int:
+    """How often it is read."""
+    return min(ceil_div(_LEAST_SWEEP_BYTES, sweep_bytes(device)), 4) if device.is_gpu else 1
 
 
 class DeviceTensors:
@@ -124,7 +130,8 @@ class DeviceTensors:
         if self._workspace_bytes:
             self.runtime.fill(self.workspace, self._workspace_filler, self._workspace_bytes)
         words = sweep_bytes(self.runtime.device) // 16
-        self._kernels.launch("sweep", words, View(self._zeros), words)
+        for _ in range(sweeps(self.runtime.device)):
+            self._kernels.launch("sweep", words, View(self._zeros), words)
 
     def audit(self, agreed: Mapping[str, int] = {}, keep: bool = False) -> dict[str, Audit]:
         """Inspects every tensor with its guard bands, and those of the workspace.

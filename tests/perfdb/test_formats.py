@@ -16,7 +16,8 @@ import pytest
 from hipfind import migrations
 from hipfind.engine import LocalClient
 from hipfind.perfdb.db import maintenance
-from hipfind.perfdb.db.database import BUNDLE_MARK, Database
+from hipfind.perfdb.db.database import Database
+from hipfind.perfdb.db.peeking import BUNDLE_MARK
 from hipfind.perfdb.results.families import Families
 from hipfind.perfdb.results.pending import Pending
 from support.miopen_files import DEVICE, line

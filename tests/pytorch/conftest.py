@@ -1,7 +1,6 @@
 """Fixtures for the PyTorch layer, on the cpu device or, with TEST_TORCH_DEVICE=cuda, on a GPU."""
 
 import os
-from contextlib import nullcontext
 from importlib.util import find_spec
 
 import pytest
@@ -9,34 +8,39 @@ import pytest
 from support.tools import require
 
 
+@pytest.fixture(scope="session")
+def shared_db(tmp_path_factory):
+    return tmp_path_factory.mktemp("shared") / "perf.db"
+
+
 @pytest.fixture(autouse=True)
 def fresh_process(tmp_path, monkeypatch):
-    """No test sees another's settings, perf db or report."""
+    """No test sees another's settings or report."""
     require(find_spec("torch"), "needs PyTorch")
     import torch
 
     import hipfind.torch
-    from hipfind.torch.replay import library
-    from hipfind.torch.tally import NOTES, ROWS
+    from hipfind.kernels import runtime
+    from hipfind.torch.dispatch import building, tally
 
-    library.request(wait=True)
-    assert library.loaded, NOTES
+    runtime.library(), building.fetch_or_build(None)
     monkeypatch.setenv("HIPFIND_DB", str(tmp_path / "perf.db"))
     device = os.environ.get("TEST_TORCH_DEVICE", "cpu")
     monkeypatch.setenv("HIPFIND_DEVICE", "cpu" if device == "cpu" else "auto")
     torch._C._set_cudnn_allow_tf32(False)  # importing PyTorch's sample inputs forbids the usual assignment
     torch.manual_seed(0)
-    ROWS.clear()
-    with torch.device(device) if device != "cpu" else nullcontext():
-        yield
+    tally.forget()
+    torch.set_default_device(device if device != "cpu" else None)
+    yield
     hipfind.torch.disable()
 
 
 @pytest.fixture
-def unmeasured(monkeypatch):
-    """Dynamic kernels run everything, which needs few compiles."""
+def unmeasured(monkeypatch, shared_db):
+    """Families run everything, which needs few compiles. The tests share them."""
     monkeypatch.setenv("HIPFIND_MODE", "fast")
     monkeypatch.setenv("HIPFIND_BASELINE", "0")
+    monkeypatch.setenv("HIPFIND_DB", str(shared_db))
 
 
 @pytest.fixture

@@ -102,7 +102,7 @@ def test_one_graph_serves_every_length():
         for length in (17, 30, 45):
             x = image(2, 4, length).bfloat16()
             assert_same(fast(x), model(x), 3e-2)
-    assert len(ran()) == 6
+    assert [(row.sizes, row.ran != "pytorch") for row in hipfind.torch.report().rows] == [(3, True)] * 2
 
 
 def test_a_value_that_is_read_twice_is_not_fused_away():
@@ -118,7 +118,8 @@ def test_a_value_that_is_read_twice_is_not_fused_away():
 
 def test_every_operation_gives_the_same_result_when_it_falls_back(monkeypatch):
     model, x = nn.Sequential(Residual(), nn.GroupNorm(2, 8), nn.SiLU()), image()
-    monkeypatch.setattr("hipfind.torch.launching.TorchLauncher.launch", lambda *_: False)
+    monkeypatch.setattr("hipfind.torch.dispatch.route.Route.choose", lambda *_: None)
+    monkeypatch.setattr("hipfind.torch.dispatch.route.Route.table", lambda _: None)
     assert_same(step(model, x, compiled), step(model, x))
     with torch.no_grad():
         assert_same(compiled(model.eval()[0])(x), model[0](x))
@@ -126,14 +127,44 @@ def test_every_operation_gives_the_same_result_when_it_falls_back(monkeypatch):
 
 
 @torch.no_grad()
-def test_a_graph_is_measured_as_it_compiles_and_comes_from_inductors_cache_next_time(monkeypatch, tmp_path):
+def test_a_graph_is_tuned_beside_its_compile_and_comes_from_the_cache_next_time(monkeypatch, tmp_path):
     monkeypatch.delenv("HIPFIND_MODE")
+    monkeypatch.setenv("HIPFIND_DB", str(tmp_path / "perf.db"))
     model, x = nn.Sequential(nn.Conv2d(4, 8, 3), nn.ReLU()), image()
-    counters = torch._dynamo.utils.counters
     assert_same(compiled(model)(x), model(x))
+    hipfind.torch.wait()
     assert [row.reason for row in hipfind.torch.report().rows] == ["measured"]
 
+    hipfind.torch.disable()
     torch._dynamo.reset()
-    hits = counters["inductor"]["fxgraph_cache_hit"]
+    counters = torch._dynamo.utils.counters["aot_autograd"]
+    hits = counters["autograd_cache_hit"]
     assert_same(compiled(copy.deepcopy(model))(x), model(x))
-    assert counters["inductor"]["fxgraph_cache_hit"] == hits + 1
+    assert counters["autograd_cache_hit"] == hits + 1
+
+
+@pytest.mark.skipif(torch.cuda.device_count() > 0, reason="it needs kernels that lose, as the cpu device's do")
+@torch.no_grad()
+def test_a_norm_that_loses_goes_back_to_inductor_at_the_next_compile(monkeypatch, tmp_path):
+    monkeypatch.delenv("HIPFIND_MODE")
+    monkeypatch.delenv("HIPFIND_BASELINE")
+    monkeypatch.setenv("HIPFIND_DB", str(tmp_path / "perf.db"))
+    model, x = nn.Sequential(nn.GroupNorm(2, 8), nn.SiLU()), image(2, 8, 32, 32)
+    for _ in range(2):
+        assert_same(compiled(model)(x), model(x))
+        hipfind.torch.wait()
+        assert [(row.calls, row.ran) for row in hipfind.torch.report().rows] == [(1, "pytorch")]
+        hipfind.torch.disable()
+        torch._dynamo.reset()
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("options", [{}, {"backend": "hipfind"}], ids=["a library's own compile", "by name"])
+def test_a_model_that_is_compiled_inside_a_block_keeps_its_settings_after_it(options, monkeypatch, tmp_path, shared_db):
+    monkeypatch.setenv("HIPFIND_DB", str(tmp_path / "other.db"))
+    model, x = nn.Sequential(nn.Conv2d(4, 8, 3), nn.ReLU()), image()
+    with hipfind.torch.enable(db=shared_db):
+        fast = torch.compile(model, **options)
+    assert_same(fast(x), model(x))
+    assert steps_of("conv") == {("forward", False, "relu")}
+    assert not (tmp_path / "other.db").exists()

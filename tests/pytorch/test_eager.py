@@ -1,6 +1,7 @@
 """Unchanged PyTorch code gives the same results on hipfind's kernels."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -155,6 +156,51 @@ def test_a_forked_data_loader_can_convolve():
         assert_same(list(loader)[1], expected)
 
 
+@pytest.mark.parametrize("earlier_calls", [0, 3], ids=["at its first call", "once the dispatcher has it"])
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_tracers_see_pytorchs_own_operators(earlier_calls):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    model, x = Residual().eval(), image()
+
+    def graphs():
+        scripted = torch.jit.trace(model, x)
+        return [node.kind() for node in scripted.inlined_graph.nodes()], make_fx(model)(x).code, scripted(x + 1)
+
+    expected = graphs()
+    with hipfind.torch.enable():
+        for _ in range(earlier_calls):
+            model(x)
+        got = graphs()
+    assert got[:2] == expected[:2]
+    assert_same(got[2], expected[2])
+
+
+def test_threads_may_each_wrap_their_requests():
+    layer, x = nn.Conv2d(4, 8, 3).requires_grad_(False), image()
+    expected = layer(x)
+
+    def request(_):
+        with hipfind.torch.enable():
+            return layer(x)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert_same(list(pool.map(request, range(200))), [expected] * 200)
+    layer(x)
+    (row,) = hipfind.torch.report().rows
+    assert (row.calls, row.ran != "pytorch") == (200, True)
+
+
+def test_compare_times_and_checks_both_sides():
+    layer, x = nn.Sequential(nn.Conv2d(4, 8, 3), nn.Dropout()), image()
+    compared = hipfind.torch.compare(layer, x)
+    assert 0 < compared.error < 1e-5
+    assert f"{compared.pytorch_time_us / compared.time_us:.2f}x" in str(compared)
+    calls = hipfind.torch.report().rows[0].calls
+    layer(x)
+    assert hipfind.torch.report().rows[0].calls == calls
+
+
 def test_the_report_is_a_workload(tmp_path):
     with hipfind.torch.enable():
         for _ in range(3):
@@ -162,7 +208,7 @@ def test_the_report_is_a_workload(tmp_path):
     (report := hipfind.torch.report()).save(tmp_path / "job.jsonl")
     (entry,) = read_workload((tmp_path / "job.jsonl").read_text()).entries
     assert (entry.problem.network_config, entry.calls) == (report.rows[0].network_config, 3)
-    assert report.rows[0].network_config in str(report)
+    assert "conv 3x3 +bias 2x4x6x10 to 8 fp32" in str(report)
 
 
 def test_bad_settings_and_an_old_pytorch_are_named(monkeypatch):

@@ -1,6 +1,7 @@
 """What is measured when, where the answers are kept, and what happens when that fails."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -11,9 +12,8 @@ torch = pytest.importorskip("torch")
 
 import hipfind.torch  # noqa: E402
 from hipfind.engine import LocalClient  # noqa: E402
-from hipfind.kernels.compiler import Compiler  # noqa: E402
 from support.services import served  # noqa: E402
-from support.torch_models import assert_same, image  # noqa: E402
+from support.torch_models import assert_same, hipfind_command, image, only_row, rows, until  # noqa: E402
 
 W = torch.linspace(-1, 1, 8 * 4 * 9).view(8, 4, 3, 3)
 JOB = "import torch; print(float(torch.conv2d(torch.ones(2, 4, 6, 10), torch.ones(8, 4, 3, 3)).max()))"
@@ -24,25 +24,16 @@ def measured():
         return client.network_configs()
 
 
-def only_row():
-    (row,) = hipfind.torch.report().rows
-    return row
-
-
-def test_new_lengths_compile_nothing_and_only_the_one_that_comes_back_is_measured(monkeypatch):
+def test_new_lengths_share_a_family_and_only_the_one_that_comes_back_is_measured():
     layer = torch.nn.Conv1d(4, 8, 3)
     with hipfind.torch.enable(baseline=False), torch.no_grad():
-        layer(image(1, 4, 40))
-        with monkeypatch.context() as patch:
-            patch.setattr(Compiler, "submit", lambda *_: pytest.fail("it compiled"))
-            for length in range(41, 70):
-                layer(image(1, 4, length))
+        for length in range(40, 70):
+            layer(image(1, 4, length))
         assert not measured()
-        for _ in range(130):
-            layer(image(1, 4, 50))
-    first, *rest = hipfind.torch.report().rows
-    assert (measured(), first.reason) == ([first.network_config], "measured")
-    assert {(row.reason, row.time_us) for row in rest} == {("a dynamic kernel, not measured", None)}
+        until(lambda: layer(image(1, 4, 50)) is None or any(row.reason == "measured" for row in rows()))
+    steady, family = sorted(rows(), key=lambda row: row.sizes)
+    assert measured() == [steady.network_config]
+    assert (family.reason, family.sizes) == ("verified for its family", 29)
 
 
 def test_the_faster_of_hipfind_and_pytorch_runs_and_a_later_job_needs_no_measuring():
@@ -51,6 +42,7 @@ def test_the_faster_of_hipfind_and_pytorch_runs_and_a_later_job_needs_no_measuri
     for mode in ("hybrid", "fast"):
         with hipfind.torch.enable(mode=mode):
             assert_same(torch.conv2d(x, W), expected)
+        hipfind.torch.disable()
         row = only_row()
         assert (row.ran == "pytorch") == (row.baseline_us <= row.time_us)
         assert row.reason in ("measured", "PyTorch is faster")
@@ -80,22 +72,19 @@ def test_trouble_gives_one_warning_and_the_job_goes_on(trouble, tmp_path):
     assert all("could not be measured" in row.reason for row in hipfind.torch.report().rows)
 
 
-def hipfind_command(*args, **variables):
-    command = [sys.executable, "-m", "hipfind.service.cli", *map(str, args)]
-    return subprocess.run(command, capture_output=True, text=True, env=os.environ | variables, timeout=300)
-
-
 def test_an_unchanged_program_runs_and_its_bundle_serves_a_machine_without_a_compiler(tmp_path):
     workload, bundle = tmp_path / "job.jsonl", tmp_path / "job.db"
     first = hipfind_command("run", "--save-workload", workload, "--", sys.executable, "-c", JOB + "; exit(3)")
     assert (first.returncode, first.stdout) == (3, "36.0\n")
-    assert "hipfind ran 1 of 1 problems" in first.stderr
+    assert "hipfind ran 0 of 1 problems" in first.stderr
 
     assert hipfind_command("bundle", workload, "-o", bundle, "--device", "cpu").returncode == 0
     bare = {"PATH": "", "HIPFIND_CACHE_DIR": str(tmp_path / "empty")}
-    second = hipfind_command("run", "--db", bundle, "--no-baseline", sys.executable, "-c", JOB, **bare)
-    assert second.stdout == "36.0\n"
+    both = f"{JOB}; {JOB.replace('6, 10', '7, 13')}"
+    second = hipfind_command("run", "--db", bundle, "--no-baseline", sys.executable, "-c", both, **bare)
+    assert second.stdout == "36.0\n" * 2
     assert "(measured)" in second.stderr
+    assert "(verified for its family)" in second.stderr
     assert "through Python" not in second.stderr
 
 
@@ -105,6 +94,37 @@ def test_run_keeps_the_environments_own_sitecustomize_and_names_a_missing_comman
     shell = ["sh", "-c", 'unset SEEN; "$0" -c "$1"', sys.executable, program]
     assert hipfind_command("run", *shell, PYTHONPATH=str(tmp_path)).stdout == "True False\n"
     assert "cannot run no-such-program" in hipfind_command("run", "no-such-program").stderr
+
+
+def test_what_a_short_job_left_undone_is_finished_by_a_command():
+    assert hipfind_command("run", sys.executable, "-c", JOB).stdout == "36.0\n"
+    assert not measured()
+    assert "tuned 2 pending" in hipfind_command("tune", "--pending").stdout
+    assert len(measured()) == 1
+    assert hipfind_command("tune", "--pending").stdout == "nothing is pending\n"
+
+
+def test_run_survives_a_launch_script_that_sets_the_path_and_saves_on_sigterm(tmp_path):
+    program = f"{JOB}; import os, signal, time; os.kill(os.getpid(), signal.SIGTERM); time.sleep(60)"
+    shell = ["sh", "-c", 'PYTHONPATH=/nowhere RANK=3 exec "$0" -c "$1"', sys.executable, program]
+    ended = hipfind_command("run", "--save-workload", tmp_path / "job.jsonl", *shell)
+    assert ended.returncode == -signal.SIGTERM
+    assert "hipfind (rank 3) ran 0 of 1 problems" in ended.stderr
+    assert "conv-forward" in (tmp_path / "job.jsonl").read_text()
+
+
+def test_a_relative_path_is_resolved_at_once_and_a_missing_file_is_named(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    with (
+        pytest.warns(RuntimeWarning, match="no bundle at .*mistyped.bundle"),
+        hipfind.torch.enable(db="mistyped.bundle"),
+    ):
+        torch.conv2d(image(), W)
+    with hipfind.torch.enable(db="new.db", baseline=False):
+        monkeypatch.chdir(tmp_path.parent)
+        torch.conv2d(image(), W)
+    assert f"no perf db at {tmp_path / 'new.db'}" in caplog.text
+    assert [path.name for path in tmp_path.iterdir() if path.suffix in (".db", ".bundle")] == ["new.db"]
 
 
 RANK = """

@@ -5,6 +5,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import hipfind.torch  # noqa: E402
+from hipfind.torch.dispatch import native  # noqa: E402
 from support.torch_models import Decoder, Residual, assert_same, image, ran  # noqa: E402
 
 pytestmark = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU, and TEST_TORCH_DEVICE=cuda")
@@ -12,11 +13,14 @@ pytestmark = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a G
 
 @torch.no_grad()
 @pytest.mark.usefixtures("unmeasured")
-@pytest.mark.parametrize("earlier_calls", [1, 140], ids=["in Python", "replayed"])
+@pytest.mark.parametrize("earlier_calls", [0, 3], ids=["in Python", "in the dispatcher"])
 def test_a_side_stream_orders_the_kernels(earlier_calls):
     model, given, x, stream = Decoder().cuda(), image().cuda(), image().cuda(), torch.cuda.Stream()
     expected = model(given)
     with hipfind.torch.enable():
+        model(x[:, :, 1:].contiguous())  # finding the families waits for the stream
+        if not earlier_calls:
+            native.library.forget_recipes()
         for _ in range(earlier_calls):
             model(x)
         torch.cuda.synchronize()
@@ -37,7 +41,7 @@ def test_a_new_shape_can_be_captured_and_is_not_measured_meanwhile():
     x.copy_(given)
     graph.replay()
     assert_same(y, expected)
-    assert {row.reason for row in hipfind.torch.report().rows} == {"a dynamic kernel, not measured"}
+    assert {row.reason for row in hipfind.torch.report().rows} == {"verified for its family"}
 
 
 @torch.no_grad()

@@ -40,7 +40,7 @@ def results(operation, sample):
 @pytest.mark.usefixtures("unmeasured")
 @pytest.mark.parametrize("name", NAMES)
 def test_every_sample_matches_pytorch(name, operations, monkeypatch):
-    monkeypatch.setattr("hipfind.torch.eager.reductions.LEAST_ELEMENTS", 0)
+    monkeypatch.setattr("hipfind.torch.operations.reductions.LEAST_ELEMENTS", 0)
     operation = operations[name]
 
     def all_results():

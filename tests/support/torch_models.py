@@ -1,6 +1,10 @@
 """Small models, and ways to compare what they compute."""
 
 import copy
+import os
+import subprocess
+import sys
+import time
 
 import torch
 from torch import nn
@@ -57,6 +61,28 @@ def assert_same(got, expected, tolerance=1e-4):
     for ours, theirs in zip(tree_leaves(got), tree_leaves(expected), strict=True):
         largest = float(theirs.detach().abs().max()) if theirs.numel() else 0.0
         torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance * max(largest, 1), check_stride=True)
+
+
+def until(holds, timeout_s=240):
+    """For what happens beside the job. The limit only ends a test that would hang."""
+    deadline_s = time.monotonic() + timeout_s
+    while not holds():
+        assert time.monotonic() < deadline_s, hipfind.torch.report()
+        time.sleep(0.01)
+
+
+def hipfind_command(*args, **variables):
+    command = [sys.executable, "-m", "hipfind.service.cli", *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | variables, timeout=300)
+
+
+def rows():
+    return hipfind.torch.report().rows
+
+
+def only_row():
+    (row,) = rows()
+    return row
 
 
 def ran():

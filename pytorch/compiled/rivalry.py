@@ -1,0 +1,84 @@
+"""Whether a layer is better left to Inductor, and how a graph that took the wrong layers comes to be compiled again.
+
+By default a compile waits for no find. It takes every layer that is not known to lose, and Inductor caches that graph.
+A job that then learns of losses changes the *generation*, which is part of the cache's key, so the next process
+compiles with what is known.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import uuid
+from collections.abc import Iterable
+from contextlib import suppress
+from math import prod
+
+from hipfind.kernels.cache import CodeCache
+from hipfind.torch.dispatch.route import Route
+from hipfind.torch.operations.binding import Sizes
+from hipfind.torch.settings import TorchSettings
+
+_LAUNCH_US = 1.5
+"""What one more small kernel adds to a graph's time."""
+_NORM_SHARE_OF_BANDWIDTH = 0.8
+"""What Inductor's reductions are assumed to reach."""
+_TOLERATED_LOSS = 0.02
+"""Of the time of all the compiled layers. Less is not worth another compile."""
+
+
+def inductor_us(route: Route, sizes: Sizes) -> float | None:
+    """An estimate from PyTorch's measured time and the memory's bandwidth. None until PyTorch has been timed."""
+    size, part = route.sizes.get(sizes), route.part
+    if not (size and size.baseline):
+        return None
+    output = part.tensors.get("y") or part.tensors["x"]
+    tensor_us = output.elements * output.dtype.itemsize * route.us_per_byte * prod(sizes) / prod(part.sizes)
+    residual, activation = bool(part.fields.get("residual")), part.fields.get("activation", "none") != "none"
+    if part.operation != "conv":  # it reads its inputs once to sum them, and again to write the result
+        tensors = 5 if part.direction == "backward" else 3 + residual
+        return min(size.baseline.time_us, tensors * tensor_us / _NORM_SHARE_OF_BANDWIDTH + 3 * _LAUNCH_US)
+    # It calls the vendor's convolution, and does the other steps in one pass. A scale and a bias alone cost it nothing,
+    # since it adds them to whatever reads the result.
+    affine = bool(part.fields.get("scale") or part.fields.get("bias"))
+    eager_passes_us = (2 * affine + 3 * residual + 2 * activation) * tensor_us + (
+        affine + residual + activation
+    ) * _LAUNCH_US
+    bare_us = size.baseline.bare_time_us or max(size.baseline.time_us - eager_passes_us, size.baseline.time_us / 3)
+    return bare_us + ((2 + residual) * tensor_us + _LAUNCH_US if residual or activation else 0.0)
+
+
+def loss_us(route: Route, sizes: Sizes) -> float:
+    """By how much a call of our operation is known to be slower than Inductor's code."""
+    size, theirs_us = route.sizes.get(sizes), inductor_us(route, sizes)
+    if not (size and size.winner and size.baseline and theirs_us and route.terms.compares):
+        return 0.0
+    if route.choose(sizes) is None:  # PyTorch's own operators, which Inductor would run with less of the host's time
+        return max(size.baseline.time_us - theirs_us, _LAUNCH_US)
+    return max((size.winner.time_us or 0.0) - theirs_us, 0.0)
+
+
+def generation(settings: TorchSettings) -> str:
+    return (CodeCache().get(_entry(settings)) or b"").decode()
+
+
+def next_generation(settings: TorchSettings) -> None:
+    with suppress(OSError):
+        CodeCache().put(_entry(settings), uuid.uuid4().hex.encode())
+
+
+def review(settings: TorchSettings, routes: Iterable[Route]) -> None:
+    """Starts a new generation if the compiled layers that have run would be faster with Inductor."""
+    total_us = lost_us = 0.0
+    for route in routes:
+        for sizes in (
+            route.settled if route.is_compiled and route.size_count <= len(route.settled) else ()
+        ):  # or its sizes are symbolic
+            size = route.sizes[sizes]
+            total_us += size.calls * ((size.winner and size.winner.time_us) or 0.0)
+            lost_us += size.calls * loss_us(route, sizes)
+    if lost_us > _TOLERATED_LOSS * total_us:
+        next_generation(settings)
+
+
+def _entry(settings: TorchSettings) -> str:
+    return hashlib.sha256(f"generation of {settings.name}".encode()).hexdigest()

@@ -1,0 +1,68 @@
+"""Eager mode: turning it on and off. It holds for all threads, and the latest `enable` that has not ended decides."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+
+from hipfind.torch.compiled import adoption
+from hipfind.torch.dispatch import calls, hooks, tally
+from hipfind.torch.operations import EAGER_BINDINGS
+from hipfind.torch.operations.binding import Binding
+from hipfind.torch.session import close_sessions, session_for
+from hipfind.torch.settings import TorchSettings
+
+_switches: list[Switch] = []
+_hooked: set[str | None] = set()
+settings_now: TorchSettings | None = None
+
+
+class Switch:
+    """Making one turns eager mode on with these settings, or off with None. Leaving it as a context takes that back."""
+
+    def __init__(self, settings: TorchSettings | None) -> None:
+        self.settings = settings
+        if settings and settings.cpu not in _hooked:
+            keys = [key for key in ("CPU", "CUDA") if session_for(settings, settings_now).serves(key.lower())]
+            hooks.install(EAGER_BINDINGS, keys, _run)
+            adoption.install(_settings_now)
+            _hooked.add(settings.cpu)
+        with tally.changed:
+            _switches.append(self)
+            _follow_the_latest()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with tally.changed:
+            if self in _switches:
+                _switches.remove(self)
+            _follow_the_latest()
+
+
+def turn_off() -> None:
+    """Takes back every `enable`, and ends the processes that tune."""
+    with tally.changed:
+        _switches.clear()
+        _follow_the_latest()
+    close_sessions()
+
+
+def _settings_now() -> TorchSettings | None:
+    return settings_now
+
+
+def _follow_the_latest() -> None:
+    global settings_now
+    settings_now = _switches[-1].settings if _switches else None
+    hooks.set_eager_session(session_for(settings_now).number if settings_now else 0)
+
+
+def _run(binding: Binding, pytorch: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    # TorchScript's tracer records what PyTorch's own kernel calls, and would not see a launch of ours.
+    if (settings := settings_now) is None or torch._C._is_tracing():
+        return pytorch(*arguments)
+    return calls.run(binding, session_for(settings), pytorch, arguments)

@@ -1,1 +1,0 @@
-"""Eager mode: PyTorch's own operators, replaced below autograd and autocast."""

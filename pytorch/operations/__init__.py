@@ -1,0 +1,5 @@
+"""One binding for each operator: the problems in a call of it, and the forms of its outputs."""
+
+from hipfind.torch.operations import conv, norms, pooling, reductions
+
+EAGER_BINDINGS = (*conv.BINDINGS, *norms.BINDINGS, *pooling.BINDINGS, *reductions.BINDINGS)

@@ -1,0 +1,105 @@
+"""The operators that hipfind's back end puts into compiled graphs. Each is one problem, in a layout that it names."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from hipfind.torch.operations.binding import Binding, Call, Number, require_elements
+from hipfind.torch.operations.conv import ConvOptions, bias_fields, checked_lengths, conv_part, gradient_part
+from hipfind.torch.operations.forms import Form, NoProblemError
+from hipfind.torch.operations.norms import backward_part, norm_part, running_fields, saved_statistics
+
+
+class ConvSteps(NamedTuple):
+    """The last arguments of `conv`."""
+
+    tf32: bool
+    activation: Any
+    slope: Any
+    channels_last: bool
+    constant_weights: bool
+
+
+class NormOptions(NamedTuple):
+    """The last arguments of a norm. With no groups, it is a batchnorm in training."""
+
+    groups: int
+    epsilon: Any
+    activation: Any
+    slope: Any
+    channels_last: bool
+
+
+def conv_arguments(after_the_tensors: Sequence[Any]) -> tuple[ConvOptions, Sequence[Any]]:
+    """A convolution's options, and the arguments that follow them."""
+    count = len(ConvOptions._fields)
+    return ConvOptions(*after_the_tensors[:count]), after_the_tensors[count:]
+
+
+def _conv(
+    call: Call, x: Form, w: Form, scale: Form | None, bias: Form | None, residual: Form | None, *rest: Any
+) -> None:
+    options, (tf32, activation, slope, channels_last, constant_weights) = conv_arguments(rest)
+    y = call.new(checked_lengths(x, w, options), x.dtype, channels_last)
+    tensors = {"x": call.packed(x, channels_last), "w": call.packed(w, channels_last), "y": y}
+    operands = tensors | {name: call.vector(it, y.lengths[1]) for name, it in (("scale", scale), ("bias", bias)) if it}
+    operands |= {"residual": call.laid_out_like(residual, y)} if residual else {}
+    epilogue = bias_fields(bias) | {"scale": bool(scale), "residual": bool(residual), "activation": activation}
+    part = conv_part("forward", tensors, operands, options, tf32, epilogue, {"slope": slope})
+    part.constant_weights = constant_weights and tensors["w"] is w
+    call.parts, call.results = [part], [y]
+
+
+def _conv_gradient(name: str, call: Call, dy: Form, x: Form, w: Form, *rest: Any) -> None:
+    options, (tf32, channels_last) = conv_arguments(rest)
+    part = gradient_part(call, name, call.packed(dy, channels_last), x, w, options, channels_last, tf32)
+    call.parts, call.results = [part], [part.operands[name]]
+
+
+def _norm(call: Call, *arguments: Any, running: tuple[Form, Form, Number] | None = None) -> None:
+    x, scale, bias, residual, groups, epsilon, activation, slope, channels_last = arguments
+    require_elements(x)
+    y, saved = call.new(x.lengths, x.dtype, channels_last), saved_statistics(call, x, groups)
+    operands = {"x": call.packed(x, channels_last), "y": y} | saved
+    operands |= {"scale": call.vector(scale, x.lengths[1]), "bias": call.vector(bias, x.lengths[1])}
+    operands |= {"residual": call.laid_out_like(residual, y)} if residual else {}
+    scalars, fields = {"epsilon": epsilon, "slope": slope}, {"saved": True, "activation": activation}
+    if running:
+        mean, variance, scalars["average_factor"] = running
+        if mean.order is None or variance.order is None:
+            raise NoProblemError("a running statistic has gaps")
+        operands |= {"running_mean": mean, "running_variance": variance}
+    if groups:
+        part = norm_part("forward", operands, scalars, groups=groups, **fields)
+    else:
+        fields |= running_fields(operands.get("running_mean")) | {"residual": bool(residual)}
+        part = norm_part("training", operands, scalars, **fields)
+    call.parts, call.results = [part], [y, *saved.values()]
+
+
+def _tracking_norm(call: Call, mean: Form, variance: Form, momentum: Number, *rest: Any) -> None:
+    _norm(call, *rest, running=(mean, variance, momentum))
+
+
+def _norm_backward(call: Call, dy: Form, x: Form, scale: Form, bias: Form | None, *rest: Any) -> None:
+    mean, inverse, groups, _epsilon, activation, slope, channels_last = rest
+    require_elements(x)
+    given = {"x": x, "dy": dy, "scale": scale, "saved_mean": mean, "saved_inv_variance": inverse}
+    dx = call.new(x.lengths, x.dtype, channels_last)
+    part = backward_part(call, dx, given | ({"bias": bias} if bias else {}), groups, {"slope": slope}, activation)
+    call.parts, call.results = [part], [part.operands[name] for name in ("dx", "dscale", "dbias")]
+
+
+FUSED_BINDINGS = {
+    binding.title: binding
+    for binding in (
+        Binding("hipfind::conv", _conv, weights=(1,)),
+        Binding("hipfind::conv_backward_data", partial(_conv_gradient, "dx"), weights=(2,)),
+        Binding("hipfind::conv_backward_weights", partial(_conv_gradient, "dw"), weights=(2,)),
+        Binding("hipfind::norm", _norm, weights=(1,)),
+        Binding("hipfind::tracking_norm", _tracking_norm, weights=(0,)),
+        Binding("hipfind::norm_backward", _norm_backward, weights=(2,)),
+    )
+}

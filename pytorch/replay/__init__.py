@@ -1,1 +1,0 @@
-"""Repeating a settled call without Python, whose host time would outweigh the gain on small layers."""
