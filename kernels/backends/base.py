@@ -2,33 +2,15 @@
 
 from __future__ import annotations
 
-import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol
 
 from hipfind.kernels.device import Device, Target
-from hipfind.kernels.errors import DeviceError
 from hipfind.kernels.runtime import NativeInvoker
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
-
-    from hipfind.kernels.invoker import Launch, TensorMap
-
-Launcher = Callable[[int], None]
-"""Queues one launch on a stream, given as its handle. 0 is the default stream."""
-_POINTER = ctypes.c_void_p
-_START = ctypes.CFUNCTYPE(ctypes.c_int, _POINTER, *[ctypes.c_uint] * 7, *[_POINTER] * 3)
-_AIM = ctypes.CFUNCTYPE(ctypes.c_int, _POINTER, _POINTER)
-
-
-def _status_of(function: Callable[[int], None], argument: int | None) -> int:
-    try:
-        function(argument or 0)
-    except DeviceError:
-        return 1
-    return 0
 
 
 class Runtime(ABC):
@@ -76,29 +58,6 @@ class Runtime(ABC):
     def invoker(self, json_text: str, codes: Mapping[str, bytes]) -> NativeInvoker:
         """An invoker's JSON with its code objects, ready to launch on this device."""
         return NativeInvoker(json_text, codes, self.index)
-
-    @abstractmethod
-    def load(self, code: bytes) -> object:
-        """Loads a code object and returns its module."""
-
-    @abstractmethod
-    def unload(self, module: Any) -> None: ...
-
-    @abstractmethod
-    def launcher(self, module: Any, launch: Launch, params_address: int) -> Launcher:
-        """Prepares a launch. `params_address` is an array of pointers to the argument values, read at each call."""
-
-    def map_cell(self, tensor_map: TensorMap) -> tuple[Any, Callable[[int], None]]:
-        """The ctypes memory from which a launch reads a tensor map, and a function that points it at an address."""
-        raise DeviceError(f"{self.target.arch} has no tensor maps")
-
-    def native_start(self, module: Any, launch: Launch, launcher: Launcher) -> tuple[Any, int]:
-        """For callers in C: a ctypes function with hipModuleLaunchKernel's parameters, and its first argument."""
-        return _START(lambda *args: _status_of(launcher, args[-3])), 0
-
-    def native_aim(self, point_at: Callable[[int], None]) -> Any:
-        """For callers in C: a ctypes function of a tensor map's cell and an address, which gives 0 on success."""
-        return _AIM(lambda _, address: _status_of(point_at, address))
 
     @abstractmethod
     def synchronize(self) -> None: ...

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _ctypes
 import ctypes
 import mmap
 import os
@@ -13,30 +12,24 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hipfind.kernels.backends.base import Launcher, Runtime
+from hipfind.kernels.backends.base import Runtime
 from hipfind.kernels.device import CPU_FORMS, Device, Target, cpu_target
 from hipfind.kernels.errors import STOPPING_SIGNALS, CompileError, CompilerStoppedError, DeviceError, OutOfMemoryError
-from hipfind.kernels.forks import at_fork
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from hipfind.kernels.invoker import Launch, TensorMap
 
 # No -march=native: a client on another machine loads the same library. Kernels read memory as several types.
 _FLAGS = ["-std=c++20", "-O1", "-fPIC", "-shared", "-pipe", "-s", "-w", "-fvisibility=hidden", "-fno-strict-aliasing"]
 _FLAGS += ["-fno-exceptions", "-fno-math-errno", "-fno-gnu-unique", "-finline-small-functions", "-nodefaultlibs"]
-_STACK_BYTES = 128 * 1024 + 320  # not a power of two, so that the fibers' stack tops fall in different cache sets
 _VERSION_TIMEOUT_S = 60
-_LAUNCH_LOCK = threading.Lock()  # a library keeps the running thread's indices in static variables
-at_fork(before=_LAUNCH_LOCK.acquire, after_in_parent=_LAUNCH_LOCK.release, after_in_child=_LAUNCH_LOCK.release)
 _MACHINE_FAILURE = re.compile(r"Killed|Terminated|No space left|out of memory|memory exhausted|Cannot allocate")
 
 
@@ -98,29 +91,12 @@ def open_device(which: str) -> Runtime:
     return CpuRuntime(cpu_target(which or CPU_FORMS[0]))
 
 
-class _LaunchRecord(ctypes.Structure):
-    """HfLaunch of platform/fibers.h."""
-
-    _fields_ = (
-        ("grid", ctypes.c_uint * 3),
-        ("block", ctypes.c_uint * 3),
-        ("lds_bytes", ctypes.c_uint),
-        ("stack_bytes", ctypes.c_uint),
-        ("params", ctypes.c_void_p),
-        ("lds", ctypes.c_void_p),
-        ("stacks", ctypes.c_void_p),
-        ("fault", ctypes.c_char_p),
-    )
-
-
 class CpuRuntime(Runtime):
     """Launches finish before they return, so streams and synchronising mean nothing here."""
 
     def __init__(self, target: Target) -> None:
         self._target = target
         self._blocks: dict[int, mmap.mmap] = {}
-        self._stacks = self.allocate(_STACK_BYTES * target.max_block)
-        self._lds = self.allocate(2 * target.lds_bytes)
 
     @property
     def device(self) -> Device:
@@ -146,36 +122,6 @@ class CpuRuntime(Runtime):
 
     def fill(self, address: int, byte: int, size_bytes: int) -> None:
         ctypes.memset(address, byte, size_bytes)
-
-    def load(self, code: bytes) -> object:
-        return load_library(code)
-
-    def unload(self, module: Any) -> None:
-        _ctypes.dlclose(module._handle)
-
-    def launcher(self, module: Any, launch: Launch, params_address: int) -> Launcher:
-        if fault := self._target.launch_fault(launch.grid, launch.block, launch.lds_bytes):
-            raise DeviceError(fault)
-        try:
-            kernel = module[launch.kernel]
-        except AttributeError as error:
-            raise DeviceError(f"the code object has no kernel {launch.kernel}") from error
-        record = _LaunchRecord(
-            launch.grid, launch.block, launch.lds_bytes, _STACK_BYTES, params_address, self._lds, self._stacks
-        )
-
-        def run(stream: int, _owner_of_the_stacks: object = self) -> None:
-            with _LAUNCH_LOCK:
-                kernel(ctypes.byref(record))
-            if record.fault:
-                raise DeviceError(f"{launch.kernel}: {record.fault.decode()}")
-
-        return run
-
-    def map_cell(self, tensor_map: TensorMap) -> tuple[Any, Callable[[int], None]]:
-        fields = (0, *tensor_map.lengths, *tensor_map.strides, *tensor_map.box, *tensor_map.steps)
-        cell = (ctypes.c_int64 * len(fields))(*fields)
-        return cell, lambda address: cell.__setitem__(0, address)
 
     def synchronize(self) -> None:
         pass

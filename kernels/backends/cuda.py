@@ -1,29 +1,24 @@
-"""The cuda back end: NVRTC builds a cubin, and the driver runs it in the primary context, which PyTorch shares."""
+"""The cuda back end: NVRTC builds a cubin, and the driver works in the primary context, which PyTorch shares."""
 
 from __future__ import annotations
 
 import importlib
 import logging
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hipfind.kernels.backends.cuda_maps import EncodedMap, driver_library
-from hipfind.kernels.backends.gpu import GpuRuntime, Module, compiler_or_none
-from hipfind.kernels.device import KIB, Device, Target, nvidia_target
+from hipfind.kernels.backends.gpu import GpuRuntime, compiler_or_none
+from hipfind.kernels.device import Device, Target, nvidia_target
 from hipfind.kernels.errors import CompileError, DeviceError, OutOfMemoryError
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from numpy.typing import NDArray
 
-    from hipfind.kernels.backends.base import Launcher, Runtime
-    from hipfind.kernels.invoker import Launch, TensorMap
+    from hipfind.kernels.backends.base import Runtime
 
 # NVRTC 13.0 takes a generic lambda for host code unless device code is the default.
 _OPTIONS = [b"--std=c++17", b"--minimal", b"--disable-warnings", b"-default-device"]
-_LDS_WITHOUT_OPT_IN = 48 * KIB
 
 
 def _bindings(name: str) -> Any:
@@ -166,53 +161,6 @@ class CudaRuntime(GpuRuntime):
 
     def fill(self, address: int, byte: int, size_bytes: int) -> None:
         self._call("cuMemsetD8Async", address, byte, size_bytes, None)
-
-    def load(self, code: bytes) -> object:
-        return Module(self._call("cuModuleLoadData", code), code)
-
-    def unload(self, module: Module) -> None:
-        self.synchronize()
-        self._call("cuModuleUnload", module.handle)
-
-    def launcher(self, module: Module, launch: Launch, params_address: int) -> Launcher:
-        if fault := self.target.launch_fault(launch.grid, launch.block, launch.lds_bytes):
-            raise DeviceError(fault)
-        function = self._function(module, launch)
-        self._allow_lds(function, launch.lds_bytes)
-        current_context, context = self._cu.cuCtxGetCurrent, int(self._context)
-        launch_on = partial(self._cu.cuLaunchKernel, function, *launch.grid, *launch.block, launch.lds_bytes)
-
-        def run(stream: int) -> None:
-            if int(current_context()[1] or 0) == context:
-                reply = launch_on(stream, params_address, 0)
-            else:
-                reply = self._in_context(launch_on, stream, params_address, 0)
-            if reply[0]:
-                _checked(reply, f"launching {launch.kernel}")
-
-        return run
-
-    def _function(self, module: Module, launch: Launch) -> Any:
-        reply = self._in_context(self._cu.cuModuleGetFunction, module.handle, launch.kernel.encode())
-        return _checked(reply, f"finding the kernel {launch.kernel}")
-
-    def native_start(self, module: Module, launch: Launch, launcher: Launcher) -> tuple[Any, int]:
-        return driver_library().cuLaunchKernel, int(self._function(module, launch))
-
-    def native_aim(self, point_at: Callable[[int], None]) -> Any:
-        return driver_library().cuTensorMapReplaceAddress
-
-    def map_cell(self, tensor_map: TensorMap) -> tuple[Any, Callable[[int], None]]:
-        encoded = EncodedMap(tensor_map, self._in_context)
-        return encoded.cell, encoded.point_at
-
-    def _allow_lds(self, function: Any, lds_bytes: int) -> None:
-        """The limit belongs to the kernel, which other launches share, so it is raised as far as it goes."""
-        attributes = self._cu.CUfunction_attribute
-        static_bytes = self._call("cuFuncGetAttribute", attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
-        if static_bytes + lds_bytes > _LDS_WITHOUT_OPT_IN:
-            limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            self._call("cuFuncSetAttribute", function, limit, self.target.lds_bytes - static_bytes)
 
     def synchronize(self) -> None:
         self._call("cuCtxSynchronize")

@@ -6,7 +6,7 @@ import time
 from abc import abstractmethod
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from hipfind.kernels.backends.base import Runtime
 from hipfind.kernels.errors import DeviceError
@@ -15,12 +15,6 @@ _BALLAST_BYTES = 2**26
 _BALLAST_FILLS = (2, 8, 64)
 """The head start of each attempt. One fill keeps a large GPU busy for about 20 us and costs the host about 5."""
 _HARMLESS_GAP = 0.01
-
-
-class Module(NamedTuple):
-    handle: Any
-    code: bytes
-    """A driver may read the image as late as a kernel's first launch."""
 
 
 def compiler_or_none(compiler_version: Callable[[], str]) -> str:

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import ctypes
 import logging
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hipfind.kernels.backends import rocm
-from hipfind.kernels.backends.gpu import GpuRuntime, Module, compiler_or_none
+from hipfind.kernels.backends.gpu import GpuRuntime, compiler_or_none
 from hipfind.kernels.device import Device, Target, amd_target
 from hipfind.kernels.errors import CompileError, DeviceError, OutOfMemoryError
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from hipfind.kernels.backends.base import Launcher, Runtime
-    from hipfind.kernels.invoker import Launch
+    from hipfind.kernels.backends.base import Runtime
 
 # Without the last, a float atomicAdd is a compare-and-swap loop. It is unsafe only on memory that the host shares.
 OPTIONS = ("-std=c++17", "-O3", "-w", "-fno-strict-aliasing", "-munsafe-fp-atomics")
@@ -158,38 +156,6 @@ class HipRuntime(GpuRuntime):
 
     def fill(self, address: int, byte: int, size_bytes: int) -> None:
         self._call("hipMemsetAsync", address, byte, size_bytes, None)
-
-    def load(self, code: bytes) -> object:
-        rocm.runtime()  # refuses if a second runtime has been loaded since the device was opened
-        return Module(self._call("hipModuleLoadData", code), code)
-
-    def unload(self, module: Module) -> None:
-        self.synchronize()
-        self._call("hipModuleUnload", module.handle)
-
-    def launcher(self, module: Module, launch: Launch, params_address: int) -> Launcher:
-        if fault := self.target.launch_fault(launch.grid, launch.block, launch.lds_bytes):
-            raise DeviceError(fault)
-        function = self._function(module, launch)
-        launch_on = partial(self._hip.hipModuleLaunchKernel, function, *launch.grid, *launch.block, launch.lds_bytes)
-        current_device, ours = self._hip.hipGetDevice, (self._hip.hipError_t.hipSuccess, self.index)
-
-        def run(stream: int) -> None:
-            if current_device() == ours:
-                reply = launch_on(stream or None, params_address, None)
-            else:
-                reply = self._on_device(launch_on, stream or None, params_address, None)
-            if reply[0]:
-                _checked(reply, f"launching {launch.kernel}")
-
-        return run
-
-    def _function(self, module: Module, launch: Launch) -> Any:
-        reply = self._on_device(self._hip.hipModuleGetFunction, module.handle, launch.kernel.encode())
-        return _checked(reply, f"finding the kernel {launch.kernel}")
-
-    def native_start(self, module: Module, launch: Launch, launcher: Launcher) -> tuple[Any, int]:
-        return ctypes.CDLL(str(rocm.loaded_copies()[0])).hipModuleLaunchKernel, int(self._function(module, launch))
 
     def synchronize(self) -> None:
         self._call("hipDeviceSynchronize")

@@ -56,7 +56,8 @@ def compile_source(output: Path, flags: list[str]) -> None:
     import shutil
     import subprocess
 
-    compiler = shlex.split(os.environ.get("CXX", "")) or [next(filter(shutil.which, ("g++", "clang++")), "c++")]
+    named = os.environ.get("CXX") or next(filter(shutil.which, ("g++", "clang++")), "c++")
+    compiler = [named] if shutil.which(named) else shlex.split(named) or ["c++"]
     if not shutil.which(compiler[0]):
         raise LibraryBuildError("there is no C++ compiler: install g++ or clang++, or name one in CXX")
     if not ((parser := find_spec("nlohmann_json")) and parser.origin):

@@ -14,9 +14,8 @@ from numpy.typing import NDArray
 from amdcode.emulator.code_object import CodeObject, Stop
 from amdcode.emulator.errors import KernelFaultError, NotEmulatedError
 from amdcode.emulator.wave import TRAP_TEMPORARIES, Memory, Wave
-from hipfind.kernels.backends.base import Launcher, Runtime
+from hipfind.kernels.backends.base import Runtime
 from hipfind.kernels.device import Device
-from hipfind.kernels.invoker import Launch
 from hipfind.kernels.runtime import FilledLaunch, NativeInvoker, Prepared
 
 _DESCRIPTOR = struct.Struct("<II8xq28xIH")
@@ -55,17 +54,11 @@ class EmulatedRuntime(Runtime):
         self.modules.append(CodeObject(code, self.target, self.memory))
         return self.modules[-1]
 
-    def unload(self, module: CodeObject) -> None:
-        pass
-
     def synchronize(self) -> None:
         pass
 
     def time_us(self, work: Callable[[], None], before: Callable[[], None], repeats: int) -> list[float]:
         raise NotEmulatedError("the emulator has no clock")
-
-    def launcher(self, module: CodeObject, launch: Launch, params_address: int) -> Launcher:
-        raise NotEmulatedError("the emulator launches only invokers")
 
     def invoker(self, json_text: str, codes: Mapping[str, bytes]) -> NativeInvoker:
         return EmulatedInvoker(self, json_text, codes)
