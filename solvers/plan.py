@@ -18,6 +18,7 @@ from hipfind.kernels.invoker import (
     ConstantArg,
     InvokerPlan,
     Launch,
+    ScalarArg,
     TensorArg,
     TensorMap,
     TensorSlot,
@@ -76,6 +77,8 @@ class Plan:
         return {step.program.code_id(device): step.program for step in self.steps}
 
     def invoker(self, problem: Problem, device: Device) -> InvokerPlan:
+        taken = {arg.scalar for step in self.steps for arg in step.args if isinstance(arg, ScalarArg)}
+        left_out = problem.optional_scalars - taken
         return InvokerPlan(
             format=2 if any(step.tensor_maps for step in self.steps) else 1,
             backend=device.target.backend,
@@ -90,7 +93,7 @@ class Plan:
                 )
                 for name, (tensor, access) in problem.operands.items()
             },
-            scalars=dict(problem.scalars),
+            scalars={name: value for name, value in problem.scalars.items() if name not in left_out},
             workspace_bytes=self.workspace_bytes,
             launches=tuple(
                 Launch(

@@ -26,6 +26,8 @@ class Problem(ABC):
 
     operation: ClassVar[str]
     """The JSON spelling's `operation`, and how each network config starts."""
+    optional_scalars: ClassVar[frozenset[str]] = frozenset()
+    """The `scalars` that are fields of the problem too. A plan may build them in, and its invoker then refuses them."""
 
     direction: str
 

@@ -54,6 +54,10 @@ class Solver(ABC, Generic[P]):
         """Why the solver does not apply, or None."""
         return None
 
+    def stands_by(self, version: int, problem: P, device: Device) -> bool:
+        """Whether the results of that version still count here. Override it if a new one mends only some problems."""
+        return version == self.version
+
     def space(self, problem: P, device: Device) -> Space:
         return {}
 

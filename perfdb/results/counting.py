@@ -107,7 +107,7 @@ def count(history: History, device: Device, compiler: str | None, *, measuring: 
     hashes = {name: solvers[name].source_hash(device) for name in {stored.trial.solver for stored in trials}}
 
     def change_since(made: Trial | FinishedSearch) -> Cause | None:
-        if made.solver_version != solvers[made.solver].version:
+        if not solvers[made.solver].stands_by(made.solver_version, problem, device):
             return Cause.VERSION
         return Cause.SOURCE if made.source_hash != hashes.get(made.solver, made.source_hash) else None
 

@@ -10,10 +10,17 @@ from hipfind.solvers import roofline
 from hipfind.solvers.batchnorm.launches import FILE, Launches
 from hipfind.solvers.batchnorm.layout import BatchnormKind, BatchnormLayout, has_sums, layout_of, read_tensors
 from hipfind.solvers.batchnorm.problem import BatchnormProblem
-from hipfind.solvers.common.norms.launches import DEFAULT_STREAM, STREAMS, Method, nearest_config, traffic_us
+from hipfind.solvers.common.norms.launches import (
+    DEFAULT_STREAM,
+    STREAMS,
+    Method,
+    NormSolver,
+    nearest_config,
+    traffic_us,
+)
 from hipfind.solvers.common.shape import DYNAMIC_THREADS, distinct, latency_us, power_of_two, powers_of_two
 from hipfind.solvers.plan import Plan, ceil_div
-from hipfind.solvers.solver import Config, Solver, Space
+from hipfind.solvers.solver import Config, Space
 
 _LEAST_COUNT_TO_SPLIT = 32
 _PARTIALS_PER_THREAD = 16
@@ -26,8 +33,7 @@ _PURPOSES = {
 }
 
 
-class Batchnorm(Solver[BatchnormProblem]):
-    version = 2
+class Batchnorm(NormSolver[BatchnormProblem]):
     operation = "batchnorm"
     files = (FILE,)
     takes_fused = True

@@ -60,6 +60,8 @@ class HardData:
     """Where to compare an output, if that is not left to verification."""
     reference: Reference | None = None
     """One that knows these inputs, and so is quicker than the operation's own."""
+    needs: str | None = None
+    """One of the problem's `optional_scalars`, without which an invoker is spared this data."""
 
     def scalars_for(self, usual: Mapping[str, float], random: np.random.Generator) -> dict[str, float]:
         """A value for each of a problem's scalars: this data's own, or else one that is far from the usual one."""

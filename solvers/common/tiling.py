@@ -42,6 +42,11 @@ def on_cores(target: Target, dtype: DType, tf32: bool = False) -> bool:
     return target.has(Feature.MATRIX_FP32) or (tf32 and target.has(Feature.MATRIX_TF32))
 
 
+def flushes(target: Target, dtype: DType) -> bool:
+    """Whether the matrix instruction for this type reads its smallest values as zero."""
+    return dtype == DType.FP16 and target.has(Feature.FLUSHING_FP16)
+
+
 def step_granules(target: Target) -> int:
     """How many 16-byte pieces deep a fragment of the matrix cores is."""
     return 4 if target.matrix == Matrix.MFMA else 2
@@ -148,7 +153,7 @@ class Tiling:
     @property
     def _widens(self) -> bool:
         """Whether fp16 values are multiplied as floats."""
-        return self.gradient and self.dtype == DType.FP16 and self.target.has(Feature.FLUSHING_FP16)
+        return self.gradient and flushes(self.target, self.dtype)
 
     @property
     def _macs_per_cycle(self) -> float:

@@ -30,6 +30,9 @@ class Wrapper(Solver[P]):
     def reject(self, problem: P, device: Device) -> str | None:
         return self._solver.why_inapplicable(self._inner(problem), device)
 
+    def stands_by(self, version: int, problem: P, device: Device) -> bool:
+        return version == self.version or self._solver.stands_by(version, problem, device)
+
     def space(self, problem: P, device: Device) -> Space:
         return self._solver.space(self._inner(problem), device)
 

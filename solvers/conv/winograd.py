@@ -45,7 +45,10 @@ class ConvWinograd(Wrapper[ConvProblem]):
 
     def __init__(self, id: str, solver: Solver[ConvProblem], listed: int) -> None:
         super().__init__(id, solver, _FILE, listed)
-        self.version += 1
+
+    def stands_by(self, version: int, problem: ConvProblem, device: Device) -> bool:
+        """Version 1 spread outliers."""
+        return version == self.version
 
     def _inner(self, problem: ConvProblem) -> ConvProblem:
         return _view(problem.geometry).inner

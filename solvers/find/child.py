@@ -84,7 +84,7 @@ class KernelHandler:
         """
         tensors = self._tensors
         alignments = {name: slot.alignment_bytes for name, slot in self._invoker.tensors.items()}
-        for number, (name, data) in enumerate(self._verifier.hard):
+        for number, (name, data) in enumerate(self._verifier.hard_for(self._invoker.scalars)):
             filler = _HARD_FILLERS[number % 2]
             tensors.load(data.views, filler, alignments)
             if number:

@@ -9,7 +9,7 @@ because it differs from another.
 from __future__ import annotations
 
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 
 import numpy as np
@@ -40,8 +40,8 @@ class Verifier:
             name: select(reference, name, each.lengths, random, share) for name, each in tensors.outputs.items()
         }
         self.plain = DataSet(tensors, reference, views, scalars, selections)
-        self.hard = [
-            (data.name, self._hard_set(data, number, reference, random))
+        self._hard = [
+            (data, self._hard_set(data, number, reference, random))
             for number, data in enumerate(reference.hard_data(random))
         ]
         self._trouble_spots: dict[tuple[str, int], None] = {}
@@ -60,6 +60,10 @@ class Verifier:
         }
         scalars = data.scalars_for(self.plain.scalars, random)
         return DataSet(tensors, reference, hard_views(tensors, self.plain.views, data, number), scalars, selections)
+
+    def hard_for(self, scalars: Collection[str]) -> list[tuple[str, DataSet]]:
+        """The sets of hard data, with their names, for an invoker that takes those scalars."""
+        return [(data.name, made) for data, made in self._hard if data.needs in (None, *scalars)]
 
     @property
     def agreement(self) -> Agreement:

@@ -11,6 +11,7 @@ from hipfind.solvers.common.norms.launches import (
     MOST_LDS_BYTES,
     STREAMS,
     Method,
+    NormSolver,
     nearest_config,
     traffic_us,
 )
@@ -27,7 +28,7 @@ from hipfind.solvers.groupnorm.layout import GroupLayout, Reading, layout_of, st
 from hipfind.solvers.groupnorm.problem import GroupnormProblem
 from hipfind.solvers.groupnorm.tiles import GroupTiles
 from hipfind.solvers.plan import Plan, ceil_div
-from hipfind.solvers.solver import Config, Solver, Space
+from hipfind.solvers.solver import Config, Space
 
 _UNROLLS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16)
 _PARTIALS_PER_THREAD = 8
@@ -41,8 +42,7 @@ _PURPOSES = {
 }
 
 
-class Groupnorm(Solver[GroupnormProblem]):
-    version = 2
+class Groupnorm(NormSolver[GroupnormProblem]):
     operation = "groupnorm"
     files = (FILE,)
     takes_fused = True
@@ -176,11 +176,10 @@ def _fitting_unroll(tiles: GroupTiles, unrolls: Sequence[int], wish: int) -> int
     return min(allowed, key=lambda unroll: ceil_div(needed, unroll))
 
 
-class SerialGroupnorm(Solver[GroupnormProblem]):
+class SerialGroupnorm(NormSolver[GroupnormProblem]):
     """Any group norm in one launch with no workspace, one element at a time."""
 
     id = "groupnorm_serial"
-    version = 2
     operation = "groupnorm"
     files = (SERIAL_FILE,)
     dynamic = True

@@ -30,6 +30,7 @@ class ReduceProblem(DeclaredProblem):
     """y = alpha * op(x) + beta * y. y keeps the rank of x, with length 1 on each reduced axis."""
 
     operation: ClassVar[str] = "reduce"
+    optional_scalars = frozenset({"alpha", "beta"})
     _leading = ("op",)
     _json_only: ClassVar[Mapping[str, Any]] = {"axes": list[Integer]}
     _names_axes = False

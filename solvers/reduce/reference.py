@@ -39,7 +39,11 @@ class ReduceReference(Reference):
         ]
         if problem.indices:
             sets.append(HardData("ties", {"x": Uniform(-3, 3, whole=True)}))
-        return [replace(each, scalars=problem.scalars) for each in sets]  # a solver may have compiled those in
+        sets = [replace(each, scalars=problem.scalars) for each in sets]
+        sets.append(HardData("another alpha", scalars={"beta": problem.beta}, needs="alpha"))
+        if problem.beta:  # y is no input otherwise
+            sets.append(HardData("another beta", scalars={"alpha": problem.alpha}, needs="beta"))
+        return sets
 
     def _one_in_each_row(self, value: float, every: int, random: np.random.Generator) -> Placed:
         """In every `every`th of the last rows: at the row's end, at its start, beside those, and then anywhere."""

@@ -125,3 +125,12 @@ def test_a_relu_that_multiplies_its_gradient_by_zero_is_caught(problem, solver, 
     problem = parse_problem(problem | {"direction": "backward", "saved": True, "activation": "relu"})
     faulty = with_source_changed(solver_for(problem, solver), "off ? 0 :", "off ? 0 * dy :", tmp_path)
     assert "NaNs and infinities in dy" in finder().check(problem, faulty).message
+
+
+@pytest.mark.parametrize(("scalar", "use"), [("alpha", "result *= {}"), ("beta", "result += {} *")])
+def test_a_reduction_that_takes_a_scalar_must_use_it_and_one_that_does_not_refuses_it(scalar, use, tmp_path):
+    problem = parse_problem(f"{SUM} -A 0.5 -B 0.5")
+    solver = solver_for(problem, "reduce_threadwise_dynamic")
+    faulty = with_source_changed(solver, use.format(scalar), use.format(0.5), tmp_path)
+    assert f"another {scalar}" in finder().check(problem, faulty).message
+    assert scalar not in assert_right(SUM, Subtle(Fault.NONE)).invoker.scalars

@@ -26,7 +26,13 @@ def with_code(problem, device, trial):
 
 def trial_of(solver, device, time_us, **facts):
     stamp = {"solver": solver.id, "solver_version": solver.version, "source_hash": solver.source_hash(device)}
-    usual = {"config": {"variant": 0}, "outcome": Outcome.OK, "max_error": 0.0, "compile_s": 1.0, **solver.traits}
+    usual = {
+        "config": {"variant": 0},
+        "outcome": Outcome.OK,
+        "max_error": 0.0,
+        "compile_s": 1.0,
+        **getattr(solver, "traits", {}),
+    }
     return Trial(**stamp, time_us=time_us, dynamic=solver.dynamic, **usual | facts)
 
 

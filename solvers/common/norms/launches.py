@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from enum import StrEnum
+from typing import TypeVar
 
 from hipfind.kernels.build import BuildValue, Program
 from hipfind.kernels.device import Device
@@ -15,9 +16,10 @@ from hipfind.solvers.batchnorm.problem import BatchnormProblem
 from hipfind.solvers.common.activation import ACTIVATIONS
 from hipfind.solvers.groupnorm.problem import GroupnormProblem
 from hipfind.solvers.plan import Step, Workspace, ceil_div, integers, tensor_arg
-from hipfind.solvers.solver import Config, Space
+from hipfind.solvers.solver import Config, Solver, Space
 
 NormProblem = BatchnormProblem | GroupnormProblem
+Norm = TypeVar("Norm", bound=NormProblem)
 
 DEFAULT_STREAM = 3
 STREAMS = (0, 1, 3)
@@ -34,6 +36,15 @@ class Method(StrEnum):
     """Blocks share a statistic: one launch sums slices of its data, and the next applies the result."""
     PIPELINED = "pipelined"
     """The same in one launch, applying each statistic while its data is still in L2."""
+
+
+class NormSolver(Solver[Norm]):
+    version = 2
+
+    def stands_by(self, version: int, problem: Norm, device: Device) -> bool:
+        """Version 1 made a NaN of an infinite gradient where the activation is off."""
+        is_gated = problem.direction == "backward" and problem.activation in ("relu", "relu6", "hardswish")
+        return version == self.version or (version == 1 and not is_gated)
 
 
 def arithmetic_params(problem: NormProblem) -> dict[str, BuildValue]:

@@ -17,6 +17,7 @@ from hipfind.solvers.common.tiling import (
     StageLoad,
     Tiling,
     best_of_each,
+    flushes,
     helper_us,
     line_tiles,
     on_cores,
@@ -48,6 +49,7 @@ class ConvIgemm(Solver[ConvProblem]):
     """
 
     id = "conv_igemm"
+    version = 2
     operation = "conv"
     files = (_FILE, _REPACK_FILE)
     takes_fused = True
@@ -59,6 +61,11 @@ class ConvIgemm(Solver[ConvProblem]):
         if (lines := most(*view.counts.values(), *reach, view.phases, problem.geometry.groups)) > _MOST_LINES:
             return f"a side of its matrix product has {lines} lines, and the limit is {_MOST_LINES}"
         return None
+
+    def stands_by(self, version: int, problem: ConvProblem, device: Device) -> bool:
+        """Version 1 let fp16 gradients be flushed."""
+        is_gradient = problem.direction != "forward"
+        return version == self.version or (version == 1 and not (is_gradient and flushes(device.target, problem.dtype)))
 
     def space(self, problem: ConvProblem, device: Device) -> Space:
         view = self._view(problem, repacked=False)

@@ -11,6 +11,7 @@ from hipfind.kernels.device import Device
 from hipfind.kernels.invoker import Arg
 from hipfind.solvers.common.tiling import (
     best_of_each,
+    flushes,
     helper_us,
     line_tiles,
     on_cores,
@@ -74,6 +75,14 @@ class ConvPatch(Solver[ConvProblem]):
         if max(*g.pads, *g.strides, *g.dilations) > 2**10:
             return "its pads, strides and dilations are at most 1024"
         return None
+
+    def stands_by(self, version: int, problem: ConvProblem, device: Device) -> bool:
+        """Version 1 let fp16 gradients be flushed, and spread infinities over merged groups and folded columns."""
+        if version != 1:
+            return version == self.version
+        g, is_gradient = problem.geometry, problem.direction != "forward"
+        spread = merge_factor(g, 32) > 1 or layout_of(g, 16).fold > 1
+        return not (spread or (is_gradient and flushes(device.target, problem.dtype)))
 
     def space(self, problem: ConvProblem, device: Device) -> Space:
         g = problem.geometry
