@@ -52,11 +52,9 @@ def disable() -> None:
 def wait() -> None:
     """Tunes all that this process has met, and returns when that is done."""
     if "hipfind.torch.session" in sys.modules:
-        from hipfind.torch.session import open_sessions
+        from hipfind.torch.session import finish_tuning
 
-        for session in open_sessions():
-            for router in list(session.routers.values()):
-                router.finish_tuning()
+        finish_tuning()
 
 
 def compare(function: Callable[..., Any], *args: Any) -> Comparison:

@@ -23,17 +23,15 @@ def compile_graph(
     from torch._inductor import config, list_mode_options
     from torch._inductor.compile_fx import compile_fx
 
-    from hipfind.torch import eager
     from hipfind.torch.compiled import rivalry
     from hipfind.torch.compiled.decompositions import Decompositions
     from hipfind.torch.compiled.instance_norms import as_group_norms
-    from hipfind.torch.compiled.layouts import miopen_wants_channels_first
     from hipfind.torch.compiled.rewriting import ConstantsPass, FusingPass
-    from hipfind.torch.operations.flags import Flags
+    from hipfind.torch.operations.flags import Flags, miopen_wants_channels_first
     from hipfind.torch.session import session_for
 
-    settings = settings or eager.settings_now or TorchSettings.read()
-    session = session_for(settings, eager.settings_now)
+    settings = settings or TorchSettings.current()
+    session = session_for(settings)
     session.warm_up()
     # Inductor's cache must not answer with a graph that was compiled under other settings, or with older knowledge.
     state = repr(

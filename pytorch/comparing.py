@@ -26,12 +26,12 @@ class Comparison:
 
     @classmethod
     def of(cls, function: Callable[..., Any], args: Sequence[Any]) -> Self:
-        from hipfind.torch import eager, wait
+        from hipfind.torch.session import finish_tuning
 
-        sides = (eager.settings_now or TorchSettings.read(), None)
+        sides = (TorchSettings.current(), None)
         with _running_on(sides[0]):
             _results(function, args)
-            wait()
+            finish_tuning()
         results = []
         for settings in sides:
             with _running_on(settings):

@@ -16,7 +16,6 @@ from hipfind.torch.settings import TorchSettings
 
 _switches: list[Switch] = []
 _hooked: set[str | None] = set()
-settings_now: TorchSettings | None = None
 
 
 class Switch:
@@ -25,9 +24,9 @@ class Switch:
     def __init__(self, settings: TorchSettings | None) -> None:
         self.settings = settings
         if settings and settings.cpu not in _hooked:
-            keys = [key for key in ("CPU", "CUDA") if session_for(settings, settings_now).serves(key.lower())]
+            keys = [key for key in ("CPU", "CUDA") if session_for(settings).serves(key.lower())]
             hooks.install(EAGER_BINDINGS, keys, _run)
-            adoption.install(_settings_now)
+            adoption.install()
             _hooked.add(settings.cpu)
         with tally.changed:
             _switches.append(self)
@@ -51,18 +50,13 @@ def turn_off() -> None:
     close_sessions()
 
 
-def _settings_now() -> TorchSettings | None:
-    return settings_now
-
-
 def _follow_the_latest() -> None:
-    global settings_now
-    settings_now = _switches[-1].settings if _switches else None
-    hooks.set_eager_session(session_for(settings_now).number if settings_now else 0)
+    TorchSettings.enabled = settings = _switches[-1].settings if _switches else None
+    hooks.set_eager_session(session_for(settings).number if settings else 0)
 
 
 def _run(binding: Binding, pytorch: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     # TorchScript's tracer records what PyTorch's own kernel calls, and would not see a launch of ours.
-    if (settings := settings_now) is None or torch._C._is_tracing():
+    if (settings := TorchSettings.enabled) is None or torch._C._is_tracing():
         return pytorch(*arguments)
     return calls.run(binding, session_for(settings), pytorch, arguments)

@@ -119,13 +119,15 @@ class Session:
         return link
 
 
-def session_for(settings: TorchSettings, in_use: TorchSettings | None = None) -> Session:
+def session_for(settings: TorchSettings) -> Session:
     if session := _sessions.get(settings):
         return session
     with tally.changed:
         _settings_by_name[settings.name] = settings
         session = _sessions.get(settings) or _sessions.setdefault(settings, Session(settings))
-        oldest = [each for each in _sessions if each != in_use][: max(len(_sessions) - _MOST_SESSIONS, 0)]
+        oldest = [each for each in _sessions if each != TorchSettings.enabled][
+            : max(len(_sessions) - _MOST_SESSIONS, 0)
+        ]
         closing = [_sessions.pop(each) for each in oldest]
     for each in closing:
         each.close()
@@ -137,8 +139,10 @@ def session_named(name: str) -> Session:
     return session_for(_settings_by_name.get(name) or _settings_by_name.setdefault(name, TorchSettings.read()))
 
 
-def open_sessions() -> list[Session]:
-    return list(_sessions.values())
+def finish_tuning() -> None:
+    for session in list(_sessions.values()):
+        for router in list(session.routers.values()):
+            router.finish_tuning()
 
 
 @atexit.register

@@ -6,7 +6,7 @@ import hashlib
 import os
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import ClassVar, Self
 
 from hipfind.kernels.errors import HipfindError
 from hipfind.kernels.folders import resolved
@@ -32,6 +32,15 @@ class TorchSettings:
     """None follows PyTorch's own flag, except on ROCm, where it is as False."""
     cpu: str | None
     """The cpu device's selector, if HIPFIND_DEVICE asks for that device."""
+    strict: bool = False
+    """Whether a call that has no stored answer raises. Nothing is then measured or compiled."""
+
+    enabled: ClassVar[TorchSettings | None] = None
+    """Those of the latest `enable` that has not ended."""
+
+    @classmethod
+    def current(cls) -> TorchSettings:
+        return cls.enabled or cls.read()
 
     @classmethod
     def read(
@@ -41,6 +50,7 @@ class TorchSettings:
         mode: str | None = None,
         baseline: bool | None = None,
         tf32: bool | None = None,
+        strict: bool | None = None,
     ) -> Self:
         """An argument that is None comes from its variable. A `db` that is given wins over HIPFIND_URL."""
         url = url or (None if db else _variable("URL"))
@@ -50,9 +60,14 @@ class TorchSettings:
         mode = mode or _variable("MODE")
         if mode not in (None, *MODES):
             raise HipfindError(f"the mode (or HIPFIND_MODE) must be {' or '.join(MODES)}, or left out, not {mode!r}")
+        if is_strict := bool(_switch("strict", strict)):
+            if mode == "hybrid":
+                raise HipfindError("a strict job measures nothing, so its mode cannot be hybrid")
+            mode = "fast"
         device = _variable("DEVICE") or ""
+        cpu = device if device.startswith("cpu") else None
         compares = _switch("baseline", baseline) is not False
-        return cls(url, db, mode, compares, _switch("tf32", tf32), device if device.startswith("cpu") else None)
+        return cls(url, db, mode, compares, _switch("tf32", tf32), cpu, is_strict)
 
     @cached_property
     def name(self) -> str:
@@ -61,7 +76,7 @@ class TorchSettings:
 
     def __repr__(self) -> str:
         places = [place and without_secrets(place) for place in (self.url, self.db)]
-        return f"TorchSettings{(*places, self.mode, self.baseline, self.tf32, self.cpu)}"
+        return f"TorchSettings{(*places, self.mode, self.baseline, self.tf32, self.cpu, self.strict)}"
 
 
 def _variable(name: str) -> str | None:

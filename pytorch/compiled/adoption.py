@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
 
@@ -16,15 +15,15 @@ _OUR_LAYERS = re.compile(r"conv(?!ert)|(batch|group|instance)_?norm", re.IGNOREC
 
 
 @cache
-def install(settings_now: Callable[[], TorchSettings | None]) -> None:
+def install() -> None:
     """`torch.compile` makes one of these two objects at once, and calls it for each graph."""
     inductor, named = torch._TorchCompileInductorWrapper, torch._TorchCompileWrapper
     for wrapper in (inductor, named):
-        _remember_settings(wrapper, settings_now)
+        _remember_settings(wrapper)
     plain_inductor, plain_named = inductor.__call__, named.__call__
 
     def call_inductor(self: Any, module: Any, inputs: Any, **more: Any) -> Any:
-        settings = getattr(self, "hipfind_settings", None) or settings_now()
+        settings = getattr(self, "hipfind_settings", None) or TorchSettings.enabled
         if settings and type(self) is inductor and _has_our_layers(module):
             return compile_graph(
                 module, inputs, options=self.config | (more.get("config_patches") or {}), settings=settings
@@ -39,7 +38,7 @@ def install(settings_now: Callable[[], TorchSettings | None]) -> None:
     inductor.__call__, named.__call__ = call_inductor, call_named
 
 
-def _remember_settings(wrapper: Any, settings_now: Callable[[], TorchSettings | None]) -> None:
+def _remember_settings(wrapper: Any) -> None:
     """Dynamo reuses a graph for back ends that are equal, so they must differ where their settings do."""
     plain_init, plain_eq = wrapper.__init__, wrapper.__eq__
 
@@ -47,7 +46,7 @@ def _remember_settings(wrapper: Any, settings_now: Callable[[], TorchSettings | 
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
         plain_init(self, *args, **kwargs)
         is_ours = getattr(self, "compiler_fn", compile_graph) is compile_graph
-        self.hipfind_settings = settings_now() if is_ours else None
+        self.hipfind_settings = TorchSettings.enabled if is_ours else None
 
     def is_equal(self: Any, other: Any) -> bool:
         settings = [getattr(each, "hipfind_settings", None) for each in (self, other)]

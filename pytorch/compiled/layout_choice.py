@@ -7,6 +7,7 @@ channels last. Where the answer shows that this does not pay, they are made agai
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.fx import Graph, Node
@@ -15,8 +16,12 @@ from hipfind.torch.compiled.chains import value
 from hipfind.torch.compiled.layouts import vendor_takes_channels_last
 from hipfind.torch.compiled.offers import Offer, Offers, bytes_of
 
-Take = Callable[[list[Offer]], Collection[Node]]
-"""Given offers, returns the calls of those that are taken."""
+
+class Taken(NamedTuple):
+    calls: Collection[Node]
+    untuned: Collection[Node]
+    """Those of them that have no kernel yet. The vendor runs these meanwhile, and so may copy their tensors."""
+
 
 _GAIN = 0.5
 """What channels last is assumed to save a convolution, as a share of the time to copy its input and its output.
@@ -25,7 +30,7 @@ In another layout, the slowest solvers make both of those copies, and the best m
 """
 
 
-def offers_to_take(graph: Graph, offers: Offers, take: Take) -> list[Offer]:
+def offers_to_take(graph: Graph, offers: Offers, take: Callable[[list[Offer]], Taken]) -> list[Offer]:
     wanted = set(offers.traced) if _wants_channels_last(offers) else set()
     made = offers.make(channels_last=wanted)
     taken = take(made)
@@ -33,7 +38,7 @@ def offers_to_take(graph: Graph, offers: Offers, take: Take) -> list[Offer]:
         graph.eliminate_dead_code()
         made = offers.make(channels_last=paying)
         taken = take(made)
-    return [offer for offer in made if offer.call in taken]
+    return [offer for offer in made if offer.call in taken.calls]
 
 
 def _wants_channels_last(offers: Offers) -> bool:
@@ -42,11 +47,12 @@ def _wants_channels_last(offers: Offers) -> bool:
     return len(inputs) > 1 and all(x.element_size() == 2 or offers.allows_tf32(x) for x in inputs)
 
 
-def _paying(nodes: list[Node], offers: list[Offer], taken: Collection[Node]) -> set[Node]:
+def _paying(nodes: list[Node], offers: list[Offer], taken: Taken) -> set[Node]:
     """The nodes of the regions in which our convolutions gain more than the copies for the vendor's cost."""
-    ours = [offer for offer in offers if offer.images and offer.call in taken]
-    declined = [offer for offer in offers if offer.images and offer.call not in taken]
-    copying = [offer for offer in declined if not vendor_takes_channels_last(offer.layer)]
+    convolutions = [offer for offer in offers if offer.images]
+    theirs = (offer for offer in convolutions if offer.call not in taken.calls or offer.call in taken.untuned)
+    copying = [offer for offer in theirs if not vendor_takes_channels_last(offer.layer)]
+    ours = [offer for offer in convolutions if offer.call in taken.calls and offer not in copying]
     if not copying:
         return set(nodes) if ours else set()
     copied = {image for offer in copying for image in offer.images}

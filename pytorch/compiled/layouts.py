@@ -5,7 +5,6 @@ whatever can tell layouts apart, such as the graph's caller, gets the one that i
 from __future__ import annotations
 
 import operator
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_k
 
 from hipfind.torch.compiled.chains import arguments, name_of, value
 from hipfind.torch.compiled.editing import Builder, evaluate, operation_of
+from hipfind.torch.operations.flags import miopen_wants_channels_first
 from hipfind.torch.operations.forms import Form, blank
 
 aten = torch.ops.aten
@@ -42,10 +42,6 @@ def example(tensor: Tensor) -> Tensor:
     lengths, strides = ([hint(size) for size in sizes] for sizes in (tensor.shape, tensor.stride()))
     with unset_fake_temporarily():
         return torch.empty_strided(lengths, strides, dtype=tensor.dtype, device="meta")
-
-
-def miopen_wants_channels_first() -> bool:
-    return bool(torch.version.hip) and os.environ.get("PYTORCH_MIOPEN_SUGGEST_NHWC") != "1"
 
 
 def vendor_takes_channels_last(convolution: Node) -> bool:

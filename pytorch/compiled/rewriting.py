@@ -21,7 +21,7 @@ from hipfind.torch.compiled import layouts, ops, rivalry
 from hipfind.torch.compiled.chains import result, value
 from hipfind.torch.compiled.decompositions import Decompositions
 from hipfind.torch.compiled.editing import Builder, decompose, editing, evaluate, operation_of
-from hipfind.torch.compiled.layout_choice import offers_to_take
+from hipfind.torch.compiled.layout_choice import Taken, offers_to_take
 from hipfind.torch.compiled.offers import Offer, Offers
 from hipfind.torch.dispatch.calls import route_of
 from hipfind.torch.dispatch.route import Route
@@ -118,9 +118,10 @@ def _drop_unused_gradients(backward: Node) -> None:
         evaluate(backward)
 
 
-def _worth_taking(session: Session, offers: list[Offer]) -> set[Node]:
+def _worth_taking(session: Session, offers: list[Offer]) -> Taken:
     """Starts the finds of all the graph's problems. Where sizes are symbolic, each call decides for itself instead."""
     taken: set[Node] = set()
+    untuned: set[Node] = set()
     problems: dict[Router, dict[Node, tuple[Route, Sizes]]] = defaultdict(dict)
     with unset_fake_temporarily():
         for offer in offers:
@@ -134,16 +135,18 @@ def _worth_taking(session: Session, offers: list[Offer]) -> set[Node]:
             # A captured graph keeps the kernels that ran at its capture, so those are worth waiting for.
             router.expect(list(of_calls.values()), wait=session.settings.mode == "hybrid" or config.triton.cudagraphs)
             taken |= {call for call, (route, sizes) in of_calls.items() if _may_win(router, route, sizes)}
-    return {offer.call for offer in offers if all(each.call in taken for each in (offer, *offer.needs))}
+            untuned |= {call for call, (route, sizes) in of_calls.items() if not route.candidate(sizes)}
+    return Taken({it.call for it in offers if all(each.call in taken for each in (it, *it.needs))}, untuned)
 
 
 def _may_win(router: Router, route: Route, sizes: Sizes) -> bool:
     if route.refusal:
         return False
     if route.candidate(sizes) is None:
+        route.size(sizes).was_untuned_in_a_compile = True
         if route.failure:
             rivalry.next_generation(router.settings)  # this graph must not outlast the failure
-        return router.may_find and not route.failure
+        return router.settings.strict or (router.may_find and not route.failure)
     if route.choose(sizes) and rivalry.loss_us(route, sizes):
         route.size(sizes).declined = "Inductor is faster, since it fuses the element-wise steps elsewhere"
     return not rivalry.loss_us(route, sizes)

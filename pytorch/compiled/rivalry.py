@@ -67,16 +67,20 @@ def next_generation(settings: TorchSettings) -> None:
 
 
 def review(settings: TorchSettings, routes: Iterable[Route]) -> None:
-    """Starts a new generation if the compiled layers that have run would be faster with Inductor."""
+    """Starts a new generation if the compiled layers that have run would be faster with Inductor.
+
+    So it does if a layer that a graph passed over for lack of a kernel, as in another layout, has been given one.
+    """
     total_us = lost_us = 0.0
+    has_news = False
     for route in routes:
-        for sizes in (
-            route.settled if route.is_compiled and route.size_count <= len(route.settled) else ()
-        ):  # or its sizes are symbolic
+        has_fixed_sizes = route.size_count <= len(route.settled)
+        for sizes in route.settled if route.is_compiled and has_fixed_sizes else ():
             size = route.sizes[sizes]
             total_us += size.calls * ((size.winner and size.winner.time_us) or 0.0)
             lost_us += size.calls * loss_us(route, sizes)
-    if lost_us > _TOLERATED_LOSS * total_us:
+            has_news |= size.was_untuned_in_a_compile and not size.calls
+    if has_news or lost_us > _TOLERATED_LOSS * total_us:
         next_generation(settings)
 
 

@@ -79,7 +79,7 @@ def _is_plain(tensor: Tensor, device: torch.device) -> bool:
 
 
 def _known(binding: Binding, session: Session, arguments: Sequence[Any], device: torch.device, flags: Flags) -> _Known:
-    """All that depends only on the call's form is worked out once."""
+    """All that depends only on the call's form."""
     form: Hashable = (binding.name, device, flags, *map(_form_of, arguments))
     if (known := session.known_calls.get(form)) is None:
         router = session.router(device)
@@ -88,8 +88,10 @@ def _known(binding: Binding, session: Session, arguments: Sequence[Any], device:
         known = _Known(router, call, [route_of(router, binding, part, flags) for part in call.parts])
         if len(session.known_calls) >= _MOST_KNOWN:
             session.known_calls.clear()
-        session.known_calls[form] = known
-    return known  # type: ignore[no-any-return]
+        # Only a form that has come back is kept. Keeping every new size would set off Python's full collections.
+        has_come_back = hash(form) in session.known_calls
+        session.known_calls[form if has_come_back else hash(form)] = known if has_come_back else None
+    return known
 
 
 def _form_of(argument: Any) -> Hashable:

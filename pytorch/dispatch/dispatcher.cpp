@@ -298,7 +298,7 @@ struct Hook {
         const int64_t session = is_eager ? eager_session.load(std::memory_order_relaxed) : none;
         const bool pytorch_can = !takes_reserve || arguments.back().toTensor().numel() || arguments[0].toTensor().is_contiguous();
         if (!session || c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer))
-            return (pytorch_can ? pytorch : python)->callBoxed(op, keys, stack);
+            return pytorch_can && ran_pytorch(op, keys, stack) ? void() : python->callBoxed(op, keys, stack);
 
         std::string key;
         Values values;
@@ -311,6 +311,15 @@ struct Hook {
         struct Restore { const std::string* outer; ~Restore() { key_without_recipe = outer; } } restore{key_without_recipe};
         key_without_recipe = unknown;
         python->callBoxed(op, keys, stack);
+    }
+
+    // False if that kernel was another library's, which has since taken it back. Python then finds the one below it.
+    bool ran_pytorch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) const try {
+        pytorch->callBoxed(op, keys, stack);
+        return true;
+    } catch (const c10::Error& error) {
+        if (!error.msg().starts_with("SafeKernelFunction has been invalidated")) throw;
+        return false;
     }
 
     // The key has what must be equal, and `inputs` what the formulas read. False for a call that it cannot describe.
@@ -397,9 +406,13 @@ struct Hook {
         int64_t host_ns = 0;
         if (!has_ours || std::count(left.begin(), left.end(), true)) {
             // An operator that can leave some results to PyTorch ends its arguments with the mask of the wanted ones.
+            const IValue asked = stack->back();
             if (has_ours) stack->back() = c10::List<bool>(c10::ArrayRef<bool>(left));
             const auto began = std::chrono::steady_clock::now();
-            pytorch->callBoxed(op, keys, stack);
+            if (!ran_pytorch(op, keys, stack)) {
+                stack->back() = asked;
+                return false;
+            }
             host_ns = std::chrono::nanoseconds(std::chrono::steady_clock::now() - began).count();
         }
         if (has_ours) stack->resize(first + results.size());
@@ -444,6 +457,8 @@ void install(void* given) {
         c10::KernelFunction::makeFromBoxedKernel(c10::BoxedKernel::makeFromFunctor(std::make_unique<Forwarder>(hook))),
         std::nullopt, nullptr, "hipfind");
 }
+
+void uninstall(void* hook) { static_cast<Hook*>(hook)->registration.reset(); }
 
 void set_functions(const int64_t* addresses) { std::memcpy(&functions, addresses, sizeof functions); }
 void set_session(int64_t number) { eager_session = number; }

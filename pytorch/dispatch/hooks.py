@@ -21,6 +21,9 @@ from hipfind.torch.operations.binding import Binding
 Run = Callable[[Binding, Callable[..., Any], Sequence[Any]], Any]
 """Takes a binding, PyTorch's kernel, and all the operator's arguments in order."""
 
+_TAKEN_BACK = "SafeKernelFunction has been invalidated"
+"""PyTorch's error where the kernel below a hook was another library's, which has since removed it."""
+
 _changing = threading.RLock()
 _hooks: dict[tuple[str, str], _Hook] = {}
 _offered: bytes | None = None
@@ -33,44 +36,58 @@ class _Hook:
         self._binding, self._key, self._run = binding, key, run
         self._operator, _, self._overload = binding.name.partition(".")
         self._parameters = torch._C._get_schema(self._operator, self._overload).arguments
-        self._retired: object = None
+        self._retired: list[object] = []
         self._register()
 
-    def add_native_kernel(self) -> None:
-        """That must see PyTorch's kernel, so the Python one is taken out first. Calls may still be inside it."""
-        self._retired = torch.library.get_kernel(self._binding.name, self._key)
+    def remove(self) -> None:
+        """Calls may still be inside its kernels, so those are kept alive."""
+        if self._native_hook:
+            self._retired.append(torch.library.get_kernel(self._binding.name, self._key))
+            native.library.uninstall(self._native_hook)
+        self._retired.append(torch.library.get_kernel(self._binding.name, self._key))
         self._library._destroy()
+
+    def renew(self) -> None:
+        """Stands in for whichever kernel is below it now, and natively if the dispatcher has been loaded."""
+        self.remove()
         self._register()
 
     def _register(self) -> None:
-        binding, hook = self._binding, None
+        binding, self._native_hook = self._binding, None
         if native.library:
             masks = (sum(1 << slot for slot in slots) for slots in (binding.weights, binding.open_integers))
             facts = native.flat([not binding.is_compiled, binding.pytorch is not None, *masks])
-            hook = native.library.new_hook(*map(str.encode, (self._operator, self._overload, self._key)), facts)
-        kernel = self._kernel(torch.library.get_kernel(binding.name, self._key).call_boxed)
+            names = map(str.encode, (self._operator, self._overload, self._key))
+            self._native_hook = native.library.new_hook(*names, facts)
+        self._theirs = torch.library.get_kernel(binding.name, self._key).call_boxed
         self._library = torch.library.Library(self._operator.partition("::")[0], "IMPL")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            self._library.impl(binding.name, kernel, self._key, with_keyset=True, allow_override=True)
-        if hook:
-            native.library.install(hook)
+            self._library.impl(binding.name, self._kernel(), self._key, with_keyset=True, allow_override=True)
+        if self._native_hook:
+            native.library.install(self._native_hook)
 
-    def _kernel(self, theirs: Callable[..., Any]) -> Callable[..., Any]:
+    def _kernel(self) -> Callable[..., Any]:
         binding, run = self._binding, self._run
         defaults = [(each.name, each.default_value) for each in self._parameters]
         by_name = [each.name for each in self._parameters if each.kwarg_only]
         first_by_name = len(defaults) - len(by_name)
 
         def call_theirs(keys: object, *arguments: Any) -> Any:
-            return theirs(
-                keys, *arguments[:first_by_name], **dict(zip(by_name, arguments[first_by_name:], strict=True))
-            )
+            named = dict(zip(by_name, arguments[first_by_name:], strict=True))
+            try:
+                return self._theirs(keys, *arguments[:first_by_name], **named)
+            except RuntimeError as error:
+                if not str(error).startswith(_TAKEN_BACK):
+                    raise
+            with _changing:
+                self.renew()
+            return self._theirs(keys, *arguments[:first_by_name], **named)
 
         def kernel(keys: object, *args: Any, **kwargs: Any) -> Any:
             if _offered:
                 _take_up_dispatcher()
-            pytorch = partial(call_theirs if by_name else theirs, keys)
+            pytorch = partial(call_theirs, keys)
             if binding.pytorch:
                 pytorch = partial(binding.pytorch, pytorch)
             return run(binding, pytorch, [*args, *(kwargs.get(*each) for each in defaults[len(args) :])])
@@ -127,4 +144,4 @@ def _take_up_dispatcher() -> None:
                 return
             native.library.set_session(_session_number)
             for hook in _hooks.values():
-                hook.add_native_kernel()
+                hook.renew()

@@ -17,7 +17,7 @@ from hipfind.kernels.runtime import NativeInvoker, Prepared
 from hipfind.torch.dispatch import native
 from hipfind.torch.operations.binding import Call, Part, Sizes
 from hipfind.torch.operations.forms import NoProblemError
-from hipfind.torch.tuning.messages import Found
+from hipfind.torch.tuning.messages import Verified
 
 _WORKSPACE_ALIGNMENT = 256
 _WRITTEN_IN_PLACE = ("running_mean", "running_variance")
@@ -47,7 +47,7 @@ class Kernel:
     """For each tensor of constant weights."""
 
     @classmethod
-    def of(cls, found: Found, device: torch.device) -> Self:
+    def of(cls, found: Verified, device: torch.device) -> Self:
         invoker = NativeInvoker(found.invoker_json, found.codes, device.index or 0)
         return cls(found.id, found.solver, invoker, found.sizes, found.time_us, found.pytorch_us)
 

@@ -42,7 +42,7 @@ class TunerLink:
         threading.Thread(target=listen, name="hipfind-listen", daemon=True).start()
 
     def send(self, message: object) -> None:
-        if not isinstance(message, messages.Demand) or self._outbox.qsize() < _MOST_QUEUED:
+        if not isinstance(message, messages.JobState) or self._outbox.qsize() < _MOST_QUEUED:
             self._outbox.put(message)
 
     def finish(self) -> None:

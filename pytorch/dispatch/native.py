@@ -25,6 +25,7 @@ _NUMBER, _POINTER, _TEXT = ctypes.c_int64, ctypes.c_void_p, ctypes.c_char_p
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "new_hook": (_POINTER, _TEXT, _TEXT, _TEXT, _TEXT),
     "install": (None, _POINTER),
+    "uninstall": (None, _POINTER),
     "set_functions": (None, _TEXT),
     "set_session": (None, _NUMBER),
     "want_python": (None, _NUMBER),
@@ -97,5 +98,5 @@ def take_counts() -> Iterator[Count]:
     taken = _COUNTS_AT_ONCE if library else 0
     while taken == _COUNTS_AT_ONCE:
         taken = library.take_counts(records, _COUNTS_AT_ONCE)
-        for route, is_ours, *sizes, calls, first_ns, total_ns in _COUNT.iter_unpack(records[: taken * _COUNT.size]):
+        for route, is_ours, *sizes, calls, first_ns, total_ns in _COUNT.iter_unpack(records.raw[: taken * _COUNT.size]):
             yield Count(route, tuple(filter(None, sizes)), is_ours, calls, first_ns / 1e3, total_ns / 1e3)

@@ -31,6 +31,8 @@ class Patience(Enum):
     """What a call waits for, if the route has no kernel for its sizes."""
 
     NOTHING = auto()
+    A_LOOKUP = auto()
+    """Only for what is stored. Without that, the call fails."""
     A_VARIANT = auto()
     A_WINNER = auto()
     A_WINNER_IN_A_CAPTURE = auto()
@@ -48,6 +50,7 @@ class Size:
     last_tick: int = -1
     is_expected: bool = False
     """Whether a compiled graph has it."""
+    was_untuned_in_a_compile: bool = False
     declined: str = ""
     """Why a compiled graph has left it to Inductor."""
     winner: Kernel | None = None

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from hipfind.kernels.errors import HipfindError
+from hipfind.kernels.redaction import without_secrets
 from hipfind.perfdb.db.peeking import Contents
 from hipfind.torch.dispatch import hooks, native, tally, timing
 from hipfind.torch.dispatch.launching import Kernel, is_capturing
@@ -92,7 +93,11 @@ class Router:
         """Waits if that is called for. Gives the kernel to launch or else, perhaps, what to time PyTorch for."""
         if not route.is_met or sizes in route.stored:
             self.look_up([(route, sizes)])
-        if want := self._to_wait_for(route, sizes):
+        if self.settings.strict:
+            if not (route.refusal or route.candidate(sizes)):
+                source = without_secrets(self.settings.url or self.settings.db or "the perf db")
+                raise HipfindError(f"the job is strict, and {source} has no answer for {route.part.title(sizes)}")
+        elif want := self._to_wait_for(route, sizes):
             self.hurry([want])
         with tally.changed:
             self._publish(route)
@@ -160,7 +165,7 @@ class Router:
         if self.settings.mode or not self.settings.baseline:
             timeout_s = timeout_s or _ASKED_FOR_LOOKUP_S
         with self._losing_time(), tally.changed:
-            if any(route.terms.deterministic for route, _ in problems):
+            if self.settings.strict or any(route.terms.deterministic for route, _ in problems):
                 timeout_s = threading.TIMEOUT_MAX
             elif self._lookups_are_late:
                 timeout_s = 0.0
@@ -233,7 +238,7 @@ class Router:
         """The tuner stores what is left undone."""
         tally.collect()
         with tally.changed:
-            self._send_demand()
+            self._send_state()
             link, self._link, self._is_closed = self._link, None, True
             for route in self.routes.values() if native.library else ():
                 native.library.set_route(route.number, None)
@@ -254,6 +259,8 @@ class Router:
 
     def _patience(self, route: Route) -> Patience:
         terms, is_off = route.terms, route.part.operation == "conv" and not torch._C._get_cudnn_enabled()
+        if self.settings.strict:
+            return Patience.A_LOOKUP
         if self.settings.mode == "hybrid" and self.may_find and not terms.deterministic:
             return Patience.A_WINNER
         if not terms.compares or (self.may_find and (is_off or (self._is_slow(route) and not terms.deterministic))):
@@ -341,13 +348,14 @@ class Router:
                 for found in variants:
                     route.add_variant(variant := Kernel.of(found, self.device))
                     if variant.pytorch_us and not found.pytorch_us:
-                        self._send(messages.Verdict(route.number, variant.id, variant.pytorch_us))
+                        self._send(messages.VariantBaseline(route.number, variant.id, variant.pytorch_us))
             case messages.Result(_, sizes, winner, baseline, note, is_complete):
                 route.stored.discard(sizes)
                 if winner:
                     size = route.size(sizes)
                     size.winner, size.is_complete, size.note = Kernel.of(winner, self.device), is_complete, note
-                    size.baseline = size.baseline if size.samples_us else baseline or size.baseline
+                    if len(size.samples_us) < SAMPLES:  # the job's own timing of PyTorch is the better one
+                        size.baseline = baseline or size.baseline
                     route.settled.add(sizes)
             case messages.Failed(_, reason, retry_in_s):
                 route.failure, route.retry_s = reason, time.monotonic() + retry_in_s
@@ -389,7 +397,7 @@ class Router:
             for route in self.routes.values():
                 route.drop_unsteady()
                 self._publish(route)
-            is_ripe = self._send_demand()
+            is_ripe = self._send_state()
             if is_ripe:
                 self._start_tuner()
             if self._samples or (is_ripe and tick % _MEMORY_TICKS == 0):
@@ -400,13 +408,13 @@ class Router:
         wants = list({want.key: want for want in sorted(wants, key=lambda want: want.is_ripe)}.values())
         return sorted(wants, key=lambda want: -want.calls_per_s * (want.time_us or 0.0))
 
-    def _send_demand(self) -> bool:
+    def _send_state(self) -> bool:
         """Returns whether anything is ripe for tuning."""
         if self._contents is Contents.BUNDLE:
             return False
         wants = [want for want in self._wants() if self.may_find or not want.is_family]
         elapsed_s = time.monotonic() - self._began_s
-        self._send(messages.Demand(wants, elapsed_s, self.saved_s, self._free_bytes, self._is_idle()))
+        self._send(messages.JobState(wants, elapsed_s, self.saved_s, self._free_bytes, self._is_idle()))
         return any(want.is_ripe for want in wants)
 
     def _ask_for_attention(self) -> None:
@@ -436,6 +444,6 @@ class Router:
                 target.samples_us.append(max(sample.device_us, sample.host_us) / target.scale(sizes))
                 if len(target.samples_us) == SAMPLES:
                     target.pytorch_us = median(target.samples_us)
-                    self._send(messages.Verdict(route.number, target.id, target.pytorch_us))
+                    self._send(messages.VariantBaseline(route.number, target.id, target.pytorch_us))
                     route.weigh_variants()
             self._publish(route)

@@ -6,22 +6,30 @@ import itertools
 import threading
 import time
 from collections import Counter
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from hipfind.kernels.forks import at_fork
 from hipfind.torch.dispatch import native
-from hipfind.torch.dispatch.route import TICK_S
+from hipfind.torch.dispatch.route import TICK_S, Route
 
-if TYPE_CHECKING:
-    from hipfind.torch.dispatch.route import Route
-    from hipfind.torch.dispatch.router import Router
+
+class RouteOwner(Protocol):
+    """What is needed here of a router."""
+
+    tuning_s: float
+
+    @property
+    def saved_s(self) -> float: ...
+
+    def count(self, route: Route, count: native.Count, tick: int) -> None: ...
+
 
 numbers = itertools.count(1)
 """For sessions, routes and kinds of call that are left alone."""
 changed = threading.Condition()
-routers: list[Router] = []
+routers: list[RouteOwner] = []
 """Closed ones too, for the report."""
-routes: dict[int, tuple[Router, Route]] = {}
+routes: dict[int, tuple[RouteOwner, Route]] = {}
 left_alone: Counter[tuple[str, str]] = Counter()
 """Calls that are no problem of hipfind's, by operator and reason."""
 _left_alone_numbers: dict[tuple[str, str], int] = {}

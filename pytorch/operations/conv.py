@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hipfind.torch.operations.binding import Binding, Call, Json, Number, Part, require_elements
+from hipfind.torch.operations.flags import miopen_wants_channels_first
 from hipfind.torch.operations.forms import Form, NoProblemError, per_axis, type_name
 
 _LIBRARY_ELEMENTS = 2**31 - 1
@@ -152,7 +153,7 @@ def _gives_channels_last(call: Call, x: Form, w: Form, y_lengths: Sequence[int],
         for length in x.lengths:
             index(length)  # the answer then holds for these lengths alone
     if given_x.is_meta:
-        return True
+        return not miopen_wants_channels_first()
     backend = torch._C._select_conv_backend(given_x, given_w, None, *options)
     layout = torch.channels_last if x.rank == 4 else torch.channels_last_3d
     probe = torch.empty((2,) * x.rank, dtype=x.dtype, device=given_x.device, memory_format=layout)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import NamedTuple, Self
 
 import torch
@@ -11,6 +12,10 @@ from hipfind.torch.settings import TorchSettings
 from hipfind.torch.tuning.messages import IN_A_JOB, Terms
 
 _native = torch._C
+
+
+def miopen_wants_channels_first() -> bool:
+    return bool(torch.version.hip) and os.environ.get("PYTORCH_MIOPEN_SUGGEST_NHWC") != "1"
 
 
 class Flags(NamedTuple):

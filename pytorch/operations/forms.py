@@ -113,7 +113,8 @@ def packed_strides(lengths: Sequence[int], channels_last: bool = False) -> tuple
 
 def blank(lengths: Sequence[int], dtype: Any, channels_last: bool = False, device: Any = "meta") -> Any:
     """A new tensor without gaps. Its lengths may be PyTorch's symbolic integers."""
-    return torch.empty_strided(lengths, packed_strides(lengths, channels_last), dtype=dtype, device=device)
+    order = list(reversed(_fastest_first(len(lengths), channels_last)))
+    return torch.empty_permuted(lengths, order, dtype=dtype, device=device)
 
 
 def _fastest_first(rank: int, channels_last: bool) -> Sequence[int]:

@@ -12,7 +12,7 @@ from hipfind.torch.operations.binding import Binding, Call, Json, Part, require_
 from hipfind.torch.operations.forms import Form, NoProblemError, per_axis
 
 
-class _Windows(NamedTuple):
+class _PoolOptions(NamedTuple):
     mode: str
     window: tuple[int, ...]
     strides: tuple[int, ...]
@@ -20,7 +20,7 @@ class _Windows(NamedTuple):
     ceil_mode: bool
 
     @classmethod
-    def of(cls, axes: int, is_max: bool, options: Sequence[Any]) -> _Windows:
+    def of(cls, axes: int, is_max: bool, options: Sequence[Any]) -> _PoolOptions:
         """`options` are those of PyTorch's operator, from kernel_size on."""
         window, strides, pads, *rest = options
         if is_max:
@@ -71,7 +71,7 @@ class _Windows(NamedTuple):
 
 
 def _forward(axes: int, is_max: bool, call: Call, x: Form, *options: Any) -> None:
-    windows = _Windows.of(axes, is_max, options)
+    windows = _PoolOptions.of(axes, is_max, options)
     channels_last = windows.gives_channels_last(x)
     x, y = call.packed(x, channels_last), call.new(windows.output_lengths(x), x.dtype, channels_last)
     indices = {"indices": call.new(y.lengths, torch.int64, channels_last)} if is_max else {}
@@ -80,7 +80,7 @@ def _forward(axes: int, is_max: bool, call: Call, x: Form, *options: Any) -> Non
 
 
 def _backward(axes: int, is_max: bool, call: Call, dy: Form, x: Form, *options: Any) -> None:
-    windows = _Windows.of(axes, is_max, options[:-1] if is_max else options)
+    windows = _PoolOptions.of(axes, is_max, options[:-1] if is_max else options)
     channels_last = windows.gives_channels_last(x)
     if dy.dtype != x.dtype or (is_max and options[-1].dtype != torch.int64):
         raise NoProblemError("dy or the indices have the wrong type")

@@ -10,7 +10,6 @@ import torch
 
 from hipfind.kernels.errors import HipfindError
 from hipfind.solvers.parse import parse_problem
-from hipfind.torch import eager
 from hipfind.torch.operations import EAGER_BINDINGS
 from hipfind.torch.operations.binding import Json, TooSmallError
 from hipfind.torch.operations.flags import Flags
@@ -39,7 +38,7 @@ def problems_of_call(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     operator, _, overload = binding.name.partition(".")
     rest = torch._C._get_schema(operator, overload).arguments[len(args) :]
     arguments = [*args, *(kwargs.get(each.name, each.default_value) for each in rest)]
-    is_gpu, settings = args[0].device.type != "cpu", eager.settings_now or TorchSettings.read()
+    is_gpu, settings = args[0].device.type != "cpu", TorchSettings.current()
     try:
         call = binding.read(arguments, binding.forms(arguments), is_gpu, Flags.now().allows_tf32(settings, is_gpu))
         problems = [part.to_json() for part in call.parts]

@@ -7,15 +7,14 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from torch._functorch.aot_autograd import aot_module_simplified
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule
 
 from hipfind.kernels.errors import HipfindError
 from hipfind.solvers.parse import parse_problem
-from hipfind.torch import eager
 from hipfind.torch.compiled.decompositions import Decompositions
 from hipfind.torch.compiled.editing import editing
 from hipfind.torch.compiled.instance_norms import as_group_norms
-from hipfind.torch.compiled.layout_choice import offers_to_take
+from hipfind.torch.compiled.layout_choice import Taken, offers_to_take
 from hipfind.torch.compiled.offers import Offer, Offers
 from hipfind.torch.operations.binding import Json
 from hipfind.torch.settings import TorchSettings
@@ -46,20 +45,14 @@ def problems_of_graph(graph: Graph) -> list[Json]:
     """For a graph of aten operators on fake tensors, which this changes."""
     with editing(graph):
         graph.eliminate_dead_code()
-        offers = Offers(
-            graph,
-            eager.settings_now or TorchSettings.read(),
-            lambda _: True,
-            Decompositions().everything,
-            freezing=False,
-        )
+        offers = Offers(graph, TorchSettings.current(), lambda _: True, Decompositions().everything, freezing=False)
         return [offer.part().to_json() for offer in offers_to_take(graph, offers, _all_that_can_run)]
 
 
-def _all_that_can_run(offers: list[Offer]) -> set[Node]:
+def _all_that_can_run(offers: list[Offer]) -> Taken:
     able = set()
     for offer in offers:
         with suppress(HipfindError):
             if not parse_problem(offer.part().to_json()).unsupported():
                 able.add(offer)
-    return {offer.call for offer in able if able.issuperset(offer.needs)}
+    return Taken({offer.call for offer in able if able.issuperset(offer.needs)}, untuned=())

@@ -55,7 +55,7 @@ class _Process:
         for message in map(pickle.loads, self._job.messages()):
             if isinstance(message, messages.BuildDispatcher):
                 threading.Thread(target=self._build_dispatcher, args=message, daemon=True).start()
-            elif self._slices and isinstance(message, messages.Paused | messages.Demand):
+            elif self._slices and isinstance(message, messages.Paused | messages.JobState):
                 self._slices.hear(message)
             self._inbox.put(message)
         self._finish()
@@ -72,7 +72,11 @@ class _Process:
 
 
 if __name__ == "__main__":
-    psutil.Process().nice(psutil.BELOW_NORMAL_PRIORITY_CLASS if sys.platform == "win32" else max(_NICENESS, os.nice(0)))
+    if sys.platform == "win32":
+        psutil.Process().nice(psutil.BELOW_NORMAL_PRIORITY_CLASS)
+    else:
+        psutil.Process().nice(max(_NICENESS, os.nice(0)))
     if log := os.environ.get("HIPFIND_TUNER_LOG"):
         logging.basicConfig(filename=log, level=logging.INFO, format="%(relativeCreated)8d %(name)s %(message)s")
+        logging.getLogger(__package__).setLevel(logging.DEBUG)
     _Process().run()

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from hipfind.kernels.device import Device
 from hipfind.solvers import roofline
 from hipfind.solvers.problem import Problem
-from hipfind.torch.tuning.messages import Demand, Want
+from hipfind.torch.tuning.messages import JobState, Want
 
 _FIXED_COST_S, _COST_IN_FLOORS = {False: 0.15, True: 0.02}, {False: 600, True: 80}
 """What a find takes of the job's time, by whether it is a family's: a fixed part, and so many runs at the floor."""
@@ -49,14 +49,14 @@ class Agenda:
         """`cost_of` gives None for what cannot be tuned. `left_over_s` is what earlier jobs could have saved."""
         self._cost_of, self._left_over_s = cost_of, left_over_s
         self._changed = threading.Condition()
-        self._demand = Demand((), 0.0, 0.0, 0, is_idle=False)
+        self._state = JobState((), 0.0, 0.0, 0, is_idle=False)
         self._taken: set[Hashable] = set()
         self._retries: dict[Hashable, tuple[float, float]] = {}
         """When each may be tried again, and how long the wait before that was."""
 
-    def update(self, demand: Demand) -> None:
+    def update(self, state: JobState) -> None:
         with self._changed:
-            self._demand = demand
+            self._state = state
             self._changed.notify()
 
     def take(self) -> Want:
@@ -79,26 +79,26 @@ class Agenda:
 
     def undone(self) -> Iterator[tuple[Want, float]]:
         """Each with the time that it could have saved this job and earlier ones."""
-        demand = self._demand
-        for want in demand.wants:
+        state = self._state
+        for want in state.wants:
             if cost := self._cost_of(want):
-                yield want, _gain_per_s(want, cost) * demand.elapsed_s + self._left_over_s(want)
+                yield want, _gain_per_s(want, cost) * state.elapsed_s + self._left_over_s(want)
 
     def _worthwhile(self) -> Iterator[tuple[float, Want]]:
         """Each with what it may save for a second of tuning."""
-        demand, now_s = self._demand, time.monotonic()
-        for want in demand.wants:
+        state, now_s = self._state, time.monotonic()
+        for want in state.wants:
             if want.key in self._taken or self._retries.get(want.key, (0.0,))[0] > now_s:
                 continue
             saving_s = self._left_over_s(want)
             if not (want.is_ripe or saving_s) or (cost := self._cost_of(want)) is None:
                 continue
             if want.is_ripe:
-                saving_s += _gain_per_s(want, cost) * max(demand.elapsed_s, _LEAST_FUTURE_S)
+                saving_s += _gain_per_s(want, cost) * max(state.elapsed_s, _LEAST_FUTURE_S)
             # The runner holds the tensors, a copy of the output and a workspace. Half of what is free stays free.
             if (
                 saving_s > (cost_s := cost.find_s(want.is_family))
-                and 2 * (3 * cost.tensor_bytes + _RUNNER_BYTES) < demand.free_bytes
+                and 2 * (3 * cost.tensor_bytes + _RUNNER_BYTES) < state.free_bytes
             ):
                 yield saving_s / cost_s, want
 

@@ -11,8 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from hipfind.client import Client, ServiceError
-from hipfind.client import Found as Answer
+from hipfind.client import Client, Found, ServiceError
 from hipfind.client.base import BaseClient
 from hipfind.client.loading import open_runtime
 from hipfind.engine import LocalClient
@@ -26,7 +25,7 @@ from hipfind.solvers.find.sharing import Sharing
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.problem import Problem
 from hipfind.torch.settings import TorchSettings
-from hipfind.torch.tuning.messages import IN_A_JOB, Found, Result, StoredBaseline, Terms
+from hipfind.torch.tuning.messages import IN_A_JOB, Result, StoredBaseline, Terms, Verified
 
 FINDS_AT_ONCE = 5
 """One is measured while the others compile."""
@@ -36,7 +35,7 @@ _LIST_LIFE_S, _RETRY_S = 5.0, 60.0
 
 
 @dataclass(frozen=True)
-class Task:
+class TuningTask:
     """One find."""
 
     problem: Problem
@@ -50,7 +49,7 @@ class Task:
         return PendingItem(key, json.dumps(body), weight)
 
     @classmethod
-    def from_pending(cls, item: PendingItem) -> Task:
+    def from_pending(cls, item: PendingItem) -> TuningTask:
         body = json.loads(item.body)
         return cls(parse_problem(body["problem"]), Terms(**body["terms"]), body["is_family"])
 
@@ -101,19 +100,19 @@ class Answers:
         is_whole = with_baseline or not terms.compares
         return _result(route, problem, terms, answer) if is_whole else self.look_up(route, problem, terms)
 
-    def variants(self, family: Family, fixed: bool) -> list[Found]:
+    def variants(self, family: Family, fixed: bool) -> list[Verified]:
         if self._settings.url and not default_perf_db().exists():
             return []
         return [self._found(each) for each in self.local.engine.families.stored(family) if each.fixed == fixed]
 
-    def find_variant(self, problem: Problem, fixed: bool) -> Found:
+    def find_variant(self, problem: Problem, fixed: bool) -> Verified:
         """Several may compile at once, but the runner holds few problems, so they are verified one at a time."""
         families = self.local.engine.families
         families.prefetch(problem, fixed=fixed)
         with self._finding_a_family:
             return self._found(families.find(problem, fixed=fixed))
 
-    def keep_verdict(self, family: Family, variant_id: str, pytorch_us: float) -> None:
+    def keep_variant_baseline(self, family: Family, variant_id: str, pytorch_us: float) -> None:
         families = self.local.engine.families
         for variant in families.stored(family):
             if variant.id == variant_id:
@@ -158,7 +157,7 @@ class Answers:
     def _remote(self, timeout_s: float) -> BaseClient:
         return self._opened.enter_context(Client(self._settings.url or "", timeout_s=timeout_s))
 
-    def _find(self, client: BaseClient, problem: Problem, terms: Terms, mode: str, baseline: bool) -> Answer:
+    def _find(self, client: BaseClient, problem: Problem, terms: Terms, mode: str, baseline: bool) -> Found:
         options: dict[str, Any] = {"deterministic": terms.deterministic, "constant_weights": terms.constant_weights}
         options |= {"mode": mode, "baseline": baseline, "device": self._device_name, "queue_miss": False}
         (answer,) = client.find_batch([problem.network_config], **options)
@@ -166,20 +165,22 @@ class Answers:
             raise answer
         return answer
 
-    def _found(self, variant: Variant) -> Found:
+    def _found(self, variant: Variant) -> Verified:
         codes = self.local.engine.families.codes(variant)
         times = variant.time_us, variant.pytorch_time_us
-        return Found(variant.id, variant.solver, variant.invoker_json, codes, variant.sizes, *times)
+        return Verified(variant.id, variant.solver, variant.invoker_json, codes, variant.sizes, *times)
 
 
-def _result(route: int, problem: Problem, terms: Terms, answer: Answer) -> Result:
+def _result(route: int, problem: Problem, terms: Terms, answer: Found) -> Result:
     sizes = sizes_of(problem)
     if answer.winner.time_us is None:
         raise HipfindError("no kernel has been verified for it")
     plan, baseline = answer.invoker.plan, answer.baseline or {}
     codes = {code_id: answer.invoker.fetch_code(code_id) for code_id in plan.code_ids}
     prepared_us = answer.answer["winner"].get("prepared_time_us") if terms.constant_weights else None
-    winner = Found("", answer.winner.solver, plan.model_dump_json(), codes, sizes, prepared_us or answer.winner.time_us)
+    winner = Verified(
+        "", answer.winner.solver, plan.model_dump_json(), codes, sizes, prepared_us or answer.winner.time_us
+    )
     stored = None
     if "time_us" in baseline:
         stored = StoredBaseline(baseline["time_us"], baseline.get("bare_time_us"), baseline["library"])

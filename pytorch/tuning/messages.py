@@ -80,7 +80,7 @@ class LookUp(NamedTuple):
     sizes: Sizes
 
 
-class Demand(NamedTuple):
+class JobState(NamedTuple):
     """It replaces the one before."""
 
     wants: Sequence[Want]
@@ -104,7 +104,7 @@ class OwnBaseline(NamedTuple):
     time_us: float
 
 
-class Verdict(NamedTuple):
+class VariantBaseline(NamedTuple):
     """What PyTorch takes at the sizes where a variant won."""
 
     route: int
@@ -124,7 +124,7 @@ class Finish(NamedTuple):
 # From the tuner.
 
 
-class Found(NamedTuple):
+class Verified(NamedTuple):
     """A verified invoker with its code."""
 
     id: str
@@ -147,7 +147,7 @@ class Result(NamedTuple):
 
     route: int
     sizes: Sizes
-    winner: Found | None
+    winner: Verified | None
     baseline: StoredBaseline | None = None
     note: str = ""
     """Why there is no baseline."""
@@ -164,7 +164,7 @@ class Met(NamedTuple):
 
 class Variants(NamedTuple):
     route: int
-    variants: Sequence[Found]
+    variants: Sequence[Verified]
     took_s: float | None = None
     """For one that was found just now."""
 

@@ -14,7 +14,7 @@ from hipfind.kernels.errors import HipfindError
 from hipfind.perfdb.results.pending import PendingItem
 from hipfind.torch.dispatch import building
 from hipfind.torch.settings import TorchSettings
-from hipfind.torch.tuning.answers import FINDS_AT_ONCE, Answers, Task
+from hipfind.torch.tuning.answers import FINDS_AT_ONCE, Answers, TuningTask
 
 _LAST_WORDS_S = 15.0
 
@@ -30,7 +30,7 @@ def finish_pending(db: str | None, selector: str) -> Iterator[Finished]:
 
     def finish(item: PendingItem) -> Finished:
         try:
-            task = Task.from_pending(item)
+            task = TuningTask.from_pending(item)
             if task.is_family:
                 answers.find_variant(task.problem, fixed=False)
             else:
@@ -57,7 +57,7 @@ def _wait_for_last_words() -> None:
     """A job that has just ended does not wait long for its tuner, which may still be storing what is pending."""
     orphans = []
     for process in psutil.process_iter(["cmdline", "ppid"]):
-        *_, module, job = "", "", *(process.info["cmdline"] or ())
+        module, job = ["", "", *(process.info["cmdline"] or [])][-2:]
         if module == __package__ and job != str(process.info["ppid"]):
             orphans.append(process)
     deadline_s = time.monotonic() + _LAST_WORDS_S

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from hipfind.solvers.find.sharing import Sharing
-from hipfind.torch.tuning.messages import Demand, Paused, SliceOver, SliceWanted
+from hipfind.torch.tuning.messages import JobState, Paused, SliceOver, SliceWanted
 
 FIRST_S, SHARE_OF_THE_JOB, SHARE_OF_THE_SAVINGS = 0.1, 0.06, 0.8
 """The budget: how much of the job's time tuning may take at once, as the job goes on, and as it saves time."""
@@ -22,6 +23,8 @@ _BESIDE_A_BUSY_JOB, _BESIDE_A_WAITING_JOB = 0.3, 0.03
 _PAUSE_TIMEOUT_S = 3.0
 _LEAST_FREE_BYTES = 2**29
 
+_log = logging.getLogger(__name__)
+
 
 class Slices(Sharing):
     """Kernels are timed while the job is paused. Verifying needs no pause."""
@@ -30,18 +33,18 @@ class Slices(Sharing):
         self.spent_s = 0.0
         self._tell = tell
         self._changed = threading.Condition()
-        self._demand = Demand((), 0.0, 0.0, 2**62, is_idle=False)
-        self._demand_s = time.monotonic()
+        self._state = JobState((), 0.0, 0.0, 2**62, is_idle=False)
+        self._state_s = time.monotonic()
         self._hurries = self._requests = 0
         self._rest_until_s = 0.0
         self._paused: Paused | None = None
         self._is_busy = self._is_silent = self._in_request = False
         self._slice_began_s: float | None = None
 
-    def hear(self, message: Demand | Paused) -> None:
+    def hear(self, message: JobState | Paused) -> None:
         with self._changed:
-            if isinstance(message, Demand):
-                self._demand, self._demand_s = message, time.monotonic()
+            if isinstance(message, JobState):
+                self._state, self._state_s = message, time.monotonic()
             else:
                 self._paused, self._is_busy, self._is_silent = message, message.queued_s > _BUSY_QUEUE_S, False
             self._changed.notify_all()
@@ -60,7 +63,7 @@ class Slices(Sharing):
                 self._hurries -= 1
 
     def before_turn(self, give_back_memory: Callable[[], None]) -> None:
-        while not self._hurries and self._demand.free_bytes < _LEAST_FREE_BYTES:
+        while not self._hurries and self._state.free_bytes < _LEAST_FREE_BYTES:
             give_back_memory()
             with self._changed:
                 self._changed.wait(1.0)
@@ -82,16 +85,18 @@ class Slices(Sharing):
         finally:
             with self._changed:
                 self._in_request, self._requests = False, self._requests + 1
-                self._after_request(method, time.monotonic() - began_s)
+                took_s, is_in_slice = time.monotonic() - began_s, self._slice_began_s is not None
+                _log.debug("%s took %.1f ms%s", method, took_s * 1e3, " in a slice" if is_in_slice else "")
+                self._after_request(method, took_s)
 
     @property
     def _is_free(self) -> bool:
-        return bool(self._hurries) or self._demand.is_idle
+        return bool(self._hurries) or self._state.is_idle
 
     def _may_go_on(self) -> bool:
         now_s = time.monotonic()
-        elapsed_s = self._demand.elapsed_s + now_s - self._demand_s
-        budget_s = FIRST_S + SHARE_OF_THE_JOB * elapsed_s + SHARE_OF_THE_SAVINGS * self._demand.saved_s
+        elapsed_s = self._state.elapsed_s + now_s - self._state_s
+        budget_s = FIRST_S + SHARE_OF_THE_JOB * elapsed_s + SHARE_OF_THE_SAVINGS * self._state.saved_s
         return self.spent_s < budget_s and now_s >= self._rest_until_s
 
     def _begin_slice(self) -> None:

@@ -22,7 +22,7 @@ from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.problem import Problem
 from hipfind.torch.tuning import messages
 from hipfind.torch.tuning.agenda import Agenda, Cost
-from hipfind.torch.tuning.answers import FINDS_AT_ONCE, Answers, Task
+from hipfind.torch.tuning.answers import FINDS_AT_ONCE, Answers, TuningTask
 from hipfind.torch.tuning.messages import Sizes, Terms, Want, size_class
 from hipfind.torch.tuning.slices import Slices
 
@@ -35,7 +35,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class _Route:
+class _RouteFacts:
     family: Family
     terms: Terms
 
@@ -49,7 +49,7 @@ class Tuner:
 
     def __init__(self, start: messages.Start, tell: Callable[[object], None], slices: Slices) -> None:
         self._settings, self._selector, self._tell, self._slices = start.settings, start.selector, tell, slices
-        self._routes: dict[int, _Route] = {}
+        self._routes: dict[int, _RouteFacts] = {}
         self._done: set[Hashable] = set()
         cost_at = lru_cache(maxsize=4096)(self._cost_at)
         self._agenda = Agenda(lambda want: cost_at(want.route, want.sizes), self._left_over_s)
@@ -70,16 +70,16 @@ class Tuner:
                 self._meet(message)
             case messages.LookUp(route, sizes):
                 self._look_up(route, sizes)
-            case messages.Demand():
+            case messages.JobState():
                 self._agenda.update(message._replace(wants=self._known(message.wants)))
             case messages.Hurry(ticket, wants):
                 threading.Thread(target=self._hurry, args=(ticket, self._known(wants)), daemon=True).start()
             case messages.OwnBaseline(route, sizes, time_us) if route in self._routes:
                 with self._guarded():
                     self._answers.keep_baseline(self._problem(route, sizes), self._routes[route].terms, time_us)
-            case messages.Verdict(route, variant, pytorch_us):
+            case messages.VariantBaseline(route, variant, pytorch_us):
                 with self._guarded():
-                    self._answers.keep_verdict(self._routes[route].family, variant, pytorch_us)
+                    self._answers.keep_variant_baseline(self._routes[route].family, variant, pytorch_us)
 
     def remember_undone(self) -> None:
         """For the next run, or for `hipfind tune --pending`."""
@@ -102,7 +102,7 @@ class Tuner:
         except HipfindError as error:
             self._tell(messages.Met(meet.route, refusal=str(error)))
             return
-        self._routes[meet.route] = _Route(family, meet.terms)
+        self._routes[meet.route] = _RouteFacts(family, meet.terms)
         stored: list[Sizes] = []
         us_per_byte = 0.0
         with self._guarded():
@@ -189,8 +189,8 @@ class Tuner:
     def _problem(self, route: int, sizes: Sizes) -> Problem:
         return self._routes[route].family.at(sizes)
 
-    def _task(self, want: Want) -> Task:
-        return Task(self._problem(want.route, want.sizes), self._routes[want.route].terms, want.is_family)
+    def _task(self, want: Want) -> TuningTask:
+        return TuningTask(self._problem(want.route, want.sizes), self._routes[want.route].terms, want.is_family)
 
     def _cost_at(self, route: int, sizes: Sizes) -> Cost | None:
         with suppress(HipfindError):
@@ -209,7 +209,7 @@ class Tuner:
     def _read_left_over(self) -> None:
         for item in self._answers.pending():
             with suppress(HipfindError):
-                task = Task.from_pending(item)
+                task = TuningTask.from_pending(item)
                 sizes = sizes_of(task.problem)
                 if family := Family.of(task.problem):
                     self._left_over[family.key, size_class(sizes) if task.is_family else sizes] = item.key, item.weight

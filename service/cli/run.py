@@ -21,6 +21,7 @@ from hipfind.kernels.errors import HipfindError
 )
 @click.option("--baseline/--no-baseline", default=None, help="Measure PyTorch too, and run it where it wins.")
 @click.option("--tf32/--no-tf32", default=None, help="Allow TF32 in fp32 convolutions.  [default: not on ROCm]")
+@click.option("--strict", is_flag=True, default=None, help="Fail on a call that has no stored answer.")
 @click.option(
     "--save-workload",
     type=click.Path(dir_okay=False, path_type=Path),
@@ -33,6 +34,7 @@ def run(
     mode: str | None,
     baseline: bool | None,
     tf32: bool | None,
+    strict: bool | None,
     save_workload: Path | None,
     command: Sequence[str],
 ) -> None:
@@ -46,7 +48,7 @@ def run(
 
     if url and db:
         raise click.UsageError("--db and --url exclude each other: a service has its own perf db")
-    settings = TorchSettings.read(url, db, mode, baseline, tf32)
+    settings = TorchSettings.read(url, db, mode, baseline, tf32, strict)
     variables = {
         "HIPFIND_RUN": "1",
         "HIPFIND_URL": settings.url,
@@ -54,6 +56,7 @@ def run(
         "HIPFIND_MODE": settings.mode,
         "HIPFIND_BASELINE": str(int(settings.baseline)),
         "HIPFIND_TF32": None if settings.tf32 is None else str(int(settings.tf32)),
+        "HIPFIND_STRICT": str(int(settings.strict)),
         "HIPFIND_SAVE_WORKLOAD": save_workload and save_workload.absolute(),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(STARTUP_FOLDER), os.environ.get("PYTHONPATH")])),
     }

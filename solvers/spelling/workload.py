@@ -75,7 +75,7 @@ class Workload:
             self.skipped.append(Skipped(line, kind, reason, text[:200]))
 
 
-class _Reading(NamedTuple):
+class _ParsedLine(NamedTuple):
     problems: list[Problem]
     calls: int = 1
     line: int | None = None
@@ -127,19 +127,19 @@ def _read(stream: IO[str], max_problems: int) -> Workload:
     return workload
 
 
-def _read_line(text: str, form: str, repeats: int | str) -> _Reading | ProblemError:
+def _read_line(text: str, form: str, repeats: int | str) -> _ParsedLine | ProblemError:
     try:
         calls = _count("its count", repeats)
         if form == "json":
             return _read_json(text, calls)
         problems = parse_problems(text)
         is_find = form == "driver" and DriverLine.read(text).is_find
-        return _Reading(problems, calls=0 if is_find else calls, notes=notes_on(text))
+        return _ParsedLine(problems, calls=0 if is_find else calls, notes=notes_on(text))
     except ProblemError as error:
         return type(error)(str(error))  # without the traceback, which would keep every frame alive
 
 
-def _read_json(text: str, repeats: int) -> _Reading:
+def _read_json(text: str, repeats: int) -> _ParsedLine:
     """A problem's JSON spelling, or `{"problem": any spelling}`. Either may have `calls`."""
     try:
         row = json.loads(text.removesuffix(","))
@@ -151,7 +151,7 @@ def _read_json(text: str, repeats: int) -> _Reading:
     calls, line = repeats * next(iter(counts), 1), row.pop("line", None)
     spelling = row.get("problem", row)
     problems = parse_problems(spelling)
-    return _Reading(problems, calls, None if line is None else _count("line", line), notes_on(spelling))
+    return _ParsedLine(problems, calls, None if line is None else _count("line", line), notes_on(spelling))
 
 
 def _count(name: str, value: object) -> int:

@@ -9,6 +9,8 @@ torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 
 import hipfind.torch  # noqa: E402
+from hipfind.torch.compiled import rivalry  # noqa: E402
+from hipfind.torch.dispatch import tally  # noqa: E402
 from support.compiling import compiled  # noqa: E402
 from support.torch_models import Decoder, Residual, assert_same, image, ran, step  # noqa: E402
 
@@ -143,18 +145,19 @@ def test_a_graph_is_tuned_beside_its_compile_and_comes_from_the_cache_next_time(
     assert counters["autograd_cache_hit"] == hits + 1
 
 
-@pytest.mark.skipif(torch.cuda.device_count() > 0, reason="it needs kernels that lose, as the cpu device's do")
 @torch.no_grad()
 def test_a_norm_that_loses_goes_back_to_inductor_at_the_next_compile(monkeypatch, tmp_path):
     monkeypatch.delenv("HIPFIND_MODE")
     monkeypatch.delenv("HIPFIND_BASELINE")
     monkeypatch.setenv("HIPFIND_DB", str(tmp_path / "perf.db"))
     model, x = nn.Sequential(nn.GroupNorm(2, 8), nn.SiLU()), image(2, 8, 32, 32)
-    for _ in range(2):
+    monkeypatch.setattr(rivalry, "inductor_us", lambda *_: 0.001)
+    for calls_of_our_operation in (1, 0):
         assert_same(compiled(model)(x), model(x))
         hipfind.torch.wait()
-        assert [(row.calls, row.ran) for row in hipfind.torch.report().rows] == [(1, "pytorch")]
+        assert [row.calls for row in hipfind.torch.report().rows] == [calls_of_our_operation]
         hipfind.torch.disable()
+        tally.forget()
         torch._dynamo.reset()
 
 

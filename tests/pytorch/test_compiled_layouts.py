@@ -52,7 +52,7 @@ def decline(monkeypatch, places):
 
 
 @pytest.mark.filterwarnings("ignore:hipfind cannot use the service")
-def test_layers_that_are_all_left_to_miopen_get_no_copies(miopen, monkeypatch):
+def test_layers_that_miopen_runs_for_lack_of_a_kernel_get_no_copies(miopen, monkeypatch):
     monkeypatch.setenv("HIPFIND_URL", f"http://127.0.0.1:{closed_port()}")
     monkeypatch.delenv("HIPFIND_MODE")
     monkeypatch.delenv("HIPFIND_BASELINE")
@@ -61,7 +61,8 @@ def test_layers_that_are_all_left_to_miopen_get_no_copies(miopen, monkeypatch):
     miopen.convolutions = 0
     got, kernels = run(model, x, compiled)
     assert_same(got, expected, 3e-2)
-    assert (kernels, miopen.layout_copies, miopen.convolutions) == (inductors_kernels, 0, 6)
+    assert (kernels, miopen.layout_copies) == (inductors_kernels, 0)
+    assert miopen.convolutions == 9  # each gradient is a call of its own
 
 
 @pytest.mark.parametrize(

@@ -87,6 +87,11 @@ def test_an_unchanged_program_runs_and_its_bundle_serves_a_machine_without_a_com
     assert "(verified for its family)" in second.stderr
     assert "through Python" not in second.stderr
 
+    other = JOB.replace("8, 4, 3, 3", "8, 4, 1, 1")
+    strict = hipfind_command("run", "--db", bundle, "--strict", sys.executable, "-c", f"{both}; {other}", **bare)
+    assert (strict.returncode, strict.stdout) == (1, "36.0\n" * 2)
+    assert "job.db has no answer for conv 1x1 2x4x6x10 to 8 fp32" in strict.stderr
+
 
 def test_run_keeps_the_environments_own_sitecustomize_and_names_a_missing_command(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import os; os.environ['SEEN'] = str(os.getpid())")

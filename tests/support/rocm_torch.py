@@ -18,6 +18,9 @@ from torch._inductor import config
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from hipfind.torch import eager
+from hipfind.torch.dispatch import hooks
+
 aten = torch.ops.aten
 
 
@@ -33,6 +36,7 @@ class Miopen:
 @contextmanager
 def rocm_torch():
     """Enter it before `hipfind.torch.enable`, whose kernels then fall back on these."""
+    _remove_hooks()
     miopen, library = Miopen(), torch.library.Library("aten", "IMPL")
     memory_format = torch._C._conv_determine_backend_memory_format
 
@@ -53,6 +57,13 @@ def rocm_torch():
             _add_batch_norms(library, miopen)
         _forget_traces()
         yield miopen
+
+
+def _remove_hooks():
+    """Those of earlier tests would lie below the stand-in."""
+    for name, key in [each for each in hooks._hooks if each[0].startswith("aten::")]:
+        hooks._hooks.pop((name, key)).remove()
+    eager._hooked.clear()
 
 
 def _is_on(suffix):
