@@ -1,11 +1,11 @@
 """Times whole jobs by the user's clock, beside plain PyTorch. Each run is alone in a new process, with nothing set.
 
     python benchmarks/jobs.py                         # all the parts, in about 15 minutes
-    python benchmarks/jobs.py cold:speech tuned:speech
+    python benchmarks/jobs.py cold:speech long:speech:60 tuned:speech
 
     cold      the job with an empty perf db and an empty compile cache
-    long      the same, left running for two minutes
-    tuned     the job again after `hipfind tune --pending`, and where sizes change, on sizes that it has not seen
+    long      the same, left running for two minutes, or for so many seconds
+    tuned     the job again, after one of those and `hipfind tune --pending`
     compile   the first call of a compiled ResNet-50, with empty caches and then in a second process
 
 A job's time runs from before `enable()` to the end of its process, and includes making the model. Its memory is the
@@ -23,17 +23,19 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
 
 _JOBS = ("speech", "detection", "pictures", "training", "classifying", "segmenting")
 _PARTS = (
-    *(f"{part}:{job}" for job in _JOBS for part in ("cold", "tuned")),
-    *("long:speech", "long:training", "compile:resnet50"),
+    *(f"cold:{job}" for job in _JOBS),
+    *("long:speech", "long:training"),
+    *(f"tuned:{job}" for job in _JOBS),
+    "compile:resnet50",
 )
 _UNSEEN_FROM = 350
-"""The number of a tuned job's first step. No cold job gets so far where sizes change."""
+"""The number of a tuned job's first step. Where sizes change, nothing is stored for any one of them."""
 
 
 @dataclass
@@ -85,9 +87,8 @@ def _used_gb() -> float:
 class Runs:
     """A home is a folder with a perf db and caches of its own."""
 
-    def __init__(self, folder: Path, long_s: float, peer_long_s: float) -> None:
-        self._folder, self._long_s, self._peer_long_s = folder, long_s, peer_long_s
-        self._peers: dict[str, Run] = {}
+    def __init__(self, folder: Path, extends_peer: bool) -> None:
+        self._folder, self._extends_peer = folder, extends_peer
 
     def cold(self, name: str) -> str:
         theirs, ours = self._peer(name), self._run(name, "hipfind", f"{name}-cold")
@@ -98,7 +99,7 @@ class Runs:
         )
 
     def tuned(self, name: str) -> str:
-        home, began = f"{name}-cold", time.time()
+        home, began = f"{name}-long" if (self._folder / f"{name}-long").exists() else f"{name}-cold", time.time()
         command = [sys.executable, "-m", "hipfind.service.cli", "tune", "--pending"]
         subprocess.run(command, env=self._environment(home), check=True, capture_output=True)
         tuning_s = time.time() - began
@@ -108,13 +109,17 @@ class Runs:
             f" {theirs.late_ms:.1f} ({theirs.late_ms / ours.late_ms:.2f}x); --pending took {tuning_s:.0f} s"
         )
 
-    def long(self, name: str) -> str:
-        theirs = self._run(name, "pytorch", "pytorch", seconds=self._peer_long_s)
-        their_steps = len(theirs.steps_s) + (self._long_s - self._peer_long_s) * 1e3 / theirs.late_ms
-        ours = self._run(name, "hipfind", f"{name}-long", seconds=self._long_s)
-        note = "" if self._peer_long_s == self._long_s else f" (at its rate after {self._peer_long_s:g} s)"
+    def long(self, name: str, seconds: str = "120") -> str:
+        long_s, note = float(seconds), ""
+        if self._extends_peer:
+            theirs, note = self._peer(name), " (by its rate in the short job)"
+            their_steps = len(theirs.steps_s) + (long_s - sum(theirs.steps_s)) * 1e3 / theirs.late_ms
+        else:
+            theirs = self._run(name, "pytorch", "pytorch", seconds=long_s)
+            their_steps = len(theirs.steps_s)
+        ours = self._run(name, "hipfind", f"{name}-long", seconds=long_s)
         return (
-            f"{len(ours.steps_s)} steps in {self._long_s:g} s against {their_steps:.0f}{note}"
+            f"{len(ours.steps_s)} steps in {long_s:g} s against {their_steps:.0f}{note}"
             f" ({len(ours.steps_s) / their_steps:.2f}x); a late step {ours.late_ms:.1f} ms against"
             f" {theirs.late_ms:.1f}; longest after the first {max(ours.steps_s[1:]):.2f} s;"
             f" {ours.peak_gb:.1f} GB against {theirs.peak_gb:.1f}"
@@ -130,11 +135,13 @@ class Runs:
         )
 
     def _peer(self, name: str) -> Run:
-        if not self._peers:  # the machine's first process also reads PyTorch from the disk
+        kept = self._folder / "pytorch" / f"{name}.peer"
+        if not kept.parent.exists():  # the machine's first process also reads PyTorch from the disk
             self._run("tiny", "pytorch", "pytorch")
-        if name not in self._peers:
-            self._peers[name] = self._run(name, "pytorch", "pytorch")
-        return self._peers[name]
+        if not kept.exists():
+            run = self._run(name, "pytorch", "pytorch")
+            kept.write_text(json.dumps(asdict(run)))
+        return Run(**json.loads(kept.read_text()))
 
     def _environment(self, home: str) -> dict[str, str]:
         folder = self._folder / home
@@ -161,8 +168,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=_PARTS, metavar="PART:JOB")
     parser.add_argument("--folder", type=Path, help="keep the perf dbs, step times, reports and logs there")
-    parser.add_argument("--long-s", type=float, default=120.0)
-    parser.add_argument("--peer-long-s", type=float, help="run PyTorch for only this long, and extend its rate")
+    parser.add_argument("--extend-peer", action="store_true", help="in place of PyTorch's long run, extend its rate")
     parser.add_argument("--here", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.here:
@@ -170,10 +176,10 @@ def main() -> None:
         run_here(*given, Path(result))  # type: ignore[call-arg,arg-type]
         return
     with tempfile.TemporaryDirectory() as scratch:
-        runs = Runs(options.folder or Path(scratch), options.long_s, options.peer_long_s or options.long_s)
+        runs = Runs(options.folder or Path(scratch), options.extend_peer)
         for part in options.parts:
-            kind, _, name = part.partition(":")
-            print(f"{part:22}{getattr(runs, kind)(name)}", flush=True)
+            kind, *arguments = part.split(":")
+            print(f"{part:22}{getattr(runs, kind)(*arguments)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 
 from hipfind.torch.compiled import adoption
-from hipfind.torch.dispatch import calls, hooks, tally
+from hipfind.torch.dispatch import calls, hooks, standing_aside, tally
 from hipfind.torch.operations import EAGER_BINDINGS
 from hipfind.torch.operations.binding import Binding
 from hipfind.torch.session import close_sessions, session_for
@@ -21,8 +21,13 @@ _hooked: set[str | None] = set()
 class Switch:
     """Making one turns eager mode on with these settings, or off with None. Leaving it as a context takes that back."""
 
+    _latest: TorchSettings | None = None
+
     def __init__(self, settings: TorchSettings | None) -> None:
         self.settings = settings
+        if settings and settings != Switch._latest:
+            Switch._latest = settings
+            standing_aside.come_back()
         if settings and settings.cpu not in _hooked:
             keys = [key for key in ("CPU", "CUDA") if session_for(settings).serves(key.lower())]
             hooks.install(EAGER_BINDINGS, keys, _run)
@@ -46,6 +51,7 @@ def turn_off() -> None:
     """Takes back every `enable`, and ends the processes that tune."""
     with tally.changed:
         _switches.clear()
+        Switch._latest = None
         _follow_the_latest()
     close_sessions()
 

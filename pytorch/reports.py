@@ -39,7 +39,7 @@ class ReportRow:
     """Of hipfind's best kernel, whether it ran or not."""
     baseline_us: float | None = None
     sizes: int = 1
-    """About how many sizes it stands for. The other fields are then those of the latest."""
+    """About how many sizes it stands for. The times are then those of the measured size nearest to the latest."""
     _spell: Callable[[], str | None] = field(default=lambda: None, repr=False, compare=False)
 
     @cached_property
@@ -104,7 +104,7 @@ class Report:
     __repr__ = __str__
 
     def _read(self) -> None:
-        from hipfind.torch.dispatch import native, tally
+        from hipfind.torch.dispatch import native, standing_aside, tally
 
         tally.collect()
         rows: dict[Hashable, ReportRow] = {}
@@ -121,6 +121,8 @@ class Report:
             self.saved_s = sum(router.saved_s for router in tally.routers)
             self.tuning_s = sum(router.tuning_s for router in tally.routers)
         self.rows = sorted([*rows.values(), *self._left_alone], key=lambda row: (-row.total_us, -row.calls))
+        if standing_aside.is_aside() or standing_aside.total_s:
+            self._notes.append("Some calls are not counted: hipfind stood aside while it built its dispatcher.")
         if native.why_missing:
             self._notes.append(f"Every call went through Python, which can slow a job: {native.why_missing}")
 
@@ -161,16 +163,15 @@ def _row(route: Route, sizes: Sizes, calls: int, count: int) -> ReportRow:
     row = ReportRow(route.part.title(sizes if count == 1 else None), calls, sizes=count)
     row._spell = partial(_network_config, route.part, sizes)
     row.baseline_us = size.baseline and size.baseline.time_us
-    if best:
-        row.time_us = best.time_at(sizes) if best.sizes == sizes or count > 1 else None
-        row.baseline_us = row.baseline_us or (best.pytorch_us and best.pytorch_us * best.scale(sizes))
+    if best and (best.sizes == sizes or count > 1):
+        row.time_us, row.baseline_us = best.time_us, row.baseline_us or best.pytorch_us
     if kernel and not (route.refused_calls and not route.our_calls):
         row.ran, row.reason = kernel.solver, "measured" if size.winner else "verified for its family"
         row.reason += f"; no baseline: {size.note}" if size.note else ""
         row.reason += f"; PyTorch ran {route.refused_calls} calls in which {_REFUSED}" if route.refused_calls else ""
     elif kernel:
         row.reason = _REFUSED
-    elif best and row.baseline_us:
+    elif best and (row.baseline_us or best.pytorch_us):
         row.reason = "PyTorch is faster"
     else:
         row.reason = route.refusal or (route.failure and f"it could not be measured: {route.failure}") or _UNTUNED

@@ -15,7 +15,7 @@ from hipfind.kernels.forks import at_fork
 from hipfind.kernels.redaction import without_secrets
 from hipfind.perfdb.db.peeking import Contents, contents_of, count_of_results
 from hipfind.torch.compiled import rivalry
-from hipfind.torch.dispatch import native, tally
+from hipfind.torch.dispatch import hooks, native, tally
 from hipfind.torch.dispatch.link import TunerLink
 from hipfind.torch.dispatch.router import Router
 from hipfind.torch.operations.forms import NoProblemError
@@ -58,10 +58,12 @@ class Session:
         return device_type == "cuda"
 
     def warm_up(self) -> None:
-        """Starts a tuner now if a first call would wait for it."""
+        """Starts a tuner now if a first call would wait for it, or if it has the dispatcher to build."""
+        is_needed = self._contents in (Contents.RESULTS, Contents.BUNDLE)
+        is_needed |= hooks.awaits_dispatcher() and bool(torch.cuda.device_count())
         with tally.changed, suppress(OSError):  # the first call will meet the same error, and warn
-            if self._contents in (Contents.RESULTS, Contents.BUNDLE) and not (self.routers or self._spare_link):
-                self._spare_link = TunerLink()
+            if is_needed and not (self.routers or self._spare_link):
+                self._spare_link = self._new_link()
 
     def router(self, device: torch.device) -> Router:
         with tally.changed:
@@ -115,7 +117,8 @@ class Session:
             self._spare_link.kill()
 
     def _new_link(self) -> TunerLink:
-        link, self._spare_link = self._spare_link or TunerLink(), None
+        bundle = self.settings.db if self._contents is Contents.BUNDLE else None
+        link, self._spare_link = self._spare_link or TunerLink(bundle), None
         return link
 
 

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from hipfind.kernels.errors import HipfindError
-from hipfind.torch.dispatch import native, tally
+from hipfind.torch.dispatch import native, standing_aside, tally
 from hipfind.torch.dispatch.launching import Kernel, Launching
 from hipfind.torch.dispatch.recipes import recipe
-from hipfind.torch.dispatch.route import Route, Size
+from hipfind.torch.dispatch.route import Patience, Route, Size
 from hipfind.torch.dispatch.router import Router
 from hipfind.torch.operations.binding import Binding, Call, Part, TooSmallError
 from hipfind.torch.operations.flags import Flags
@@ -32,6 +32,8 @@ _log = logging.getLogger("hipfind.torch")
 class _ThisThread(threading.local):
     is_timing = False
     """A call that PyTorch makes meanwhile must not pause."""
+    is_in_compiled_operation = False
+    """What PyTorch runs in its place is that operation's baseline, and not a problem of its own."""
 
 
 _this_thread = _ThisThread()
@@ -45,6 +47,16 @@ class _Known(NamedTuple):
 
 def run(binding: Binding, session: Session, pytorch: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     """`arguments` are all of the operator's, in order, and `pytorch` takes them so."""
+    if _this_thread.is_in_compiled_operation:
+        return pytorch(*arguments)
+    _this_thread.is_in_compiled_operation = binding.is_compiled
+    try:
+        return _run(binding, session, pytorch, arguments)
+    finally:
+        _this_thread.is_in_compiled_operation = False
+
+
+def _run(binding: Binding, session: Session, pytorch: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     if not _this_thread.is_timing:
         session.attend()
     tensors = [each for each in arguments if isinstance(each, Tensor)]
@@ -119,6 +131,9 @@ def _leave_recipe(
 def _follow(binding: Binding, known: _Known, pytorch: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     router, call, routes = known
     choices = [router.before_call(route, part.sizes) for route, part in zip(routes, call.parts, strict=True)]
+    if not native.library and not binding.is_compiled:
+        is_only_watched = all(it.patience is Patience.NOTHING and not (it.variants or it.settled) for it in routes)
+        standing_aside.count_call(router.device.type, is_only_watched)
     if not any(kernel or target for kernel, target in choices):
         return _counted(partial(pytorch, *arguments), list(zip(routes, call.parts, strict=True)))
 

@@ -178,6 +178,16 @@ Shared* shared = new Shared;
 std::atomic<int64_t> eager_session;  // 0 while eager mode is off
 std::atomic<bool> python_is_wanted;
 thread_local const std::string* key_without_recipe;
+thread_local bool is_in_compiled_operation;  // what PyTorch runs in its place is no problem of its own
+
+// Gives a variable a value until the end of the scope.
+template <class Value>
+struct Scoped {
+    Value& variable;
+    const Value outer;
+    Scoped(Value& variable, Value value) : variable(variable), outer(std::exchange(variable, value)) {}
+    ~Scoped() { variable = outer; }
+};
 
 template <class Map, class Key>
 typename Map::mapped_type look_up(const Map& map, const Key& key) {
@@ -297,9 +307,10 @@ struct Hook {
         const Arguments arguments = Arguments(*stack).slice(stack->size() - op.schema().arguments().size());
         const int64_t session = is_eager ? eager_session.load(std::memory_order_relaxed) : none;
         const bool pytorch_can = !takes_reserve || arguments.back().toTensor().numel() || arguments[0].toTensor().is_contiguous();
-        if (!session || c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer))
+        if (!session || is_in_compiled_operation || c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer))
             return pytorch_can && ran_pytorch(op, keys, stack) ? void() : python->callBoxed(op, keys, stack);
 
+        const Scoped inside(is_in_compiled_operation, !is_eager);
         std::string key;
         Values values;
         const std::string* unknown = nullptr;
@@ -308,8 +319,7 @@ struct Hook {
             if (recipe && follow(*recipe, values, pytorch_can, op, keys, arguments, stack)) return;
             if (!recipe) unknown = &key;
         }
-        struct Restore { const std::string* outer; ~Restore() { key_without_recipe = outer; } } restore{key_without_recipe};
-        key_without_recipe = unknown;
+        const Scoped wanting(key_without_recipe, unknown);
         python->callBoxed(op, keys, stack);
     }
 

@@ -1,4 +1,4 @@
-"""Standing in for operators' kernels. A hook stays for the life of the process, and passes calls on while it is off.
+"""Standing in for operators' kernels. A hook stays when eager mode is turned off, and then passes calls on.
 
 PyTorch's dispatcher has no lock against the threads that are calling, so taking a kernel out again would crash them.
 """
@@ -37,15 +37,20 @@ class _Hook:
         self._operator, _, self._overload = binding.name.partition(".")
         self._parameters = torch._C._get_schema(self._operator, self._overload).arguments
         self._retired: list[object] = []
+        self._library: Any = None
+        self._native_hook: int | None = None
         self._register()
 
     def remove(self) -> None:
         """Calls may still be inside its kernels, so those are kept alive."""
+        if self._library is None:
+            return
         if self._native_hook:
             self._retired.append(torch.library.get_kernel(self._binding.name, self._key))
             native.library.uninstall(self._native_hook)
         self._retired.append(torch.library.get_kernel(self._binding.name, self._key))
         self._library._destroy()
+        self._library = None
 
     def renew(self) -> None:
         """Stands in for whichever kernel is below it now, and natively if the dispatcher has been loaded."""
@@ -92,10 +97,14 @@ class _Hook:
                 pytorch = partial(binding.pytorch, pytorch)
             return run(binding, pytorch, [*args, *(kwargs.get(*each) for each in defaults[len(args) :])])
 
-        # Between two graphs of a compiled model, Dynamo tries to compile every Python function that starts.
-        frames = torch._C._dynamo.eval_frame
-        frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
+        hide_from_dynamo(kernel)
         return kernel
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Between two graphs of a compiled model, Dynamo tries to compile every Python function that starts."""
+    frames = torch._C._dynamo.eval_frame
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
 
 
 def install(bindings: Iterable[Binding], keys: Sequence[str], run: Run) -> None:
@@ -111,6 +120,23 @@ def install(bindings: Iterable[Binding], keys: Sequence[str], run: Run) -> None:
             for key in keys:
                 if (binding.name, key) not in _hooks and has_kernel(binding.name, key):
                     _hooks[binding.name, key] = _Hook(binding, key, run)
+
+
+def take_out_eager_hooks() -> None:
+    with _changing:
+        for hook in _eager_hooks():
+            hook.remove()
+
+
+def put_back_eager_hooks() -> None:
+    with _changing:
+        if not _take_up_dispatcher():
+            for hook in _eager_hooks():
+                hook.renew()
+
+
+def _eager_hooks() -> list[_Hook]:
+    return [hook for hook in _hooks.values() if not hook._binding.is_compiled]
 
 
 def set_eager_session(number: int) -> None:
@@ -132,16 +158,19 @@ def offer_dispatcher(code: bytes | None, cause: str) -> None:
         _offered, native.why_missing = code, cause
 
 
-def _take_up_dispatcher() -> None:
+def _take_up_dispatcher() -> bool:
+    """Returns whether it did, and so renewed every hook."""
     global _offered
     with _changing:
         code, _offered = _offered, None
-        if code and not native.library:
-            try:
-                native.load(code)
-            except (HipfindError, OSError) as error:
-                native.why_missing = str(error).partition("\n")[0]
-                return
-            native.library.set_session(_session_number)
-            for hook in _hooks.values():
-                hook.renew()
+        if not code or native.library:
+            return False
+        try:
+            native.load(code)
+        except (HipfindError, OSError) as error:
+            native.why_missing = str(error).partition("\n")[0]
+            return False
+        native.library.set_session(_session_number)
+        for hook in _hooks.values():
+            hook.renew()
+        return True

@@ -12,6 +12,7 @@ from contextlib import suppress
 
 from hipfind.kernels.backends import rocm
 from hipfind.kernels.children import Child
+from hipfind.torch.dispatch import hooks
 from hipfind.torch.settings import TorchSettings
 from hipfind.torch.tuning import messages
 
@@ -23,10 +24,13 @@ _MOST_QUEUED = 500
 class TunerLink:
     """Making one starts the process, which then has time to load while the job sets itself up."""
 
-    def __init__(self) -> None:
+    def __init__(self, bundle: str | None) -> None:
+        """`bundle` may hold the dispatcher, which the tuner otherwise builds."""
         self._child = Child("hipfind.torch.tuning", _environment())
         self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         threading.Thread(target=self._send_all, name="hipfind-send", daemon=True).start()
+        if hooks.awaits_dispatcher():
+            self.send(messages.BuildDispatcher(bundle))
 
     def start(self, settings: TorchSettings, selector: str, hear: Callable[[object], None]) -> None:
         """`hear` gets each of the tuner's messages in a thread of its own, and None when it has ended."""

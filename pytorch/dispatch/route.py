@@ -127,7 +127,7 @@ class Route:
         self.calls, size.calls = self.calls + calls, size.calls + calls
         if count.is_ours:
             self.our_calls, size.our_calls = self.our_calls + calls, size.our_calls + calls
-            self.saved_us += calls * self._gain_us(sizes, size)
+            self.saved_us += self._gain_us(sizes, size, calls)
         if tick != size.last_tick:
             size.ticks, size.last_tick = size.ticks + 1, tick
             if sizes not in self.steady and self._is_steady(size):
@@ -153,10 +153,11 @@ class Route:
         has_share = size.calls >= _STEADY_SHARE * (self.calls - size.route_calls_before)
         return size.is_expected or (size.ticks >= _STEADY_TICKS and has_share)
 
-    def _gain_us(self, sizes: Sizes, size: Size) -> float:
+    def _gain_us(self, sizes: Sizes, size: Size, calls: int) -> float:
+        """Where PyTorch was not timed at these sizes, only their first call counts, since that costs it the most."""
         if size.baseline and (kernel := self.candidate(sizes)) and (time_us := kernel.time_at(sizes)):
-            return size.baseline.time_us - time_us
-        return 0.0 if size.winner else self._variant_gain_us
+            return calls * (size.baseline.time_us - time_us)
+        return self._variant_gain_us if size.calls == calls and not size.winner else 0.0
 
     # What runs.
 

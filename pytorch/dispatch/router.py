@@ -17,7 +17,7 @@ import torch
 from hipfind.kernels.errors import HipfindError
 from hipfind.kernels.redaction import without_secrets
 from hipfind.perfdb.db.peeking import Contents
-from hipfind.torch.dispatch import hooks, native, tally, timing
+from hipfind.torch.dispatch import hooks, native, standing_aside, tally, timing
 from hipfind.torch.dispatch.launching import Kernel, is_capturing
 from hipfind.torch.dispatch.link import TunerLink
 from hipfind.torch.dispatch.route import SAMPLES, TICK_S, Patience, Route, Size
@@ -190,6 +190,7 @@ class Router:
                 tally.changed.wait_for(lambda: ticket not in self._tickets or not self._link)
 
     def finish_tuning(self) -> None:
+        standing_aside.come_back()
         tally.collect()
         timing.finish_queued_work(self.device, _HURRIED_QUEUE_TIMEOUT_S)
         with tally.changed:
@@ -311,8 +312,6 @@ class Router:
         if self.device.type != "cpu":
             selector = f"{'hip' if torch.version.hip else 'cuda'}:{self.device.index}"
         link.start(self.settings, selector, self._hear)
-        if hooks.awaits_dispatcher():
-            link.send(messages.BuildDispatcher(self.settings.db if self._contents is Contents.BUNDLE else None))
         for route in self.routes.values():
             self._meet(route)
 
@@ -377,9 +376,11 @@ class Router:
                 self._slice_is_wanted = self._is_paused = False
             case messages.Dispatcher(code, cause):
                 hooks.offer_dispatcher(code, cause)
+                standing_aside.come_back_soon()
             case None if not self._is_closed:
                 self._link, self._is_paused = None, False
                 self._tickets.clear()
+                standing_aside.come_back_soon()
                 self.warn("has lost its tuner, and will start another")
 
     def _tick_until_closed(self) -> None:
@@ -414,7 +415,11 @@ class Router:
             return False
         wants = [want for want in self._wants() if self.may_find or not want.is_family]
         elapsed_s = time.monotonic() - self._began_s
-        self._send(messages.JobState(wants, elapsed_s, self.saved_s, self._free_bytes, self._is_idle()))
+        self._send(
+            messages.JobState(
+                wants, elapsed_s, self.saved_s, self._free_bytes, self._is_idle(), standing_aside.is_aside()
+            )
+        )
         return any(want.is_ripe for want in wants)
 
     def _ask_for_attention(self) -> None:

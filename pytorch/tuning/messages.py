@@ -89,6 +89,8 @@ class JobState(NamedTuple):
     free_bytes: int
     is_idle: bool
     """Whether the job is not using the device, as while it compiles."""
+    is_aside: bool = False
+    """Whether hipfind does not see the job's calls just now, and so cannot pause it."""
 
 
 class Hurry(NamedTuple):

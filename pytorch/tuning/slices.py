@@ -97,7 +97,7 @@ class Slices(Sharing):
         now_s = time.monotonic()
         elapsed_s = self._state.elapsed_s + now_s - self._state_s
         budget_s = FIRST_S + SHARE_OF_THE_JOB * elapsed_s + SHARE_OF_THE_SAVINGS * self._state.saved_s
-        return self.spent_s < budget_s and now_s >= self._rest_until_s
+        return self.spent_s < budget_s and now_s >= self._rest_until_s and not self._state.is_aside
 
     def _begin_slice(self) -> None:
         """A job that makes no call, or is suspended, cannot pause. It is then not waited for until it has answered."""

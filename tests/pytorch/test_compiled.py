@@ -171,3 +171,15 @@ def test_a_model_that_is_compiled_inside_a_block_keeps_its_settings_after_it(opt
     assert_same(fast(x), model(x))
     assert steps_of("conv") == {("forward", False, "relu")}
     assert not (tmp_path / "other.db").exists()
+
+
+@torch.no_grad()
+def test_what_pytorch_runs_for_a_compiled_layer_is_not_tuned_a_second_time(monkeypatch, tmp_path):
+    monkeypatch.delenv("HIPFIND_MODE")
+    monkeypatch.delenv("HIPFIND_BASELINE")
+    model, x = nn.Sequential(nn.Conv2d(4, 8, 3), nn.ReLU()), image()
+    with hipfind.torch.enable(db=tmp_path / "empty.db"):
+        fast = compiled(model)
+        for _ in range(20):
+            fast(x)
+    assert [(row.calls, "+relu" in row.title) for row in hipfind.torch.report().rows] == [(20, True)]

@@ -23,23 +23,25 @@ W = torch.linspace(-1, 1, 8 * 4 * 9).view(8, 4, 3, 3)
 
 
 class HeldCompiler:
-    """While it is held, a compile begins and does not end. Its cache has no kernel."""
+    """While it is held, a compile begins and does not end. Its cache has no kernel. It only copies the dispatcher."""
 
     def __init__(self, folder, monkeypatch):
         from hipfind.kernels.cache import CodeCache
         from hipfind.torch.dispatch import building
 
         self.held, self.begun, self.broken = folder / "held", folder / "begun", folder / "broken"
-        script = folder / "compiler"
+        script, built = folder / "compiler", folder / "dispatcher.so"
         script.write_text(
             f'#!/bin/sh\nif [ "$1" != --version ]; then\n touch {self.begun}\n'
             f" while [ -e {self.held} ]; do sleep 0.05; done\n"
             f" if [ -e {self.broken} ]; then echo 'out of memory' >&2; exit 1; fi\n"
+            f' case "$*" in *dispatcher.cpp*) while [ "$1" != -o ]; do shift; done; exec cp {built} "$2";; esac\n'
             f'fi\nexec {shutil.which(compiler_command()[0])} "$@"\n'
         )
         script.chmod(0o700)
         self.held.touch()
         ((code_id, dispatcher),) = building.cached().items()
+        built.write_bytes(dispatcher)
         monkeypatch.setenv("CXX", str(script))
         monkeypatch.setenv("HIPFIND_CACHE_DIR", str(folder / "cache"))
         CodeCache().put(code_id, dispatcher)
@@ -198,3 +200,25 @@ def test_with_deterministic_algorithms_the_bits_do_not_depend_on_what_was_timed(
         hipfind.torch.disable()
     assert len(seen) == 1
     assert (vendor.calls > 0) == baseline
+
+
+def test_a_busy_job_is_left_alone_until_the_dispatcher_is_built(compiler, tmp_path):
+    program = f"""
+import os, torch, hipfind.torch
+from hipfind.torch.dispatch import native, standing_aside
+standing_aside.DEVICE_TYPES = ("cpu",)
+hipfind.torch.enable(mode="fast")
+x = torch.ones(1, 2, 3, 3)
+def calls_seen_of(calls):
+    before = sum(row.calls for row in hipfind.torch.report().rows)
+    assert all(torch.conv2d(x, x).item() == 18 for _ in range(calls))
+    return sum(row.calls for row in hipfind.torch.report().rows) - before
+print(calls_seen_of(2000), calls_seen_of(10))
+os.remove({str(compiler.held)!r})
+while not native.library:
+    torch.conv2d(x, x)
+print(calls_seen_of(10), "stood aside" in str(hipfind.torch.report()))
+"""
+    environment = os.environ | {"HIPFIND_CACHE_DIR": str(tmp_path / "empty")}
+    job = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True, timeout=100)
+    assert job.stdout.split() == ["1201", "0", "10", "True"], job.stderr
