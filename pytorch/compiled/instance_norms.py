@@ -19,7 +19,7 @@ from hipfind.torch.compiled.layouts import hint
 _PARAMETERS = ("input", "running_mean", "running_var", "weight", "bias", "use_input_stats", "momentum", "eps")
 
 
-def _is_group_norm(call: Mapping[str, Any], like: torch.Tensor, needs_gradient: bool) -> bool:
+def is_group_norm(call: Mapping[str, Any], like: torch.Tensor, needs_gradient: bool) -> bool:
     """One that needs a gradient is not, since a group norm saves its statistics in the type of its input.
 
     `call` has the arguments by name, and `like` has the shape of the input.
@@ -35,7 +35,7 @@ def as_group_norms(module: GraphModule) -> None:
     norms = graph.find_nodes(op="call_function", target=functional.instance_norm)
     for node in norms:
         call, y = dict(zip(_PARAMETERS, node.args, strict=False)) | dict(node.kwargs), node.meta.get("example_value")
-        if y is None or not _is_group_norm(call, y, y.requires_grad):
+        if y is None or not is_group_norm(call, y, y.requires_grad):
             continue
         with graph.inserting_before(node):
             x = graph.call_method("contiguous", (call["input"],))
@@ -57,6 +57,6 @@ class GroupNormMode(TorchFunctionMode):  # type: ignore[misc]
             given = [each for each in (x, weight, bias) if each is not None]
             needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in given)
             # Outside a graph, a GPU's group norm takes only one type.
-            if all(each.dtype == x.dtype for each in given) and _is_group_norm(call, x, needs_gradient):
+            if all(each.dtype == x.dtype for each in given) and is_group_norm(call, x, needs_gradient):
                 return torch.group_norm(x.contiguous(), x.shape[1], weight, bias, call.get("eps", 1e-5)).to(x.dtype)
         return function(*args, **(kwargs or {}))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections import defaultdict
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from importlib.resources import files
 from typing import Any
 
@@ -32,7 +32,7 @@ from hipfind.torch.operations.forms import NoProblemError
 from hipfind.torch.session import Session
 
 
-class _Pass(CustomGraphPass):  # type: ignore[misc]
+class SharedPass(CustomGraphPass):  # type: ignore[misc]
     """Inductor has one slot for each kind of pass, so this also runs the one that the user had put there."""
 
     def __init__(self, users: Any, state: str = "") -> None:
@@ -49,15 +49,15 @@ class _Pass(CustomGraphPass):  # type: ignore[misc]
         theirs = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self._users]
         return repr((_source_hash(), self._state, theirs)) if all(theirs) else None
 
-    def __deepcopy__(self, _: object) -> _Pass:
+    def __deepcopy__(self, _: object) -> SharedPass:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Inductor pickles its settings for cache keys and for its workers, which never run a pass."""
-        return _Pass, (self._users, self._state)
+        return SharedPass, (self._users, self._state)
 
 
-class FusingPass(_Pass):
+class FusingPass(SharedPass):
     """Runs on the graph of the forward and backward passes together, before Inductor's own passes."""
 
     def __init__(self, decompositions: Decompositions, session: Session, state: str, users: Any) -> None:
@@ -70,12 +70,15 @@ class FusingPass(_Pass):
             self._rewrite(graph)
         super().__call__(graph)
 
+    def take(self, offers: list[Offer]) -> Taken:
+        return _worth_taking(self._session, offers)
+
     def _rewrite(self, graph: Graph) -> None:
         graph.eliminate_dead_code()
         before = layouts.strides_of(graph)
         is_frozen = config.freezing and not any("tangents" in node.name for node in graph.find_nodes(op="placeholder"))
         offers = Offers(graph, self._session.settings, self._session.serves, self._decompositions, is_frozen)
-        for offer in offers_to_take(graph, offers, partial(_worth_taking, self._session)):
+        for offer in offers_to_take(graph, offers, self.take):
             for old, new in offer.replacements.items():
                 old.replace_all_uses_with(new)
                 before[new] = before[old]
@@ -92,7 +95,7 @@ class FusingPass(_Pass):
                 node.meta["eager_input_vals"] = map_arg((node.args, node.kwargs), value)
 
 
-class ConstantsPass(_Pass):
+class ConstantsPass(SharedPass):
     """Runs after freezing, when it is known which weights really became constants."""
 
     def __call__(self, graph: Graph) -> None:
