@@ -6,13 +6,14 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 from hipfind.torch.comparing import Comparison
 from hipfind.torch.reports import Report, ReportRow
 from hipfind.torch.settings import TorchSettings, require_pytorch
 
-__all__ = ["Comparison", "Report", "ReportRow", "compare", "disable", "enable", "report", "wait"]
+__all__ = ["Comparison", "Report", "ReportRow", "compare", "disable", "enable", "export", "report", "wait"]
 
 
 def enable(
@@ -61,6 +62,18 @@ def compare(function: Callable[..., Any], *args: Any) -> Comparison:
     """Tunes `function(*args)`, and then times and checks it beside plain PyTorch. Print the result for a table."""
     require_pytorch()
     return Comparison.of(function, args)
+
+
+def export(program: Any, path: str | os.PathLike[str]) -> str:
+    """Tunes an ExportedProgram, and writes it as an AOTInductor package that holds hipfind's kernels. Returns the path.
+
+    The package loads without hipfind. The settings are those of `enable`, or else of the variables.
+    """
+    require_pytorch()
+    from hipfind.torch.exporting.packaging import write_package
+
+    write_package(program, Path(path))
+    return os.fspath(path)
 
 
 def report() -> Report:

@@ -14,7 +14,8 @@ LIBRARY_NAME = "hipfind.dll" if sys.platform == "win32" else "libhipfind.so"
 _HEADER_NAME, _STAMP_NAME = "hipfind.h", "source.sha256"
 _FLAGS = ["-std=c++17", "-DHIPFIND_BUILDING", "-fvisibility=hidden", "-fno-strict-aliasing"]
 _SYSTEM_FLAGS = ["-static"] if sys.platform == "win32" else ["-ldl", "-pthread"]
-_LIBRARY_FLAGS = ["-O1", "-shared", "-s", "-fPIC", f"-Wl,-soname,{LIBRARY_NAME}"]
+_LIBRARY_FLAGS = ["-O1", "-shared", "-s", "-fPIC", "-fno-semantic-interposition", f"-Wl,-soname,{LIBRARY_NAME}"]
+"""It calls its own functions directly, since an exported model may bring another version into the same process."""
 
 
 class LibraryBuildError(Exception):

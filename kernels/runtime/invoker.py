@@ -109,6 +109,8 @@ class NativeInvoker:
         records = (_CodeRecord * len(codes))(*(_CodeRecord(id.encode(), code, len(code)) for id, code in codes.items()))
         _check(native.hipfind_invoker_create(text, len(text), records, len(codes), device, ctypes.byref(made)))
         self.handle: int = made.value or 0
+        self.json_text, self.codes = json_text, codes
+        """What it was made from."""
         weakref.finalize(self, native.hipfind_invoker_release, self.handle).atexit = False
 
         self.tensors: tuple[str, ...] = tuple(

@@ -1,0 +1,133 @@
+"""Which of an exported graph's layers hipfind takes, and the kernels that each takes along."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import Node
+
+from hipfind.torch.compiled import ops, rivalry
+from hipfind.torch.compiled.chains import arguments, value
+from hipfind.torch.compiled.layouts import example
+from hipfind.torch.compiled.offers import Offer
+from hipfind.torch.dispatch import tally
+from hipfind.torch.dispatch.calls import route_of
+from hipfind.torch.dispatch.launching import Kernel
+from hipfind.torch.dispatch.route import Patience, Route
+from hipfind.torch.dispatch.router import Router
+from hipfind.torch.exporting.constants import constant_nodes
+from hipfind.torch.operations.binding import Sizes
+from hipfind.torch.operations.flags import Flags
+from hipfind.torch.operations.forms import NoProblemError, blank
+from hipfind.torch.session import Session
+from hipfind.torch.tuning.messages import REACH, Want
+
+OPERANDS = ("x", "w", "scale", "bias", "residual")
+"""The tensors that a layer may read, in the order in which package.hpp takes them."""
+_VENDOR_CALL_US = 12.0
+"""What a call of the vendor's library is assumed to cost the host. A kernel that is over sooner cannot lose to it."""
+
+
+@dataclass(frozen=True)
+class _Case:
+    """One problem of a layer."""
+
+    route: Route
+    sizes: Sizes
+
+    @property
+    def lacks_variant(self) -> bool:
+        variant = self.route.variant(self.sizes)
+        return not self.route.refusal and (variant is None or variant.distance(self.sizes) > REACH)
+
+
+class ExportedLayer:
+    """A call of one of hipfind's operations. Making one may raise NoProblemError."""
+
+    def __init__(self, session: Session, node: Node) -> None:
+        self._node, x = node, value(node.args[0])
+        self.router = session.router(x.device)
+        self.is_dynamic = not all(isinstance(length, int) for length in x.shape)
+        self.example = self._case()
+        self.cases = [self.example]
+        if not isinstance(x.shape[0], int):  # a batch of 1 has a family of its own
+            with suppress(NoProblemError):
+                self.cases.append(self._case(batch=1))
+
+    @property
+    def winner(self) -> Kernel | None:
+        size = self.example.route.sizes.get(self.example.sizes)
+        return size.winner if size else None
+
+    @property
+    def variants(self) -> list[Kernel]:
+        """Those that some call may need."""
+        if self.is_dynamic:
+            return [variant for case in self.cases for variant in case.route.variants]
+        variant = None if self.winner else self.example.route.variant(self.example.sizes)
+        return [variant] if variant else []
+
+    @property
+    def is_worth_taking(self) -> bool:
+        route, sizes = self.example.route, self.example.sizes
+        if (kernel := route.candidate(sizes)) is None:
+            return False
+        is_brief = self.router.device.type != "cpu" and (kernel.time_at(sizes) or _VENDOR_CALL_US) < _VENDOR_CALL_US
+        return is_brief or bool(route.choose(sizes) and not rivalry.loss_us(route, sizes))
+
+    def _case(self, batch: int | None = None) -> _Case:
+        call, binding = arguments(self._node), ops.BINDINGS[self._node.target]
+        with unset_fake_temporarily():
+            given = {name: example(value(it)) if isinstance(it, Node) else it for name, it in call.items()}
+            for name in ("x", "residual"):
+                if batch and (tensor := given[name]) is not None:
+                    given[name] = blank((batch, *tensor.shape[1:]), tensor.dtype, call["channels_last"])
+            listed = list(given.values())
+            (part,) = binding.read(listed, binding.forms(listed), self.router.device.type != "cpu", False).parts
+        return _Case(route_of(self.router, binding, part, Flags.now()), part.sizes)
+
+
+def tune_and_choose(session: Session, offers: list[Offer]) -> set[Node]:
+    """Waits for the finds of the offers that a package can hold, and returns the calls of those that win."""
+    constants = constant_nodes(offers[0].call.graph) if offers else set()
+    layers: dict[Node, ExportedLayer] = {}
+    for call in (offer.call for offer in offers if _can_be_packaged(offer)):
+        if call.target is ops.conv:
+            call.update_arg(list(arguments(call)).index("constant_weights"), call.args[1] in constants)
+        with suppress(NoProblemError):
+            layers[call] = ExportedLayer(session, call)
+    with unset_fake_temporarily():
+        for router in {layer.router for layer in layers.values()}:
+            _tune(router, [layer for layer in layers.values() if layer.router is router])
+    with tally.changed:
+        return {call for call, layer in layers.items() if layer.is_worth_taking}
+
+
+def _tune(router: Router, layers: list[ExportedLayer]) -> None:
+    router.expect([(layer.example.route, layer.example.sizes) for layer in layers], wait=True)
+    with tally.changed:
+        cases = [case for layer in layers if layer.is_dynamic and layer.is_worth_taking for case in layer.cases]
+        cases += [layer.example for layer in layers if not layer.example.route.candidate(layer.example.sizes)]
+    router.look_up([(case.route, case.sizes) for case in cases])
+    with tally.changed:
+        findable = [case for case in cases if router.may_find or case.route.patience is Patience.A_VARIANT]
+        wants = [Want(case.route.number, case.sizes, is_family=True) for case in findable if case.lacks_variant]
+    if wants:
+        router.hurry(list({want.key: want for want in wants}.values()))
+
+
+def _can_be_packaged(offer: Offer) -> bool:
+    """A forward convolution, or a group norm whose statistics nothing reads. Only its batch and image may vary."""
+    if offer.call.target not in (ops.conv, ops.norm) or len(offer.replacements) != 1:
+        return False
+    call = arguments(offer.call)
+    if offer.call.target is ops.norm and not call["groups"]:
+        return False
+    x, w = value(call["x"]), call.get("w")
+    fixed: list[Any] = [x.shape[1], *(value(w).shape if w else ())]
+    has_fixed_options = all(isinstance(value(each), Tensor) for each in offer.call.all_input_nodes)
+    return has_fixed_options and all(isinstance(length, int) for length in fixed)
