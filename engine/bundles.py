@@ -18,7 +18,7 @@ from hipfind.perfdb.results.counting import count
 from hipfind.perfdb.results.families import Families
 from hipfind.perfdb.results.rows import device_key
 from hipfind.perfdb.transfer.bundling import BundleReport, write_bundle
-from hipfind.solvers.families import Family, NoVariantError
+from hipfind.solvers.families import Family, NoVariantError, at_other_batch
 from hipfind.solvers.find import torch_version
 from hipfind.solvers.problem import Problem
 
@@ -70,15 +70,20 @@ def _find_families(engine: Engine, problems: Sequence[Problem]) -> None:
     assert engine.measurer
     measured = set(engine.store.network_configs(device_key(engine.measurer.device)))
     wanted = [problem for problem in problems if problem.network_config in measured and Family.of(problem)]
+    wanted = _with_other_batches(wanted)
     for problem in wanted:
         engine.families.prefetch(problem)
     for problem in wanted:
         try:
             engine.families.find(problem)
         except NoVariantError as error:
-            _log.warning("the bundle holds %s for that size only: %s", problem.network_config, error)
+            _log.warning("the bundle lacks the family of %s: %s", problem.network_config, error)
+
+
+def _with_other_batches(problems: Sequence[Problem]) -> list[Problem]:
+    return [*problems, *filter(None, map(at_other_batch, problems))]
 
 
 def _stored_families(engine: Engine, problems: Sequence[Problem], devices: Sequence[Device]) -> set[str]:
-    keys = {family.key for problem in problems if (family := Family.of(problem))}
+    keys = {family.key for problem in _with_other_batches(problems) if (family := Family.of(problem))}
     return keys & {entry.family for device in devices for entry in Families(engine.database).all(device)}

@@ -28,6 +28,20 @@ def sizes_of(problem: Any) -> Sizes:
     return tuple(problem.x.lengths)
 
 
+def at_other_batch(problem: Any) -> Problem | None:
+    """The problem at batch 1 or, if it is there, at batch 2. Their two families cover every batch size."""
+    x, y = problem.x.lengths, problem.y.lengths
+    if isinstance(problem, ReduceProblem) and (len(x) < 3 or x[0] != y[0]):  # its first axis is no batch of images
+        return None
+    tensors = {name: tensor for name in ("x", "y", "dx") if (tensor := getattr(problem, name, None))}
+    batch = 2 if x[0] == 1 else 1
+    with suppress(ProblemError):
+        changed = {name: replace(tensor, lengths=(batch, *tensor.lengths[1:])) for name, tensor in tensors.items()}
+        other: Problem = replace(problem, **changed)
+        return other if Family.of(other) and not other.unsupported() else None
+    return None
+
+
 class _Pattern(NamedTuple):
     """What one tensor is like in all problems of a family."""
 

@@ -72,6 +72,19 @@ def test_a_bundle_lists_its_keys_and_answers_an_unseen_size_from_the_family(ship
         find_family(bundle, "conv", (5, 9))
 
 
+@pytest.mark.parametrize("recorded", [1, 3])
+def test_a_bundle_answers_every_batch_size_whichever_was_recorded(recorded, tmp_path):
+    def pooling(batch):
+        return parse_problem(f"pool -n {batch} -c 2 -H 4 -W 4 -y 2 -x 2 -u 2 -v 2 -F 1")
+
+    with LocalClient(tmp_path / "perf.db", device="cpu") as client:
+        client.find(pooling(recorded).network_config, solvers=["pool_direct"])
+        make_bundle(client.engine, [pooling(recorded)], tmp_path / "bundle", {})
+    for batch in (1, 5):
+        x, invoker = numbers(batch, 2, 4, 4), find(open_bundle(tmp_path / "bundle"), pooling(batch).network_config)
+        assert run(invoker, x=x).tolist() == x.reshape(batch, 2, 2, 2, 2, 2).max((3, 5)).tolist()
+
+
 def test_a_family_answers_only_for_its_own_members(shipped):
     bundle, member = open_bundle(shipped.bundle), shipped.pooling_family.at((3, 2, 5, 7)).network_config
     x = np.pad(numbers(3, 2, 5, 7), [(0, 0), (0, 0), (0, 1), (0, 1)], constant_values=-np.inf)
