@@ -108,6 +108,18 @@ def test_a_stock_package_made_and_run_under_enable_is_right(tmp_path):
     assert b"hipfind.launcher" not in Path(path).read_bytes()
 
 
+@thorough
+@pytest.mark.usefixtures("unmeasured")
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_an_onnx_model_made_under_enable_is_right(dynamo, tmp_path):
+    onnxruntime, _ = pytest.importorskip("onnxruntime"), pytest.importorskip("onnxscript")
+    model, x = Residual().eval(), image()
+    with hipfind.torch.enable():
+        torch.onnx.export(model, (image(),), tmp_path / "model.onnx", input_names=["x"], dynamo=dynamo)
+    (y,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": x.cpu().numpy()})
+    assert_close(torch.tensor(y), model(x))
+
+
 class EveryStep(nn.Module):
     def __init__(self):
         super().__init__()
