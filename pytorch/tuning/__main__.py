@@ -55,7 +55,8 @@ class _Process:
         for message in map(pickle.loads, self._job.messages()):
             if isinstance(message, messages.BuildDispatcher):
                 threading.Thread(target=self._build_dispatcher, args=message, daemon=True).start()
-            elif self._slices and isinstance(message, messages.Paused | messages.JobState):
+                continue
+            if self._slices and isinstance(message, messages.Paused | messages.JobState):
                 self._slices.hear(message)
             self._inbox.put(message)
         self._finish()
