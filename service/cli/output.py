@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -38,6 +39,19 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     with console.capture() as captured:
         console.print(table)
     click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def print_markdown_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """The headers are as for `print_table`. It never wraps, so that it can be pasted."""
+    texts = [[re.sub(r"[\\|<\[*`]", r"\\\g<0>", plain(cell)) for cell in row] for row in rows]
+    columns = []
+    for header, *cells in zip(headers, *texts, strict=True):
+        is_numbers, cells = header.startswith(">"), [header.lstrip(">"), *cells]
+        width = max(map(len, cells))
+        title, *padded = (cell.rjust(width) if is_numbers else cell.ljust(width) for cell in cells)
+        columns.append([title, "-" * (width - 1) + (":" if is_numbers else "-"), *padded])
+    for line in zip(*columns, strict=True):
+        click.echo(f"| {' | '.join(line)} |")
 
 
 def duration(time_us: float | None) -> str:
