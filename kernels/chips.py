@@ -29,6 +29,8 @@ class Feature(Flag):
     MATRIX_TF32 = auto()
     BULK_COPY = auto()
     """Copies of whole boxes of a tensor that one thread starts, with the rest of platform/bulk.h."""
+    DOT_FP16 = auto()
+    """Two fp16 products and an fp32 sum in one vector instruction. It is used where there are no matrix cores."""
     FLUSHING_FP16 = auto()
     """Matrix instructions that read fp16 values below 2^-14 as zero, as most of an unscaled gradient is."""
 
@@ -41,7 +43,7 @@ class Chip:
     """One compute unit's share of the memory's bandwidth."""
     vector_macs_per_cycle: float
     half_macs_per_cycle: float
-    """On the matrix cores, for 16-bit types. TF32 runs at half of it."""
+    """For 16-bit types, on the matrix cores or else with DOT_FP16. TF32 runs at half of it."""
     fp32_macs_per_cycle: float = 0
     """On the matrix cores, with MATRIX_FP32."""
     lds_bytes_per_cycle: float = 128
@@ -68,7 +70,8 @@ _CDNA3 = replace(_CDNA2, cycles_per_us=2100, memory_bytes_per_cycle=8.3, half_ma
 
 def _rdna(cycles_per_us: float, memory_bytes_per_cycle: float, vector_macs: float, half_macs: float) -> Chip:
     rates = (cycles_per_us, memory_bytes_per_cycle, vector_macs, half_macs)
-    return Chip(Feature.BUFFER_LOAD, *rates, lds_bytes_per_cycle=256, load_bytes_per_cycle=128, waves_per_cu=64)
+    features = Feature.BUFFER_LOAD | Feature.DOT_FP16
+    return Chip(features, *rates, lds_bytes_per_cycle=256, load_bytes_per_cycle=128, waves_per_cu=64)
 
 
 _AMD = {
@@ -84,7 +87,7 @@ _AMD = {
         lds_banks=64,
         units_per_die=32,
     ),
-    "gfx1030": _rdna(2250, 5.7, 128, 128),  # RX 6900 XT
+    "gfx1030": _rdna(2250, 5.7, 128, 256),  # RX 6900 XT
     "gfx1100": _rdna(2500, 8.0, 256, 512),  # RX 7900 XTX
     "gfx1101": _rdna(2430, 8.6, 256, 512),  # RX 7800 XT
     "gfx1102": _rdna(2655, 6.8, 256, 512),  # RX 7600

@@ -90,9 +90,9 @@ def nvidia_target(capability: int, lds_bytes: int = 227 * KIB) -> Target:
     return Target("cuda", f"sm{capability}", 32, matrix, lds_bytes, lds_bytes + KIB, 255, 64 * KIB)
 
 
-AMD_ARCHS = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")
-"""The main AMD targets: one for each set of matrix instructions in wide use."""
-MORE_AMD_ARCHS = ("gfx908", "gfx1101", "gfx1102", "gfx1150", "gfx1151", "gfx1200")
+AMD_ARCHS = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1151", "gfx1201")
+"""The main AMD targets: one for each instruction set with matrix instructions in wide use."""
+MORE_AMD_ARCHS = ("gfx908", "gfx1101", "gfx1102", "gfx1150", "gfx1200")
 """The other AMD targets that are built and tested."""
 CPU_FORMS = ("gfx942", "gfx1100", "gfx1201", "sm90")
 """One architecture of each GPU family. The first is the plain cpu device's form."""

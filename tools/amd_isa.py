@@ -11,7 +11,7 @@ Counts are for one pass of the hot loop. A kernel that has none is counted whole
   early     waits for a load that no matrix instruction has followed (with `all`: trips to memory in series)
   cover     the fewest matrix instructions between a load and its wait
   ldsw      as `early`, for LDS reads
-  bank      LDS cycles over conflict-free cycles (gfx9 only, and only where the addresses can be told)
+  bank      LDS cycles over conflict-free cycles (only where the addresses can be told)
   cap       per cent of the matrix peak that those cycles leave possible
 
 These are always over the whole kernel:

@@ -159,7 +159,8 @@ class Tiling:
     def _macs_per_cycle(self) -> float:
         chip = self.target.chip
         if not self.on_cores:
-            return 0.86 * chip.vector_macs_per_cycle
+            has_dots = self.dtype == DType.FP16 and self.target.has(Feature.DOT_FP16)
+            return 0.86 * (chip.half_macs_per_cycle if has_dots else chip.vector_macs_per_cycle)
         if self._widens or (self.dtype.size == 4 and not self._in_tf32):
             return chip.fp32_macs_per_cycle
         if self.in_parts:

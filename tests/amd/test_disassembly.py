@@ -1,30 +1,33 @@
 """The machine code of what a plain find tries first has the shape that it needs to be fast. Nothing here is timed."""
 
+import re
 from dataclasses import replace
 from functools import cache
 
 import pytest
 
-from amdcode.isa.choices import first_choice
+from amdcode.isa.choices import LAYERS, first_choice
 from amdcode.isa.counts import count
-from amdcode.listing import Category
+from amdcode.listing import Category, disassemble, instructions
 from hipfind.kernels.build import BuildParams, Program
 from hipfind.kernels.device import MORE_AMD_ARCHS
 from hipfind.solvers.conv.patch.solver import ConvPatch
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.plan import Step
 from support.rocm import amd_device, build
+from support.tools import THOROUGH
 
 DIRECTIONS = ("nhwc-bf16", "nhwc-bwd", "nhwc-wrw")
 # hiprtc cannot build for gfx950, so that always gets clang.
 CDNA = ("gfx90a", "gfx942", "gfx942 clang", "gfx950")
+RDNA = ("gfx1100", "gfx1151", "gfx1201")
 
 
 @cache
-def counts_of(layer, target, last_launch=False):
+def counts_of(layer, target, last_launch=False, solver=None):
     arch, _, clang = target.partition(" ")
     device = amd_device(arch, bool(clang))
-    choice = first_choice(layer, device)
+    choice = first_choice(layer, device, solver)
     step = choice.steps[-1] if last_launch else choice.main_step
     counts = count(step, build(step.program, device), device.target)
     assert (counts.scratch_bytes, counts.spilled_registers) == (0, 0)
@@ -50,12 +53,52 @@ def test_a_matrix_loop_keeps_cdnas_matrix_cores_busy(target, layer):
     assert layer == "fp32" or counts.access_bytes[Category.LDS_READ].keys() == {16}
 
 
-@pytest.mark.parametrize("layer", DIRECTIONS)
-@pytest.mark.parametrize("target", ["gfx1100", "gfx1201"])
+@pytest.mark.parametrize("layer", [*DIRECTIONS, "video", *(("audio", "audio-up", "image-up") if THOROUGH else ())])
+@pytest.mark.parametrize("target", RDNA)
 def test_a_matrix_loop_on_rdna_hides_its_loads_and_reads_whole_fragments(target, layer):
     counts = counts_of(layer, target)
     assert_loads_are_hidden(counts)
     assert counts.access_bytes[Category.LDS_READ].keys() == {16}
+    assert counts.bank_factor <= 1.25
+    assert counts.anywhere("buffer_gl0_inv|global_inv|global_wb") == 0
+
+
+@pytest.mark.parametrize("target", ["gfx1100", "gfx1201", "gfx1201 clang"])
+def test_a_barrier_on_rdna_follows_a_wait_for_all_of_lds(target):
+    """The emulator finishes each access at once, so it would not miss this wait."""
+    arch, _, clang = target.partition(" ")
+    device = amd_device(arch, bool(clang))
+    step = first_choice("nhwc-wrw", device).main_step
+    marks = {Category.LDS_READ: "a", Category.LDS_WRITE: "a", Category.BARRIER: "B"}
+    order = "".join(
+        "w" if re.search(r"lgkmcnt\(0\)|s_wait_dscnt 0x0$", each.text) else marks.get(each.category, "")
+        for each in instructions(disassemble(build(step.program, device), step.kernel))
+    )
+    assert "wB" in order
+    assert "aB" not in order
+
+
+def test_a_weight_gradient_does_little_on_the_vector_unit_but_transpose():
+    counts = counts_of("nhwc-wrw", "gfx1100")
+    assert counts.categories[Category.OTHER_VECTOR] <= 2 * counts.names["v_perm_b32"]
+
+
+@pytest.mark.parametrize("layer", ["nhwc-c256", "nchw-c128"])
+@pytest.mark.parametrize("target", ["gfx942", "gfx1201"])
+def test_a_dynamic_loop_finds_its_tap_on_the_scalar_unit(target, layer):
+    counts = counts_of(layer, target, solver="conv_igemm_dynamic")
+    assert_loads_are_hidden(counts)
+    assert counts.categories[Category.OTHER_VECTOR] <= 2 * counts.categories[Category.MATRIX]
+    assert counts.names["v_readfirstlane_b32"] == 0
+
+
+@pytest.mark.parametrize("layer", ["nhwc-c64", "nhwc-wrw"])
+def test_rdna_2_multiplies_fp16_in_pairs(layer):
+    counts = counts_of(layer, "gfx1030")
+    assert counts.categories[Category.MULTIPLY_ADD] == counts.names["v_dot2c_f32_f16"] > 0
+    assert counts.categories[Category.OTHER_VECTOR] <= counts.categories[Category.MULTIPLY_ADD] / 3
+    assert counts.early_waits == 0
+    assert counts.bank_factor <= 1.15
 
 
 @pytest.mark.parametrize("target", MORE_AMD_ARCHS)
@@ -92,6 +135,11 @@ def test_a_large_tile_with_a_residual_keeps_its_sums_in_registers():
     problem = replace(parse_problem("convfp16 -n 128 -c 64 -H 56 -W 56 -k 64 -y 3 -x 3 -p 1 -q 1 -F 1"), residual=True)
     step = ConvPatch().plan(problem, device, ConvPatch().shortlist(problem, device)[0]).steps[-1]
     assert count(step, build(step.program, device), device.target).scratch_bytes == 0
+
+
+def test_a_depthwise_tile_loads_its_residual_in_one_trip():
+    problem = replace(parse_problem(LAYERS["dw3-nhwc"]), residual=True)
+    assert counts_of(problem.network_config, "gfx1201").early_waits <= 3
 
 
 @pytest.mark.parametrize("layer", ["dw3-nhwc", "dw7-bf16"])

@@ -10,7 +10,7 @@ from amdcode.emulator.cases import cases_of, emulate
 from amdcode.emulator.comparison import load
 from amdcode.emulator.runtime import EmulatedRuntime
 from amdcode.emulator.translator import tinygrad_folder
-from hipfind.kernels.device import AMD_ARCHS
+from hipfind.kernels.device import AMD_ARCHS, Matrix
 from hipfind.solvers.find.device_kernels import DeviceKernels
 from hipfind.solvers.find.device_tensors import DeviceTensors
 from hipfind.solvers.find.messages import VERIFY_PROGRAM
@@ -60,6 +60,17 @@ def test_infinities_outliers_and_tiny_gradients_give_right_results(arch, solver,
     results = [result for _, result in emulate(cases_of(BY_ID[solver], device, [spelling]), device, hard=True)]
     assert results
     assert [result.message for result in results if result.outcome != "right"] == []
+
+
+@pytest.mark.parametrize("solver", ["conv_igemm", "conv_igemm_dynamic"])
+def test_the_packed_dot_products_of_rdna_2_are_right(solver):
+    """The emulator cannot decode gfx1030's code, so the same source is built for gfx1100 without its matrix cores."""
+    device = amd_device("gfx1100")
+    device = replace(device, target=replace(device.target, matrix=Matrix.NONE))
+    spellings = [f"convfp16 -n 2 -c 32 -H 5 -W 6 -k 24 -y 3 -x 2 -p 1 -q 0 {layout} -F 7" for layout in (NHWC, "")]
+    results = [result for _, result in emulate(cases_of(BY_ID[solver], device, spellings), device, hard=True)]
+    assert [(result.outcome, result.message) for result in results] == [("right", "")] * 6
+    assert all(any("dot2" in name for name in result.executed) for result in results)
 
 
 @pytest.mark.parametrize(

@@ -60,6 +60,19 @@ def test_a_patch_that_is_loaded_in_pairs_of_columns_is_right():
     assert_right_on_random(even_rows_first, BY_ID["conv_patch"], 6, forms=("gfx942", "gfx1201"))
 
 
+def test_packed_dot_products_are_right():
+    def in_fp16(rng):
+        return random_conv(rng, DType.FP16, usual=True)
+
+    assert_right_on_random(in_fp16, BY_ID["conv_igemm"], 8, forms=["gfx1030"])
+
+
+@pytest.mark.parametrize(("layout", "direction"), [("", 2), (NHWC, 1)], ids=["NCHW backward", "NHWC forward"])
+def test_dynamic_stages_that_lie_within_one_tap_are_right(layout, direction):
+    line = f"convfp16 -n 2 -c 128 -H 7 -W 6 -k 128 -y 3 -x 2 -p 1 -q 1 -u 2 -v 1 -g 2 {layout} -F {direction}"
+    assert_right(line, BY_ID["conv_igemm_dynamic"], form="gfx1201")
+
+
 def test_a_weight_gradient_is_right_and_deterministic_whole_or_split():
     problem = parse_problem(f"convfp16 -n 4 -c 8 -H 20 -W 20 -k 16 -y 2 -x 3 {NHWC} -F 4")
     solver, device = BY_ID["conv_igemm"], finder().device

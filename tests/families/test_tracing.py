@@ -127,7 +127,7 @@ def test_the_naive_convolution_is_not_tried_while_another_applies():
     [
         (model_layers.vocoder, 10),
         (model_layers.detector, 9),
-        (model_layers.decoder, 8),
+        (model_layers.decoder, 10),
         (model_layers.mobilenet_training, 16),
     ],
 )

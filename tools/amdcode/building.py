@@ -41,7 +41,9 @@ _CARDS = {
     "gfx90a": Card(104, 8),
     "gfx942": Card(304, 4),
     "gfx950": Card(256, 4),
+    "gfx1030": Card(40, 4),
     "gfx1100": Card(48, 6),
+    "gfx1151": Card(20, 2),
     "gfx1201": Card(32, 8),
 }
 _SMALL_CARD = Card(16, 2)

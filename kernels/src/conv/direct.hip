@@ -60,11 +60,24 @@ HF_DEVICE void write_tile(T* to, PerAxis<Step> steps, const Point& start, const 
     constexpr int across = Target::box().vector_w, deep = Target::box().vector_c;
     ChannelTerms<deep> terms[TARGET_CHANNELS / deep];
     HF_UNROLL for (int i = 0; i < TARGET_CHANNELS / deep; ++i) terms[i] = epilogue.terms<deep>(i * deep);
-    for_each_piece(start, [&](int y, int x, int channel) {
+    const auto residual_at = [&](int y, int x, int channel) {
         constexpr PerAxis<Index> stride = Target::box().stride;
+        return epilogue.residual_at<across * deep>(y * stride[H] + x * stride[W] + channel * stride[C]);
+    };
+    // Left to itself, AMD's compiler waits for each piece of the residual before it loads the next.
+    constexpr bool loads_first = Epilogue::has_residual && !hf::has_async_copy;
+    using Piece = hf::Vec<T, across * deep>;
+    using Held = hf::Word<sizeof(Piece)>;
+    Held residuals[Rows::tile][Columns::tile / across][TARGET_CHANNELS / deep];
+    if constexpr (loads_first) {
+        for_each_piece(start, [&](int y, int x, int channel) {
+            residuals[y][x / across][channel / deep] = hf::bit_cast<Held>(residual_at(y, x, channel));
+        });
+    }
+    for_each_piece(start, [&](int y, int x, int channel) {
         hf::Vec<float, across * deep> piece;
         HF_UNROLL for (int i = 0; i < across * deep; ++i) piece[i] = tile[y][x + i % across][channel + i / across];
-        const auto residual = epilogue.residual_at<across * deep>(y * stride[H] + x * stride[W] + channel * stride[C]);
+        const auto residual = loads_first ? hf::bit_cast<Piece>(residuals[y][x / across][channel / deep]) : residual_at(y, x, channel);
         hf::store(to + y * steps[H] + x * steps[W] + channel * steps[C], epilogue.finish(piece, terms[channel / deep], residual));
     });
 }

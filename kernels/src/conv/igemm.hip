@@ -17,7 +17,8 @@ constexpr int threads = WAVES_M * WAVES_N * HF_WAVE, wave_m = TILE_M / WAVES_M, 
 
 // An operand that is contiguous along its lines stays so in LDS if the tile operation can read that, and else is turned.
 template <int Lines, bool AlongLines, int LineUnit, bool LineMajor = AlongLines && hf::matrix::reads_line_major<T>>
-using OperandTile = LdsTile<T, Lines, TILE_K, LineMajor, LineMajor ? LineUnit : TILE_K, AlongLines && !LineMajor>;
+using OperandTile = hf::Either<PADDED, PaddedTile<T, Lines, TILE_K, LineMajor>,
+                               LdsTile<T, Lines, TILE_K, LineMajor, LineMajor ? LineUnit : TILE_K, AlongLines && !LineMajor>>;
 
 using TileB = OperandTile<TILE_N, B_ALONG_LINES, wave_n>;
 using Sums = Product<T, 1, wave_m / 16, wave_n / 16, OperandTile<TILE_M, A_ALONG_LINES, 64>::line_major, TileB, WAVES_M, MATH>;
@@ -48,7 +49,8 @@ struct Block {
         number /= seconds;
         if (PHASED) shape.enter_phase(number % phases);
         number /= phases;
-        group = number % shape.groups;
+        // A division by an argument runs on the vector unit, and a buffer descriptor cannot lie in its registers.
+        group = DYNAMIC ? hf::uniform(number % shape.groups) : number % shape.groups;
         first = number / shape.groups * TILE_M;
     }
 };
@@ -85,7 +87,7 @@ HF_MATRIX_KERNEL(igemm, threads, RESIDENT, const T* __restrict__ a, const T* __r
     const int own_stages = stages / splits + (split < stages % splits);
 
     const int own_m = hf::wave() % WAVES_M * wave_m, own_n = hf::wave() / WAVES_M % WAVES_N * wave_n;
-    const auto tile_b = [](int buffer) { return hf::lds<T>() + buffer * (TileA::elements + TileB::elements); };
+    const auto tile_b = [](int buffer) { return hf::sole_lds<T>() + buffer * (TileA::elements + TileB::elements); };
     const auto tile_a = [&](int buffer) { return tile_b(buffer) + TileB::elements; };
     const INDEX group_offset = block.group * shape.of<out_role>().group;
     const Epilogue epilogue = GIVEN_EPILOGUE.from(block.group * shape.channels, group_offset);
@@ -132,7 +134,7 @@ HF_MATRIX_KERNEL(igemm, threads, RESIDENT, const T* __restrict__ a, const T* __r
             }
     } else {
         decltype(writer)::Residuals residuals;
-        writer.write<false>(product, 0, hf::lds<T>(), static_cast<T*>(out) + group_offset, epilogue, block.second + own_n,
+        writer.write<false>(product, 0, hf::sole_lds<T>(), static_cast<T*>(out) + group_offset, epilogue, block.second + own_n,
                             shape.channels, residuals);
     }
 }

@@ -24,12 +24,14 @@ struct RunShares {
     }
 };
 
+// With ONE_TAP_STAGES the window's channels are a multiple of TILE_K, so each stage is whole and lies within one tap.
+//
 // `DepthStride` is the distance in the tensor between any two neighbouring depths, or 0 if there is no such one.
 template <Role Of, AxisName LineAxis, AxisName DepthAxis, class Tile, int Threads, int Width, bool Gathered,
           INDEX DepthStride, int Woven = 1>
 struct Loader {
     static constexpr bool along_lines = Tile::line_major || Tile::turned;
-    static constexpr int tile_lines = Tile::line_major ? Tile::columns : Tile::rows, tile_depth = Tile::elements / tile_lines;
+    static constexpr int tile_lines = Tile::lines, tile_depth = TILE_K;
     using Shares = RunShares<along_lines ? tile_depth : tile_lines, (along_lines ? tile_lines : tile_depth) / Width, Threads,
                              Gathered, Tile::turned>;
     static constexpr int stack = Shares::stack;
@@ -50,6 +52,7 @@ struct Loader {
         data = hf::readable<BUFFERED>(tensor + group * shape.of<Of>().group);
         own_line = along_lines ? Shares::own_run() * Width : Shares::own_row();
         own_depth = along_lines ? Shares::own_row() : Shares::own_run() * Width;
+        if (!along_lines && Shares::near_runs == 1 && Shares::row_threads % HF_WAVE == 0) own_depth = hf::uniform(own_depth);
         // Lines past the end repeat the last one: their sums are never written.
         const int last = (shape.count<LineAxis>() - 1) / (along_lines ? Width : 1) * (along_lines ? Width : 1);
         HF_UNROLL for (int i = 0; i < line_slots; ++i)
@@ -65,7 +68,7 @@ struct Loader {
 
     HF_DEVICE void start(const Shape& shape, T* tile, int first_depth) {
         const int count = shape.count<DepthAxis>();
-        const bool whole_tiles = !DYNAMIC && !PHASED && count % tile_depth == 0;
+        const bool whole_tiles = ONE_TAP_STAGES || (!DYNAMIC && !PHASED && count % tile_depth == 0);
         HF_UNROLL for (int k = 0; k < depth_slots; ++k) {
             HF_UNROLL for (int level = 0; level < stack; ++level) {
                 const int within = own_depth + k * depth_step;
@@ -96,12 +99,12 @@ struct Loader {
     }
 
 private:
-    // The place of depth `first + within + level`. Where a static shape allows, neighbouring depths share their
+    // The place of depth `first + within + level`. Where the shape allows, neighbouring depths share their
     // divisions: those of a whole stage, which all lanes then share too, or those of a stack.
     static HF_DEVICE Place depth_place(const Shape& shape, int first, int within, int level) {
         if constexpr (DepthStride != 0) return {(first + within + level) * DepthStride, Width, {}};
         const int radix = DYNAMIC ? 1 : shape.fastest_radix<DepthAxis>();
-        if (radix % tile_depth == 0) return shape.place<Of, DepthAxis>(first, within + level);
+        if (ONE_TAP_STAGES || radix % tile_depth == 0) return shape.place<Of, DepthAxis>(first, within + level);
         const int together = hf::min(stack, radix & -radix);
         return shape.place<Of, DepthAxis>(first + within + level / together * together, level % together);
     }
@@ -112,7 +115,7 @@ private:
         const int channels = of_channels ? shape.channels : shape.window.fastest;
         // Only the last run of the channels can be short, and it has its first `channels % Width` elements.
         HF_UNROLL for (int e = 0; e < Width; ++e) {
-            const bool exists = (!DYNAMIC && e <= (channels - 1) % Width) || e < place.room;
+            const bool exists = (ONE_TAP_STAGES && !of_channels) || (!DYNAMIC && e <= (channels - 1) % Width) || e < place.room;
             run.start(e, from, e * stride, wanted & exists);
         }
     }

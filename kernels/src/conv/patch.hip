@@ -20,7 +20,7 @@ HF_DEVICE auto weights_of(const T* packed, const Tile& tile, int stage) {
 // LDS holds STAGES buffers, each the weights and then the patch.
 HF_DEVICE void compute_one_tile(const Tile& tile, const T* image, const T* packed, const T* filter, T* result,
                                 const Epilogue& epilogue) {
-    const auto weights = [](int buffer) { return hf::lds<T>() + buffer * BUFFER_ELEMENTS; };
+    const auto weights = [](int buffer) { return hf::sole_lds<T>() + buffer * BUFFER_ELEMENTS; };
     const auto planes = [&](int buffer) { return weights(buffer) + Weights::elements; };
     ImageLoader load_patch = tile.loader(image);
     WeightLoader load_weights;
@@ -43,7 +43,7 @@ HF_DEVICE void compute_one_tile(const Tile& tile, const T* image, const T* packe
         [&](int buffer, int step) { multiply(product, step, planes(buffer), positions, weights(buffer)); });
     SpoiltPixels spoilt;
     spoilt.look_at(tile, product);
-    output.write(product, hf::lds<T>(), result);
+    output.write(product, hf::sole_lds<T>(), result);
     spoilt.mend(tile, image, filter, result, epilogue);
 }
 
@@ -52,16 +52,16 @@ HF_DEVICE void compute_one_tile(const Tile& tile, const T* image, const T* packe
 // writer's strips.
 HF_DEVICE void compute_many_tiles(Tile tile, const T* image, const T* packed, const T* filter, T* result, const Epilogue& given) {
     constexpr int patch_elements = BUFFER_ELEMENTS - Weights::elements;
-    const auto planes = [](int buffer) { return hf::lds<T>() + Weights::elements + buffer * patch_elements; };
+    const auto planes = [](int buffer) { return hf::sole_lds<T>() + Weights::elements + buffer * patch_elements; };
     float* terms = reinterpret_cast<float*>(planes(2));
     {
         ImageLoader load_patch = tile.loader(image);
         WeightLoader load_weights;
         load_patch.start(planes(0), 0);
-        load_weights.start(hf::lds<T>(), weights_of(packed, tile, 0));
+        load_weights.start(hf::sole_lds<T>(), weights_of(packed, tile, 0));
         hf::commit_copies();
         load_patch.finish(planes(0));
-        load_weights.finish(hf::lds<T>());
+        load_weights.finish(hf::sole_lds<T>());
     }
     const Epilogue epilogue = given.in_lds(terms, tile.first_channel(), tile.channels(), TILE_N);
     SpoiltPixels spoilt;
@@ -70,14 +70,14 @@ HF_DEVICE void compute_many_tiles(Tile tile, const T* image, const T* packed, co
         ImageLoader load_patch = next.loader(image);
         const auto positions = tile.own_positions();
         hf::wait_copies<0>();
-        __syncthreads();
+        hf::sync_lds();
         TileOutput output(tile, epilogue);
         load_patch.start(planes(reading ^ 1), 0);
         hf::commit_copies();
         hf::keep_order();
         Sums product;
         HF_UNROLL for (int step = 0; step < STEPS + Sums::Op::reads_ahead; ++step)
-            multiply(product, step, planes(reading), positions, hf::lds<T>());
+            multiply(product, step, planes(reading), positions, hf::sole_lds<T>());
         product.settle();
         spoilt.look_at(tile, product);
         output.write(product, reinterpret_cast<T*>(terms + 2 * TILE_N), result);

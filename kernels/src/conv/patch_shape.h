@@ -16,7 +16,7 @@ constexpr int granule_channels = granule_size / FOLD, stage_channels = GRANULES 
 constexpr int chunks = (merged.reduced + stage_channels - 1) / stage_channels, stages = deep.residues * chunks;
 constexpr int tiles_n = (merged.written + TILE_N - 1) / TILE_N;
 
-using Weights = LdsTile<T, TILE_N, STEPS * step_granules * granule_size, false, step_granules * granule_size>;
+using Weights = LdsTile<T, TILE_N, STEPS * step_granules * granule_size, false, hf::matrix::packed_row_bytes / sizeof(T)>;
 using Sums = Product<T, down.phases * across.phases, wave_m / 16, wave_n / 16, false, Weights, WAVES_M, MATH, true>;
 
 // A pixel or a position, by slice and by its row and column in the strip.

@@ -145,12 +145,15 @@ struct Gather {
             store(to, bit_cast<Vec<Elem, Elements>>(words));
         } else {
             Vec<u32, Count / 2> pairs;
-            HF_UNROLL for (int i = 0; i < Count / 2; ++i) pairs[i] = held[2 * i] + (held[2 * i + 1] << 16);
+            HF_UNROLL for (int i = 0; i < Count / 2; ++i) pairs[i] = joined(held[2 * i], held[2 * i + 1]);
             store(reinterpret_cast<u32*>(to), pairs);
         }
     }
 
-    HF_DEVICE u32 paired_with(const Gather& other, int element) const { return held[element] + (other.held[element] << 16); }
+    HF_DEVICE u32 paired_with(const Gather& other, int element) const { return joined(held[element], other.held[element]); }
+
+    // AMD's compiler makes two instructions of the sum.
+    static HF_DEVICE u32 joined(u32 low, u32 high) { return HF_AMD ? pair_halves(low, high, false) : low + (high << 16); }
 };
 
 // Orders the LDS accesses of one wave's lanes, as __syncthreads does those of a block.

@@ -6,6 +6,15 @@
 // `tensor` that is the same in all lanes.
 namespace hf {
 
+// A value that is the same in all of a wave's lanes. AMD's scalar unit then does the arithmetic that follows from it.
+HF_DEVICE int uniform(int value) {
+#if HF_AMD
+    return __builtin_amdgcn_readfirstlane(value);
+#else
+    return value;
+#endif
+}
+
 // The word at `from + shared`, or zeros with no access. `shared` is the same in all lanes, and is not negative.
 template <class Part, class Elem, class Offset = int>
 HF_DEVICE Part read_if(bool wanted, const Elem* from, Offset shared = 0) {

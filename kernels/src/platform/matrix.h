@@ -11,10 +11,11 @@
 //     lines_of_lane            on the matrix cores: how many first lines a lane's results lie on
 //     load_tile, store_tile    if `moves_tiles`: 16-bit values in the results' places, from or to LDS in one instruction
 //
-// All of a wave's lanes take part. It runs on the matrix cores where they take the type, and else as fp32
-// multiply-adds. On the matrix cores, a 16-bit operand can be line-major only with HF_HAS_TRANSPOSING_READ.
+// All of a wave's lanes take part. It runs on the matrix cores where they take the type, and else on the
+// vector units. On the matrix cores, a 16-bit operand can be line-major only with HF_HAS_TRANSPOSING_READ.
 #include "async_copy.h"
 #include "instruction_order.h"
+#include "packed.h"
 
 // HF_KERNEL_FITTING for a kernel that uses the tile operation. Where a wave could have 512 registers, it gets 256.
 // Otherwise AMD's compiler keeps the sums in the upper half, and moves them in and out on every pass of a loop.
@@ -49,6 +50,13 @@ constexpr int held_words = 4, depth_bytes = 32, run = 8;
 #else
 constexpr int held_words = 4, depth_bytes = 32, run = 2;
 #endif
+// The best width for the rows of a tile in LDS that is filled in the order of its bytes. AMD does not publish which
+// lanes of RDNA are served together, and rows of one piece have no conflicts in any likely order.
+#if HF_MATRIX_WMMA_GFX12
+constexpr int packed_row_bytes = 16;
+#else
+constexpr int packed_row_bytes = depth_bytes;
+#endif
 constexpr int results = 256 / HF_WAVE;
 
 // Words, since AMD's compiler reads part of a vector of 16-bit structs twice.
@@ -76,7 +84,7 @@ HF_DEVICE void pin(float& sum) {
 }
 
 // `Alternating` suits a first operand whose lines lie 16 bytes apart, and whose 16-byte pieces of depth lie an even
-// number of lines apart. MFMA's lanes then take the lines in an order that meets no bank twice.
+// number of lines apart. Lanes that read different pieces then take the lines in an order that meets no bank twice.
 template <class Kind, bool FirstLineMajor, bool SecondLineMajor, bool Alternating>
 struct CoreOp {
     static constexpr int depth = depth_bytes / sizeof(Kind), piece = 16 / sizeof(Kind), run = matrix::run;
@@ -141,7 +149,7 @@ struct CoreOp {
 
     static HF_DEVICE int own_line() {
         const int line = lane() % 16;
-        return Alternating && depth_bytes == 64 ? line / 8 * 8 + line % 4 * 2 + (line / 4 ^ line / 8) % 2 : line;
+        return Alternating && held_words == 4 ? line / 8 * 8 + line % 4 * 2 + (line / 4 ^ line / 8) % 2 : line;
     }
     static HF_DEVICE int first(int) { return own_line(); }
     static HF_DEVICE int second(int r) { return run == 1 ? 2 * r + lane() / 16 : lane() / 16 * run + r; }
@@ -258,6 +266,41 @@ struct VectorOp {
     }
 };
 
+// The same for fp16 with HF_HAS_DOT_FP16. A fragment keeps each two depths as one word.
+template <bool FirstLineMajor, bool SecondLineMajor>
+struct DotOp : VectorOp<f16, FirstLineMajor, SecondLineMajor> {
+    using Lanes = VectorOp<f16, FirstLineMajor, SecondLineMajor>;
+    static constexpr int pairs = Lanes::depth / 2;
+    template <Side Which> struct Fragment { Vec<u32, pairs> at[Which == First ? Lanes::firsts : 4]; };
+
+    template <Side Which, class At>
+    static HF_DEVICE Fragment<Which> load(At at) {
+        constexpr int lines = Which == First ? Lanes::firsts : 4;
+        const auto line = [](int i) { return Which == First ? Lanes::first(4 * i) : Lanes::second(i); };
+        const auto words = [&](int i, int k) { return reinterpret_cast<const u32*>(at(line(i), k)); };
+        Fragment<Which> fragment;
+        if constexpr (Which == First ? FirstLineMajor : SecondLineMajor) {
+            HF_UNROLL for (int pair = 0; pair < pairs; ++pair) {
+                const auto even = hf::load<lines / 2>(words(0, 2 * pair)), odd = hf::load<lines / 2>(words(0, 2 * pair + 1));
+                HF_UNROLL for (int i = 0; i < lines; ++i) fragment.at[i][pair] = pair_halves(even[i / 2], odd[i / 2], i % 2);
+            }
+        } else {
+            HF_UNROLL for (int i = 0; i < lines; ++i) fragment.at[i] = hf::load<pairs>(words(i, 0));
+        }
+        return fragment;
+    }
+
+    static HF_DEVICE void multiply(float* sums, const Fragment<First>& a, const Fragment<Second>& b) {
+        HF_UNROLL for (int pair = 0; pair < pairs; ++pair)
+            HF_UNROLL for (int r = 0; r < results; ++r) sums[r] = add_dot(sums[r], a.at[r / 4][pair], b.at[r % 4][pair]);
+    }
+};
+
+template <class Kind> constexpr bool has_dots = false;
+#if HF_HAS_DOT_FP16
+template <> constexpr bool has_dots<f16> = true;
+#endif
+
 template <class Kind> constexpr bool on_cores = false;
 #if !HF_MATRIX_NONE
 template <> constexpr bool on_cores<f16> = true;
@@ -286,6 +329,6 @@ template <class Kind, bool FirstLineMajor, bool SecondLineMajor, bool Alternatin
 using TileOp = Either<same<Kind, tf32_parts>, PartsOp<FirstLineMajor, SecondLineMajor>,
                Either<same<Kind, f16_widened>, WidenedOp<FirstLineMajor, SecondLineMajor, Alternating>,
                Either<on_cores<Kind>, CoreOp<Kind, FirstLineMajor, SecondLineMajor, Alternating>,
-                      VectorOp<Kind, FirstLineMajor, SecondLineMajor>>>>;
+               Either<has_dots<Kind>, DotOp<FirstLineMajor, SecondLineMajor>, VectorOp<Kind, FirstLineMajor, SecondLineMajor>>>>>;
 
 }  // namespace hf::matrix

@@ -20,4 +20,15 @@ HF_DEVICE void multiply_add(MultiplyAdd first, MultiplyAdd second) {
 #endif
 }
 
+// Adds the products of two pairs of fp16 values, which is one instruction with HF_HAS_DOT_FP16.
+HF_DEVICE float add_dot(float sum, u32 left, u32 right) {
+#if HF_AMD && HF_HAS_DOT_FP16
+    using Two = _Float16 __attribute__((ext_vector_type(2)));
+    return __builtin_amdgcn_fdot2(__builtin_bit_cast(Two, left), __builtin_bit_cast(Two, right), sum, false);
+#else
+    const Vec<float, 2> a = widen_pair<f16>(left), b = widen_pair<f16>(right);
+    return sum + a[0] * b[0] + a[1] * b[1];
+#endif
+}
+
 }  // namespace hf

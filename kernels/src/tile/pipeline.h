@@ -4,6 +4,7 @@
 // start(stage, buffer) and finish(buffer) move a stage's operands (see platform/async_copy.h), and step(buffer, i)
 // calls `Product::step` on a buffer. With `Queued` it calls `queue_step`, and one stage's steps still run while the
 // next stage's are queued.
+#include "platform/lds_order.h"
 #include "product.h"
 
 template <int Stages, int Steps, bool Queued, class Sums, class Start, class Finish, class Step>
@@ -58,20 +59,20 @@ HF_DEVICE void run_register_pipeline(Sums& product, int count, Start start, Fini
     int reading = 0;
     HF_NO_UNROLL for (int stage = 1; stage < count; ++stage) {
         const int writing = Stages - 1 - reading;
-        __syncthreads();  // on RDNA this waits for loads, so they follow it
+        hf::sync_lds();
         if constexpr (early) step(reading, 0);
         start(stage, writing);
         hf::keep_order();
         HF_UNROLL for (int i = early; i < Steps + early; ++i) step(reading, i);
         product.settle();
-        if constexpr (Stages == 1) __syncthreads();
+        if constexpr (Stages == 1) hf::sync_lds();
         finish(writing);
         reading = writing;
     }
-    __syncthreads();
+    hf::sync_lds();
     HF_UNROLL for (int i = 0; i < Steps + early; ++i) step(reading, i);
     product.settle();
-    __syncthreads();
+    hf::sync_lds();
 }
 
 template <int Stages, int Steps, bool Queued = false, class Sums, class Start, class Finish, class Step>

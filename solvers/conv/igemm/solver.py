@@ -300,6 +300,22 @@ class _IgemmLaunch:
         return access.axis != self.view.depth_axis and self.tiling.on_cores and not reads_either
 
     @property
+    def _is_padded(self) -> bool:
+        """Whether the tiles in LDS are those for AMD's vector units."""
+        return not self.tiling.on_cores and self.device.target.has(Feature.BUFFER_LOAD)
+
+    @property
+    def _has_one_tap_stages(self) -> bool:
+        """Whether a dynamic kernel is told that all lanes share a stage's tap, which AMD's scalar unit then finds.
+
+        It costs a binary more, so fp32, whose products take far longer than its addresses, and 1x1 filters do without.
+        """
+        view = self.view
+        gains = view.dynamic and not view.weight_gradient and self.tiling.dtype.size == 2 and view.geometry.taps > 1
+        is_whole = view.operands.reduced % self.config["tile_k"] == 0
+        return gains and is_whole and self.device.target.has(Feature.BUFFER_LOAD)
+
+    @property
     def load(self) -> StageLoad:
         # A narrow copy costs as much as a wide one, and a gather whose lanes lie apart several times a close one.
         copied = sum(count // access.width * ACCESS_BYTES for access, count in self._operands if not access.gathered)
@@ -327,7 +343,9 @@ class _IgemmLaunch:
             if self.view.dynamic or self.view.phases > 1
             else min(self.config["stages"], self.stages)
         )
-        tiles = buffers * sum(count for _, count in self._operands) * self.tiling.dtype.size
+        lines = sum(count for access, count in self._operands if access.axis == self.view.depth_axis)
+        padding = self._is_padded * lines // self.config["tile_k"] * ACCESS_BYTES
+        tiles = buffers * (sum(count for _, count in self._operands) * self.tiling.dtype.size + padding)
         return max(tiles, self.tiling.strip_bytes(self.view.out.axis == self.view.first_axis))
 
     @cached_property
@@ -344,6 +362,8 @@ class _IgemmLaunch:
             "TILE_K": self.config["tile_k"],
             **pipeline_params(self.device, self.config),
             "BUFFERED": is_buffered(self.device.target, view.reach * self.tiling.dtype.size),
+            "PADDED": self._is_padded,
+            "ONE_TAP_STAGES": self._has_one_tap_stages,
             "RESIDENT": self.resident,
             "DYNAMIC": view.dynamic,
             "SPLIT": view.dynamic or self.splits > 1,

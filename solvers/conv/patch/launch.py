@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from hipfind.kernels.chips import Feature
-from hipfind.kernels.device import Device, Matrix
+from hipfind.kernels.device import Device, Matrix, Target
 from hipfind.solvers.common.tiling import FRAGMENT, StageLoad, Tiling, step_granules
 from hipfind.solvers.conv.gemm_view import dimensions_of
 from hipfind.solvers.conv.geometry import Geometry
@@ -33,7 +33,7 @@ class PatchLaunch:
     @classmethod
     def of(cls, problem: ConvProblem, device: Device, config: Config) -> PatchLaunch:
         sizes = (config["merge"], config["strip"], config["granules"], config["tile_m"])
-        layout = layout_of(problem.geometry, *sizes, step_granules(device.target), bool(config.get("stack")))
+        layout = layout_of(problem.geometry, *sizes, device.target, bool(config.get("stack")))
         options = {"tf32": problem.math == "tf32", "gradient": problem.direction != "forward"}
         tiling = Tiling.of(device.target, problem.dtype, config, layout.layers, **options)
         return cls(layout, tiling, config["stages"], bool(config.get("walk")), problem.residual, device.compute_units)
@@ -143,7 +143,16 @@ class PatchLaunch:
 
 @lru_cache(maxsize=1024)
 def layout_of(
-    g: Geometry, merge: int, strip: int = 16, granules: int = 1, tile_m: int = 64, step: int = 2, stack: bool = False
+    g: Geometry,
+    merge: int,
+    strip: int = 16,
+    granules: int = 1,
+    tile_m: int = 64,
+    target: Target | None = None,
+    stack: bool = False,
 ) -> PatchLayout:
+    """Without a target, only what holds for every target may be read from it."""
+    step = step_granules(target) if target else 2
+    two_planes = target is not None and target.matrix in (Matrix.MFMA, Matrix.WMMA_GFX12)
     width = strip if stack else strip_width(dimensions_of(g)[2].pixels, strip)
-    return PatchLayout(g, merge_factor(g, merge), width, granules, tile_m, step, stack)
+    return PatchLayout(g, merge_factor(g, merge), width, granules, tile_m, step, stack, two_planes)

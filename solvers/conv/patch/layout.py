@@ -96,6 +96,8 @@ class PatchLayout:
     """How many granules deep one product of fragments is."""
     stacked: bool = False
     """Whether a wave's fragments lie one below the other, so that a tap can use those of the tap above it."""
+    reads_two_planes: bool = False
+    """Whether LDS may serve lanes that read different planes in one cycle."""
 
     @property
     def granule(self) -> int:
@@ -227,10 +229,10 @@ class PatchLayout:
     def plane_pitch(self) -> int:
         """In granules, and such that the planes which eight neighbouring threads fill start in different banks.
 
-        Where a step has four granules, lanes read two planes at once, and those must be an even distance apart.
+        Planes that are read at once must be an even distance apart.
         """
         together = self.columns.residues * (1 if self.gathered else self.granules)
-        least = self.step_granules // 2
+        least = 2 if self.reads_two_planes else 1
         if together == 1:
             return round_up(self.span, least)
         return self.span + (max(least, _BANK_GRANULES // together) - self.span) % _BANK_GRANULES

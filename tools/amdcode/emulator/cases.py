@@ -29,6 +29,7 @@ PROBLEMS = (
     "convfp16 -n 2 -c 19 -H 9 -W 7 -k 21 -y 3 -x 2 -p 1 -q 0 -u 2 -v 1",
     "convfp16 -n 2 -c 40 -H 9 -W 14 -k 21 -y 3 -x 3 -p 1 -q 1 -F 1",  # a patch that is loaded in pairs of columns
     "convbfp16 -n 2 -c 20 -H 5 -W 6 -k 12 -y 4 -x 4 -p 1 -q 1 -u 2 -v 2 -m trans",
+    "convfp16 -n 1 -c 32 -H 5 -W 7 -k 32 -y 3 -x 3 -p 1 -q 1 -u 2 -v 1 -F 3",  # stages that lie within one tap
     f"convfp16 -n 2 -c 12 -H 9 -W 11 -k 12 -y 3 -x 3 -p 1 -q 1 -g 12 {NHWC} -F 4",
     "bnormfp64 -n 5 -c 3 -H 9 -W 11 -m 1 -F 1 -s 1 -r 1",
     '{"operation": "batchnorm", "direction": "training", "residual": true, "activation": "relu",'

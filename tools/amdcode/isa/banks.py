@@ -1,4 +1,7 @@
-"""The cycles that gfx9's LDS takes to serve a wave, from its lanes' addresses and AMD's published lane groups."""
+"""The cycles that LDS takes to serve a wave, from its lanes' addresses and AMD's published lane groups.
+
+Those are CDNA's. A wave of RDNA is assumed to be served like the first half of one.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,7 @@ from typing import NamedTuple
 
 from amdcode.isa.addresses import lds_addresses
 from amdcode.listing import Category, Instruction
+from hipfind.kernels.device import Target
 from hipfind.solvers.plan import ceil_div
 
 
@@ -16,7 +20,7 @@ class LdsCycles(NamedTuple):
     conflict_free: int
 
 
-def lds_cycles(whole: Sequence[Instruction], part: Sequence[Instruction], all_banks: int) -> LdsCycles | None:
+def lds_cycles(whole: Sequence[Instruction], part: Sequence[Instruction], target: Target) -> LdsCycles | None:
     """Over the LDS accesses of a part of a kernel. None if it has none, or if an address cannot be told."""
     accesses = [each for each in part if each.category in (Category.LDS_READ, Category.LDS_WRITE)]
     addresses = lds_addresses(whole) if accesses else {}
@@ -25,9 +29,9 @@ def lds_cycles(whole: Sequence[Instruction], part: Sequence[Instruction], all_ba
     taken = conflict_free = 0
     for each in accesses:
         is_single_read = each.category is Category.LDS_READ and len(each.offsets) == 1
-        banks = all_banks if is_single_read else 32  # gfx950 has 64, but only for these
+        banks = target.chip.lds_banks if is_single_read else 32  # gfx950 has 64, but only for these
         for offset in each.offsets:
-            for group in _lane_groups(each, banks):
+            for group in (lanes for lanes in _lane_groups(each, banks) if lanes[0] < target.wave_size):
                 firsts = (addresses[each][group] + offset) % 2**32 // 4
                 words = {first + word for first in firsts.tolist() for word in range(ceil_div(each.piece_bytes, 4))}
                 taken += max(Counter(word % banks for word in words).values())

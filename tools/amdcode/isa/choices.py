@@ -24,6 +24,11 @@ LAYERS = {
     "nchw-c128": f"convbfp16 -n 1 -c 128 -H 512 -W 512 -k 128 {_3X3} -F 1",
     "nchw-bf16": f"convbfp16 -n 2 -c 320 -H 64 -W 64 -k 320 {_3X3} -F 1",
     "fp32": f"conv -n 32 -c 128 -H 28 -W 28 -k 128 {_3X3} -F 1",
+    "video": f"convbfp16 -n 1 -c 96 --in_d 6 -H 240 -W 416 -k 96 --fil_d 3 {_3X3} --spatial_dim 3 -F 1",
+    "audio": "convfp16 -n 1 -c 128 -H 1 -W 16384 -k 128 -y 1 -x 7 -q 9 -j 3 -F 1",
+    "audio-up": "convfp16 -n 1 -c 256 -H 1 -W 2048 -k 128 -y 1 -x 16 -q 4 -v 8 -m trans -F 1",
+    "image-up": "convfp16 -n 2 -c 256 -H 64 -W 64 -k 128 -y 4 -x 4 -p 1 -q 1 -u 2 -v 2 -m trans -F 1",
+    "stem": f"convfp16 -n 128 -c 3 -H 224 -W 224 -k 64 {_7X7} -u 2 -v 2 -F 1",
     "grouped": f"convfp16 -n 128 -c 256 -H 28 -W 28 -k 256 {_3X3} {NHWC} -g 32 -F 1",
     "dw3-nhwc": f"convfp16 -n 128 -c 144 -H 56 -W 56 -k 144 {_3X3} {NHWC} -g 144 -F 1",
     "dw7-bf16": f"convbfp16 -n 64 -c 96 -H 56 -W 56 -k 96 {_7X7} -g 96 -F 1",
@@ -33,7 +38,7 @@ LAYERS = {
     "maxpool": "poolfp16 --input 128x64x112x112,NHWC -y 3 -x 3 -p 1 -q 1 -v 2 -u 2 -m max -F 1",
     "reduce": "reducefp16 -D 65536,1024 -R 1 -O 7 -I 0",
 }
-"""One of each kind in the benchmark suites."""
+"""One of each kind in the benchmark suites, and the layers of image, video and audio decoders."""
 _HELPER_KERNELS = {"pack_weights", "repack", "transpose", "transform", "clear_counters"}
 
 

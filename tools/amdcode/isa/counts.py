@@ -46,7 +46,7 @@ class Counts:
     """The fewest matrix instructions between a global load and the wait for it."""
     early_lds_waits: int
     bank_factor: float | None
-    """LDS cycles over conflict-free cycles. None off gfx9, and where an address cannot be told."""
+    """LDS cycles over conflict-free cycles. None where an address cannot be told."""
     lds_cap: float | None
     """The share of the matrix peak that the LDS cycles leave possible."""
     whole_names: Counter[str]
@@ -68,10 +68,11 @@ def count(step: Step, code: bytes, target: Target) -> Counts:
     whole, loop = flow(instructions(disassemble(code, step.kernel)))
     part = loop or whole
     lds_bytes = step.lds_bytes + metadata[".group_segment_fixed_size"]
-    cycles = lds_cycles(whole, part, target.chip.lds_banks) if is_gfx9 else None
+    cycles = lds_cycles(whole, part, target)
     matrix_cycles = sum(
         _matrix_cycles(each, target.chip) for each in part if each.category is Category.MATRIX and cycles
     )
+    lds_units = 1 if is_gfx9 else 2  # each compute unit of a work-group processor has its own banks
     early_waits, cover = global_waits(part, bool(loop), counts_stores=is_gfx9)
     return Counts(
         is_loop=bool(loop),
@@ -92,7 +93,7 @@ def count(step: Step, code: bytes, target: Target) -> Counts:
         cover=cover if loop else None,
         early_lds_waits=lds_waits(part, bool(loop)).early,
         bank_factor=cycles.taken / cycles.conflict_free if cycles else None,
-        lds_cap=min(1.0, matrix_cycles / cycles.taken) if cycles and matrix_cycles else None,
+        lds_cap=min(1.0, matrix_cycles * lds_units / cycles.taken) if cycles and matrix_cycles else None,
         whole_names=Counter(each.name for each in whole),
         serial_stores=serial_stores(whole) if is_gfx9 else None,
     )
