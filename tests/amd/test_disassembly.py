@@ -92,6 +92,12 @@ def test_a_dynamic_loop_finds_its_tap_on_the_scalar_unit(target, layer):
     assert counts.names["v_readfirstlane_b32"] == 0
 
 
+@pytest.mark.parametrize("target", ["gfx1100", "gfx1201 clang"])
+def test_rdna_issues_fp32_multiply_adds_in_pairs(target):
+    counts = counts_of("fp32", target)
+    assert counts.names["v_dual_fmac_f32"] >= 0.9 * counts.categories[Category.MULTIPLY_ADD] > 0
+
+
 @pytest.mark.parametrize("layer", ["nhwc-c64", "nhwc-wrw"])
 def test_rdna_2_multiplies_fp16_in_pairs(layer):
     counts = counts_of(layer, "gfx1030")

@@ -227,6 +227,14 @@ struct WidenedOp : CoreOp<f16, FirstLineMajor, SecondLineMajor, Alternating> {
     }
 };
 
+// RDNA 3 and later issue two multiply-adds as one if their factors lie in different banks of registers. One depth of
+// every line tends to lie in the same bank, so neighbouring sums take the depths in different orders.
+#if HF_MATRIX_WMMA_GFX11 || HF_MATRIX_WMMA_GFX12
+constexpr bool issues_pairs = true;
+#else
+constexpr bool issues_pairs = false;
+#endif
+
 // Each lane has 4 second lines and 1 or 2 first ones, chosen so that its loads are wide and meet no bank twice.
 template <class Elem, bool FirstLineMajor, bool SecondLineMajor>
 struct VectorOp {
@@ -261,8 +269,11 @@ struct VectorOp {
     }
 
     static HF_DEVICE void multiply(float* sums, const Fragment<First>& a, const Fragment<Second>& b) {
-        HF_UNROLL for (int k = 0; k < depth; ++k)
-            HF_UNROLL for (int r = 0; r < results; ++r) sums[r] += a.at[r / 4][k] * b.at[r % 4][k];
+        HF_UNROLL for (int turn = 0; turn < depth; ++turn)
+            HF_UNROLL for (int r = 0; r < results; ++r) {
+                const int k = issues_pairs ? turn ^ r % 2 : turn;
+                sums[r] += a.at[r / 4][k] * b.at[r % 4][k];
+            }
     }
 };
 
