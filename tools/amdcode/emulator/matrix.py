@@ -1,4 +1,4 @@
-"""The MFMA instructions that tinygrad lacks or reads wrongly: TF32, the older chips', and operands in accumulators."""
+"""The MFMA instructions that tinygrad lacks or reads wrongly: fp16, TF32, older chips', and those on accumulators."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ _TF32_BITS = np.uint32(0xFFFFE000)
 
 
 def is_beyond_tinygrad(instruction: Instruction, arch: str) -> bool:
-    """tinygrad knows gfx942's and gfx950's opcodes, but not that gfx90a flushes its inputs."""
+    """tinygrad knows gfx942's and gfx950's opcodes, but reads a subnormal fp16 as 0 and an infinite one as finite."""
     return instruction.name.startswith("v_mfma") and (
         arch in ("gfx908", "gfx90a")
-        or instruction.name.endswith(("_1k", "xf32"))
+        or instruction.name.endswith(("_1k", "xf32", "_f16"))
         or any(operand.startswith("a") for operand in instruction.operands[1:3])
     )
 
