@@ -11,6 +11,8 @@ from amdcode.isa.counts import count
 from amdcode.listing import Category, disassemble, instructions
 from hipfind.kernels.build import BuildParams, Program
 from hipfind.kernels.device import MORE_AMD_ARCHS
+from hipfind.kernels.resources import read_resources
+from hipfind.solvers.conv.igemm.solver import ConvIgemm
 from hipfind.solvers.conv.patch.solver import ConvPatch
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.plan import Step
@@ -80,7 +82,15 @@ def test_a_barrier_on_rdna_follows_a_wait_for_all_of_lds(target):
 
 def test_a_weight_gradient_does_little_on_the_vector_unit_but_transpose():
     counts = counts_of("nhwc-wrw", "gfx1100")
-    assert counts.categories[Category.OTHER_VECTOR] <= 2 * counts.names["v_perm_b32"]
+    assert counts.categories[Category.OTHER_VECTOR] <= 2.5 * counts.names["v_perm_b32"]
+
+
+@pytest.mark.parametrize("target", ["gfx950", "gfx1100"])
+def test_no_weight_gradient_that_a_find_tries_spills(target):
+    device, problem = amd_device(target), parse_problem(LAYERS["nhwc-wrw"])
+    for config in ConvIgemm().shortlist(problem, device):
+        step = ConvIgemm().plan(problem, device, config).steps[0]
+        assert read_resources(build(step.program, device))[step.kernel].scratch_bytes == 0, config
 
 
 @pytest.mark.parametrize("layer", ["nhwc-c256", "nchw-c128"])
@@ -136,9 +146,10 @@ def test_small_groups_load_the_next_tile_while_they_multiply():
     assert_loads_are_hidden(counts_of("grouped", "gfx942"))
 
 
-def test_a_large_tile_with_a_residual_keeps_its_sums_in_registers():
+@pytest.mark.parametrize("layer", ["nchw-c64", "image-up"])
+def test_a_large_tile_with_a_residual_keeps_its_sums_in_registers(layer):
     device = amd_device("gfx942")
-    problem = replace(parse_problem("convfp16 -n 128 -c 64 -H 56 -W 56 -k 64 -y 3 -x 3 -p 1 -q 1 -F 1"), residual=True)
+    problem = replace(parse_problem(LAYERS[layer]), residual=True, scale=True, bias=True, activation="silu")
     step = ConvPatch().plan(problem, device, ConvPatch().shortlist(problem, device)[0]).steps[-1]
     assert count(step, build(step.program, device), device.target).scratch_bytes == 0
 

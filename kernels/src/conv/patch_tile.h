@@ -86,9 +86,11 @@ struct TileOutput {
     }
 
     HF_DEVICE void write(const Sums& product, T* strips, T* result) {
-        HF_UNROLL for (int phase = 0; phase < down.phases; ++phase)
+        for_each_constant<down.phases>([&](auto number) {
+            constexpr int phase = decltype(number)::value;
             tile.writer(phase).write<EARLY_RESIDUAL>(product, phase * across.phases, strips, result, epilogue,
                                                      tile.first_channel() + tile.own_n(), merged.written, residuals[phase]);
+        });
     }
 };
 

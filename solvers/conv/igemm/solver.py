@@ -8,7 +8,7 @@ from itertools import chain
 from math import prod
 
 from hipfind.kernels.build import SOURCE_ROOT, BuildParams, BuildValue, Program
-from hipfind.kernels.chips import Feature
+from hipfind.kernels.chips import SIMDS_PER_CU, Feature
 from hipfind.kernels.device import Device
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.formulas import least, most
@@ -40,6 +40,8 @@ _HELPER_THREADS = 256
 _MOST_LINES = 2**31 - 2**16
 _LEAST_STAGES_PER_SPLIT = 4
 _DYNAMIC_ADDRESS_CYCLES = 31
+_TURNED_ADDRESSES = 12
+"""Registers for a tile that is transposed on its way into LDS, whose addresses there differ by more than a constant."""
 
 
 class ConvIgemm(Solver[ConvProblem]):
@@ -323,14 +325,20 @@ class _IgemmLaunch:
         gathered = (
             count * cost for (access, count), cost in zip(self._operands, costs, strict=True) if access.gathered
         )
-        return StageLoad(self.config["tile_k"], copied, sum(gathered), _DYNAMIC_ADDRESS_CYCLES * self.view.dynamic)
+        address_cycles = _DYNAMIC_ADDRESS_CYCLES * self.view.dynamic
+        if self.config["stages"] > 1:  # the buffer's start is added to each address in every pass
+            turned = sum(self._is_turned(access) for access, _ in self._operands)
+            address_cycles += turned * _TURNED_ADDRESSES // SIMDS_PER_CU
+        return StageLoad(self.config["tile_k"], copied, sum(gathered), address_cycles)
 
     @cached_property
     def load_registers(self) -> int:
         total = 24 if self.view.dynamic else 0
         for access, count in self._operands:
             runs = ceil_div(count, access.width * self.tiling.threads)
-            runs = round_up(runs, 2) if self._is_turned(access) else runs
+            if self._is_turned(access):
+                runs = round_up(runs, 2)
+                total += _TURNED_ADDRESSES
             waits_in_registers = not self.device.target.has(Feature.ASYNC_COPY)
             held = access.width if access.gathered else ceil_div(access.width * self.tiling.dtype.size, 4)
             total += runs * (2 + self.view.dynamic + (held if access.gathered or waits_in_registers else 0))
