@@ -34,7 +34,10 @@ class MiopenSpellings(Generic[P]):
 
 @dataclass(frozen=True)
 class Operation(Generic[P]):
-    """Its other parts are modules beside that of its problem. They load on first use, so that parsing starts fast."""
+    """Its other parts are modules beside that of its problem. They load on first use, so that parsing starts fast.
+
+    Several operations may share those modules, and `EXAMPLES` then goes by operation.
+    """
 
     problem: type[P]
     miopen: MiopenSpellings[P] | None = None
@@ -46,7 +49,7 @@ class Operation(Generic[P]):
     @property
     def solvers(self) -> Sequence[Solver[P]]:
         """The built-in ones."""
-        return tuple(self._module("solvers").SOLVERS)
+        return tuple(each for each in self._module("solvers").SOLVERS if each.operation == self.name)
 
     def with_fused_form(self, plug_in: Solver[P]) -> list[Solver[P]]:
         """A plug-in and, if it takes no fused problems, the operation's wrapper that lets it serve them."""
@@ -56,7 +59,8 @@ class Operation(Generic[P]):
     @property
     def examples(self) -> Sequence[str]:
         """Small, awkward problem spellings which between them reach every built-in solver."""
-        return tuple(self._module("examples").EXAMPLES)
+        examples = self._module("examples").EXAMPLES
+        return tuple(examples[self.name] if isinstance(examples, Mapping) else examples)
 
     def reference(self, problem: P) -> Reference:
         reference: Reference = self._module("reference").REFERENCE(problem)

@@ -10,10 +10,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from hipfind.kernels.dtypes import DType
-from hipfind.solvers.batchnorm import miopen as batchnorm
-from hipfind.solvers.batchnorm.problem import BatchnormProblem
 from hipfind.solvers.conv import driver
 from hipfind.solvers.conv.problem import ConvProblem
+from hipfind.solvers.norm.batch import miopen as batchnorm
+from hipfind.solvers.norm.problem import BatchnormProblem
 from hipfind.solvers.problem import ProblemError
 from hipfind.solvers.spelling.activation_modes import read_activation, write_activation
 from hipfind.solvers.spelling.driver_line import DriverLine, Flag, FlagTable, cut_off

@@ -8,9 +8,9 @@ from hipfind.client import Invoker
 from hipfind.kernels.device import CPU_FORMS, Device, amd_target
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.tensor import Tensor
-from hipfind.solvers.batchnorm.problem import DIRECTIONS, BatchnormProblem, accumulator_for
 from hipfind.solvers.common.activation import ACTIVATIONS
-from hipfind.solvers.groupnorm.problem import GroupnormProblem
+from hipfind.solvers.norm.description import accumulator_for
+from hipfind.solvers.norm.problem import BATCH_DIRECTIONS, BatchnormProblem, GroupnormProblem
 from hipfind.solvers.reduce.problem import FLOAT_TYPES, OPS, SELECTING_OPS, ReduceProblem
 from support.solver_checks import finder
 
@@ -54,7 +54,8 @@ def random_batchnorm(rng, **fixed):
     """`fixed` can set what a dynamic program is built for: `dtype`, `direction`, whether statistics are `given`."""
     rank = rng.randint(2, 5)
     lengths = random_lengths(rng, rank)
-    dtype, direction = fixed.get("dtype") or rng.choice(FLOAT_TYPES), fixed.get("direction") or rng.choice(DIRECTIONS)
+    dtype = fixed.get("dtype") or rng.choice(FLOAT_TYPES)
+    direction = fixed.get("direction") or rng.choice(BATCH_DIRECTIONS)
     order = rng.choice([list(range(rank))] * 3 + [[0, *range(2, rank), 1]] * 2 + [None])
     x = y = dx = random_tensor(rng, lengths, dtype, order, gaps=rng.random() < 0.25)
     if rng.random() < 0.15:

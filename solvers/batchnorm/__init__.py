@@ -1,1 +1,0 @@
-"""Batch normalisation: its problem, reference and solvers."""

@@ -1,1 +1,0 @@
-"""What batchnorm and group norm share."""

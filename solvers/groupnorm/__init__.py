@@ -1,1 +1,0 @@
-"""Group normalisation: its problem, reference and solvers."""

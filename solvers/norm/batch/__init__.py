@@ -1,0 +1,1 @@
+"""Batchnorm: all that share a statistic share a scale too."""

@@ -1,0 +1,18 @@
+"""Small, awkward norms that between them reach every solver and kernel."""
+
+EXAMPLES = {
+    "batchnorm": (
+        "bnormfp16 -n 7 -c 3 -H 41 -W 43 -m 1 -F 1 -s 1 -r 1",  # planes that start and end inside vectors
+        "bnormfp16 -n 4 -c 13 -H 22 -W 17 -m 1 -F 1 -s 1 -r 1 -L NHWC",  # columns that only a split can read in vectors
+        "bnorm -n 5 -c 12 -D 3 -H 7 -W 9 -m 1 -F 0 -b 1 -s 1 -L NDHWC",
+        "bnormbfp16 -n 3 -c 5 -H 7 -W 9 -m 1 -F 2 -r 1",
+        '{"operation": "batchnorm", "direction": "backward", "residual": true, "activation": "relu",'
+        ' "x": {"lengths": [3, 8, 7, 9], "layout": "NHWC", "dtype": "bf16"}}',
+    ),
+    "groupnorm": (
+        "groupnormfp16 -n 2 -c 6 -D 0 -H 41 -W 43 -g 2",  # channels that start and end inside vectors
+        # Groups that start and end inside vectors.
+        '{"operation": "groupnorm", "direction": "backward", "groups": 8, "activation": "silu", "saved": true,'
+        ' "x": {"lengths": [2, 80, 3, 7, 9], "layout": "NDHWC", "dtype": "bf16"}}',
+    ),
+}

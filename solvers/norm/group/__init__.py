@@ -1,0 +1,1 @@
+"""Group norm: a statistic covers a few scales, each with many elements."""
