@@ -57,6 +57,7 @@ class WordSearch:
             rf"{_ARROW} ({_SIZES})": lambda sizes: self._matches(rf"-y:(?:\d+x)*{sizes}(?!\d)"),
             rf"(\w+) (type|cast) ({_TYPE})": lambda name, role, dtype: self.has(f"-{name}_{role}:{dtype}"),
             rf"(compute|alpha|beta) ({_TYPE}|[-+.e\d]+)": self._field,
+            rf"(axes) ({_SIZES})": self._field,
             r"(saved|running)(?: statistics)?": lambda name: self.has(f"-{name}:1"),
             rf"(d?[xwy])(?: (?:strided )?({_LAYOUT}|(?<=strided ){_SIZES}))?(?: ({_TYPE}))?": self._tensor,
             rf"({'|'.join(_SWITCHED_STEPS)})": self.fusion,

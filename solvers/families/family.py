@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from hipfind.kernels.tensor import AXIS_LETTERS, Tensor
 from hipfind.solvers.conv.problem import ConvProblem, output_lengths
+from hipfind.solvers.norm.problem import RowNormProblem
 from hipfind.solvers.pooling.problem import PoolingProblem, output_sizes
 from hipfind.solvers.problem import Problem, ProblemError
 from hipfind.solvers.reduce.problem import ReduceProblem
@@ -65,8 +66,11 @@ class _Pattern(NamedTuple):
 
 @dataclass(frozen=True)
 class Family:
-    """In a reduction every axis is open. An axis of length 1 is fixed and an open one is at least 2, so that the order
-    of the axes is never in doubt. An image axis that a window shrinks to 1 is fixed too."""
+    """In a reduction every axis is open, and in a layer norm or an RMS norm all but its `axes`.
+
+    An axis of length 1 is fixed and an open one is at least 2, so that the order of the axes is never in doubt. An
+    image axis that a window shrinks to 1 is fixed too.
+    """
 
     key: str
     """The network config with * for each open length."""
@@ -82,6 +86,8 @@ class Family:
         x, y = problem.x.lengths, problem.y.lengths
         if isinstance(problem, ReduceProblem):
             is_open = [length > 1 for length in x]
+        elif isinstance(problem, RowNormProblem):
+            is_open = [length > 1 and axis not in problem.axes for axis, length in enumerate(x)]
         else:
             is_open = [axis != _CHANNEL_AXIS and min(x[axis], y[axis]) > 1 for axis in range(len(x))]
         patterns = {}

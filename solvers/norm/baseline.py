@@ -10,8 +10,14 @@ from hipfind.solvers.common.baseline import Peer
 from hipfind.solvers.norm.batch import baseline as batch
 from hipfind.solvers.norm.description import NormProblem
 from hipfind.solvers.norm.group import baseline as group
+from hipfind.solvers.norm.layer import baseline as layer
 
-_PEERS: dict[str, Callable[..., Peer]] = {"batchnorm": batch.peer, "groupnorm": group.peer}
+_PEERS: dict[str, Callable[..., Peer]] = {
+    "batchnorm": batch.peer,
+    "groupnorm": group.peer,
+    "layernorm": layer.peer,
+    "rmsnorm": layer.peer,
+}
 
 
 def peer(problem: NormProblem, tensors: Mapping[str, Tensor]) -> Peer:

@@ -15,4 +15,19 @@ EXAMPLES = {
         '{"operation": "groupnorm", "direction": "backward", "groups": 8, "activation": "silu", "saved": true,'
         ' "x": {"lengths": [2, 80, 3, 7, 9], "layout": "NDHWC", "dtype": "bf16"}}',
     ),
+    "layernorm": (
+        '{"operation": "layernorm", "axes": [2], "activation": "gelu", "residual": true, "saved": true,'
+        ' "x": {"lengths": [3, 7, 1064], "dtype": "bf16"}}',  # a row that several waves share
+        '{"operation": "layernorm", "direction": "backward", "axes": [1], "activation": "relu", "residual": true,'
+        ' "saved": true, "x": {"lengths": [3, 19, 8, 7], "dtype": "fp16"}}',
+        # Rows that are too long for a block's registers, and no whole number of vectors.
+        '{"operation": "layernorm", "direction": "backward", "axes": [1, 2],'
+        ' "x": {"lengths": [5, 3, 731], "dtype": "fp32"}}',
+    ),
+    "rmsnorm": (
+        '{"operation": "rmsnorm", "axes": [1], "activation": "silu", "scale_type": "bf16",'
+        ' "x": {"lengths": [1, 44, 3, 8, 9], "dtype": "bf16"}}',
+        '{"operation": "rmsnorm", "direction": "backward", "axes": [1], "saved": true,'
+        ' "x": {"lengths": [2, 88, 7, 9], "layout": "NHWC", "dtype": "bf16"}}',
+    ),
 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from math import log2, prod
+from math import gcd, log2, prod
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from hipfind.kernels.dtypes import DType
@@ -13,6 +13,7 @@ from hipfind.solvers.common.activation import Activation
 from hipfind.solvers.norm.description import NormProblem, accumulator_for
 from hipfind.solvers.problem import Operand, ProblemError
 from hipfind.solvers.spelling.declared import INFERRED, JsonDefault, Written
+from hipfind.solvers.spelling.values import shown
 
 Direction = Literal["forward", "backward"]
 BatchDirection = Literal["inference", "training", "backward"]
@@ -202,3 +203,68 @@ class GroupnormProblem(NormProblem):
             "statistics_given": float(self.statistics_given),
             "backward": float(bool(self.dx)),
         }
+
+
+@dataclass(frozen=True)
+class RowNormProblem(NormProblem):
+    """Each row, which is the elements along `axes`, has its own statistics. Each place in a row has its own scale."""
+
+    direction: Annotated[Direction, JsonDefault("forward")]
+    x: Tensor
+    y: Annotated[Tensor, INFERRED]
+    axes: Annotated[tuple[int, ...], JsonDefault((-1,))]
+    """They may be given in any order, and counted from the end."""
+    activation: Activation = "none"
+    scale_type: DType = DType.FP32
+    saved: bool = False
+    dx: Annotated[Tensor | None, Written.WHEN_SET] = None
+    residual: Annotated[bool, Written.WHEN_SET] = False
+
+    def __post_init__(self) -> None:
+        self._check_choices(get_args(Direction))
+        rank = self.x.rank
+        axes = sorted(axis + rank if axis < 0 else axis for axis in self.axes)
+        if not axes or len(set(axes)) < len(axes) or axes[0] < 0 or axes[-1] >= rank:
+            raise ProblemError(
+                f"axes must be one or more different ones, from {-rank} to {rank - 1}, not {shown(list(self.axes))}"
+            )
+        object.__setattr__(self, "axes", tuple(axes))
+        self._check_data()
+
+    @property
+    def reduced_axes(self) -> tuple[int, ...]:
+        return self.axes
+
+    @property
+    def parameter_axes(self) -> tuple[int, ...]:
+        return self.axes
+
+    @property
+    def bare(self) -> RowNormProblem:
+        return replace(self, residual=False, activation="none")
+
+    def statistic(self, dtype: DType) -> Tensor:
+        return Tensor.packed([1 if axis in self.axes else length for axis, length in enumerate(self.x.lengths)], dtype)
+
+    def features(self) -> dict[str, float]:
+        long_axes = [axis for axis, length in enumerate(self.x.lengths) if length > 1]
+        inner = min(long_axes, key=lambda axis: self.x.strides[axis], default=0)
+        return {
+            "rows": log2(self.x.elements // self.count),
+            "count": log2(self.count),
+            "inner_alignment": log2(gcd(self.x.lengths[inner], 8)),
+            "element_bytes": log2(self.x.dtype.size),
+            "rows_inner": float(inner not in self.axes),
+            "statistics_given": float(self.statistics_given),
+            "backward": float(bool(self.dx)),
+        }
+
+
+class LayernormProblem(RowNormProblem):
+    operation = "layernorm"
+
+
+class RmsnormProblem(RowNormProblem):
+    operation = "rmsnorm"
+    centres = False
+    usual_epsilon = 2.0**-23  # PyTorch's: the rounding step of the fp32 in which it sums

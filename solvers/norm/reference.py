@@ -45,9 +45,11 @@ class NormReference(Reference):
         if norm.statistics_given:
             name, x = "values of a wide range", Uniform(-3.0, 3.0, doublings=3)
         sets = [HardData(name, wide | {"x": x}, scalars={"slope": -0.3})]
+        if not (norm.centres or norm.statistics_given):  # far from zero, its epsilon would not show
+            sets.append(HardData("values near zero", wide | {"x": Uniform()}))
         if norm.direction == "backward":
             # Most channels get an infinity or a NaN. The bias turns a ReLU off in most, which then stay finite.
-            per_channel = norm.x.elements / norm.operands["scale"].tensor.elements
+            per_channel = max(prod(norm.parameter_extents), norm.count)
             share = min(0.1, (0.25 if norm.activation == "none" else 1.0) / per_channel)
             dy = replace(_DISTRIBUTIONS["dy"], nan_share=share, infinity_share=share)
             sets.append(HardData("NaNs and infinities in dy", {"dy": dy, "bias": Uniform(-24.0, 4.0)}))

@@ -2,5 +2,6 @@
 
 from hipfind.solvers.norm.batch import solvers as batch
 from hipfind.solvers.norm.group import solvers as group
+from hipfind.solvers.norm.layer import solvers as layer
 
-SOLVERS = (*batch.SOLVERS, *group.SOLVERS)
+SOLVERS = (*batch.SOLVERS, *group.SOLVERS, *layer.SOLVERS)

@@ -52,6 +52,11 @@ def test_the_default_config_is_right_on_every_example(arch, solver, record_prope
             '{"operation": "batchnorm", "direction": "backward", "saved": true, "activation": "relu",'
             ' "x": {"lengths": [2, 8, 3, 4], "dtype": "fp16"}}',
         ),
+        (
+            "layernorm_direct_static",
+            '{"operation": "layernorm", "direction": "backward", "activation": "relu",'
+            ' "x": {"lengths": [9, 24], "dtype": "fp16"}}',
+        ),
     ],
 )
 @pytest.mark.parametrize("arch", AMD_ARCHS)

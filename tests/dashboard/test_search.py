@@ -29,7 +29,7 @@ def check_search(http):
         wanted = {problem.network_config for problem in LOOK_ALIKES if condition(problem)}
         assert {it["network_config"] for it in results(http, **params)["results"]} == wanted != set(), params
 
-    for operation in ("conv", "pooling", "batchnorm", "groupnorm", "reduce"):
+    for operation in ("conv", "pooling", "batchnorm", "groupnorm", "layernorm", "rmsnorm", "reduce"):
         check(lambda it, operation=operation: it.operation == operation, q=operation)
         assert results(http, q=operation)["problems"] == []
     check(lambda it: (it.operation, it.direction) == ("conv", "forward"), q="conv fwd")

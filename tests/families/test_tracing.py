@@ -1,6 +1,7 @@
 """A family's invoker gives the solver's own plan wherever its conditions hold, and they hold nearly everywhere."""
 
 import random
+from functools import partial
 from itertools import islice
 from math import prod
 
@@ -16,7 +17,7 @@ from hipfind.solvers.registry import all_solvers
 from support import model_layers
 from support.conv_shapes import random_conv, with_random_epilogue
 from support.family_cases import conv, of_x, usual_problems
-from support.norm_cases import random_batchnorm, random_groupnorm, random_reduce
+from support.norm_cases import random_batchnorm, random_groupnorm, random_reduce, random_row_norm
 from support.pooling_shapes import random_pooling
 from support.tools import THOROUGH
 
@@ -33,6 +34,7 @@ RANDOM = {
     "conv": any_conv,
     "batchnorm": random_batchnorm,
     "groupnorm": random_groupnorm,
+    **{name: partial(random_row_norm, name) for name in ("layernorm", "rmsnorm")},
     "pooling": random_pooling,
     "reduce": random_reduce,
 }

@@ -74,6 +74,8 @@ X = {"lengths": [3, 8, 5, 6], "dtype": "fp32"}
 CONV = {"operation": "conv", "x": X, "w": X | {"lengths": [4, 8, 1, 1]}, "scale": True, "bias": True, "residual": True}
 BATCHNORM = {"operation": "batchnorm", "direction": "training", "x": X, "residual": True, "activation": "relu"}
 GROUPNORM = {"operation": "groupnorm", "x": X, "groups": 4, "activation": "silu"}
+LAYERNORM = {"operation": "layernorm", "x": X, "axes": [1], "residual": True, "activation": "silu"}
+RMSNORM = {"operation": "rmsnorm", "x": X | {"dtype": "fp16"}}
 
 
 @pytest.mark.parametrize(
@@ -87,6 +89,7 @@ GROUPNORM = {"operation": "groupnorm", "x": X, "groups": 4, "activation": "silu"
         (BATCHNORM, "batchnorm_direct_static", {"residual": False}),
         (GROUPNORM, "groupnorm_serial", {"groups": 2}),
         (GROUPNORM, "groupnorm_serial", {"activation": "hardswish"}),
+        (LAYERNORM, "layernorm_direct_static", {"residual": False}),
     ],
 )
 def test_a_fused_step_that_is_left_out_or_only_similar_is_caught(problem, solver, changes):
@@ -102,6 +105,8 @@ def test_a_fused_step_that_is_left_out_or_only_similar_is_caught(problem, solver
         (BATCHNORM | {"direction": "inference", "running": True}, "batchnorm_direct_static", "epsilon"),
         (GROUPNORM, "groupnorm_serial", "epsilon"),
         (GROUPNORM | {"activation": "leaky_relu"}, "groupnorm_serial", "slope"),
+        (LAYERNORM, "layernorm_direct_dynamic", "epsilon"),
+        (RMSNORM, "rmsnorm_direct_dynamic", "epsilon"),
         (CONV | {"activation": "leaky_relu"}, "conv_naive", "slope"),
     ],
 )
@@ -119,10 +124,27 @@ def test_a_kernel_that_ignores_a_scalar_of_the_call_is_caught(problem, solver, s
 
 
 @pytest.mark.parametrize(
-    ("problem", "solver"), [(BATCHNORM, "batchnorm_direct_static"), (GROUPNORM, "groupnorm_direct_static")]
+    ("problem", "right", "wrong", "cause"),
+    [
+        # The variance as a difference of squares.
+        (LAYERNORM, "mean[r] *= share()", "mean[r] = 0", "far from zero"),
+        (RMSNORM, "*sum += x * x", "*sum += hf::convert<Acc>(hf::convert<hf::f16>(x * x))", "far from zero"),
+        (LAYERNORM | {"direction": "backward"}, "rows[CENTRES * item_rows + row] += weighted;", "", "dx"),
+        (RMSNORM | {"direction": "backward"}, "exist && item(", "item(", "dscale"),
+    ],
 )
-def test_a_relu_that_multiplies_its_gradient_by_zero_is_caught(problem, solver, tmp_path):
+def test_a_slip_in_a_row_norms_sums_is_caught(problem, right, wrong, cause, tmp_path):
+    problem = parse_problem(problem)
+    faulty = with_source_changed(solver_for(problem, f"{problem.operation}_direct_static"), right, wrong, tmp_path)
+    trial = finder().check(problem, faulty)
+    assert trial.outcome == Outcome.WRONG_RESULT
+    assert cause in trial.message
+
+
+@pytest.mark.parametrize("problem", [BATCHNORM, GROUPNORM, LAYERNORM], ids=lambda problem: problem["operation"])
+def test_a_relu_that_multiplies_its_gradient_by_zero_is_caught(problem, tmp_path):
     problem = parse_problem(problem | {"direction": "backward", "saved": True, "activation": "relu"})
+    solver = f"{problem.operation}_direct_static"
     faulty = with_source_changed(solver_for(problem, solver), "off ? 0 :", "off ? 0 * dy :", tmp_path)
     assert "NaNs and infinities in dy" in finder().check(problem, faulty).message
 

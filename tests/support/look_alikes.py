@@ -52,6 +52,12 @@ _FAMILIES = [
         {"direction": "backward"},
     ),
     (
+        {"operation": "layernorm", "x": _HALVES},
+        {"operation": "rmsnorm"},
+        *({"axes": axes} for axes in ([1], [2, 3])),
+        *({name: True} for name in ("saved", "residual")),
+    ),
+    (
         {"operation": "reduce", "op": "max", "x": _IMAGE, "axes": [1]},
         *({name: True} for name in ("indices", "propagate_nan")),
         {"op": "add"},

@@ -11,6 +11,7 @@ from hipfind.kernels.tensor import Tensor
 from hipfind.solvers.common.activation import ACTIVATIONS
 from hipfind.solvers.norm.description import accumulator_for
 from hipfind.solvers.norm.problem import BATCH_DIRECTIONS, BatchnormProblem, GroupnormProblem
+from hipfind.solvers.operations import problem_class
 from hipfind.solvers.reduce.problem import FLOAT_TYPES, OPS, SELECTING_OPS, ReduceProblem
 from support.solver_checks import finder
 
@@ -90,6 +91,21 @@ def random_groupnorm(rng):
         if rng.random() < 0.5
         else GroupnormProblem("forward", x, y, *options)
     )
+
+
+def random_row_norm(operation, rng):
+    """Mostly over the last axis or the channels, in whole vectors. Some rows are too long for a block's registers."""
+    rank, dtype = rng.randint(1, 5), rng.choice(FLOAT_TYPES[:3])
+    axes = rng.choice([[rank - 1], [min(1, rank - 1)], rng.sample(range(rank), rng.randint(1, rank))])
+    lengths = random_lengths(rng, rank, most=3000)
+    order = rng.choice([list(range(rank))] * 3 + [[0, *range(2, rank), 1][:rank]] * 2 + [None])
+    lengths[order[-1] if order else 0] *= rng.choice((1, 8, 8))
+    x = y = dx = random_tensor(rng, lengths, dtype, order, gaps=rng.random() < 0.2)
+    if rng.random() < 0.15:
+        y, dx = (random_tensor(rng, lengths, dtype, gaps=True) for _ in range(2))
+    direction, activation = rng.choice(["forward", "backward"]), rng.choice(["none"] * 3 + [*ACTIVATIONS])
+    options = (activation, rng.choice((DType.FP32, dtype)), rng.random() < 0.6, dx if direction == "backward" else None)
+    return problem_class(operation)(direction, x, y, tuple(axes), *options, residual=rng.random() < 0.4)
 
 
 def run(problem, solver, config=None, form=CPU_FORMS[0], **given):

@@ -21,6 +21,8 @@ LAYERS = (
     "bnormfp16 -n 64 -c 256 -H 28 -W 28 -m 1 --forw 1 -s 1 -r 1 --layout NHWC",
     "bnormfp16 -n 64 -c 256 -H 14 -W 14 -m 1 --forw 0 -b 1 -s 1",
     "groupnormbfp16 -n 2 -c 320 -D 0 -H 64 -W 64 -g 32",
+    '{"operation": "layernorm", "direction": "backward", "saved": true, "x": {"lengths": [999, 768], "dtype": "bf16"}}',
+    '{"operation": "rmsnorm", "axes": [1], "activation": "silu", "x": {"lengths": [1, 96, 480, 832], "dtype": "bf16"}}',
     "poolfp16 --input 64x64x112x112,NHWC -y 3 -x 3 -p 1 -q 1 -v 2 -u 2 -m max -F 1",
     "poolfp16 --input 64x64x112x112,NCHW -y 3 -x 3 -p 1 -q 1 -v 2 -u 2 -m max -F 2",
     "reduce -D 2048,8192 -R 1 -O 3 -I 1",

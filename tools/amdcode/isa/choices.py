@@ -35,6 +35,7 @@ LAYERS = {
     "bn-nchw": "bnormfp16 -n 128 -c 64 -H 112 -W 112 -m 1 --forw 1 -b 0 -s 1 -r 1 --layout NCHW",
     "bn-nhwc": "bnormfp16 -n 128 -c 512 -H 28 -W 28 -m 1 --forw 1 -b 0 -s 1 -r 1 --layout NHWC",
     "gn-nchw": "groupnormbfp16 -n 2 -c 320 -D 0 -H 128 -W 128 -g 32",
+    "layernorm": '{"operation": "layernorm", "x": {"lengths": [12608, 768], "dtype": "bf16"}}',
     "maxpool": "poolfp16 --input 128x64x112x112,NHWC -y 3 -x 3 -p 1 -q 1 -v 2 -u 2 -m max -F 1",
     "reduce": "reducefp16 -D 65536,1024 -R 1 -O 7 -I 0",
 }
