@@ -95,7 +95,7 @@ def _share_under_windows(problem: Problem, tensor: Tensor) -> float:
         image, output = (problem.y, problem.x) if problem.transposed else (problem.x, problem.y)
         window = problem.w.lengths[2:]
     elif isinstance(problem, PoolingProblem):
-        image, output, window = problem.x, problem.y, problem.window
+        image, output, window = problem.x, problem.y, problem.largest_window
     else:
         return 1.0
     axes = zip(image.lengths[2:], output.lengths[2:], window, strict=True)

@@ -124,7 +124,7 @@ class WordSearch:
         whole = (text.like(f"%{before}{sizes}{after}%y:%") for before in "x:" for after in ":x")
         of_inputs = text.like(f"%{sizes}%y:%") & sa.or_(*whole)
         run = rf"(?:\d+x)*{sizes}(?!\d)"
-        of_own = self._matches(rf"-window:{run}|^reduce-.*-y:{run}|-y:{run}.*-transposed:")
+        of_own = self._matches(rf"-window:{run}|^reduce-.*-y:{run}|-y:{run}.*-(?:transposed|adaptive):")
         is_uneven = len(set(sizes.split("x"))) > 1  # otherwise a row gives a stride or a pad as one number
         of_options = [self.has(f"s:{sizes}-"), text.endswith(f"s:{sizes}")] if is_uneven else []
         of_a_key = text < "a"  # an imported key that is no valid problem starts with a digit, and is shown whole

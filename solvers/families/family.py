@@ -93,7 +93,10 @@ class Family:
         patterns = {}
         for name in ("x", "y", "dx"):
             if tensor := getattr(problem, name, None):
-                lengths = (None if is_open[at] and each > 1 else each for at, each in enumerate(tensor.lengths))
+                # The image that an adaptive pooling makes is the same at all sizes.
+                growing = is_open[:1] if name == "y" and getattr(problem, "adaptive", False) else is_open
+                open_axes = [axis for axis, grows in enumerate(growing) if grows]
+                lengths = (None if at in open_axes and each > 1 else each for at, each in enumerate(tensor.lengths))
                 patterns[name] = _Pattern(tuple(lengths), _order(tensor))
         y_lengths, suffix = _output_rule(problem)
         return cls(_key(problem, patterns) + suffix, problem, patterns, y_lengths)
@@ -144,6 +147,8 @@ def _output_rule(problem: Any) -> tuple[Callable[[Sequence[int]], Sequence[int]]
             return [length + pad for length, pad in zip(output_lengths(x, *options), extra, strict=True)]
 
         return convolved, f"-output_pads:{joined(extra[2:])}" if any(extra) else ""
+    if isinstance(problem, PoolingProblem) and problem.adaptive:
+        return lambda x: [*x[:2], *problem.y.lengths[2:]], ""
     if isinstance(problem, PoolingProblem):
         mode = problem.pad_mode
 

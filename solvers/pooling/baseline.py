@@ -12,15 +12,40 @@ from hipfind.solvers.pooling.problem import PoolingProblem, output_sizes
 
 
 def peer(problem: PoolingProblem, tensors: Mapping[str, Tensor]) -> Peer:
-    if problem.y.lengths[2:] != output_sizes(
-        problem.x.lengths[2:], problem.window, problem.pads, problem.strides, "default"
-    ):
-        raise NotImplementedError(f"PyTorch's pooling has no padding mode {problem.pad_mode}")
+    if problem.adaptive:
+        return _adaptive(problem, tensors)
+    if _ceil_mode(problem):
+        lengths = output_sizes(problem.x.lengths[2:], problem.window, problem.pads, problem.strides, "ceil")
+        if problem.y.lengths[2:] != lengths or problem.mode == "avg_in":
+            raise NotImplementedError(f"PyTorch's pooling has no padding mode {problem.pad_mode} for {problem.mode}")
     return (_maximum if problem.mode == "max" else _average)(problem, tensors)
 
 
+def _ceil_mode(problem: PoolingProblem) -> bool:
+    return problem.pad_mode != "default"
+
+
+def _adaptive(problem: PoolingProblem, tensors: Mapping[str, Tensor]) -> Peer:
+    outputs = problem.y.lengths[2:]
+    name = f"adaptive_max_pool{len(outputs)}d" if problem.mode == "max" else f"_adaptive_avg_pool{len(outputs)}d"
+    pool, gradient = getattr(torch.ops.aten, name), getattr(torch.ops.aten, f"{name}_backward")
+
+    def forward(x: Tensor) -> dict[str, Tensor]:
+        results = pool(x, outputs) if problem.mode == "max" else [pool(x, outputs)]
+        return {name: each for name, each in zip(("y", "indices"), results, strict=False) if name in problem.operands}
+
+    if problem.direction == "forward":
+        return Peer(forward, {"x": tensors["x"]})
+    inputs = {"dy": tensors["dy"], "x": torch.empty_like(tensors["dx"]).uniform_(-1, 1)}
+    if problem.mode == "max":
+        inputs["indices"] = pool(inputs["x"], outputs)[1]
+        tensors["indices"].copy_(inputs["indices"])
+    return Peer(lambda dy, x, **indices: {"dx": gradient(dy, x, *indices.values())}, inputs)
+
+
 def _maximum(problem: PoolingProblem, tensors: Mapping[str, Tensor]) -> Peer:
-    axes, options = len(problem.window), (problem.window, problem.strides, problem.pads)
+    axes = len(problem.window)
+    options = (problem.window, problem.strides, problem.pads, (1,) * axes, _ceil_mode(problem))
     plain, indexed, gradient = (
         getattr(torch.ops.aten, f"max_pool{axes}d{suffix}")
         for suffix in ("", "_with_indices", "_with_indices_backward")
@@ -32,7 +57,7 @@ def _maximum(problem: PoolingProblem, tensors: Mapping[str, Tensor]) -> Peer:
         return dict(zip(("y", "indices"), indexed(x, *options), strict=True))
 
     def backward(dy: Tensor, x: Tensor, indices: Tensor) -> dict[str, Tensor]:
-        return {"dx": gradient(dy, x, *options, (1,) * axes, False, indices)}
+        return {"dx": gradient(dy, x, *options, indices)}
 
     if problem.direction == "forward":
         return Peer(forward, {"x": tensors["x"]}, {"indices": lambda indices: _recoded(problem, indices)})
@@ -56,7 +81,7 @@ def _recoded(problem: PoolingProblem, image_indices: Tensor) -> Tensor:
 def _average(problem: PoolingProblem, tensors: Mapping[str, Tensor]) -> Peer:
     name = f"avg_pool{len(problem.window)}d"
     average, gradient = getattr(torch.ops.aten, name), getattr(torch.ops.aten, f"{name}_backward")
-    options = (problem.window, problem.strides, problem.pads, False, problem.mode == "avg_in", None)
+    options = (problem.window, problem.strides, problem.pads, _ceil_mode(problem), problem.mode != "avg", None)
     if problem.direction == "forward":
         return Peer(lambda x: {"y": average(x, *options)}, {"x": tensors["x"]})
 

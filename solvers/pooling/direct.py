@@ -56,7 +56,8 @@ class Direct(PoolingSolver):
             RUN=run,
             THREADS=THREADS,
             CHANNELS_LAST=_is_channels_last(problem),
-            LONG_SUMS=problem.taps >= LONG_SUM_TAPS,
+            ADAPTIVE=problem.adaptive,
+            LONG_SUMS=problem.adaptive or problem.taps >= LONG_SUM_TAPS,
             **({} if self.dynamic else {"SHAPE": shape}),
         )
         args = tensor_args(problem) + ([integers(offset_type(problem), *shape)] if self.dynamic else [])
@@ -79,7 +80,8 @@ class Direct(PoolingSolver):
 
         fields = [target.elements // vector, *count(channels // vector)]
         for axis in axes_of(problem):
-            fields += [axis.size, axis.outputs, axis.window, axis.pad, *count(axis.stride), *count(axis.targets)]
+            stride = axis.outputs if problem.adaptive else axis.stride
+            fields += [axis.size, axis.outputs, axis.window, axis.pad, *count(stride), *count(axis.targets)]
         return (*fields, *(stride for each in strides for stride in each))
 
 

@@ -8,4 +8,5 @@ EXAMPLES = (
     "poolfp16 --input 1x8x9x10,NHWC -y 7 -x 5 -p 3 -q 2 -m max -F 1",
     "pooling-forward-mode:max-x:2x6x5x9x7:NDHWC:fp32-y:2x6x2x3x2:NDHWC:fp32-window:3x4x5-pads:0x1x2-strides:2x3x4"
     "-index_type:uint16-index_mode:image",
+    "pooling-backward-mode:avg-x:2x8x11x4:NHWC:fp16-y:2x8x3x7:NHWC:fp16-adaptive:1",
 )

@@ -74,10 +74,9 @@ class WindowAxis(NamedTuple):
 
 def axes_of(problem: PoolingProblem) -> tuple[WindowAxis, ...]:
     """Depth, height and width. A 2D problem has a depth of 1."""
-    backward = problem.direction == "backward"
-    given = zip(
-        problem.x.lengths[2:], problem.y.lengths[2:], problem.window, problem.pads, problem.strides, strict=True
-    )
+    backward, sizes = problem.direction == "backward", problem.x.lengths[2:]
+    pads, strides = problem.pads or (0,) * len(sizes), problem.strides or (1,) * len(sizes)
+    given = zip(sizes, problem.y.lengths[2:], problem.largest_window, pads, strides, strict=True)
     # A stride past the padded image is never taken, so cutting it changes nothing and keeps it within the index type.
     axes = [
         WindowAxis(size, count, taps, pad, least(step, size + pad), backward) for size, count, taps, pad, step in given
@@ -122,8 +121,9 @@ def padded_plane(axes: Sequence[WindowAxis]) -> int:
 
 
 def offset_type(problem: PoolingProblem) -> DType:
-    tensors = (problem.x, problem.y)
-    return index_type(*(most(t.span, t.elements) for t in tensors), padded_plane(axes_of(problem)))
+    tensors, axes = (problem.x, problem.y), axes_of(problem)
+    products = [(axis.size + 1) * (axis.outputs + 1) for axis in axes if problem.adaptive]
+    return index_type(*(most(t.span, t.elements) for t in tensors), padded_plane(axes), *products)
 
 
 def tensor_args(problem: PoolingProblem) -> list[Arg]:
@@ -157,6 +157,7 @@ class PoolingSolver(Solver[PoolingProblem]):
             "BACKWARD": problem.direction == "backward",
             "IS_MAX": problem.mode == "max",
             "COUNTS_PADDING": problem.mode == "avg_in",
+            "COUNTS_PADS_ONLY": problem.mode == "avg_padded",
             "HAS_INDICES": problem.index_type is not None,
             "IMAGE_INDICES": problem.index_mode == "image",
         }
@@ -168,6 +169,8 @@ class PackedSolver(PoolingSolver):
 
     def reject(self, problem: PoolingProblem, device: Device) -> str | None:
         x, y = problem.x, problem.y
+        if problem.adaptive:
+            return "its windows all have one size and one stride"
         if not ((x.is_channels_first and y.is_channels_first) or (x.is_channels_last and y.is_channels_last)):
             return "x and y must both be packed, with the channels first in both or last in both"
         images = images_of(problem)

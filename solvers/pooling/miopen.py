@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any, get_args
+from typing import Any
 
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.tensor import Tensor
-from hipfind.solvers.pooling.problem import INDEX_TYPES, IndexMode, Mode, PadMode, PoolingProblem, output_sizes
+from hipfind.solvers.pooling.problem import INDEX_TYPES, IndexMode, PoolingProblem, output_sizes
 from hipfind.solvers.problem import ProblemError
 from hipfind.solvers.spelling.driver_line import DriverLine, Flag, FlagTable
 from hipfind.solvers.spelling.values import joined, make_tensor, one_of, packed_layout, read_integers
@@ -16,6 +16,8 @@ from hipfind.solvers.spelling.values import joined, make_tensor, one_of, packed_
 _BASES = {"pool": DType.FP32, "poolfp16": DType.FP16, "poolbfp16": DType.BF16}
 _INDEX_NAMES = {dtype: f"miopenIndex{dtype.capitalize()}" for dtype in INDEX_TYPES}
 _IGNORED = "-r --pad_val -P --print -j --in_data -k --out_data -l --dump_root -U --mt"
+_METHOD_NUMBERS = {"max": 1, "avg": 0, "avg_in": 3}
+_PAD_MODES = ("default", "same", "valid")
 _OPTIONS = {
     "win_d": Flag("Z", 3),
     "win_h": Flag("y", 3),
@@ -26,8 +28,8 @@ _OPTIONS = {
     "pool_stride_d": Flag("s", 1),
     "pool_stride_h": Flag("v", 1),
     "pool_stride_w": Flag("u", 1),
-    "mode": Flag("m", "max", one_of({name: name for name in get_args(Mode)})),
-    "pad_mode": Flag("z", "default", one_of({name: name for name in get_args(PadMode)})),
+    "mode": Flag("m", "max", one_of({name: name for name in _METHOD_NUMBERS})),
+    "pad_mode": Flag("z", "default", one_of({name: name for name in _PAD_MODES})),
     "index_position": Flag("M", "mask", one_of({"0": "mask", "1": "image"})),
     "index_type": Flag("I", None, one_of({name: dtype for dtype, name in _INDEX_NAMES.items()})),
     "forw": Flag("F", 0, one_of({"0": 0, "1": 1, "2": 2})),
@@ -50,7 +52,6 @@ _OLD = FlagTable(
 )
 _AXIS_FLAGS = {"window": "win", "pads": "pad", "strides": "pool_stride"}
 _TYPE_NUMBERS = {DType.FP16: 0, DType.FP32: 1, DType.BF16: 5}
-_METHOD_NUMBERS = {"avg": 0, "max": 1, "avg_in": 3}
 
 
 def read_line(line: DriverLine) -> list[PoolingProblem]:
@@ -102,11 +103,15 @@ def _tensor(flags: dict[str, Any], name: str, dtype: DType) -> Tensor | None:
     return tensor
 
 
+def _is_miopens(problem: PoolingProblem) -> bool:
+    return not problem.adaptive and problem.mode in _METHOD_NUMBERS and problem.pad_mode in _PAD_MODES
+
+
 def write_line(problem: PoolingProblem) -> str | None:
     """A forward that saves indices exists only as the first half of `-F 0`."""
     base = next((base for base, dtype in _BASES.items() if dtype == problem.dtype), None)
     x, y = problem.x, problem.y
-    if base is None or (x.rank == 5 and problem.index_mode == "mask"):
+    if base is None or not _is_miopens(problem) or (x.rank == 5 and problem.index_mode == "mask"):
         return None
     axes = "dhw"[2 - x.rank :]
     sizes = {
@@ -135,7 +140,7 @@ def _tensor_text(tensor: Tensor) -> str:
 
 
 def write_key(problem: PoolingProblem) -> str | None:
-    if problem.dtype not in _TYPE_NUMBERS:
+    if problem.dtype not in _TYPE_NUMBERS or not _is_miopens(problem):
         return None
     image = problem.index_mode == "image" if problem.index_mode else problem.x.rank == 5
     fields = [

@@ -9,18 +9,17 @@ from math import log2, prod
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from hipfind.kernels.dtypes import DType
-from hipfind.kernels.formulas import most
+from hipfind.kernels.formulas import least
 from hipfind.kernels.tensor import Tensor
+from hipfind.solvers.pooling.padding import PAD_MODES, PadMode, output_counts
 from hipfind.solvers.problem import Operand, ProblemError
 from hipfind.solvers.spelling.declared import INFERRED, DeclaredProblem, JsonDefault, Written
 from hipfind.solvers.spelling.values import make_tensor, shown
 
 Direction = Literal["forward", "backward"]
-Mode = Literal["max", "avg", "avg_in"]
+Mode = Literal["max", "avg", "avg_in", "avg_padded"]
 IndexMode = Literal["mask", "image"]
-PadMode = Literal["default", "same", "valid"]
 
-PAD_MODES: tuple[PadMode, ...] = ("default", "same", "valid")
 INDEX_TYPES = (DType.UINT8, DType.UINT16, DType.UINT32, DType.UINT64)
 DATA_TYPES = (DType.FP32, DType.FP16, DType.BF16)
 
@@ -29,20 +28,21 @@ def output_sizes(
     sizes: Sequence[int], window: Sequence[int], pads: Sequence[int], strides: Sequence[int], pad_mode: PadMode
 ) -> tuple[int, ...]:
     """The spatial lengths of y. Raises ProblemError where the options give none."""
-    if len(sizes) not in (2, 3):
-        raise ProblemError(f"pooling takes a tensor of 4 or 5 axes, not {len(sizes) + 2}")
-    for name, values, least in (("window", window, 1), ("pads", pads, 0), ("strides", strides, 1)):
-        if len(values) != len(sizes) or min(values) < least:
-            raise ProblemError(f"{name} must be {len(sizes)} numbers of at least {least}, not {list(values)}")
-    outputs = []
-    for size, taps, pad, stride in zip(sizes, window, pads, strides, strict=True):
+    _check_rank(len(sizes) + 2)
+    for name, values, lowest in (("window", window, 1), ("pads", pads, 0), ("strides", strides, 1)):
+        if len(values) != len(sizes) or min(values) < lowest:
+            raise ProblemError(f"{name} must be {len(sizes)} numbers of at least {lowest}, not {list(values)}")
+    for size, taps, pad in zip(sizes, window, pads, strict=True):
         if taps > size + 2 * pad:
             raise ProblemError(f"a window of {taps} is larger than the padded input ({size} + 2 x {pad})")
         if pad >= taps:
             raise ProblemError(f"a pad of {pad} leaves a window of {taps} with nothing but padding")
-        last_start = {"default": size + 2 * pad - taps, "same": size - 1, "valid": most(size - taps, 0)}[pad_mode]
-        outputs.append(last_start // stride + 1)
-    return tuple(outputs)
+    return output_counts(sizes, window, pads, strides, pad_mode)
+
+
+def _check_rank(rank: int) -> None:
+    if rank not in (4, 5):
+        raise ProblemError(f"pooling takes a tensor of 4 or 5 axes, not {rank}")
 
 
 @dataclass(frozen=True)
@@ -56,17 +56,24 @@ class PoolingProblem(DeclaredProblem):
     mode: Annotated[Mode, JsonDefault("max")]
     x: Tensor
     y: Annotated[Tensor, INFERRED]
-    window: tuple[int, ...]
-    pads: Annotated[tuple[int, ...], INFERRED]
-    strides: Annotated[tuple[int, ...], INFERRED]
+    window: Annotated[tuple[int, ...], Written.WHEN_SET] = ()
+    pads: Annotated[tuple[int, ...], INFERRED, Written.WHEN_SET] = ()
+    strides: Annotated[tuple[int, ...], INFERRED, Written.WHEN_SET] = ()
     index_type: Annotated[DType | None, Written.IN_JSON_OR_WHEN_SET] = None
     """The type of the indices that a max saves (forward) or reads (backward). None where there are none."""
     index_mode: Annotated[IndexMode | None, Written.IN_JSON_OR_WHEN_SET] = None
     """Whether an index is the row-major position in the window (mask) or in x's plane (image)."""
+    adaptive: Annotated[bool, Written.WHEN_SET] = False
+    """Whether the windows follow from the lengths of y, in place of `window`, `pads` and `strides`.
+
+    Along an axis, output i takes the inputs from floor(i * inputs / outputs) to below ceil((i + 1) * inputs / outputs).
+    """
 
     def __post_init__(self) -> None:
         if self.direction not in get_args(Direction):
             raise ProblemError(f"the direction must be forward or backward, not {shown(self.direction)}")
+        if self.adaptive:
+            self._check_adaptive()
         _ = self.pad_mode
         if self.x.dtype != self.y.dtype:
             raise ProblemError(f"x and y must have one type, not {self.x.dtype} and {self.y.dtype}")
@@ -81,6 +88,15 @@ class PoolingProblem(DeclaredProblem):
         if (written := self.y if self.direction == "forward" else self.x).overlaps:
             raise ProblemError(f"the output's strides {list(written.strides)} make its elements overlap")
 
+    def _check_adaptive(self) -> None:
+        _check_rank(self.x.rank)
+        if self.window or self.pads or self.strides:
+            raise ProblemError("an adaptive pooling has no window, pads or strides")
+        if self.y.rank != self.x.rank or self.y.lengths[:2] != self.x.lengths[:2]:
+            raise ProblemError(f"y must have the rank, the batch and the channels of x, not {list(self.y.lengths)}")
+        if self.mode not in ("max", "avg") or self.index_mode == "mask":
+            raise ProblemError("an adaptive pooling has the mode max or avg, and only image indices")
+
     def __hash__(self) -> int:
         """Solvers look a problem up in their caches for every config, and these are quick to hash."""
         return hash((self.x.lengths, self.x.strides, self.window, self.strides))
@@ -88,6 +104,8 @@ class PoolingProblem(DeclaredProblem):
     @property
     def pad_mode(self) -> PadMode:
         """The first padding mode that gives y's lengths."""
+        if self.adaptive:
+            return "default"
         options = (self.x.lengths[2:], self.window, self.pads, self.strides)
         lengths = {mode: self.x.lengths[:2] + output_sizes(*options, mode) for mode in PAD_MODES}
         for mode in PAD_MODES:
@@ -96,9 +114,17 @@ class PoolingProblem(DeclaredProblem):
         expected = ", ".join(f"{list(lengths[mode])} ({mode})" for mode in PAD_MODES)
         raise ProblemError(f"y has lengths {list(self.y.lengths)}, but the padding modes give {expected}")
 
+    @property
+    def largest_window(self) -> tuple[int, ...]:
+        """An adaptive pooling has windows of several sizes, and none is larger than this."""
+        if not self.adaptive:
+            return self.window
+        pairs = zip(self.x.lengths[2:], self.y.lengths[2:], strict=True)
+        return tuple(least((size + 2 * outputs - 2) // outputs, size) for size, outputs in pairs)
+
     @cached_property
     def taps(self) -> int:
-        return prod(self.window)
+        return prod(self.largest_window)
 
     @property
     def indexed_positions(self) -> int:
@@ -148,7 +174,8 @@ class PoolingProblem(DeclaredProblem):
 
     def features(self) -> dict[str, float]:
         sizes = {"batch": self.x.lengths[0], "channels": self.x.lengths[1], "element_bytes": self.dtype.size}
-        for name, values in (("size", self.x.lengths[2:]), ("window", self.window), ("stride", self.strides)):
+        window = self.largest_window
+        for name, values in (("size", self.x.lengths[2:]), ("window", window), ("stride", self.strides or window)):
             sizes |= {f"{name}_{axis}": value for axis, value in zip("dhw", (1, *values)[-3:], strict=True)}
         return {name: log2(size) for name, size in sizes.items()} | {
             "backward": self.direction == "backward",
@@ -163,11 +190,16 @@ class PoolingProblem(DeclaredProblem):
         x, window, pad_mode = given["x"].tensor("x"), given["window"], given.pop("pad_mode")
         usual = {"pads": 0, "strides": 1}
         axes = {name: (each,) * len(window) if given[name] is None else given[name] for name, each in usual.items()}
-        lengths = x.lengths[:2] + output_sizes(x.lengths[2:], window, **axes, pad_mode=pad_mode or "default")
-        y = given["y"].tensor("y") if given["y"] else make_tensor("y", lengths, x.dtype, x.layout)
-        if pad_mode and y.lengths != lengths:
-            raise ProblemError(f"y has lengths {list(y.lengths)}, but pad_mode {pad_mode} gives {list(lengths)}")
+        if given["adaptive"]:
+            if pad_mode or not given["y"]:
+                raise ProblemError("an adaptive pooling needs y, and has no pad_mode")
+            y = given["y"].tensor("y")
+        else:
+            lengths = x.lengths[:2] + output_sizes(x.lengths[2:], window, **axes, pad_mode=pad_mode or "default")
+            y = given["y"].tensor("y") if given["y"] else make_tensor("y", lengths, x.dtype, x.layout)
+            if pad_mode and y.lengths != lengths:
+                raise ProblemError(f"y has lengths {list(y.lengths)}, but pad_mode {pad_mode} gives {list(lengths)}")
         if given["index_type"] or given["index_mode"] or (given["mode"], given["direction"]) == ("max", "backward"):
             given["index_type"] = given["index_type"] or DType.UINT8
-            given["index_mode"] = given["index_mode"] or ("mask" if x.rank == 4 else "image")
+            given["index_mode"] = given["index_mode"] or ("mask" if x.rank == 4 and not given["adaptive"] else "image")
         return given | axes | {"x": x, "y": y}

@@ -23,14 +23,10 @@ class PoolingReference(Reference):
     def __init__(self, problem: PoolingProblem) -> None:
         self._problem = problem
         self._sizes = problem.x.lengths[2:]
-        options = zip(problem.y.lengths[2:], problem.strides, problem.pads, strict=True)
-        self._starts = [np.arange(outputs) * stride - pad for outputs, stride, pad in options]
-        """Per axis, where each output's window starts. `_lows` and `_highs` bound its part inside the image."""
+        self._starts, self._ends = zip(*(_windows(problem, axis) for axis in range(len(self._sizes))), strict=True)
+        """Per axis, the bounds of each output's window. `_lows` and `_highs` bound its part inside the image."""
         self._lows = [np.maximum(starts, 0) for starts in self._starts]
-        self._highs = [
-            np.minimum(starts + taps, size)
-            for starts, taps, size in zip(self._starts, problem.window, self._sizes, strict=True)
-        ]
+        self._highs = [np.minimum(ends, size) for ends, size in zip(self._ends, self._sizes, strict=True)]
 
     def distribution(self, name: str) -> Uniform:
         if name == "indices":
@@ -65,10 +61,13 @@ class PoolingReference(Reference):
     def cost(self, name: str, counts: tuple[int, ...]) -> int:
         problem = self._problem
         if problem.direction == "forward":
-            reach, limits = problem.window, self._sizes
+            reach, limits = problem.largest_window, self._sizes
         else:
-            reach = tuple(-(-taps // stride) for taps, stride in zip(problem.window, problem.strides, strict=True))
             limits = problem.y.lengths[2:]
+            if problem.adaptive:
+                reach = tuple(outputs // size + 2 for outputs, size in zip(limits, self._sizes, strict=True))
+            else:
+                reach = tuple(-(-taps // stride) for taps, stride in zip(problem.window, problem.strides, strict=True))
         read = prod(min(count * each, limit) for count, each, limit in zip(counts[2:], reach, limits, strict=True))
         return counts[0] * counts[1] * (read + prod(counts[2:])) * 8
 
@@ -139,7 +138,7 @@ class PoolingReference(Reference):
             start = self._along(self._starts[axis][outputs], axis)
             at = position if image else position + start
             target = np.searchsorted(chosen, at).clip(max=len(chosen) - 1)
-            lands &= (chosen[target] == at) & (at >= start) & (at < start + self._problem.window[axis])
+            lands &= (chosen[target] == at) & (at >= start) & (at < self._along(self._ends[axis][outputs], axis))
             targets.append(target)
         sums = np.zeros((2, *map(len, selection)))
         for total, terms in zip(sums, (dy, np.abs(dy)), strict=True):
@@ -151,7 +150,12 @@ class PoolingReference(Reference):
         if self._problem.mode == "avg_in":
             return divisors * self._problem.taps
         for axis, chosen in enumerate(outputs):
-            divisors = divisors * self._along((self._highs[axis] - self._lows[axis])[chosen], axis)
+            counted = self._highs[axis] - self._lows[axis]
+            if self._problem.mode == "avg_padded":
+                counted = (
+                    np.minimum(self._ends[axis], self._sizes[axis] + self._problem.pads[axis]) - self._starts[axis]
+                )
+            divisors = divisors * self._along(counted[chosen], axis)
         return divisors
 
     def _summed(self, sums: Values) -> Expected:
@@ -161,6 +165,16 @@ class PoolingReference(Reference):
     def _along(self, values: Positions, axis: int) -> Positions:
         """One spatial axis's values, shaped to broadcast against a tensor."""
         return values.reshape(-1, *[1] * (len(self._sizes) - 1 - axis))
+
+
+def _windows(problem: PoolingProblem, axis: int) -> tuple[Positions, Positions]:
+    """Where each output's window starts and ends along one spatial axis."""
+    size, outputs = problem.x.lengths[2 + axis], problem.y.lengths[2 + axis]
+    numbers = np.arange(outputs, dtype=np.int64)
+    if problem.adaptive:
+        return numbers * size // outputs, -(-(numbers + 1) * size // outputs)
+    starts = numbers * problem.strides[axis] - problem.pads[axis]
+    return starts, starts + problem.window[axis]
 
 
 def _sum_spans(values: Values, spans: list[list[slice]]) -> Values:

@@ -43,8 +43,9 @@ def check_search(http):
     check(lambda it: getattr(it, "strides", None) == (2, 1), q="conv 2x1")
     check(lambda it: it.dtype == "fp32", q="FP32")
     check(lambda it: it.operation == "conv" and it.y.dtype != it.x.dtype, q="fp32 y fp16")
-    check(lambda it: set(getattr(it, "strides", (1,))) != {1}, q="stride")
-    check(lambda it: any(getattr(it, "pads", ())), q="pad")
+    check(lambda it: any(stride > 1 for stride in getattr(it, "strides", ())), q="stride")
+    check(lambda it: any(getattr(it, "pads", ())) or getattr(it, "mode", "") == "avg_padded", q="pad")
+    check(lambda it: getattr(it, "adaptive", False), q="adaptive")
     check(lambda it: getattr(it, "groups", 1) > 1, q="groups")
     for unshown in ("none", "spatial", "nhwc", "0x0", "1x17", "7x17"):
         assert results(http, q=unshown)["total"] == 0, unshown

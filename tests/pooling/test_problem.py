@@ -22,7 +22,8 @@ def test_every_spelling_reads_back_as_the_same_problem():
         if line := driver_command(problem):
             assert problem in parse_problems(line)
         else:
-            assert (problem.x.rank, problem.index_mode) == (5, "mask")
+            is_ours_alone = problem.mode == "avg_padded" or problem.pad_mode == "ceil"
+            assert is_ours_alone or (problem.x.rank, problem.index_mode) == (5, "mask")
 
 
 def test_the_old_and_new_driver_forms_agree():

@@ -14,14 +14,15 @@ def by_loops(problem, given):
     sizes, backward = problem.x.lengths[2:], problem.direction == "backward"
     results = {name: np.zeros(t.lengths) for name, (t, access) in problem.operands.items() if access == "out"}
     for n, c, *output in np.ndindex(problem.y.lengths):
-        window = []
+        window, padded = [], 0
         for number, tap in enumerate(itertools.product(*map(range, problem.window))):
             at = [o * s - p + t for o, s, p, t in zip(output, problem.strides, problem.pads, tap, strict=True)]
+            padded += all(a < size + pad for a, size, pad in zip(at, sizes, problem.pads, strict=True))
             if all(0 <= a < size for a, size in zip(at, sizes, strict=True)):
                 window.append(
                     ((n, c, *at), np.ravel_multi_index(at, sizes) if problem.index_mode == "image" else number)
                 )
-        here, divisor = (n, c, *output), problem.taps if problem.mode == "avg_in" else len(window)
+        here, divisor = (n, c, *output), {"avg_in": problem.taps, "avg_padded": padded}.get(problem.mode, len(window))
         if backward:
             for at, index in window:
                 share = index == given["indices"][here] if problem.mode == "max" else 1 / divisor

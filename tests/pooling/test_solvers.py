@@ -11,7 +11,7 @@ from hipfind.kernels.dtypes import DType
 from hipfind.solvers.find import FindOptions, shortlist
 from hipfind.solvers.parse import parse_problem, parse_problems
 from hipfind.solvers.pooling.solvers import SOLVERS
-from support.pooling_shapes import random_pooling
+from support.pooling_shapes import random_adaptive_pooling, random_pooling
 from support.solver_checks import assert_right, assert_right_on_random, finder
 
 BY_ID = {solver.id: solver for solver in SOLVERS}
@@ -34,6 +34,11 @@ MI300X = Device(amd_target("gfx942"), 304, "MI300X", 192 * 2**30, 4 * 2**20, "",
 )
 def test_random_problems_match_the_reference(solver, cases, options):
     assert_right_on_random(partial(random_pooling, **options), BY_ID[solver], cases)
+
+
+@pytest.mark.parametrize("solver", ["pool_direct", "pool_direct_static"])
+def test_random_adaptive_problems_match_the_reference(solver):
+    assert_right_on_random(random_adaptive_pooling, BY_ID[solver], cases=6)
 
 
 @pytest.mark.parametrize(("layout", "form"), [("NCHW", CPU_FORMS[0]), ("NHWC", CPU_FORMS[1])])

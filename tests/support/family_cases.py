@@ -34,6 +34,8 @@ def usual_problems():
             window = {"window": [3, 3], "strides": [2, 2], "pads": [1, 1], "direction": direction}
             yield of_x("pooling", (2, 16, 12, 10), layout, **window, index_type="uint64", index_mode="image")
             yield of_x("pooling", (1, 16, 12, 10), layout, **window, mode="avg")
+            adaptive = {"adaptive": True, "mode": "avg", "y": tensor((2, 16, 5, 3), layout)}
+            yield of_x("pooling", (2, 16, 12, 10), layout, direction=direction, **adaptive)
     for direction in ("forward", "backward"):
         yield of_x("layernorm", (2, 12, 96), None, direction=direction, saved=True)
         yield of_x("rmsnorm", (1, 96, 3, 12, 10), "NDHWC", direction=direction, axes=[1], activation="silu")

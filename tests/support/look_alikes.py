@@ -28,11 +28,15 @@ _FAMILIES = [
     ({"operation": "conv", "x": _HALVES, "w": _x(4, 4, 1, 1, dtype="fp16"), "bias": True}, {"bias_type": "fp16"}),
     (
         {"operation": "pooling", "x": _IMAGE, "window": [3, 3]},
-        *({"mode": name} for name in ("avg", "avg_in")),
+        *({"mode": name} for name in ("avg", "avg_in", "avg_padded")),
         *({"index_type": name} for name in ("uint8", "uint16")),
         {"index_type": "uint8", "index_mode": "image"},
         {"pad_mode": "same"},
         {"direction": "backward"},
+    ),
+    (
+        {"operation": "pooling", "x": _IMAGE, "y": _x(2, 4, 3, 3), "adaptive": True},
+        {"mode": "avg"},
     ),
     (
         {"operation": "batchnorm", "direction": "training", "x": _HALVES, "saved": False, "running": False},

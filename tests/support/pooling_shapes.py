@@ -1,7 +1,8 @@
 """Random small pooling problems."""
 
 from hipfind.kernels.tensor import Tensor, channels_last
-from hipfind.solvers.pooling.problem import DATA_TYPES, INDEX_TYPES, PAD_MODES, PoolingProblem, output_sizes
+from hipfind.solvers.pooling.padding import PAD_MODES
+from hipfind.solvers.pooling.problem import DATA_TYPES, INDEX_TYPES, PoolingProblem, output_sizes
 
 
 def random_pooling(rng, packed=True, large=False, direction=None):
@@ -26,7 +27,7 @@ def random_pooling(rng, packed=True, large=False, direction=None):
         return Tensor(lengths, roomy.strides, dtype)
 
     direction = direction or rng.choice(["forward", "backward"])
-    mode = rng.choice(["max", "max", "avg", "avg_in"])
+    mode = rng.choice(["max", "max", "avg", "avg_in", "avg_padded"])
     indexed = mode == "max" and (direction == "backward" or rng.random() < 0.6)
     x, y = tensor((*leading, *sizes)), tensor((*leading, *outputs))
     while True:
@@ -34,3 +35,13 @@ def random_pooling(rng, packed=True, large=False, direction=None):
         problem = PoolingProblem(direction, mode, x, y, tuple(window), tuple(pads), tuple(strides), *indices)
         if problem.unsupported() is None:
             return problem
+
+
+def random_adaptive_pooling(rng):
+    """An axis may shrink, stay or grow."""
+    problem = random_pooling(rng, packed=rng.random() < 0.7)
+    outputs = [rng.choice([1, 2, 3, 7, size]) for size in problem.x.lengths[2:]]
+    y = Tensor.packed((*problem.y.lengths[:2], *outputs), problem.dtype, problem.y.layout)
+    indices = {"index_type": INDEX_TYPES[-1], "index_mode": "image"} if problem.index_type else {}
+    mode = "max" if problem.mode == "max" else "avg"
+    return PoolingProblem(problem.direction, mode, problem.x, y, adaptive=True, **indices)

@@ -46,7 +46,8 @@ struct Axis {
     // This axis's factor of an average.
     static HF_DEVICE float weight(int output) {
         if (COUNTS_PADDING || !clipped) return 1.0f / Window;
-        const int taps = hf::min(Size - start(output), Window) - first_tap(output);
+        const int taps = COUNTS_PADS_ONLY ? hf::min(Size + Pad - start(output), Window)
+                                          : hf::min(Size - start(output), Window) - first_tap(output);
         if (Window <= 3) return taps == 3 ? 1.0f / 3 : taps == 2 ? 0.5f : 1.0f;
         return 1.0f / float(hf::max(taps, 1));
     }

@@ -37,6 +37,7 @@ HF_DEVICE Int offset(const Place& at, const Place& strides) {
     return at.n * strides.n + at.c * strides.c + at.d * strides.d + at.h * strides.h + at.w * strides.w;
 }
 
+// An ADAPTIVE pooling has no stride, and that field then divides by the count of outputs.
 struct Axis {
     Int size, outputs, window, pad;
     Count stride, targets;
@@ -44,16 +45,19 @@ struct Axis {
     HF_DEVICE Int start(Int output) const { return output * stride - pad; }
 
     HF_DEVICE Range inside(Int output) const {
+        if (ADAPTIVE) return {stride.divide(output * size), stride.divide((output + 1) * size + outputs - 1)};
         if (is_static && pad == 0 && start(outputs - 1) + window <= size) return {start(output), start(output) + window};
         return {hf::max(start(output), Int(0)), hf::min(start(output) + window, size)};
     }
 
     HF_DEVICE float divisor(Int output) const {
+        if (COUNTS_PADS_ONLY) return float(hf::min(size + pad - start(output), window));
         return float(COUNTS_PADDING ? window : inside(output).end - inside(output).begin);
     }
 
     // The outputs whose windows hold an input.
     HF_DEVICE Range covering(Int input) const {
+        if (ADAPTIVE) return {targets.divide(input * outputs), targets.divide((input + 1) * outputs + size - 1)};
         if (is_static && outputs == 1 && window - pad >= size) return {0, 1};
         const Int before = input + pad - window;
         return {before < 0 ? 0 : stride.divide(before) + 1, hf::min(stride.divide(input + pad) + 1, outputs)};

@@ -1,7 +1,8 @@
 // What the pooling kernels share. Each reads a source and writes a target: x and y, or dy and dx when BACKWARD.
 //
 // T is the element type and INDEX the type of the indices. IS_MAX chooses the maximum; an average divides by the whole
-// window if COUNTS_PADDING. HAS_INDICES says whether there are any, and IMAGE_INDICES of which kind.
+// window if COUNTS_PADDING, and by its part within the padded image if COUNTS_PADS_ONLY. HAS_INDICES says whether there
+// are any, and IMAGE_INDICES of which kind.
 #include "platform/extrema.h"
 
 using hf::Vec;

@@ -8,7 +8,7 @@ const SIZES = { window: ["window"], strides: ["stride", "1"], pads: ["pad", "0"]
 const SWITCHES = {
   saved: "saved statistics",
   running: "running statistics",
-  ...Object.fromEntries(["transposed", "scale", "bias", "residual", "indices", "propagate_nan"].map((name) => [name, words(name)])),
+  ...Object.fromEntries(["transposed", "adaptive", "scale", "bias", "residual", "indices", "propagate_nan"].map((name) => [name, words(name)])),
 };
 /** Fields whose value speaks for itself, and the value that goes unsaid. */
 const CHOICES = { mode: "spatial", op: null, activation: "none", math: "exact" };
@@ -24,7 +24,7 @@ export function describe(networkConfig) {
   const tensors = Object.fromEntries(TENSORS.filter((name) => fields[name]).map((name) => [name, tensorOf(fields[name])]));
   const { x, w, y } = tensors;
   if (!x) return null;
-  const showsOutput = operation === "reduce" || fields.transposed || (fields.window && !hasUsualOutput(x, y, fields));
+  const showsOutput = operation === "reduce" || fields.transposed || fields.adaptive || (fields.window && !hasUsualOutput(x, y, fields));
   const others = Object.entries(fields).filter(([name]) => !TENSORS.includes(name));
   // A stride says more about a convolution than its padding does.
   const [pads, strides] = ["pads", "strides"].map((name) => others.findIndex(([each]) => each === name));
