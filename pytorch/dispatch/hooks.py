@@ -118,6 +118,8 @@ def install(bindings: Iterable[Binding], keys: Sequence[str], run: Run) -> None:
         has_kernel = torch._C._dispatch_has_computed_kernel_for_dispatch_key
         for binding in bindings:
             for key in keys:
+                if binding.stand_in and not has_kernel(binding.name, key):
+                    torch.library.impl(binding.name, key, binding.stand_in)
                 if (binding.name, key) not in _hooks and has_kernel(binding.name, key):
                     _hooks[binding.name, key] = _Hook(binding, key, run)
 

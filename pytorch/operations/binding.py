@@ -66,6 +66,8 @@ class Part:
         x = self.sizes
         if self.operation == "reduce":
             fixed = [1 if length == 1 else None for length in x]
+        elif "axes" in self.fields:
+            fixed = [index(x[axis]) if axis in self.fields["axes"] or x[axis] == 1 else None for axis in range(len(x))]
         else:
             y = self.tensors.get("y", self.tensors["x"]).lengths
             fixed = [index(x[axis]) if axis == 1 or x[axis] == 1 or y[axis] == 1 else None for axis in range(len(x))]
@@ -87,9 +89,11 @@ class Part:
         words += [f"+{name}" for name in ("scale", "bias", "residual") if fields.get(name)]
         words += [f"+{fields['activation']}"] if fields.get("activation", "none") != "none" else []
         words += [self.direction.replace("_", " ")] if self.direction != "forward" else []
-        lengths = sizes or [length if axis == 1 or length == 1 else "*" for axis, length in enumerate(x.lengths)]
+        fixed = fields["axes"] if "axes" in fields and self.operation != "reduce" else [1]
+        lengths = sizes or [length if axis in fixed or length == 1 else "*" for axis, length in enumerate(x.lengths)]
         words.append("x".join(map(str, lengths)))
         words += [f"to {self.tensors['y'].lengths[1]}"] if self.operation == "conv" else []
+        words += [f"to {'x'.join(map(str, fields['_outputs']))}"] if fields.get("adaptive") else []
         words += [f"over {','.join(map(str, fields['axes']))}"] if "axes" in fields else []
         return " ".join([*words, fields.get("math", type_name(x.dtype)), *["channels last"] * (not x.is_contiguous)])
 
@@ -176,6 +180,8 @@ class Binding:
     """Runs in place of PyTorch's kernel, which it takes first, for calls that this kernel alone would get wrong."""
     is_too_small: Callable[[int], bool] | None = None
     """Takes the elements of the first tensor."""
+    stand_in: Callable[..., Any] | None = None
+    """Serves as PyTorch's kernel on a device for which it has none."""
 
     @property
     def is_compiled(self) -> bool:

@@ -62,9 +62,13 @@ def backward_part(
 
 
 def _vector_type(x: Form, vectors: Sequence[Form | None], may_mix: bool = True) -> Any:
-    """The one type of a norm's vectors: that of x or, where PyTorch allows it, fp32 beside 16 bits."""
     if not 2 <= x.rank <= 5:
         raise NoProblemError("a norm takes 2 to 5 axes")
+    return parameter_type(x, vectors, may_mix)
+
+
+def parameter_type(x: Form, vectors: Sequence[Form | None], may_mix: bool) -> Any:
+    """The one type of a norm's vectors: that of x or, where PyTorch allows it, fp32 beside 16 bits."""
     require_elements(x)
     types = {vector.dtype for vector in vectors if vector is not None} or {x.dtype}
     if types != {x.dtype} and not (may_mix and types == {torch.float32} and x.dtype in _NARROW):

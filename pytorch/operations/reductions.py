@@ -9,10 +9,10 @@ from hipfind.torch.operations.binding import Binding, Call, Part, TooSmallError,
 from hipfind.torch.operations.forms import Form, NoProblemError
 
 LEAST_ELEMENTS = 2**20
-"""A smaller reduction takes the GPU so little time that no kernel can save any."""
+"""A smaller reduction, layer norm or adaptive pooling takes the GPU so little time that no kernel can save any."""
 
 
-def _is_small(elements: int) -> bool:
+def is_small(elements: int) -> bool:
     return elements < LEAST_ELEMENTS
 
 
@@ -33,6 +33,6 @@ def _reduce(op: str, call: Call, x: Form, dims: Sequence[int] | None, keepdim: b
 
 
 BINDINGS = tuple(
-    Binding(f"aten::{name}", partial(_reduce, op), is_too_small=_is_small)
+    Binding(f"aten::{name}", partial(_reduce, op), is_too_small=is_small)
     for name, op in (("sum.dim_IntList", "add"), ("mean.dim", "mean"), ("amin", "min"), ("amax", "max"))
 )

@@ -22,8 +22,8 @@ from hipfind.torch.recorder.graph_problems import problems_of_graph
 
 # Under inference_mode these arrive whole, and otherwise as the operators that they are made of.
 _COMPOSITES = re.compile(
-    r"(conv|conv_transpose|max_pool|avg_pool|adaptive_avg_pool)\dd|_convolution_mode"
-    r"|(batch|group|instance)_norm|_batch_norm_impl_index|relu6_?"
+    r"(conv|conv_transpose|max_pool|avg_pool|adaptive_avg_pool)\dd|adaptive_max_pool1d|_convolution_mode"
+    r"|(batch|group|instance|layer|rms)_norm|_batch_norm_impl_index|relu6_?"
 )
 _KEEPS_LAYOUT = re.compile(r".*(convolution|pool|batch_norm|group_norm|upsample).*")
 

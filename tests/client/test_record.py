@@ -121,6 +121,6 @@ def test_fused_recording_joins_the_steps_that_nothing_else_reads():
 
 
 def test_what_is_left_out_is_listed_with_the_reason():
-    model = nn.Sequential(nn.MaxPool2d(2, dilation=2), nn.MaxPool2d(2, ceil_mode=True), nn.AdaptiveMaxPool2d(2))
-    with pytest.warns(LeftOutWarning, match="dilated.*ceil_mode.*adaptive_max_pool2d: hipfind has no such operation"):
+    model = nn.Sequential(nn.MaxPool2d(2, dilation=2), nn.FractionalMaxPool2d(2, 3), nn.AdaptiveMaxPool2d(2))
+    with pytest.warns(LeftOutWarning, match="dilated.*fractional_max_pool2d: hipfind has no such operation"):
         assert record_workload(model, torch.rand(1, 2, 12, 12)) == ""

@@ -60,6 +60,8 @@ class Foretelling(TorchDispatchMode):
 
 
 def test_the_bindings_foretell_pytorchs_strides_types_and_errors():
+    with hipfind.torch.enable():  # until then, an RMS norm on the cpu is taken apart before it can be seen
+        pass
     with Foretelling() as foretelling:
         for seed in range(20_000 if THOROUGH else 2500):
             Layer(seed, KINDS, (torch.float32, torch.float32, torch.bfloat16, torch.float16)).outcome(2 * seed)
@@ -84,6 +86,8 @@ def test_a_random_layer_behaves_as_in_pytorch_in_python_and_then_in_the_dispatch
                 error.add_note(f"at size {size} of {layer}")
                 raise
     assert kinds()
+    if operation := {"layer_norm": "layernorm", "rms_norm": "rmsnorm", "adaptive_pool": "pooling"}.get(kind):
+        assert kinds() >= {(operation, "forward"), (operation, "backward")}
 
 
 @pytest.mark.usefixtures("unmeasured")

@@ -11,7 +11,8 @@ from support.torch_models import assert_same, ran  # noqa: E402
 
 LAYERS = [
     *(f"{name}{axes}d" for name in ("conv", "conv_transpose", "max_pool", "avg_pool") for axes in (1, 2, 3)),
-    *("batch_norm", "group_norm", "instance_norm"),
+    *(f"adaptive_{name}_pool{axes}d" for name in ("max", "avg") for axes in (2, 3)),
+    *("batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"),
 ]
 NAMES = [*(f"nn.functional.{name}" for name in LAYERS), "native_batch_norm", "sum", "mean", "amax", "amin"]
 MOST_SAMPLES = 40

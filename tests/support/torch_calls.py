@@ -113,14 +113,31 @@ class Layer:
         return lambda x, scale, bias: functional.group_norm(x, groups, scale, bias, 0.1), vectors
 
     def _pool(self, draw):
-        window, strides = self._per_axis(draw, (1, 2, 3)), self._per_axis(draw, (1, 2))
+        window, strides = self._per_axis(draw, (1, 2, 3)), self._per_axis(draw, (1, 2, 3))
         pads = [draw.randint(0, max(taps, 0) // 2 + self.is_mistaken) for taps in window]
         name, options = draw.choice(
             [("max", {"return_indices": True}), ("avg", {}), ("avg", {"count_include_pad": False})]
         )
-        pool, options["ceil_mode"] = getattr(functional, f"{name}_pool{self.axes}d"), draw.random() < 0.2
+        pool, options["ceil_mode"] = getattr(functional, f"{name}_pool{self.axes}d"), draw.random() < 0.4
         is_batched = draw.random() < 0.8
         return lambda x: pool(x if is_batched else x[0], window, strides, pads, **options), []
+
+    def _adaptive_pool(self, draw):
+        outputs, is_batched = self._per_axis(draw, (1, 2, 3, 5)), draw.random() < 0.8
+        name, options = draw.choice([("max", {"return_indices": True}), ("avg", {})])
+        pool = getattr(functional, f"adaptive_{name}_pool{self.axes}d")
+        return lambda x: pool(x if is_batched else x[0], outputs, **options), []
+
+    def _layer_norm(self, draw, function=functional.layer_norm, parameters=2, epsilons=(1e-3, 0.5)):
+        """The channels are moved last, as models do. They may be cut into two axes."""
+        shape = draw.choice([[self.channels]] * 2 + [[math.gcd(self.channels, 2), max(self.channels // 2, 1)]])
+        vectors = [self._vector(draw, self.channels) for _ in range(parameters)]
+        vectors = [it.unflatten(0, shape) if it is not None and len(it) == self.channels else it for it in vectors]
+        epsilon = draw.choice(epsilons)
+        return lambda x, *given: function(x.movedim(1, -1).unflatten(-1, shape), shape, *given, epsilon), vectors
+
+    def _rms_norm(self, draw):
+        return self._layer_norm(draw, functional.rms_norm, 1, (None, 0.5) if self.channels > 2 else (0.5,))
 
     def _reduce(self, draw):
         name, keepdim = draw.choice(("sum", "mean", "amax", "amin")), draw.random() < 0.5
@@ -129,4 +146,7 @@ class Layer:
         return lambda x: getattr(torch, name)(x, axes, keepdim), []
 
 
-KINDS = ("conv", "conv", "conv_transpose", "batch_norm", "instance_norm", "group_norm", "pool", "pool", "reduce")
+KINDS = (
+    *("conv", "conv", "conv_transpose", "batch_norm", "instance_norm", "group_norm", "layer_norm", "rms_norm"),
+    *("pool", "pool", "adaptive_pool", "reduce"),
+)
