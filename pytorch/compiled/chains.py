@@ -18,6 +18,7 @@ BATCH_NORMS = {
 }
 """Tracing turns cuDNN's and MIOpen's operators into these."""
 NORM_BACKWARDS = {"native_batch_norm_backward", "native_group_norm_backward"}
+ROW_NORM_BACKWARDS = {"native_layer_norm_backward", "_fused_rms_norm_backward"}
 CONV_OPTIONS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
 _ALIASES = ("alias", "detach", "clone")
 
@@ -103,24 +104,26 @@ def result(node: Node, index: int) -> Node | None:
 
 
 def saved_statistics(backward: Node) -> list[Node]:
-    """The mean and the inverse deviation that a norm's backward node is given."""
+    """The mean, if the norm has one, and the inverse deviation that its backward node is given."""
     call = arguments(backward)
-    return [call["mean"], call["rstd"]] if "group" in call else [call["save_mean"], call["save_invstd"]]
+    return [call[name] for name in ("mean", "rstd", "save_mean", "save_invstd") if name in call]
 
 
 def has_constant_scalars(norm: Node) -> bool:
     return not any(isinstance(arguments(norm).get(name), Node) for name in ("eps", "momentum", "group"))
 
 
-def find_chains(graph: Graph) -> list[Chain]:
-    """One for every convolution and norm, but for the batchnorms that become part of a convolution's."""
-    taken: set[Node] = set()
+def find_chains(graph: Graph, taken: set[Node]) -> list[Chain]:
+    """One for every convolution, batchnorm and group norm, but for the batchnorms that become part of a convolution's.
+
+    `taken` gets the nodes that no other chain may then have.
+    """
     chains = []
     for node in graph.nodes:
         if name_of(node) == "convolution":
             chains.append(_conv_chain(node, taken))
         elif name_of(node) in (*BATCH_NORMS, "native_group_norm") and node not in taken and (y := result(node, 0)):
-            chains.append(_norm_chain(node, y, taken))
+            chains.append(norm_chain(node, y, taken))
     return chains
 
 
@@ -132,7 +135,7 @@ def _conv_chain(conv: Node, taken: set[Node]) -> Chain:
     the scale and the bias that PyTorch's own kernel for the cpu also makes of it.
     """
     chain = Chain(conv, conv, bias=arguments(conv)["bias"])
-    while user := _only_user(chain.last, taken):
+    while user := only_user(chain.last, taken):
         name, last = name_of(user), user
         term = _other(user, chain.last) if name in ("mul", "add") else None
         may_add = _is_per_channel(term, chain.last) and not (chain.bias or chain.norm)
@@ -146,38 +149,37 @@ def _conv_chain(conv: Node, taken: set[Node]) -> Chain:
             break
         chain.last = last
         taken.add(user)
-    _take_residual(chain, taken)
-    _take_activation(chain, _only_user(chain.last, taken))
+    take_residual(chain, taken)
+    take_activation(chain, only_user(chain.last, taken))
     return chain
 
 
-def _norm_chain(norm: Node, y: Node, taken: set[Node]) -> Chain:
+def norm_chain(norm: Node, y: Node, taken: set[Node]) -> Chain:
     chain = Chain(norm, y)
     if name_of(norm) != "native_group_norm":
-        _take_residual(chain, taken)
+        take_residual(chain, taken)
     # With a residual, the gradient is better left to the sum that makes dy, since the residual's branch needs it too.
     if chain.residual is None and (backward := _backward_of(norm)):
         gradient = origin(arguments(backward)["grad_out"])
-        readers = [user for user in _users(y) if user is not gradient]
+        others = [user for user in readers(y) if user is not gradient]
         both_ways = Chain(norm, y, backward=backward, gradient=gradient)
-        _take_activation(both_ways, readers[0] if len(readers) == 1 else None)
-        if _is_gradient_of(gradient, both_ways, y) and list(_users(gradient)) == [backward]:
+        take_activation(both_ways, others[0] if len(others) == 1 else None)
+        if _is_gradient_of(gradient, both_ways, y) and list(readers(gradient)) == [backward]:
             return both_ways
-    _take_activation(chain, _only_user(chain.last, taken))
+    take_activation(chain, only_user(chain.last, taken))
     return chain
 
 
 def _backward_of(norm: Node) -> Node | None:
     """The one backward node that has this norm's input, weight, groups and statistics."""
-    mean, inverse = result(norm, 1), result(norm, 2)
-    backwards = [user for user in _users(mean) if name_of(user) in NORM_BACKWARDS] if mean else []
+    saved = [result(norm, index) for index in ((1,) if name_of(norm) == "_fused_rms_norm" else (1, 2))]
+    users = readers(saved[0]) if saved[0] else ()
+    backwards = [user for user in users if name_of(user) in NORM_BACKWARDS | ROW_NORM_BACKWARDS]
     if len(backwards) != 1:
         return None
     forward, backward = arguments(norm), arguments(backwards[0])
     is_same_norm = all(origin(forward.get(name)) == origin(backward.get(name)) for name in ("input", "weight", "group"))
-    return (
-        backwards[0] if is_same_norm and list(map(origin, saved_statistics(backwards[0]))) == [mean, inverse] else None
-    )
+    return backwards[0] if is_same_norm and list(map(origin, saved_statistics(backwards[0]))) == saved else None
 
 
 def _is_gradient_of(gradient: Node, chain: Chain, before: Node) -> bool:
@@ -196,16 +198,16 @@ def _is_gradient_of(gradient: Node, chain: Chain, before: Node) -> bool:
     return (is_input or is_output) and kind == chain.activation and _is_alike(dy, before)
 
 
-def _take_residual(chain: Chain, taken: set[Node]) -> None:
-    user = _only_user(chain.last, taken)
+def take_residual(chain: Chain, taken: set[Node]) -> None:
+    user = only_user(chain.last, taken)
     if user and name_of(user) == "add" and _is_alike(residual := _other(user, chain.last), chain.last):
         chain.residual, chain.last = residual, user
         taken.add(user)
-        while (user := _only_user(chain.last, taken)) and _is_identity(user):
+        while (user := only_user(chain.last, taken)) and _is_identity(user):
             chain.last = user
 
 
-def _take_activation(chain: Chain, node: Node | None) -> None:
+def take_activation(chain: Chain, node: Node | None) -> None:
     if node and name_of(node) and (activation := _activation(name_of(node), arguments(node))):
         chain.activation, chain.last = activation, node
 
@@ -222,18 +224,18 @@ def _activation(name: str, call: dict[str, Any]) -> Activation | None:
     return Activation(name, float(slope)) if math.isfinite(slope) else None
 
 
-def _users(node: Node) -> Iterator[Node]:
+def readers(node: Node) -> Iterator[Node]:
     """Those that read its elements, directly or through an alias."""
     for user in node.users:
         if name_of(user) in _ALIASES:
-            yield from _users(user)
+            yield from readers(user)
         elif not name_of(user).startswith("sym_"):
             yield user
 
 
-def _only_user(node: Node, taken: Collection[Node]) -> Node | None:
+def only_user(node: Node, taken: Collection[Node]) -> Node | None:
     """None if there are several, or if another chain has taken it."""
-    users = list(_users(node))
+    users = list(readers(node))
     return users[0] if len(users) == 1 and users[0] not in taken else None
 
 

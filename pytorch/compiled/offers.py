@@ -5,6 +5,7 @@ An offer's nodes are added to the graph with no users, so one that is not taken 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,13 +17,15 @@ from torch._functorch import config as autograd_config
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, Node, map_arg
 
-from hipfind.torch.compiled import chains, ops
+from hipfind.torch.compiled import chains, ops, row_norms
 from hipfind.torch.compiled.chains import Activation, Chain, arguments, name_of, origin, result, value
 from hipfind.torch.compiled.editing import Builder, operation_of
 from hipfind.torch.compiled.layouts import axis_order, example, hint, laid_out, vendor_takes_channels_last
+from hipfind.torch.compiled.row_norms import RowNorm
 from hipfind.torch.operations.binding import Binding, Part
 from hipfind.torch.operations.flags import Flags
 from hipfind.torch.operations.forms import Form
+from hipfind.torch.operations.row_norms import MOST_AXES, RowNormOptions
 from hipfind.torch.settings import TorchSettings
 
 aten = torch.ops.aten
@@ -48,7 +51,7 @@ class Offer:
 
     @property
     def device(self) -> torch.device:
-        return value(arguments(self.layer)["input"]).device
+        return value(self.call.all_input_nodes[0]).device
 
     def part(self) -> Part:
         """Its problem, at the sizes that the graph was traced with. It may raise NoProblemError."""
@@ -68,7 +71,9 @@ class Offers:
     ) -> None:
         self._settings = settings
         self._serves, self._decompositions, self._freezing = serves, decompositions, freezing
-        self._chains = chains.find_chains(graph)
+        taken: set[Node] = set()
+        self._chains = chains.find_chains(graph, taken)
+        self._row_norms = {each.chain.first: each for each in row_norms.find_row_norms(graph, self._chains, taken)}
         self.traced: list[Node] = list(graph.nodes)
         """The graph's nodes before any offer was made."""
         self._channels_last: Collection[Node] = ()
@@ -93,15 +98,19 @@ class Offers:
                 offers[node] = list(self._conv_backward(node))
             elif name in chains.NORM_BACKWARDS and self._takes(node):
                 offers[node] = list(self._norm_backward(node, by_backward.get(node)))
+            elif name in chains.ROW_NORM_BACKWARDS and (norm := self._row_norms.get(row_norms.forward_of(node))):
+                offers[node] = list(self._row_norm_backward(node, norm))
+            elif norm := self._row_norms.get(node):
+                offers[node] = list(self._row_norm(norm, offers.get(norm.chain.backward, [])))
             elif chain and name == "convolution" and self._takes(node):
                 offers[node] = list(self._conv(chain))
             elif chain and name != "convolution" and chains.is_training(node) and self._takes(node):
                 offers[node] = list(self._norm(chain, offers.get(chain.backward, [])))
         return [offer for node in self.traced for offer in offers.get(node, [])]
 
-    def _takes(self, layer: Node) -> bool:
+    def _takes(self, layer: Node, data: Node | None = None) -> bool:
         """Not with an empty tensor, or with a size or an option that depends on the data."""
-        x = value(arguments(layer)["input"])
+        x = value(data or arguments(layer)["input"])
         for given in map(value, layer.all_input_nodes):
             if given is None or (isinstance(given, torch.SymInt) and hint(given) is None):
                 return False
@@ -218,6 +227,62 @@ class Offers:
         olds = [(index, result(node, index)) for index in range(3) if call["output_mask"][index]]
         news = {old: build.cast(build.item(ours, index), value(old).dtype) for index, old in olds if old}
         yield Offer(ours, node, news)
+
+    def _row_norm_layout(self, norm: RowNorm) -> bool | None:
+        """Whether it works channels last. None where Inductor keeps it, since x would have to be copied first."""
+        layer, x = norm.chain.first, value(norm.x)
+        if not self._takes(layer, norm.x) or x.dim() > MOST_AXES:
+            return None
+        channels_last, form = norm.axes == [1] and self._is_channels_last(layer, norm.x), Form.of(example(x))
+        is_arranged = layer in self._channels_last or (form.is_channels_last if channels_last else form.is_contiguous)
+        return channels_last if is_arranged else None
+
+    def _row_parameters(self, build: Builder, norm: RowNorm) -> list[Node | None]:
+        """The scale and, if it centres, the bias. They are views where the model's own will do."""
+        types = {value(each).dtype for each in (norm.scale, norm.bias) if each}
+        factor = 1.0 if math.isclose(norm.factor, 1.0) else norm.factor
+        dtype = types.pop() if len(types) == 1 and factor == 1 else torch.float32
+
+        def parameter(given: Node | None, times: float, otherwise: float) -> Node:
+            if given is None:
+                return build(aten.full.default, norm.lengths, otherwise, dtype=dtype, device=value(norm.x).device)
+            shaped = build(aten.reshape.default, build.cast(given, dtype), norm.lengths)
+            return shaped if times == 1 else build(aten.mul.Tensor, shaped, times)
+
+        return [parameter(norm.scale, factor, factor), parameter(norm.bias, 1, 0) if norm.centres else None]
+
+    def _row_options(self, norm: RowNorm, activation: Activation, channels_last: bool) -> tuple[Any, ...]:
+        options = RowNormOptions(norm.axes, norm.clamped, norm.epsilon, *activation, channels_last)
+        return *options, self._settings.name
+
+    def _row_norm(self, norm: RowNorm, backwards: list[Offer]) -> Iterator[Offer]:
+        chain, channels_last = norm.chain, self._row_norm_layout(norm)
+        if channels_last is None or (chain.backward and not backwards):
+            return
+        build = Builder(chain.last, like=chain.first)
+        x, residual = (_arranged(build, each, channels_last) for each in (norm.x, chain.residual))
+        options = self._row_options(norm, chain.activation, channels_last)
+        ours = build(ops.row_norm, x, *self._row_parameters(build, norm), residual, *options)
+        replacements = {chain.last: build.item(ours, 0)}
+        for theirs, index in enumerate((1, 2) if norm.centres else (2,), 1):
+            if old := result(chain.first, theirs):
+                replacements[old] = build.cast(build.item(ours, index), value(old).dtype)
+        yield Offer(ours, chain.first, replacements, needs=backwards)
+
+    def _row_norm_backward(self, node: Node, norm: RowNorm) -> Iterator[Offer]:
+        call, build, chain = arguments(node), Builder(node), norm.chain
+        is_its_own = origin(call["input"]) is norm.x and origin(call["weight"]) is origin(norm.scale)
+        if not (is_its_own and call["output_mask"][0] and self._takes(node)) or self._row_norm_layout(norm) is None:
+            return
+        dy, activation = call["grad_out"], Activation()
+        if chain.backward is node and chain.gradient:
+            dy, activation = chain.gradient.args[0], chain.activation
+        data = [_arranged(build, origin(each), False) for each in (dy, norm.x)]
+        saved = [call.get(name) and build.cast(call[name], torch.float32) for name in ("mean", "rstd")]
+        options = self._row_options(norm, activation, False)
+        ours = build(ops.row_norm_backward, *data, *self._row_parameters(build, norm), *saved, *options)
+        olds = [(index, result(node, index)) for index, is_wanted in enumerate(call["output_mask"]) if is_wanted]
+        yield Offer(ours, node, {old: build.cast(build.item(ours, at), value(old).dtype) for at, old in olds if old})
 
 
 def bytes_of(node: Node) -> int:

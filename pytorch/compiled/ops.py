@@ -18,11 +18,13 @@ from hipfind.torch.operations.binding import Binding
 from hipfind.torch.operations.conv import ConvOptions, output_lengths
 from hipfind.torch.operations.forms import blank
 from hipfind.torch.operations.fused import FUSED_BINDINGS, ConvSteps, NormOptions, conv_arguments
+from hipfind.torch.operations.row_norms import RowNormOptions, rms_norm_gradients
 from hipfind.torch.session import session_named
 
 aten = torch.ops.aten
 _CONV = "SymInt[] strides, SymInt[] pads, SymInt[] dilations, bool transposed, SymInt[] output_pads, SymInt groups"
 _NORM = "int groups, float epsilon, str activation, float slope, bool channels_last"
+_ROW_NORM = "int[] axes, bool clamped, float epsilon, str activation, float slope, bool channels_last"
 _library = torch.library.Library("hipfind", "DEF")
 
 BINDINGS: dict[Any, Binding] = {}
@@ -139,6 +141,50 @@ def _norm_backward_pytorch(dy: Tensor, x: Tensor, scale: Tensor, bias: Tensor | 
     return list(aten.native_batch_norm_backward(dy, x, scale, None, None, *vectors, True, epsilon, [True] * 3))
 
 
+def _row_norm_empty(x: Tensor, scale: Tensor, bias: Tensor | None, residual: object, *rest: Any) -> list[Tensor]:
+    options = RowNormOptions(*rest)
+    lengths = [1 if axis in options.axes else length for axis, length in enumerate(x.shape)]
+    statistics = (x.new_empty(each, dtype=torch.float32) for each in ([0] if bias is None else lengths, lengths))
+    return [blank(x.shape, x.dtype, options.channels_last, x.device), *statistics]
+
+
+def _row_norm_pytorch(
+    x: Tensor, scale: Tensor, bias: Tensor | None, residual: Tensor | None, *rest: Any
+) -> list[Tensor]:
+    axes, clamped, epsilon, activation, slope, _ = RowNormOptions(*rest)
+    last, mean = list(range(-len(axes), 0)), x.new_empty(0)
+    rows = x.movedim(axes, last)
+    if bias is not None:
+        y, mean, inverse = aten.native_layer_norm(rows, scale.shape, scale.to(x.dtype), bias.to(x.dtype), epsilon)
+        mean = mean.movedim(last, axes)
+    elif clamped:
+        lengths = torch.linalg.vector_norm(rows, dim=last, keepdim=True, dtype=torch.float32)
+        inverse = (lengths.square_() / scale.numel()).clamp_min_(epsilon).rsqrt_()
+        y = (rows * inverse).mul_(scale)
+    else:
+        y, inverse = aten._fused_rms_norm(rows, scale.shape, scale.to(x.dtype), epsilon)
+    y = y.movedim(last, axes)
+    return [activate(activation, y if residual is None else y.add_(residual), slope), mean, inverse.movedim(last, axes)]
+
+
+def _row_backward_empty(dy: Tensor, x: Tensor, scale: Tensor, bias: Tensor | None, *rest: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape), scale.new_empty(scale.shape), scale.new_empty([0] if bias is None else scale.shape)]
+
+
+def _row_backward_pytorch(dy: Tensor, x: Tensor, scale: Tensor, bias: Tensor | None, *rest: Any) -> list[Tensor]:
+    """Only for the last axes."""
+    mean, inverse, *others = rest
+    options = RowNormOptions(*others)
+    if options.activation != "none":
+        before = _row_norm_pytorch(x, scale, bias, None, *options._replace(activation="none"))[0]
+        dy = activation_gradient(options.activation, dy, before, options.slope)
+    if bias is None:
+        gradients = aten._fused_rms_norm_backward if x.is_cuda else rms_norm_gradients
+        return [*gradients(dy, x, scale.shape, inverse, scale.to(x.dtype), [True] * 2), x.new_empty(0)]
+    scale = scale.to(x.dtype) if x.is_cuda else scale.float()  # on the cpu, fp32 statistics need fp32 parameters
+    return list(aten.native_layer_norm_backward(dy, x, scale.shape, mean, inverse, scale, scale, [True] * 3))
+
+
 def _sizes(x: Tensor) -> tuple[int, int, int]:
     return x.shape[0], x.shape[1], x.shape[2:].numel()
 
@@ -175,5 +221,18 @@ norm_backward = _define(
     f"Tensor dy, Tensor x, Tensor scale, Tensor? bias, Tensor mean, Tensor inverse, {_NORM}",
     3,
     _Ways(_norm_backward_empty, _norm_backward_pytorch),
+)
+row_norm = _define(
+    "row_norm",
+    f"Tensor x, Tensor scale, Tensor? bias, Tensor? residual, {_ROW_NORM}",
+    3,
+    _Ways(_row_norm_empty, _row_norm_pytorch),
+)
+"""A layer norm or, with no bias, an RMS norm, whose mean and dbias are then empty."""
+row_norm_backward = _define(
+    "row_norm_backward",
+    f"Tensor dy, Tensor x, Tensor scale, Tensor? bias, Tensor? mean, Tensor inverse, {_ROW_NORM}",
+    3,
+    _Ways(_row_backward_empty, _row_backward_pytorch),
 )
 hooks.install(BINDINGS.values(), ("CPU", "CUDA"), _run)

@@ -34,6 +34,10 @@ def inductor_us(route: Route, sizes: Sizes) -> float | None:
     output = part.tensors.get("y") or part.tensors["x"]
     tensor_us = output.elements * output.dtype.itemsize * route.us_per_byte * prod(sizes) / prod(part.sizes)
     residual, activation = bool(part.fields.get("residual")), part.fields.get("activation", "none") != "none"
+    if "axes" in part.fields and part.direction == "forward":  # one launch, which reads contiguous rows only once
+        x = part.tensors["x"]
+        tensors = (2 if any(x.strides[axis] == 1 for axis in part.fields["axes"]) else 3) + residual
+        return min(size.baseline.time_us, tensors * tensor_us / _NORM_SHARE_OF_BANDWIDTH + _LAUNCH_US)
     if part.operation != "conv":  # it reads its inputs once to sum them, and again to write the result
         tensors = 5 if part.direction == "backward" else 3 + residual
         return min(size.baseline.time_us, tensors * tensor_us / _NORM_SHARE_OF_BANDWIDTH + 3 * _LAUNCH_US)

@@ -10,6 +10,7 @@ from hipfind.torch.operations.binding import Binding, Call, Number, require_elem
 from hipfind.torch.operations.conv import ConvOptions, bias_fields, checked_lengths, conv_part, gradient_part
 from hipfind.torch.operations.forms import Form, NoProblemError
 from hipfind.torch.operations.norms import backward_part, norm_part, running_fields, saved_statistics
+from hipfind.torch.operations.row_norms import fused_row_norm, fused_row_norm_backward
 
 
 class ConvSteps(NamedTuple):
@@ -101,5 +102,7 @@ FUSED_BINDINGS = {
         Binding("hipfind::norm", _norm, weights=(1,)),
         Binding("hipfind::tracking_norm", _tracking_norm, weights=(0,)),
         Binding("hipfind::norm_backward", _norm_backward, weights=(2,)),
+        Binding("hipfind::row_norm", fused_row_norm, weights=(1,)),
+        Binding("hipfind::row_norm_backward", fused_row_norm_backward, weights=(2,)),
     )
 }

@@ -16,7 +16,7 @@ from hipfind.torch.operations.flags import Flags
 from hipfind.torch.settings import TorchSettings
 
 _BINDINGS = {binding.name.removeprefix("aten::"): binding for binding in EAGER_BINDINGS}
-_LAYERS = re.compile(r".*(conv(?!ert)|pool|_norm).*")
+_LAYERS = re.compile(r"(?!linalg).*(conv(?!ert)|pool|_norm).*")
 _FORWARDED = {"sum": "sum.dim_IntList", "mean": "mean.dim"}
 """PyTorch's kernels for these call those."""
 

@@ -42,6 +42,8 @@ class NormProblem(DeclaredProblem):
     residual: bool = False
     """Whether a residual is added. It and its gradient have the strides of the output: y, or dx."""
     activation: Activation
+    clamped: bool = False
+    """Whether epsilon is the least that the variance counts as, and is not added to it."""
 
     @property
     @abstractmethod

@@ -25,7 +25,7 @@ EXAMPLES = {
         ' "x": {"lengths": [5, 3, 731], "dtype": "fp32"}}',
     ),
     "rmsnorm": (
-        '{"operation": "rmsnorm", "axes": [1], "activation": "silu", "scale_type": "bf16",'
+        '{"operation": "rmsnorm", "axes": [1], "activation": "silu", "scale_type": "bf16", "clamped": true,'
         ' "x": {"lengths": [1, 44, 3, 8, 9], "dtype": "bf16"}}',
         '{"operation": "rmsnorm", "direction": "backward", "axes": [1], "saved": true,'
         ' "x": {"lengths": [2, 88, 7, 9], "layout": "NHWC", "dtype": "bf16"}}',

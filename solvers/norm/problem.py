@@ -264,7 +264,16 @@ class LayernormProblem(RowNormProblem):
     operation = "layernorm"
 
 
+@dataclass(frozen=True)
 class RmsnormProblem(RowNormProblem):
-    operation = "rmsnorm"
-    centres = False
-    usual_epsilon = 2.0**-23  # PyTorch's: the rounding step of the fp32 in which it sums
+    operation: ClassVar[str] = "rmsnorm"
+    centres: ClassVar[bool] = False
+    usual_epsilon: ClassVar[float] = 2.0**-23
+    """PyTorch's: the rounding step of the fp32 in which it sums."""
+
+    clamped: Annotated[bool, Written.WHEN_SET] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.clamped and self.dx:
+            raise ProblemError("only the forward direction can be clamped")

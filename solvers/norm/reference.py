@@ -187,7 +187,8 @@ class _NormValues:
         if self._norm.statistics_given and self._norm.saved:
             return Expected(self._input("saved_inv_variance", selection), 0.0)
         variance = self._moments(selection)[1]
-        padded = variance.values + self._inputs.scalars["epsilon"]
+        epsilon = self._inputs.scalars["epsilon"]
+        padded = np.maximum(variance.values, epsilon) if self._norm.clamped else variance.values + epsilon
         return Expected(padded**-0.5, padded**-0.5 * (variance.tolerance / (2 * padded) + self._step))
 
     def running_mean(self, selection: Selection) -> Expected:

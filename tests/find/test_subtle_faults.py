@@ -90,6 +90,7 @@ RMSNORM = {"operation": "rmsnorm", "x": X | {"dtype": "fp16"}}
         (GROUPNORM, "groupnorm_serial", {"groups": 2}),
         (GROUPNORM, "groupnorm_serial", {"activation": "hardswish"}),
         (LAYERNORM, "layernorm_direct_static", {"residual": False}),
+        (RMSNORM | {"clamped": True}, "rmsnorm_direct_dynamic", {"clamped": False}),
     ],
 )
 def test_a_fused_step_that_is_left_out_or_only_similar_is_caught(problem, solver, changes):

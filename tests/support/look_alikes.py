@@ -57,7 +57,7 @@ _FAMILIES = [
     ),
     (
         {"operation": "layernorm", "x": _HALVES},
-        {"operation": "rmsnorm"},
+        *({"operation": "rmsnorm", "clamped": clamped} for clamped in (False, True)),
         *({"axes": axes} for axes in ([1], [2, 3])),
         *({name: True} for name in ("saved", "residual")),
     ),

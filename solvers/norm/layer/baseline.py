@@ -33,6 +33,9 @@ def peer(problem: RowNormProblem, tensors: Mapping[str, Tensor]) -> Peer:
     ) -> dict[str, Tensor]:
         if problem.centres:
             y = torch.nn.functional.layer_norm(x, shape, scale, bias, epsilon)
+        elif problem.clamped:
+            y = torch.nn.functional.normalize(x, dim=last, eps=(epsilon * problem.count) ** 0.5)
+            y = y * problem.count**0.5 * scale
         else:
             y = torch.nn.functional.rms_norm(x, shape, scale, epsilon)
         return {"y": moved_back(activate(problem.activation, y if residual is None else y + residual, slope))}

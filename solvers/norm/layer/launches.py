@@ -132,6 +132,7 @@ class RowLaunches:
         params = BuildParams(
             **arithmetic_params(problem),
             CENTRES=problem.centres,
+            CLAMPED=problem.clamped,
             RESIDUAL=problem.residual,
             INDEX=self._index,
             STATIC=static,

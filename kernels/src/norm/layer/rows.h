@@ -119,9 +119,10 @@ struct Rows {
         }
     }
 
-    // Rounding can leave a constant's variance just below zero.
+    // Rounding can leave a constant's variance just below zero. With CLAMPED, epsilon is the least variance.
     HF_DEVICE Acc inverse_deviation(Acc variance) const {
-        return hf::reciprocal(sqrtf((variance < 0 ? 0 : variance) + job.epsilon));
+        const Acc least = CLAMPED ? job.epsilon : 0, raised = variance < least ? least : variance;
+        return hf::reciprocal(sqrtf(CLAMPED ? raised : raised + job.epsilon));
     }
 
     HF_DEVICE void save_statistics() const {
