@@ -187,7 +187,8 @@ def _is_parameter(term: Any, norm: RowNorm) -> bool:
 
 
 def _has_shape(node: Node, lengths: Any) -> bool:
-    return value(node).dim() == len(lengths) and statically_known_true(sym_eq(tuple(value(node).shape), tuple(lengths)))
+    shape = tuple(value(node).shape)
+    return len(shape) == len(lengths) and bool(statically_known_true(sym_eq(shape, tuple(lengths))))
 
 
 def _has_fixed_lengths(x: Node, axes: list[int]) -> bool:
