@@ -204,21 +204,26 @@ def test_with_deterministic_algorithms_the_bits_do_not_depend_on_what_was_timed(
 
 def test_a_busy_job_is_left_alone_until_the_dispatcher_is_built(compiler, tmp_path):
     program = f"""
-import os, torch, hipfind.torch
-from hipfind.torch.dispatch import native, standing_aside
+import os, time, torch, hipfind.torch
+from hipfind.torch.dispatch import native, standing_aside, tally
 standing_aside.DEVICE_TYPES = ("cpu",)
-hipfind.torch.enable(mode="fast")
+hipfind.torch.enable()
 x = torch.ones(1, 2, 3, 3)
 def calls_seen_of(calls):
     before = sum(row.calls for row in hipfind.torch.report().rows)
     assert all(torch.conv2d(x, x).item() == 18 for _ in range(calls))
     return sum(row.calls for row in hipfind.torch.report().rows) - before
 print(calls_seen_of(2000), calls_seen_of(10))
+while not all(route.is_met for _, route in tally.routes.values()):  # the tuner works while it builds
+    time.sleep(0.05)
 os.remove({str(compiler.held)!r})
 while not native.library:
     torch.conv2d(x, x)
 print(calls_seen_of(10), "stood aside" in str(hipfind.torch.report()))
+hipfind.torch.wait()
+print(hipfind.torch.report().rows[0].time_us > 0)
 """
     environment = os.environ | {"HIPFIND_CACHE_DIR": str(tmp_path / "empty")}
     job = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True, timeout=100)
-    assert job.stdout.split() == ["1201", "0", "10", "True"], job.stderr
+    assert job.stdout.split() == ["1201", "0", "10", "True", "True"], job.stderr
+    assert "hipfind" not in job.stderr
