@@ -76,9 +76,13 @@ class Plan:
         """What must be compiled, by code id."""
         return {step.program.code_id(device): step.program for step in self.steps}
 
-    def invoker(self, problem: Problem, device: Device) -> InvokerPlan:
+    def scalars(self, problem: Problem) -> dict[str, float]:
+        """The numbers that a call may pass, with their defaults."""
         taken = {arg.scalar for step in self.steps for arg in step.args if isinstance(arg, ScalarArg)}
         left_out = problem.optional_scalars - taken
+        return {name: value for name, value in problem.scalars.items() if name not in left_out}
+
+    def invoker(self, problem: Problem, device: Device) -> InvokerPlan:
         return InvokerPlan(
             format=2 if any(step.tensor_maps for step in self.steps) else 1,
             backend=device.target.backend,
@@ -93,7 +97,7 @@ class Plan:
                 )
                 for name, (tensor, access) in problem.operands.items()
             },
-            scalars={name: value for name, value in problem.scalars.items() if name not in left_out},
+            scalars=self.scalars(problem),
             workspace_bytes=self.workspace_bytes,
             launches=tuple(
                 Launch(

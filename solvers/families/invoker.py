@@ -92,7 +92,7 @@ def _fields(plan: Plan, problem: Problem, device: Device) -> dict[str, Any]:
         "backend": device.target.backend,
         "arch": device.target.arch,
         "tensors": tensors,
-        "scalars": problem.scalars,
+        "scalars": plan.scalars(problem),
         "workspace_bytes": plan.workspace_bytes,
         "launches": launches,
     }

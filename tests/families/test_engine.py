@@ -188,7 +188,7 @@ def test_a_bundle_runs_an_unseen_size_with_no_compiler_even_after_an_upgrade(eng
     (tmp_path / "workload.txt").write_text(line(33))
     command = ["bundle", str(tmp_path / "workload.txt"), "--db", str(tmp_path / "perf.db"), "--device", "cpu"]
     result = CliRunner().invoke(hipfind, [*command, "-o", str(tmp_path / "model.db")])
-    assert (result.exit_code, "other batch and image sizes: 2 on" in result.output) == (0, True)
+    assert (result.exit_code, "other batch and image sizes: 1 on" in result.output) == (0, True)
     for solver in solvers.values():
         monkeypatch.setattr(solver, "source_hash", lambda _: "edited")
     with opened(tmp_path / "model.db", replace(engine.measurer.device, compiler="none")) as shipped:
