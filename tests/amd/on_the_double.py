@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import sqlite3
 import struct
+import time
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from math import prod
@@ -19,7 +20,7 @@ from hipfind.kernels.errors import OutOfMemoryError
 from hipfind.kernels.invoker import ConstantArg, ScalarArg, TensorArg
 from hipfind.kernels.resources import amd_metadata
 from hipfind.kernels.runtime import NativeInvoker, unload_unused_code
-from hipfind.perfdb.db.database import BUNDLE_MARK
+from hipfind.perfdb.db.peeking import BUNDLE_MARK
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.plan import Plan, Step, Workspace, tensor_arg
 from support import c_interface
@@ -251,6 +252,7 @@ def test_a_time_leaves_out_the_gaps_that_a_slow_host_makes(two_launches, host_de
     def work():
         loaded({"x": 256, "y": 512}, 1024)
         ctypes.c_double.in_dll(DOUBLE, "double_host_us").value += host_delay_us
+        time.sleep(host_delay_us / 1e6)  # the double's clock is its own, and the back end reads the real one
         loaded({"x": 256, "y": 512}, 1024)
 
     def before():

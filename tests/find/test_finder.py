@@ -76,7 +76,7 @@ def test_a_runner_that_was_killed_while_idle_costs_no_trial_and_closing_ends_a_r
     own = Finder("cpu")
     [runner] = runners(os.getpid()) - others
     os.kill(int(runner), signal.SIGKILL)
-    wait_until(lambda: state(runner) == "Z")
+    wait_until(lambda: state(runner) == "Z" and len(list(Path(f"/proc/{runner}/task").iterdir())) == 1)
     assert own.check(parse_problem(SMALL), Planted()).ok
     threading.Timer(0.3, own.close).start()
     with pytest.raises(ClosedError):

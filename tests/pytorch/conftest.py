@@ -25,6 +25,7 @@ def fresh_process(tmp_path, monkeypatch):
 
     runtime.library(), building.fetch_or_build(None)
     monkeypatch.setenv("HIPFIND_DB", str(tmp_path / "perf.db"))
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))  # a job that asks a service keeps its families there
     device = os.environ.get("TEST_TORCH_DEVICE", "cpu")
     monkeypatch.setenv("HIPFIND_DEVICE", "cpu" if device == "cpu" else "auto")
     torch._C._set_cudnn_allow_tf32(False)  # importing PyTorch's sample inputs forbids the usual assignment

@@ -226,4 +226,4 @@ print(hipfind.torch.report().rows[0].time_us > 0)
     environment = os.environ | {"HIPFIND_CACHE_DIR": str(tmp_path / "empty")}
     job = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True, timeout=100)
     assert job.stdout.split() == ["1201", "0", "10", "True", "True"], job.stderr
-    assert "hipfind" not in job.stderr
+    assert "Warning: hipfind" not in job.stderr

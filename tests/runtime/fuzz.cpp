@@ -131,6 +131,8 @@ int main(int count, char** arguments) {
         const std::string given = arguments[index], kind = given.substr(0, given.find('='));
         const std::string sound = read_file(given.substr(kind.size() + 1));
         const bool is_text = kind == "json" || kind == "answer";
+        const std::string scratch_path = arguments[3] + std::string(".changed");
+        if (kind == "saved" && !try_input(kind, sound, scratch_path)) std::abort();
         long taken = 0;
         for (long round = 0; round < rounds; ++round) {
             std::string input = sound;
@@ -139,7 +141,7 @@ int main(int count, char** arguments) {
                 else if (below(4)) replace_number(input);
                 else replace_operator(input);
             }
-            taken += try_input(kind, input, arguments[3] + std::string(".changed"));
+            taken += try_input(kind, input, scratch_path);
         }
         std::printf("%s %ld %ld\n", kind.c_str(), taken, rounds - taken);
     }

@@ -58,8 +58,10 @@ def test_the_readers_take_or_refuse_changed_inputs_under_the_sanitizers(shipped,
     command = [fuzzer(), "5000" if THOROUGH else "100", "1", tmp_path / "code", *inputs]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     assert done.returncode == 0, done.stderr
-    counts = [line.split()[1:] for line in done.stdout.splitlines()]
-    assert len(counts) == len(inputs) and all("0" not in each for each in counts), done.stdout
+    counts = [line.split() for line in done.stdout.splitlines()]
+    assert len(counts) == len(inputs), done.stdout
+    for kind, taken, refused in counts:  # a saved invoker's checksums let almost no change through
+        assert int(refused) and (int(taken) or kind == "saved"), done.stdout
 
 
 @pytest.fixture

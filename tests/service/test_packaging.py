@@ -13,5 +13,6 @@ def test_every_file_of_a_package_is_python_or_declared_as_data():
         folder = ROOT / name
         patterns = ["**/*.py", "**/__pycache__/*", "**/.*", *data["*"], *data.get(package, ())]
         declared = {file for pattern in patterns for file in folder.glob(pattern)}
+        declared |= set(folder.glob("runtime/lib/*"))  # setup.py builds these, and .ci/wheel checks them
         assert {file for file in folder.rglob("*") if file.is_file()} - declared == set()
         assert f"!{name}" in in_image
