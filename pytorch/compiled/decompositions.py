@@ -6,6 +6,8 @@ from typing import Any
 
 from torch._inductor.decomposition import select_decomp_table
 
+from hipfind.torch.compiled.group_norm_layout import CORRECTIONS
+
 _ACTIVATIONS = ("hardtanh", "leaky_relu", "silu", "gelu", "hardswish", "sigmoid", "relu", "threshold")
 _HELD_BACK = {
     *_ACTIVATIONS,
@@ -22,7 +24,7 @@ class Decompositions(dict[Any, Any]):
     def __init__(self) -> None:
         self.everything = select_decomp_table()
         self.held_back = {op for op in self.everything if op.name().split("::")[-1].split(".")[0] in _HELD_BACK}
-        super().__init__({op: each for op, each in self.everything.items() if op not in self.held_back})
+        super().__init__({op: each for op, each in self.everything.items() if op not in self.held_back} | CORRECTIONS)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The table is part of Inductor's cache key, and its functions cannot be pickled."""

@@ -21,6 +21,7 @@ from hipfind.torch.compiled import layouts, ops, rivalry
 from hipfind.torch.compiled.chains import result, value
 from hipfind.torch.compiled.decompositions import Decompositions
 from hipfind.torch.compiled.editing import Builder, decompose, editing, evaluate, operation_of
+from hipfind.torch.compiled.group_norm_layout import drop_corrections
 from hipfind.torch.compiled.layout_choice import Taken, offers_to_take
 from hipfind.torch.compiled.offers import Offer, Offers
 from hipfind.torch.dispatch.calls import route_of
@@ -75,6 +76,7 @@ class FusingPass(SharedPass):
 
     def _rewrite(self, graph: Graph) -> None:
         graph.eliminate_dead_code()
+        drop_corrections(graph)
         before = layouts.strides_of(graph)
         is_frozen = config.freezing and not any("tangents" in node.name for node in graph.find_nodes(op="placeholder"))
         offers = Offers(graph, self._session.settings, self._session.serves, self._decompositions, is_frozen)

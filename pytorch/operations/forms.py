@@ -11,6 +11,7 @@ import torch
 
 from hipfind.kernels.errors import HipfindError
 
+PYTORCH_RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
 _TYPE_NAMES = {
     torch.float16: "fp16",
     torch.bfloat16: "bf16",

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hipfind.torch.operations.binding import Binding, Call, Json, Number, Part, require_elements
-from hipfind.torch.operations.forms import Form, NoProblemError, type_name
+from hipfind.torch.operations.forms import PYTORCH_RELEASE, Form, NoProblemError, packed_strides, type_name
 
 _NARROW = (torch.float16, torch.bfloat16)
 
@@ -150,14 +150,15 @@ def _native_batch_norm_backward(
     is_packed = all(each.is_contiguous or (each.rank > 3 and each.is_channels_last) for each in (x, dy))
     if not call.is_gpu and is_packed and dy.suggests_channels_last == channels_last:
         channels_last = not x.is_contiguous
-    _backward(call, dy, x, scale, mean, inverse, 0, wanted, channels_last)
+    _backward(call, dy, x, scale, mean, inverse, 0, wanted, packed_strides(x.lengths, channels_last))
 
 
 def _library_batch_norm_backward(call: Call, x: Form, dy: Form, scale: Form, *rest: Any) -> None:
     """cuDNN's and MIOpen's."""
     _running_mean, _running_variance, mean, inverse = rest[:4]
     _vector_type(x, [scale])
-    _backward(call, dy, x, scale, mean, inverse, 0, (True, True, True), x.suggests_channels_last)
+    strides = packed_strides(x.lengths, x.suggests_channels_last)
+    _backward(call, dy, x, scale, mean, inverse, 0, (True, True, True), strides)
 
 
 def _backward_without_reserve(cudnn: Callable[..., Any], x: Tensor, dy: Tensor, scale: Tensor, *rest: Any) -> Any:
@@ -170,20 +171,24 @@ def _backward_without_reserve(cudnn: Callable[..., Any], x: Tensor, dy: Tensor, 
     return torch.batch_norm_backward_elemt(dy, x, mean, inverse, scale, *reduced[:2], count), *reduced[2:]
 
 
-def _group_layout(call: Call, x: Form, samples: int, channels: int, positions: int, groups: int) -> bool:
-    """Whether the output is channels last. PyTorch's own operator takes only a packed x."""
+def _group_input(call: Call, x: Form, samples: int, channels: int, positions: int, groups: int) -> tuple[Form, bool]:
+    """What the kernel reads, and whether the output is channels last."""
     if x.rank < 3 or x.lengths[:2] != (samples, channels) or x.elements != samples * channels * positions or groups < 1:
         raise NoProblemError("a group norm takes an image with the sizes that the call states")
-    channels_last = x.suggests_channels_last and not (call.is_gpu and x.is_contiguous)
-    if not (x.is_channels_last if channels_last else x.is_contiguous):
-        raise NoProblemError("x is not packed")
-    return channels_last
+    channels_last = x.suggests_channels_last and not call.is_gpu
+    if x.is_channels_last if channels_last else x.is_contiguous:
+        return x, channels_last
+    # Before 2.14, PyTorch makes this copy above the operator. Later releases may keep a GPU's channels last.
+    if PYTORCH_RELEASE == (2, 14) and call.is_gpu:
+        return call.laid_out_like(x, Form.packed(x.lengths, x.dtype)), False
+    raise NoProblemError("x is not packed")
 
 
 def _group_norm(call: Call, x: Form, scale: Form | None, bias: Form | None, *rest: Any) -> None:
     samples, channels, positions, groups, epsilon = rest
     dtype = _vector_type(x, (scale, bias), may_mix=not call.is_gpu)
-    y = call.new(x.lengths, x.dtype, _group_layout(call, x, samples, channels, positions, groups))
+    x, channels_last = _group_input(call, x, samples, channels, positions, groups)
+    y = call.new(x.lengths, x.dtype, channels_last)
     saved = saved_statistics(call, x, groups)
     operands = {"x": x, "y": y, "scale": _weight(call, scale, 1, x, dtype), "bias": _weight(call, bias, 0, x, dtype)}
     call.parts.append(norm_part("forward", operands | saved, {"epsilon": epsilon}, groups=groups, saved=True))
@@ -195,8 +200,9 @@ def _group_norm_backward(
 ) -> None:
     samples, channels, positions, groups, wanted = rest
     _vector_type(x, (scale, mean, inverse), may_mix=not call.is_gpu)
-    channels_last = _group_layout(call, x, samples, channels, positions, groups)
-    _backward(call, dy, x, scale, mean, inverse, groups, wanted, channels_last)
+    x, channels_last = _group_input(call, x, samples, channels, positions, groups)
+    strides = x.strides if PYTORCH_RELEASE >= (2, 14) else packed_strides(x.lengths, channels_last)
+    _backward(call, dy, x, scale, mean, inverse, groups, wanted, strides)
 
 
 def _backward(
@@ -208,7 +214,7 @@ def _backward(
     inverse: Form | None,
     groups: int,
     wanted: Sequence[bool],
-    channels_last: bool,
+    dx_strides: Sequence[int],
 ) -> None:
     if not wanted[0] or mean is None or inverse is None:
         raise NoProblemError("the gradient of x is not wanted, or no statistics were saved")
@@ -216,7 +222,7 @@ def _backward(
         raise NoProblemError("the norm has a bias and no scale")
     given = {"x": x, "dy": dy, "saved_mean": mean, "saved_inv_variance": inverse}
     given["scale"] = _weight(call, scale, 1, x, mean.dtype)
-    call.parts.append(part := backward_part(call, call.new(x.lengths, x.dtype, channels_last), given, groups, {}))
+    call.parts.append(part := backward_part(call, call.new_strided(x.lengths, dx_strides, x.dtype), given, groups, {}))
     names = ("dx", "dscale", "dbias")
     call.results = [part.operands[name] if is_wanted else None for name, is_wanted in zip(names, wanted, strict=True)]
 

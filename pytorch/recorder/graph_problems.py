@@ -13,6 +13,7 @@ from hipfind.kernels.errors import HipfindError
 from hipfind.solvers.parse import parse_problem
 from hipfind.torch.compiled.decompositions import Decompositions
 from hipfind.torch.compiled.editing import editing
+from hipfind.torch.compiled.group_norm_layout import drop_corrections
 from hipfind.torch.compiled.instance_norms import as_group_norms
 from hipfind.torch.compiled.layout_choice import Taken, offers_to_take
 from hipfind.torch.compiled.offers import Offer, Offers
@@ -45,6 +46,7 @@ def problems_of_graph(graph: Graph) -> list[Json]:
     """For a graph of aten operators on fake tensors, which this changes."""
     with editing(graph):
         graph.eliminate_dead_code()
+        drop_corrections(graph)
         offers = Offers(graph, TorchSettings.current(), lambda _: True, Decompositions().everything, freezing=False)
         return [offer.part().to_json() for offer in offers_to_take(graph, offers, _all_that_can_run)]
 

@@ -70,6 +70,21 @@ def test_the_bindings_foretell_pytorchs_strides_types_and_errors():
     assert foretelling.checked > 2000
 
 
+def test_on_a_gpu_a_group_norm_of_channels_last_gives_channels_first():
+    """Which layout reaches the operator depends on PyTorch's release."""
+    foretold = []
+
+    class OnAGpu(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if binding := BINDINGS.get(operator.name()):
+                foretold.append(binding.read(args, binding.forms(args), True, False).results[0].strides)
+            return operator(*args, **(kwargs or {}))
+
+    with torch._subclasses.FakeTensorMode(), OnAGpu():
+        y = torch.group_norm(torch.empty_strided((2, 4, 3, 5), (60, 1, 20, 4), device="cuda"), 2)
+    assert foretold == [y.stride()] == [(60, 15, 5, 1)]
+
+
 @pytest.mark.usefixtures("unmeasured")
 @pytest.mark.parametrize("kind", dict.fromkeys(KINDS))
 def test_a_random_layer_behaves_as_in_pytorch_in_python_and_then_in_the_dispatcher(kind):
