@@ -25,6 +25,8 @@ _CLOSING_GRACE_S = 2.0
 # The reference's products are small: more threads would only take cores from the compilers.
 # And under `hipfind run`, the baseline must still be PyTorch's own.
 _ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "HIPFIND_RUN": ""}
+# The references make many large arrays. Without these, glibc maps each anew, and page faults take half of their time.
+_ENVIRONMENT |= {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
 
 
 class DeadlineError(DeviceError):

@@ -146,6 +146,8 @@ class _NormValues:
         self._slope = inputs.scalars.get("slope", 0.0)
         self._sums: dict[Hashable, Pair] = {}
         """They are kept, since a cell can have millions of elements and several outputs need it."""
+        self._taken: dict[Hashable, Values] = {}
+        """Parameters and statistics. Each reading waits for the device, which a job may be keeping busy."""
 
     def y(self, selection: Selection) -> Expected:
         before = self._before(selection, self._normalised(selection))
@@ -157,7 +159,7 @@ class _NormValues:
     def dx(self, selection: Selection) -> Expected:
         count, inverse, normalised = self._norm.count, self.saved_inv_variance(selection), self._normalised(selection)
         gradient, scale = self._gradient(selection, normalised), self._input("scale", selection)
-        plain, products = self._by_cell(self._weighted_sums, self._norm.statistic_extents, selection)
+        plain, products = self._scaled_sums(selection, scale)
         if not self._norm.centres:
             plain = Expected(np.zeros(1), 0.0)
         inner = scale * gradient.values - (plain.values + normalised.values * products.values) / count
@@ -209,7 +211,9 @@ class _NormValues:
         own = [_FIRST] * self._norm.operands[name].tensor.rank
         for own_axis, axis in _matching_axes(self._norm, name):
             own[own_axis] = cells.numbers[axis]
-        return cells.in_selection(self._inputs.take(name, tuple(own)).reshape([len(each) for each in cells.numbers]))
+        if (key := (name, cells.key)) not in self._taken:
+            self._taken[key] = self._inputs.take(name, tuple(own)).reshape([len(each) for each in cells.numbers])
+        return cells.in_selection(self._taken[key])
 
     def _by_cell(self, summing: Callable[[_Cells], Pair], extents: Sequence[int], selection: Selection) -> Pair:
         cells = _Cells(self._norm.x.lengths, extents, selection)
@@ -244,6 +248,17 @@ class _NormValues:
         error = summing_error(self._norm.accumulator, count) * (np.abs(mean) + np.sqrt(squares / count))
         return Expected(mean, error), Expected(variance, (2 * np.sqrt(variance) + error) * error)
 
+    def _scaled_sums(self, selection: Selection, scale: Values) -> Pair:
+        """The sums that dx needs. Where a statistic has one scale, they are those of dbias and dscale times it."""
+        extents = self._norm.statistic_extents
+        if tuple(extents) != tuple(self._norm.parameter_extents):
+            return self._by_cell(self._weighted_sums, extents, selection)
+        alone, times_x = (
+            Expected(scale * each.values, np.abs(scale) * each.tolerance)
+            for each in self._by_cell(self._gradient_sums, extents, selection)
+        )
+        return alone, times_x
+
     def _weighted_sums(self, cells: _Cells) -> Pair:
         return self._gradient_sums(cells, weighted=True)
 
@@ -253,10 +268,13 @@ class _NormValues:
         for slab in cells.slabs():
             normalised = self._normalised(slab)
             gradient = self._gradient(slab, normalised)
-            weight = self._input("scale", slab) if weighted else 1.0
-            plain, error = weight * gradient.values, np.abs(weight) * gradient.tolerance
-            product = plain * normalised.values
-            product_error = error * np.abs(normalised.values) + np.abs(plain) * normalised.tolerance
+            plain, error = gradient.values, gradient.tolerance
+            if weighted:
+                weight = self._input("scale", slab)
+                plain, error = weight * plain, np.abs(weight) * error
+            product, product_error = plain * normalised.values, np.abs(plain) * normalised.tolerance
+            if np.any(error):
+                product_error += error * np.abs(normalised.values)
             terms = (plain, plain * plain, np.broadcast_to(error, plain.shape), product, product**2, product_error)
             sums = sums + np.stack([cells.sums(term) for term in terms])
             count += plain.size // sums[0].size
