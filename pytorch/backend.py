@@ -17,6 +17,12 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """`mode` and `options` are Inductor's. The settings are by default those of `enable`, or else of the variables."""
     require_pytorch()
+    from hipfind.torch.session import session_for
+
+    settings = settings or TorchSettings.current()
+    session = session_for(settings)
+    session.warm_up()  # the tuner then loads while Inductor does
+
     import torch
     from torch._dynamo.exc import RestartAnalysis, SkipFrame
     from torch._functorch import config as autograd_config
@@ -28,11 +34,7 @@ def compile_graph(
     from hipfind.torch.compiled.instance_norms import as_group_norms
     from hipfind.torch.compiled.rewriting import ConstantsPass, FusingPass
     from hipfind.torch.operations.flags import Flags, miopen_wants_channels_first
-    from hipfind.torch.session import session_for
 
-    settings = settings or TorchSettings.current()
-    session = session_for(settings)
-    session.warm_up()
     # Inductor's cache must not answer with a graph that was compiled under other settings, or with older knowledge.
     state = repr(
         (settings.name, rivalry.generation(settings), session.stamp, Flags.now(), miopen_wants_channels_first())

@@ -38,6 +38,7 @@ class _Process:
         from hipfind.torch.tuning.tuner import Tuner
 
         self._slices = Slices(self._job.tell)
+        self._load_ahead()
         if isinstance(start := self._inbox.get(), messages.Start):
             sys.path[:] = start.import_path
             os.environ.update(start.environment)
@@ -50,6 +51,18 @@ class _Process:
         atexit._run_exitfuncs()  # they remove temporary folders
         self._finished.set()
         children.die()
+
+    def _load_ahead(self) -> None:
+        """Until the job has made a call, this loads what a lookup needs. It starts no GPU's driver and no plug-in,
+        since the job may yet change its variables and its import path."""
+        from hipfind.kernels.backends import installed_compiler
+        from hipfind.solvers.operations import OPERATIONS
+
+        for operation in OPERATIONS.values():
+            if self._inbox.empty():
+                _ = operation.solvers
+        if self._inbox.empty():
+            installed_compiler("cuda")
 
     def _listen(self) -> None:
         for message in map(pickle.loads, self._job.messages()):
