@@ -197,10 +197,13 @@ class Route:
     def add_variant(self, variant: Kernel) -> None:
         self.variants = [*(each for each in self.variants if each.id != variant.id), variant]
         # The host's time alone can show that PyTorch is slower, as it mostly is at a size that is new to it.
-        if variant.pytorch_us is None and variant.time_us and len(self.first_calls_us) >= SAMPLES:
-            host_us = median(self.first_calls_us)
+        if variant.pytorch_us is None and variant.time_us and (host_us := self._first_call_us):
             variant.pytorch_us = host_us if host_us > variant.time_us else None
         self.weigh_variants()
+
+    @property
+    def _first_call_us(self) -> float | None:
+        return median(self.first_calls_us) if len(self.first_calls_us) >= SAMPLES else None
 
     def weigh_variants(self) -> None:
         gains = [it.pytorch_us - it.time_us for it in self.variants if it.pytorch_us and it.time_us]
@@ -274,7 +277,8 @@ class Route:
                 is_ours = variant and self._is_winning(variant)
                 time_us = variant.time_at(kind.example) if variant and is_ours else median(self.first_calls_us or [0])
                 calls_per_s = kind.calls / max(now_s - self._first_s, 1.0)
-                yield Want(self.number, kind.example, True, calls_per_s, time_us, is_ripe=is_varied)
+                want = Want(self.number, kind.example, True, calls_per_s, time_us, is_ripe=is_varied)
+                yield want._replace(first_call_us=self._first_call_us)
 
     def want(self, sizes: Sizes) -> Want:
         """For that very problem."""

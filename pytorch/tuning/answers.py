@@ -41,17 +41,19 @@ class TuningTask:
     problem: Problem
     terms: Terms
     is_family: bool
+    first_call_us: float | None = None
+    """As in a Want. With it, a later job can say what the variant saves without timing PyTorch."""
 
     def as_pending(self, weight: float) -> PendingItem:
         options = {"family": self.is_family, "constant weights": self.terms.constant_weights}
         key = " ".join([self.problem.network_config, *(name for name, is_set in options.items() if is_set)])
         body = {"problem": self.problem.network_config, "terms": self.terms._asdict(), "is_family": self.is_family}
-        return PendingItem(key, json.dumps(body), weight)
+        return PendingItem(key, json.dumps(body | {"first_call_us": self.first_call_us}), weight)
 
     @classmethod
     def from_pending(cls, item: PendingItem) -> TuningTask:
         body = json.loads(item.body)
-        return cls(parse_problem(body["problem"]), Terms(**body["terms"]), body["is_family"])
+        return cls(parse_problem(body["problem"]), Terms(**body["terms"]), body["is_family"], body.get("first_call_us"))
 
 
 class Answers:

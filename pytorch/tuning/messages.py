@@ -44,6 +44,8 @@ class Want(NamedTuple):
     is_ripe: bool = True
     """Whether the job has shown that it goes on making such calls."""
     needs_baseline: bool = False
+    first_call_us: float | None = None
+    """For a family, what PyTorch's call of a new size costs the host."""
 
     @property
     def key(self) -> tuple[int, Sizes | int]:

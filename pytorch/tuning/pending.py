@@ -12,6 +12,7 @@ import psutil
 
 from hipfind.kernels.errors import HipfindError
 from hipfind.perfdb.results.pending import PendingItem
+from hipfind.solvers.families import Family
 from hipfind.torch.dispatch import building
 from hipfind.torch.settings import TorchSettings
 from hipfind.torch.tuning.answers import FINDS_AT_ONCE, Answers, TuningTask
@@ -32,7 +33,7 @@ def finish_pending(db: str | None, selector: str) -> Iterator[Finished]:
         try:
             task = TuningTask.from_pending(item)
             if task.is_family:
-                answers.find_variant(task.problem, fixed=False)
+                _find_variant(answers, task)
             else:
                 answers.find(0, task.problem, task.terms, with_baseline=task.terms.compares)
             answers.remember(done=[item.key])
@@ -51,6 +52,13 @@ def finish_pending(db: str | None, selector: str) -> Iterator[Finished]:
                     dispatcher.result()
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _find_variant(answers: Answers, task: TuningTask) -> None:
+    variant, family = answers.find_variant(task.problem, fixed=False), Family.of(task.problem)
+    is_beaten = variant.time_us and task.first_call_us and task.first_call_us > variant.time_us
+    if family and task.first_call_us and is_beaten and variant.pytorch_us is None:
+        answers.keep_variant_baseline(family, variant.id, task.first_call_us)
 
 
 def _wait_for_last_words() -> None:

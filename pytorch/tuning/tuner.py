@@ -190,7 +190,8 @@ class Tuner:
         return self._routes[route].family.at(sizes)
 
     def _task(self, want: Want) -> TuningTask:
-        return TuningTask(self._problem(want.route, want.sizes), self._routes[want.route].terms, want.is_family)
+        problem, terms = self._problem(want.route, want.sizes), self._routes[want.route].terms
+        return TuningTask(problem, terms, want.is_family, want.first_call_us)
 
     def _cost_at(self, route: int, sizes: Sizes) -> Cost | None:
         with suppress(HipfindError):

@@ -15,8 +15,8 @@ torch = pytest.importorskip("torch")
 
 import hipfind.torch  # noqa: E402
 from hipfind.kernels.backends.cpu import compiler_command  # noqa: E402
-from hipfind.torch.dispatch import calls, timing  # noqa: E402
-from support.torch_models import assert_same, image, only_row, rows, until  # noqa: E402
+from hipfind.torch.dispatch import calls, tally, timing  # noqa: E402
+from support.torch_models import assert_same, hipfind_command, image, only_row, rows, until  # noqa: E402
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() > 0, reason="it holds up the cpu device's compiler")
 W = torch.linspace(-1, 1, 8 * 4 * 9).view(8, 4, 3, 3)
@@ -125,6 +125,19 @@ def test_sizes_that_keep_changing_get_a_family_and_no_find_of_their_own(vendor):
     with hipfind.torch.enable():
         until(lambda: convolves(image(2, 4, 6, next(widths))) and rows()[0].ran != "pytorch")
     assert only_row().reason == "verified for its family"
+
+
+def test_a_family_that_was_left_pending_knows_what_it_saves(vendor):
+    vendor.delay_s = 0.05
+    with hipfind.torch.enable():
+        assert all(convolves(image(2, 4, 6, width)) for width in range(40, 52))
+    hipfind.torch.disable()
+    assert hipfind_command("tune", "--pending").returncode == 0
+    tally.forget()
+    with hipfind.torch.enable():
+        assert all(convolves(image(2, 4, 6, width)) for width in range(52, 56))
+    assert only_row().baseline_us > 50_000
+    assert hipfind.torch.report().saved_s > 4 * 0.02
 
 
 @pytest.mark.filterwarnings("ignore:hipfind cannot tune")
