@@ -40,6 +40,7 @@ def read_options() -> argparse.Namespace:
     add("models", nargs="*")
     add("--others", action="store_true")
     add("--one-layout", action="store_true", help="compile the peer in the model's usual layout only")
+    add("--by-clock", action="store_true", help="time the compiled column too with no freezing and no graph")
     add("--db", help="the perf db (default: an empty one)")
     add("--cache", type=Path, help="the compile cache (default: an empty one)")
     add("--processes", type=int, default=max(1, (os.cpu_count() or 1) * 3 // 4))
@@ -130,6 +131,7 @@ def line(name: str, results: dict[str, dict[str, Any]]) -> tuple[str, bool]:
 
 def main() -> int:
     options = read_options()
+    os.environ["BY_CLOCK"] = "1" * options.by_clock
     kinds = ["hipfind", "eager", "inductor", *["inductor-other"] * (not options.one_layout)]
     jobs = [(name, kind) for name in options.models for kind in kinds]
     jobs = [job for job in jobs if job[1] != "inductor-other" or len(zoo.case_named(job[0]).lengths) > 3]

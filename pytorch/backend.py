@@ -32,7 +32,7 @@ def compile_graph(
     from hipfind.torch.compiled import rivalry
     from hipfind.torch.compiled.decompositions import Decompositions
     from hipfind.torch.compiled.instance_norms import as_group_norms
-    from hipfind.torch.compiled.rewriting import ConstantsPass, FusingPass
+    from hipfind.torch.compiled.rewriting import ConstantsPass, FusingPass, HostTimePass
     from hipfind.torch.operations.flags import Flags, miopen_wants_channels_first
 
     # Inductor's cache must not answer with a graph that was compiled under other settings, or with older knowledge.
@@ -49,7 +49,9 @@ def compile_graph(
             decompositions = Decompositions()
             fusing = FusingPass(decompositions, session, state, config.joint_custom_pre_pass)
             constants = ConstantsPass(config.post_grad_custom_pre_pass)
+            host_time = HostTimePass(config.post_grad_custom_post_pass)
         patches = users | {"joint_custom_pre_pass": fusing, "post_grad_custom_pre_pass": constants}
+        patches["post_grad_custom_post_pass"] = host_time
         # With symbolic sizes the backward graph is compiled now anyway, but a fault would be put off until it runs.
         is_symbolic = any(isinstance(each, torch.SymInt) for each in inputs)
         with (

@@ -21,6 +21,7 @@ from harness import zoo
 Work = Callable[[], list[Tensor]]
 Results = dict[str, Any]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+_BY_CLOCK = bool(os.environ.get("BY_CLOCK"))
 _CHECKED_SAMPLES = 4
 _TIMED_S, _ROUNDS = 0.12, 3
 
@@ -85,16 +86,17 @@ def prepare(name: str, kind: str) -> Callable[[], Results]:
         return _eager(model)
     backend, _, which = kind.partition("-")
     torch._dynamo.config.recompile_limit = 256
+    freezes = not (model.case.training or _BY_CLOCK)
     work = model.work(
         model.layouts()[bool(which)], lambda module, _: torch.compile(module, backend=backend, dynamic=False)
     )
-    with torch._inductor.config.patch(freezing=not model.case.training):
+    with torch._inductor.config.patch(freezing=freezes):
         work()
         hipfind.torch.wait()
         error = model.error(work)
 
     def timed() -> Results:
-        with torch._inductor.config.patch(freezing=not model.case.training):
+        with torch._inductor.config.patch(freezing=freezes):
             work()
             return {"us": _replay_us(work), "error": error, "ran": _ran(work), "kernels": _kernels(work)}
 
@@ -104,7 +106,7 @@ def prepare(name: str, kind: str) -> Callable[[], Results]:
 def _eager(model: Model) -> Callable[[], Results]:
     peers = {f"eager-{layout}": model.work(layout) for layout in model.layouts()}
     work = next(iter(peers.values()))
-    for layout in () if model.case.training else model.layouts():
+    for layout in () if model.case.training or _BY_CLOCK else model.layouts():  # TorchScript's is frozen
         with suppress(Exception), torch.no_grad():  # TorchScript does not take every model
             scripted = model.work(layout, _scripted)
             for _ in range(3):
@@ -155,7 +157,7 @@ def wall_us(work: Work) -> float:
 
 
 def _replay_us(work: Work) -> float:
-    return wall_us(_captured(work))
+    return wall_us(work if _BY_CLOCK else _captured(work))
 
 
 def _captured(work: Work) -> Work:

@@ -22,8 +22,10 @@ from hipfind.torch.compiled.chains import result, value
 from hipfind.torch.compiled.decompositions import Decompositions
 from hipfind.torch.compiled.editing import Builder, decompose, editing, evaluate, operation_of
 from hipfind.torch.compiled.group_norm_layout import drop_corrections
+from hipfind.torch.compiled.joining import is_layer, join_layers
 from hipfind.torch.compiled.layout_choice import Taken, offers_to_take
 from hipfind.torch.compiled.offers import Offer, Offers
+from hipfind.torch.compiled.vectors import compute_together
 from hipfind.torch.dispatch.calls import route_of
 from hipfind.torch.dispatch.route import Route
 from hipfind.torch.dispatch.router import Router
@@ -105,6 +107,17 @@ class ConstantsPass(SharedPass):
             if node.args[1].op != "get_attr":
                 node.update_arg([each.name for each in ops.conv._schema.arguments].index("constant_weights"), False)
         super().__call__(graph)
+
+
+class HostTimePass(SharedPass):
+    """Runs last, on the forward and the backward graph apart, and leaves fewer calls for Python to make."""
+
+    def __call__(self, graph: Graph) -> None:
+        super().__call__(graph)
+        if not config.cpp_wrapper and any(map(is_layer, graph.nodes)):
+            stable_topological_sort(graph)
+            with editing(graph):
+                join_layers(graph, compute_together(graph))
 
 
 def _drop_unused_gradients(backward: Node) -> None:

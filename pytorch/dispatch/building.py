@@ -46,7 +46,8 @@ def _code_id() -> str | None:
     """It names the sources, the build of PyTorch and the processor."""
     if (torch := _torch_folder()) is None:
         return None
-    files = (_SOURCE, _LAUNCHER / "formulas.hpp", _LAUNCHER / "hipfind.h", torch / "version.py")
+    headers = (*sorted(_SOURCE.parent.glob("*.hpp")), _LAUNCHER / "formulas.hpp", _LAUNCHER / "hipfind.h")
+    files = (_SOURCE, *headers, torch / "version.py")
     return hashlib.sha256(b"".join(map(Path.read_bytes, files)) + platform.machine().encode()).hexdigest()
 
 

@@ -16,12 +16,13 @@
 
 #include "formulas.hpp"
 #include "hipfind.h"
+#include "reader.hpp"
+#include "sequence.hpp"
 
 namespace {
 
 using c10::IValue;
 using Stack = std::vector<IValue>;
-using Numbers = std::vector<int64_t>;
 using Arguments = c10::ArrayRef<IValue>;
 using Tensors = c10::SmallVector<at::Tensor, 24>;
 using Values = c10::SmallVector<int64_t, 512>;
@@ -39,28 +40,12 @@ struct Functions {
     int (*current_stream)(int32_t device, void** stream);
 } functions;
 
-// Reads the flat lists of numbers in which Python describes things. A list starts with its length.
-struct Reader {
-    const int64_t* next;
-
-    int64_t number() { return *next++; }
-    double real() { return std::bit_cast<double>(number()); }
-    Numbers numbers() { return list<int64_t>([&] { return number(); }); }
-
-    Sizes sizes() {
-        const Numbers given = numbers();
-        Sizes sizes{};
-        std::copy(given.begin(), given.end(), sizes.begin());
-        return sizes;
-    }
-
-    template <class Item, class Read>
-    std::vector<Item> list(Read read) {
-        std::vector<Item> items;
-        for (int64_t count = number(); count; --count) items.push_back(read());
-        return items;
-    }
-};
+Sizes read_sizes(Reader& in) {
+    const Numbers given = in.numbers();
+    Sizes sizes{};
+    std::copy(given.begin(), given.end(), sizes.begin());
+    return sizes;
+}
 
 // ---- Recipes. A slot is one of the call's arguments or, counting on from those, one of its new tensors. ----
 
@@ -129,7 +114,7 @@ struct Route {
     explicit Route(Reader in) {
         kernels = in.list<Kernel>([&] { return Kernel(in); });
         for (int64_t count = in.number(); count; --count) {
-            const Sizes sizes = in.sizes();
+            const Sizes sizes = read_sizes(in);
             by_sizes[sizes] = in.number();
         }
         variants = in.list<Variant>([&] { return Variant{in.number(), in.number(), in.real()}; });
@@ -172,6 +157,7 @@ struct Shared {
     std::unordered_map<int64_t, std::shared_ptr<const Route>> routes;
     std::map<std::pair<const void*, const void*>, const hipfind_prepared*> prepared;  // by invoker and weights
     std::map<Counted, Count> counts;
+    std::unordered_map<std::string, std::shared_ptr<const Sequence>> sequences;  // by their text
 };
 
 Shared* shared = new Shared;
@@ -436,11 +422,23 @@ struct Hook {
     }
 };
 
+// hipfind::sequence. Python runs one that it has not described yet.
+void run_sequence(const Hook& hook, const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+    const auto sequence = look_up(shared->sequences, stack->back().toStringRef());
+    if (!sequence) return hook.python->callBoxed(op, keys, stack);
+    stack->pop_back();
+    stack->back() = sequence->run(keys, stack->back().toTensorVector());
+}
+
 // The dispatcher owns this.
 struct Forwarder : c10::OperatorKernel {
     const Hook* hook;
-    explicit Forwarder(const Hook* hook) : hook(hook) {}
-    void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) { hook->call(op, keys, stack); }
+    const bool is_sequence;
+    explicit Forwarder(const Hook* hook) : hook(hook), is_sequence(hook->handle.operator_name().name == "hipfind::sequence") {}
+
+    void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+        is_sequence ? run_sequence(*hook, op, keys, stack) : hook->call(op, keys, stack);
+    }
 };
 
 }  // namespace
@@ -486,6 +484,12 @@ void keep_recipe(const int64_t* numbers) {
     recipes->push_back(recipe);
     held = recipes;
     key_without_recipe = nullptr;
+}
+
+void keep_sequence(const char* text, const int64_t* numbers) {
+    auto sequence = std::make_shared<const Sequence>(Reader{numbers});
+    const std::lock_guard<std::mutex> alone(shared->lock);
+    shared->sequences[text].swap(sequence);
 }
 
 void forget_recipes() {

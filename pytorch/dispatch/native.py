@@ -31,6 +31,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "want_python": (None, _NUMBER),
     "wants_recipe": (_NUMBER,),
     "keep_recipe": (None, _TEXT),
+    "keep_sequence": (None, _TEXT, _TEXT),
     "forget_recipes": (None,),
     "set_route": (None, _NUMBER, _TEXT),
     "set_prepared": (None, _POINTER, _POINTER, _POINTER),
