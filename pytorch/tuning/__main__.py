@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import gc
 import logging
 import os
 import pickle
@@ -93,4 +94,5 @@ if __name__ == "__main__":
     if log := os.environ.get("HIPFIND_TUNER_LOG"):
         logging.basicConfig(filename=log, level=logging.INFO, format="%(relativeCreated)8d %(name)s %(message)s")
         logging.getLogger(__package__).setLevel(logging.DEBUG)
+    gc.set_threshold(50_000)  # a job may be waiting for the imports, and collections take a tenth of their time
     _Process().run()
