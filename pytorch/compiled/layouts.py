@@ -100,13 +100,32 @@ def propagate(graph: Graph, before: dict[Node, Tensor]) -> None:
 
 def _restore_unit_axes(output: Node, traced: Tensor) -> None:
     """The strides of axes of length 1 move no element, but the graph's caller can see them."""
-    tensor = value(output)
-    if has_free_symbols((tensor, traced)) or tensor.storage_offset() or _form(tensor) != _form(traced):
+    tensor, build = value(output), Builder(output.next, like=output)
+    if None in map(hint, (*traced.shape, *traced.stride())) or hint(tensor.storage_offset()) != 0:
         return
-    if tensor.stride() != traced.stride():
-        lengths, strides = list(map(int, traced.shape)), list(map(int, traced.stride()))
-        view = Builder(output.next, like=output)(aten.as_strided.default, output, lengths, strides)
-        output.graph.output_node().replace_input_with(output, view)
+    if _form(tensor) != _form(traced) or example(tensor).stride() == example(traced).stride():
+        return
+
+    def read(size: Any, operation: Any, axis: int) -> Any:
+        return size if isinstance(size, int) else build(operation, output, axis)
+
+    lengths = [read(length, aten.sym_size.int, axis) for axis, length in enumerate(tensor.shape)]
+    strides = [read(stride, aten.sym_stride.int, axis) for axis, stride in enumerate(tensor.stride())]
+    long_axes = [axis for axis, length in enumerate(tensor.shape) if not statically_known_true(length == 1)]
+
+    def as_traced(axis: int) -> Any:
+        """A symbolic stride of such an axis is that of another axis, or the span of one."""
+        if not has_free_symbols(wanted := traced.stride(axis)):
+            return int(wanted)
+        for other in long_axes:
+            if hint(wanted) == hint(tensor.stride(other)):
+                return strides[other]
+            if hint(wanted) == hint(tensor.stride(other) * tensor.shape[other]):
+                return build(operator.mul, strides[other], lengths[other])
+        return strides[axis]
+
+    wanted = [stride if axis in long_axes else as_traced(axis) for axis, stride in enumerate(strides)]
+    output.graph.output_node().replace_input_with(output, build(aten.as_strided.default, output, lengths, wanted))
 
 
 def _restore(node: Node, traced: Tensor) -> Node:

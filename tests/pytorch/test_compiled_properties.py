@@ -21,7 +21,7 @@ pytestmark = [
     pytest.mark.usefixtures("unmeasured", "no_compiled_graphs"),
     pytest.mark.filterwarnings("ignore:.*lazy_clone"),
 ]
-SEEDS = range(100 if THOROUGH else 4)
+SEEDS = range(100) if THOROUGH else (0, 1, 2, 3, 75)  # in the last, an output with open sizes has axes of length 1
 SMOOTH = [functional.silu, functional.gelu, partial(functional.gelu, approximate="tanh"), torch.sigmoid]
 KINKED = [
     torch.relu,
