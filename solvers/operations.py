@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from hipfind.solvers.conv.operation import CONV
+from hipfind.solvers.linear.operation import LINEAR
 from hipfind.solvers.norm.operation import NORMS
 from hipfind.solvers.operation import AnyOperation
 from hipfind.solvers.pooling.operation import POOLING
@@ -16,7 +17,7 @@ from hipfind.solvers.spelling.values import shown
 if TYPE_CHECKING:
     from hipfind.solvers.common.reference import Reference
 
-_ALL: tuple[AnyOperation, ...] = (CONV, POOLING, *NORMS, REDUCE)
+_ALL: tuple[AnyOperation, ...] = (CONV, LINEAR, POOLING, *NORMS, REDUCE)
 OPERATIONS = {operation.name: operation for operation in _ALL}
 _BY_BASE_START = {start: each.miopen for each in _ALL if each.miopen for start in each.miopen.base_starts}
 BASE_COMMAND_STARTS = tuple(_BY_BASE_START)

@@ -86,12 +86,13 @@ def ensure_device(connection: sa.Connection, device: Device | str) -> int:
 
 def problem_row(problem: Problem) -> dict[str, Any]:
     first = next(iter(problem.operands.values())).tensor
+    has_layout = first.rank in AXIS_LETTERS and problem.operation != "linear"  # whose channels always come last
     return {
         "network_config": problem.network_config,
         "operation": problem.operation,
         "direction": problem.direction,
         "dtype": problem.dtype.value,
-        "layout": first.layout if first.rank in AXIS_LETTERS else "",
+        "layout": first.layout if has_layout else "",
         "flops": float(problem.flops),
     }
 

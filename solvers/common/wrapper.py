@@ -1,4 +1,4 @@
-"""The base of solvers that copy or transform tensors into the workspace, and let another solver work on them there."""
+"""The base of solvers that let another solver work on another problem, such as one on copies in the workspace."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from hipfind.solvers.solver import Config, P, Solver, Space
 class Wrapper(Solver[P]):
     """Its configs are those of `solver` on the inner problem."""
 
-    def __init__(self, id: str, solver: Solver[P], file: Path, listed: int) -> None:
+    def __init__(self, id: str, solver: Solver[P], file: Path | None, listed: int) -> None:
         """A plain find measures the first `listed` configs of the solver's short list."""
         self.id, self.version, self.dynamic = id, solver.version, solver.dynamic
         self.operation = solver.operation  # type: ignore[misc]
         self.takes_fused, self.last_resort = solver.takes_fused, solver.last_resort
-        self.files = (*solver.files, file)
+        self.files = (*solver.files, file) if file else solver.files
         self._solver, self._listed = solver, listed
 
     @abstractmethod

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from hipfind.kernels.tensor import AXIS_LETTERS, Tensor
 from hipfind.solvers.conv.problem import ConvProblem, output_lengths
+from hipfind.solvers.linear.problem import LinearProblem, linear_lengths
 from hipfind.solvers.norm.problem import RowNormProblem
 from hipfind.solvers.pooling.problem import PoolingProblem, output_sizes
 from hipfind.solvers.problem import Problem, ProblemError
@@ -66,7 +67,7 @@ class _Pattern(NamedTuple):
 
 @dataclass(frozen=True)
 class Family:
-    """In a reduction every axis is open, and in a layer norm or an RMS norm all but its `axes`.
+    """In a reduction every axis is open, in a Linear layer all but the last, and in a row norm all but its `axes`.
 
     An axis of length 1 is fixed and an open one is at least 2, so that the order of the axes is never in doubt. An
     image axis that a window shrinks to 1 is fixed too.
@@ -86,6 +87,8 @@ class Family:
         x, y = problem.x.lengths, problem.y.lengths
         if isinstance(problem, ReduceProblem):
             is_open = [length > 1 for length in x]
+        elif isinstance(problem, LinearProblem):
+            is_open = [length > 1 for length in x[:-1]]
         elif isinstance(problem, RowNormProblem):
             is_open = [length > 1 and axis not in problem.axes for axis, length in enumerate(x)]
         else:
@@ -147,6 +150,8 @@ def _output_rule(problem: Any) -> tuple[Callable[[Sequence[int]], Sequence[int]]
             return [length + pad for length, pad in zip(output_lengths(x, *options), extra, strict=True)]
 
         return convolved, f"-output_pads:{joined(extra[2:])}" if any(extra) else ""
+    if isinstance(problem, LinearProblem):
+        return lambda x: linear_lengths(x, problem.w.lengths), ""
     if isinstance(problem, PoolingProblem) and problem.adaptive:
         return lambda x: [*x[:2], *problem.y.lengths[2:]], ""
     if isinstance(problem, PoolingProblem):
@@ -167,7 +172,7 @@ def _key(problem: Any, patterns: dict[str, _Pattern]) -> str:
     for name, text in fields:
         if name in _DATA_FIELDS:
             pattern, tensor = patterns[_DATA_FIELDS[name]], getattr(problem, _DATA_FIELDS[name])
-            layout = _layout_name(pattern, tensor, has_letters=not isinstance(problem, ReduceProblem))
+            layout = _layout_name(pattern, tensor, has_letters=not isinstance(problem, ReduceProblem | LinearProblem))
             words.append(":".join(filter(None, (name, pattern.text, layout, tensor.dtype))))
         else:
             words.append(f"{name}:{text}")

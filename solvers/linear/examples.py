@@ -1,0 +1,8 @@
+"""Small, awkward Linear layers that between them reach every solver. The convolutions' examples cover the kernels."""
+
+EXAMPLES = (
+    "linear-forward-x:3x23x72:bf16-w:40x72:bf16-y:3x23x40:bf16-bias:1-residual:1-activation:gelu-bias_type:bf16",
+    "linear-backward_weights-x:2x37x24:fp16-w:48x24:fp16-y:2x37x48:fp16",
+    # Rows that are not evenly spaced, and weights that are stored transposed.
+    "linear-backward_data-x:5x7x19:200x24x1:fp32-w:21x19:1x21:fp32-y:5x7x21:fp32",
+)
