@@ -29,7 +29,7 @@ def check_search(http):
         wanted = {problem.network_config for problem in LOOK_ALIKES if condition(problem)}
         assert {it["network_config"] for it in results(http, **params)["results"]} == wanted != set(), params
 
-    for operation in ("conv", "pooling", "batchnorm", "groupnorm", "layernorm", "rmsnorm", "reduce"):
+    for operation in ("conv", "linear", "pooling", "batchnorm", "groupnorm", "layernorm", "rmsnorm", "reduce"):
         check(lambda it, operation=operation: it.operation == operation, q=operation)
         assert results(http, q=operation)["problems"] == []
     check(lambda it: (it.operation, it.direction) == ("conv", "forward"), q="conv fwd")
@@ -41,6 +41,7 @@ def check_search(http):
     check(lambda it: it.operation == "pooling" or (it.operation == "conv" and it.w.lengths[2:] == (3, 3)), q="3x3")
     check(lambda it: getattr(it, "transposed", False) and it.y.lengths[2] == 10, q="10x10")
     check(lambda it: getattr(it, "strides", None) == (2, 1), q="conv 2x1")
+    check(lambda it: it.operation == "linear" and it.x.rank == 2, q="linear 64x8")
     check(lambda it: it.dtype == "fp32", q="FP32")
     check(lambda it: it.operation == "conv" and it.y.dtype != it.x.dtype, q="fp32 y fp16")
     check(lambda it: any(stride > 1 for stride in getattr(it, "strides", ())), q="stride")

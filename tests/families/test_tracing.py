@@ -17,6 +17,7 @@ from hipfind.solvers.registry import all_solvers
 from support import model_layers
 from support.conv_shapes import random_conv, with_random_epilogue
 from support.family_cases import conv, of_x, usual_problems
+from support.linear_cases import random_linear
 from support.norm_cases import random_batchnorm, random_groupnorm, random_reduce, random_row_norm
 from support.pooling_shapes import random_pooling
 from support.tools import THOROUGH
@@ -32,6 +33,7 @@ def any_conv(rng):
 
 RANDOM = {
     "conv": any_conv,
+    "linear": random_linear,
     "batchnorm": random_batchnorm,
     "groupnorm": random_groupnorm,
     **{name: partial(random_row_norm, name) for name in ("layernorm", "rmsnorm")},

@@ -39,6 +39,8 @@ def usual_problems():
     for direction in ("forward", "backward"):
         yield of_x("layernorm", (2, 12, 96), None, direction=direction, saved=True)
         yield of_x("rmsnorm", (1, 96, 3, 12, 10), "NDHWC", direction=direction, axes=[1], activation="silu")
+    for direction in ("forward", "backward_data", "backward_weights"):
+        yield of_x("linear", (2, 12, 96), None, direction=direction, w=tensor((40, 96)))
     yield of_x("groupnorm", (1, 32, 100), None, "fp32", groups=32)
     yield of_x("reduce", (4, 16, 12, 10), None, op="mean", axes=[2, 3])
     yield of_x("reduce", (4, 16, 12, 10), None, op="add", axes=[0, 2, 3])

@@ -27,6 +27,13 @@ _FAMILIES = [
     ),
     ({"operation": "conv", "x": _HALVES, "w": _x(4, 4, 1, 1, dtype="fp16"), "bias": True}, {"bias_type": "fp16"}),
     (
+        {"operation": "linear", "x": _IMAGE, "w": _x(6, 8)},
+        {"bias": True, "activation": "gelu"},
+        {"w": _x(6, 8, strides=[1, 6])},
+        {"x": _x(64, 8)},
+        {"direction": "backward_weights"},
+    ),
+    (
         {"operation": "pooling", "x": _IMAGE, "window": [3, 3]},
         *({"mode": name} for name in ("avg", "avg_in", "avg_padded")),
         *({"index_type": name} for name in ("uint8", "uint16")),
