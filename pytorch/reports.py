@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 PYTORCH = "pytorch"
 _HEADINGS = ("share", "calls", "us", "PyTorch us", "layer", "ran")
 _REFUSED = "a tensor was misaligned for the kernel, or the kernel could not be launched"
-_NEVER_TAKEN = "hipfind does not take Linear layers, attention or element-wise operations."
+_NEVER_TAKEN = "hipfind does not take attention, element-wise operations or, in eager mode, Linear layers."
 _MOST_WORKLOAD_SIZES = 16
 
 

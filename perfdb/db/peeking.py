@@ -58,14 +58,22 @@ def count_of_results(location: str | None) -> object:
     return path and [_first_row(path, f"SELECT count(*) FROM {table}") for table in ("trials", "families")]
 
 
+def summary_of_results(location: str | None, operation: str) -> object:
+    """Something that changes when a find of that operation ends. None if there is none, or no such file."""
+    path = _existing(location)
+    query = "SELECT count(*), sum(time_us) FROM results WHERE effort IS NOT NULL AND operation = ?"
+    row = path and _first_row(path, query, operation)
+    return None if row == (0, None) else row
+
+
 def _existing(location: str | None) -> Path | None:
     return next(filter(os.path.exists, [Path(location).absolute()] if location else default_places()), None)
 
 
-def _first_row(path: Path, query: str) -> object:
+def _first_row(path: Path, query: str, *values: str) -> object:
     mode = "ro&immutable=1" if is_bundle(path) else "rw"  # a reader that may not write leaves the log's files behind
     try:
         with closing(sqlite3.connect(f"{path.as_uri()}?mode={mode}", uri=True, timeout=0.1)) as connection:
-            return connection.execute(query).fetchone()
+            return connection.execute(query, values).fetchone()
     except sqlite3.Error:  # opening it properly will name the cause
         return None

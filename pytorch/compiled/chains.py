@@ -50,7 +50,7 @@ _GRADIENTS = {
 
 @dataclass
 class Chain:
-    """A convolution or a norm, and the element-wise nodes after it that nothing else needs the inputs of."""
+    """A layer, and the element-wise nodes after it that nothing else needs the inputs of."""
 
     first: Node
     last: Node
@@ -58,7 +58,7 @@ class Chain:
     scale: Node | None = None
     """A convolution's factor for each channel."""
     bias: Node | None = None
-    """The convolution's own, or else a term for each channel that is added after the scale."""
+    """The layer's own, or else a term for each channel that is added after the scale."""
     norm: Node | None = None
     """An inference batchnorm after the convolution and its bias. There is then no scale."""
     residual: Node | None = None
@@ -137,7 +137,7 @@ def _conv_chain(conv: Node, taken: set[Node]) -> Chain:
     chain = Chain(conv, conv, bias=arguments(conv)["bias"])
     while user := only_user(chain.last, taken):
         name, last = name_of(user), user
-        term = _other(user, chain.last) if name in ("mul", "add") else None
+        term = other_operand(user, chain.last) if name in ("mul", "add") else None
         may_add = _is_per_channel(term, chain.last) and not (chain.bias or chain.norm)
         if name in BATCH_NORMS and not (chain.scale or chain.norm) and (y := _inference_result(user, chain.last)):
             chain.norm, last = user, y
@@ -145,7 +145,7 @@ def _conv_chain(conv: Node, taken: set[Node]) -> Chain:
             chain.scale = term
         elif name == "add" and may_add:
             chain.bias = term
-        elif not _is_identity(user):
+        elif not is_identity(user):
             break
         chain.last = last
         taken.add(user)
@@ -195,15 +195,15 @@ def _is_gradient_of(gradient: Node, chain: Chain, before: Node) -> bool:
     is_output = given is chain.last and wanted.of_output and chain.activation.slope >= 0
     is_input = given is before and wanted.of_input
     kind = _activation(name_of(chain.last), arguments(gradient))
-    return (is_input or is_output) and kind == chain.activation and _is_alike(dy, before)
+    return (is_input or is_output) and kind == chain.activation and is_alike(dy, before)
 
 
 def take_residual(chain: Chain, taken: set[Node]) -> None:
     user = only_user(chain.last, taken)
-    if user and name_of(user) == "add" and _is_alike(residual := _other(user, chain.last), chain.last):
+    if user and name_of(user) == "add" and is_alike(residual := other_operand(user, chain.last), chain.last):
         chain.residual, chain.last = residual, user
         taken.add(user)
-        while (user := only_user(chain.last, taken)) and _is_identity(user):
+        while (user := only_user(chain.last, taken)) and is_identity(user):
             chain.last = user
 
 
@@ -239,10 +239,10 @@ def only_user(node: Node, taken: Collection[Node]) -> Node | None:
     return users[0] if len(users) == 1 and users[0] not in taken else None
 
 
-def _other(node: Node, operand: Node) -> Any:
+def other_operand(node: Node, operand: Node) -> Any:
     """The other operand of a plain sum or product that has the shape and the type of this one."""
     rest = [arg for arg in node.args if origin(arg) is not origin(operand)]
-    is_plain = len(node.args) == 2 and node.kwargs.get("alpha", 1) == 1 and _is_alike(node, operand)
+    is_plain = len(node.args) == 2 and node.kwargs.get("alpha", 1) == 1 and is_alike(node, operand)
     return rest[0] if is_plain and len(rest) == 1 else None
 
 
@@ -254,13 +254,13 @@ def _inference_result(norm: Node, x: Node) -> Node | None:
     return y if all(user is y or not user.users for user in norm.users) else None
 
 
-def _is_identity(node: Node) -> bool:
+def is_identity(node: Node) -> bool:
     return (
         name_of(node) in ("mul", "div") and not node.kwargs and type(node.args[1]) in (int, float) and node.args[1] == 1
     )
 
 
-def _is_alike(node: Any, other: Node) -> bool:
+def is_alike(node: Any, other: Node) -> bool:
     if not isinstance(node, Node) or not isinstance(tensor := value(node), torch.Tensor):
         return False
     like = value(other)

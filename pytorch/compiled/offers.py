@@ -16,15 +16,18 @@ from torch import Tensor
 from torch._functorch import config as autograd_config
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, Node, map_arg
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-from hipfind.torch.compiled import chains, ops, row_norms
+from hipfind.torch.compiled import chains, linears, ops, row_norms
 from hipfind.torch.compiled.chains import Activation, Chain, arguments, name_of, origin, result, value
 from hipfind.torch.compiled.editing import Builder, operation_of
 from hipfind.torch.compiled.layouts import axis_order, example, hint, laid_out, vendor_takes_channels_last
+from hipfind.torch.compiled.linears import LinearLayer
 from hipfind.torch.compiled.row_norms import RowNorm
 from hipfind.torch.operations.binding import Binding, Part
-from hipfind.torch.operations.flags import Flags
+from hipfind.torch.operations.flags import Flags, matmul_wants_tf32
 from hipfind.torch.operations.forms import Form
+from hipfind.torch.operations.linear import LinearOptions
 from hipfind.torch.operations.row_norms import MOST_AXES, RowNormOptions
 from hipfind.torch.settings import TorchSettings
 
@@ -37,13 +40,23 @@ _CAST = torch.ops.prims.convert_element_type.default
 class Offer:
     call: Node
     layer: Node
-    """The convolution, norm or backward node of the traced graph."""
+    """The convolution, matrix product, norm or backward node of the traced graph."""
     replacements: dict[Node, Node]
     """The nodes of the traced graph, and those that have their values if the offer is taken."""
     images: list[Node] = field(default_factory=list)
     """For a convolution, the traced tensors that it reads or writes, other than the weights and their gradient."""
     needs: list[Offer] = field(default_factory=list)
     """It is worth taking only together with these."""
+    saves_a_kernel: bool = True
+    """False for a Linear layer whose steps Inductor would add to a kernel that runs anyway."""
+
+    @property
+    def is_linear(self) -> bool:
+        return self.call.target is ops.linear
+
+    @property
+    def is_symbolic(self) -> bool:
+        return bool(has_free_symbols([value(node) for node in self.call.all_input_nodes]))
 
     @property
     def binding(self) -> Binding:
@@ -74,6 +87,7 @@ class Offers:
         taken: set[Node] = set()
         self._chains = chains.find_chains(graph, taken)
         self._row_norms = {each.chain.first: each for each in row_norms.find_row_norms(graph, self._chains, taken)}
+        self._linears = {each.chain.first: each for each in linears.find_linears(graph, taken)}
         self.traced: list[Node] = list(graph.nodes)
         """The graph's nodes before any offer was made."""
         self._channels_last: Collection[Node] = ()
@@ -102,6 +116,8 @@ class Offers:
                 offers[node] = list(self._row_norm_backward(node, norm))
             elif norm := self._row_norms.get(node):
                 offers[node] = list(self._row_norm(norm, offers.get(norm.chain.backward, [])))
+            elif (linear := self._linears.get(node)) and self._takes(node, linear.x):
+                offers[node] = list(self._linear(linear))
             elif chain and name == "convolution" and self._takes(node):
                 offers[node] = list(self._conv(chain))
             elif chain and name != "convolution" and chains.is_training(node) and self._takes(node):
@@ -154,6 +170,20 @@ class Offers:
             if call["output_mask"][index] and (old := result(node, index)):
                 ours = build(operation, *tensors, *self._conv_options(call), channels_last, self._settings.name)
                 yield Offer(ours, node, {old: ours}, [call["grad_output"], old if index == 0 else call["input"]])
+
+    def _linear(self, layer: LinearLayer) -> Iterator[Offer]:
+        chain, build = layer.chain, Builder(layer.chain.last, like=layer.chain.first)
+        tf32 = value(layer.x).dtype == torch.float32 and matmul_wants_tf32(value(layer.x).is_cuda)
+        if tf32 and self._settings.tf32 is False:  # the vendor would use it, and be timed without it
+            return
+        x, w = _arranged(build, layer.x, False), build(aten.permute.default, layer.transposed_w, [1, 0])
+        residual = _arranged(build, chain.residual, False)
+        if residual and layer.shape is not None:
+            residual = build(aten.reshape.default, residual, [-1, int(value(w).shape[0])])
+        options = LinearOptions(tf32, *chain.activation)
+        y = build(ops.linear, x, w, chain.bias, residual, *options, self._settings.name)
+        shaped = y if layer.shape is None else build(aten.reshape.default, y, layer.shape)
+        yield Offer(y, chain.first, {chain.last: shaped}, saves_a_kernel=layer.saves_a_kernel)
 
     def _norm(self, chain: Chain, backwards: list[Offer]) -> Iterator[Offer]:
         norm, call, build = chain.first, arguments(chain.first), Builder(chain.last, like=chain.first)

@@ -18,6 +18,7 @@ from hipfind.torch.operations.binding import Binding
 from hipfind.torch.operations.conv import ConvOptions, output_lengths
 from hipfind.torch.operations.forms import blank
 from hipfind.torch.operations.fused import FUSED_BINDINGS, ConvSteps, NormOptions, conv_arguments
+from hipfind.torch.operations.linear import LinearOptions
 from hipfind.torch.operations.row_norms import RowNormOptions, rms_norm_gradients
 from hipfind.torch.session import session_named
 
@@ -91,6 +92,15 @@ def _gradient_empty(index: int, dy: Tensor, x: Tensor, w: Tensor, *rest: Any) ->
 def _gradient_pytorch(index: int, dy: Tensor, x: Tensor, w: Tensor, *rest: Any) -> list[Tensor]:
     options: ConvOptions = conv_arguments(rest)[0]
     return [aten.convolution_backward(dy, x, w, None, *options, [index == 0, index == 1, False])[index]]
+
+
+def _linear_empty(x: Tensor, w: Tensor, *_: Any) -> list[Tensor]:
+    return [x.new_empty((x.shape[0], w.shape[0]))]
+
+
+def _linear_pytorch(x: Tensor, w: Tensor, bias: Tensor | None, residual: Tensor | None, *rest: Any) -> list[Tensor]:
+    y, options = torch.nn.functional.linear(x, w, bias), LinearOptions(*rest)
+    return [activate(options.activation, y if residual is None else y.add_(residual), options.slope)]
 
 
 def _norm_empty(x: Tensor, scale: Tensor, bias: Tensor, residual: object, *rest: Any) -> list[Tensor]:
@@ -204,6 +214,12 @@ conv_backward_data, conv_backward_weights = (
         _Ways(partial(_gradient_empty, index), partial(_gradient_pytorch, index)),
     )
     for index, name in enumerate(("conv_backward_data", "conv_backward_weights"))
+)
+linear = _define(
+    "linear",
+    "Tensor x, Tensor w, Tensor? bias, Tensor? residual, bool tf32, str activation, float slope",
+    1,
+    _Ways(_linear_empty, _linear_pytorch),
 )
 norm = _define(
     "norm", f"Tensor x, Tensor scale, Tensor bias, Tensor? residual, {_NORM}", 3, _Ways(_norm_empty, _norm_pytorch)

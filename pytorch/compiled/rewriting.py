@@ -15,7 +15,6 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.pattern_matcher import stable_topological_sort
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, Node, map_arg
-from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from hipfind.torch.compiled import layouts, ops, rivalry
 from hipfind.torch.compiled.chains import result, value
@@ -138,23 +137,57 @@ def _drop_unused_gradients(backward: Node) -> None:
 
 def _worth_taking(session: Session, offers: list[Offer]) -> Taken:
     """Starts the finds of all the graph's problems. Where sizes are symbolic, each call decides for itself instead."""
+    unproven = [offer for offer in offers if offer.is_linear and session.settings.baseline]
+    offers = [offer for offer in offers if offer not in unproven]
     taken: set[Node] = set()
     untuned: set[Node] = set()
     problems: dict[Router, dict[Node, tuple[Route, Sizes]]] = defaultdict(dict)
     with unset_fake_temporarily():
         for offer in offers:
-            if is_symbolic := has_free_symbols([value(node) for node in offer.call.all_input_nodes]):
+            if offer.is_symbolic:
                 taken.add(offer.call)
-            if not is_symbolic or session.settings.mode == "hybrid":
+            if not offer.is_symbolic or session.settings.mode == "hybrid":
                 with suppress(NoProblemError):
                     router, part = session.router(offer.device), offer.part()
                     problems[router][offer.call] = route_of(router, offer.binding, part, Flags.now()), part.sizes
         for router, of_calls in problems.items():
-            # A captured graph keeps the kernels that ran at its capture, so those are worth waiting for.
-            router.expect(list(of_calls.values()), wait=session.settings.mode == "hybrid" or config.triton.cudagraphs)
+            router.expect(list(of_calls.values()), wait=_waits_for_finds(session))
             taken |= {call for call, (route, sizes) in of_calls.items() if _may_win(router, route, sizes)}
             untuned |= {call for call, (route, sizes) in of_calls.items() if not route.candidate(sizes)}
-    return Taken({it.call for it in offers if all(each.call in taken for each in (it, *it.needs))}, untuned)
+    calls = {it.call for it in offers if all(each.call in taken for each in (it, *it.needs))}
+    return Taken(calls | winning_linears(session, unproven, wait=_waits_for_finds(session)), untuned)
+
+
+def _waits_for_finds(session: Session) -> bool:
+    """A captured graph keeps the kernels that ran at its capture, so those are worth waiting for."""
+    return bool(session.settings.mode == "hybrid" or config.triton.cudagraphs)
+
+
+def winning_linears(session: Session, offers: list[Offer], wait: bool) -> set[Node]:
+    """Starts the finds of these Linear layers, and returns the calls of those that are known to win.
+
+    With symbolic sizes nothing is known of the next call, which might then pay for our operation and run PyTorch's.
+    """
+    problems: dict[Router, dict[Offer, tuple[Route, Sizes]]] = defaultdict(dict)
+    winning = set()
+    with unset_fake_temporarily():
+        for offer in (offer for offer in offers if not offer.is_symbolic):
+            with suppress(NoProblemError):
+                router, part = session.router(offer.device), offer.part()
+                problems[router][offer] = route_of(router, offer.binding, part, Flags.now()), part.sizes
+        for router, of_offers in problems.items():
+            router.expect(list(of_offers.values()), wait)
+            # A job times PyTorch on its own calls, and makes none of a layer that it has left out. So the tuner does.
+            router.expect([(route, sizes) for route, sizes in of_offers.values() if sizes in route.settled], wait=True)
+            for offer, (route, sizes) in of_offers.items():
+                size = route.size(sizes)
+                if rivalry.linear_wins(route, sizes, offer.saves_a_kernel):
+                    winning.add(offer.call)
+                elif size.winner:
+                    size.declined = "hipfind has no clear lead over the vendor's library with Inductor's steps"
+                else:
+                    size.was_untuned_in_a_compile = True
+    return winning
 
 
 def _may_win(router: Router, route: Route, sizes: Sizes) -> bool:
@@ -164,7 +197,8 @@ def _may_win(router: Router, route: Route, sizes: Sizes) -> bool:
         route.size(sizes).was_untuned_in_a_compile = True
         if route.failure:
             rivalry.next_generation(router.settings)  # this graph must not outlast the failure
-        return router.settings.strict or (router.may_find and not route.failure)
+        must_fail = router.settings.strict and route.part.operation != "linear"  # which the vendor is free to keep
+        return must_fail or (router.may_find and not route.failure)
     if route.choose(sizes) and rivalry.loss_us(route, sizes):
         route.size(sizes).declined = "Inductor is faster, since it fuses the element-wise steps elsewhere"
     return not rivalry.loss_us(route, sizes)

@@ -3,6 +3,9 @@
 By default a compile waits for no find. It takes every layer that is not known to lose, and Inductor caches that graph.
 A job that then learns of losses changes the *generation*, which is part of the cache's key, so the next process
 compiles with what is known.
+
+A Linear layer is the other way round, since the vendor's matrix products are at their best: it is taken only once it is
+known to win.
 """
 
 from __future__ import annotations
@@ -14,6 +17,8 @@ from contextlib import suppress
 from math import prod
 
 from hipfind.kernels.cache import CodeCache
+from hipfind.perfdb.db.peeking import summary_of_results
+from hipfind.torch.dispatch import native
 from hipfind.torch.dispatch.route import Route
 from hipfind.torch.operations.binding import Sizes
 from hipfind.torch.settings import TorchSettings
@@ -24,6 +29,10 @@ _NORM_SHARE_OF_BANDWIDTH = 0.8
 """What Inductor's reductions are assumed to reach."""
 _TOLERATED_LOSS = 0.02
 """Of the time of all the compiled layers. Less is not worth another compile."""
+_LEAST_LINEAR_LEAD = 0.05
+"""Inductor's time is partly an estimate, so a Linear layer must be faster by this share of it."""
+_HOST_CALL_US = 20.0
+"""What a layer is assumed to cost the host. A kernel that is over sooner gains nothing, unless it saves a launch."""
 
 
 def inductor_us(route: Route, sizes: Sizes) -> float | None:
@@ -31,18 +40,17 @@ def inductor_us(route: Route, sizes: Sizes) -> float | None:
     size, part = route.sizes.get(sizes), route.part
     if not (size and size.baseline):
         return None
-    output = part.tensors.get("y") or part.tensors["x"]
-    tensor_us = output.elements * output.dtype.itemsize * route.us_per_byte * prod(sizes) / prod(part.sizes)
+    tensor_us = _output_us(route, sizes)
     residual, activation = bool(part.fields.get("residual")), part.fields.get("activation", "none") != "none"
     if "axes" in part.fields and part.direction == "forward":  # one launch, which reads contiguous rows only once
         x = part.tensors["x"]
         tensors = (2 if any(x.strides[axis] == 1 for axis in part.fields["axes"]) else 3) + residual
         return min(size.baseline.time_us, tensors * tensor_us / _NORM_SHARE_OF_BANDWIDTH + _LAUNCH_US)
-    if part.operation != "conv":  # it reads its inputs once to sum them, and again to write the result
+    if "w" not in part.tensors:  # it reads its inputs once to sum them, and again to write the result
         tensors = 5 if part.direction == "backward" else 3 + residual
         return min(size.baseline.time_us, tensors * tensor_us / _NORM_SHARE_OF_BANDWIDTH + 3 * _LAUNCH_US)
-    # It calls the vendor's convolution, and does the other steps in one pass. A scale and a bias alone cost it nothing,
-    # since it adds them to whatever reads the result.
+    # It calls the vendor's convolution or matrix product, and does the other steps in one pass. A scale and a bias
+    # alone cost it nothing, since it adds them to whatever reads the result.
     affine = bool(part.fields.get("scale") or part.fields.get("bias"))
     eager_passes_us = (2 * affine + 3 * residual + 2 * activation) * tensor_us + (
         affine + residual + activation
@@ -61,8 +69,28 @@ def loss_us(route: Route, sizes: Sizes) -> float:
     return max((size.winner.time_us or 0.0) - theirs_us, 0.0)
 
 
+def linear_wins(route: Route, sizes: Sizes, saves_a_kernel: bool) -> bool:
+    """Whether a Linear layer's measured winner beats Inductor, and the native dispatcher is there to launch it."""
+    size, theirs_us = route.sizes.get(sizes), inductor_us(route, sizes)
+    ours_us = size and size.winner and size.winner.time_us
+    if not (ours_us and theirs_us and route.choose(sizes)) or native.why_missing:
+        return False
+    if not saves_a_kernel:  # the launch, and one read and one write of the result, are another kernel's
+        theirs_us -= 2 * _output_us(route, sizes) + _LAUNCH_US
+    return ours_us < (1 - _LEAST_LINEAR_LEAD) * theirs_us and (saves_a_kernel or ours_us > _HOST_CALL_US)
+
+
+def _output_us(route: Route, sizes: Sizes) -> float:
+    """The time to read or write the result once."""
+    part = route.part
+    output = part.tensors.get("y") or part.tensors["x"]
+    return float(output.elements * output.dtype.itemsize * route.us_per_byte * prod(sizes) / prod(part.sizes))
+
+
 def generation(settings: TorchSettings) -> str:
-    return (CodeCache().get(_entry(settings)) or b"").decode()
+    """It also changes when a Linear layer is tuned, which may happen outside any job."""
+    linears = None if settings.url else summary_of_results(settings.db, "linear")
+    return f"{(CodeCache().get(_entry(settings)) or b'').decode()} {linears}"
 
 
 def next_generation(settings: TorchSettings) -> None:

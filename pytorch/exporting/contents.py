@@ -27,11 +27,10 @@ class PackageContents:
             self.files["hipfind.launcher"] = runtime.library_path().read_bytes()
         kernels = [self._kernel(layer.winner, is_family=False)] if layer.winner else []
         kernels += [self._kernel(variant, is_family=True) for variant in layer.variants]
-        is_conv = "w" in call
-        convolution = [call[name] for name in ConvOptions._fields] if is_conv else []
-        norm = [] if is_conv else [call["groups"], call["epsilon"]]
-        steps = [call["activation"], call["slope"], call["channels_last"], call.get("constant_weights", False)]
-        self._rows.append(_literal([convolution, norm, *steps, kernels]))
+        convolution = [call[name] for name in ConvOptions._fields] if "strides" in call else []
+        norm = [] if "w" in call else [call["groups"], call["epsilon"]]
+        switches = [call.get(name, False) for name in ("channels_last", "constant_weights")]
+        self._rows.append(_literal([convolution, norm, call["activation"], call["slope"], *switches, kernels]))
         return len(self._rows) - 1
 
     def source(self) -> str:

@@ -14,6 +14,7 @@ from hipfind.torch.compiled import ops, rivalry
 from hipfind.torch.compiled.chains import arguments, value
 from hipfind.torch.compiled.layouts import example
 from hipfind.torch.compiled.offers import Offer
+from hipfind.torch.compiled.rewriting import winning_linears
 from hipfind.torch.dispatch import tally
 from hipfind.torch.dispatch.calls import route_of
 from hipfind.torch.dispatch.launching import Kernel
@@ -85,7 +86,7 @@ class ExportedLayer:
             given = {name: example(value(it)) if isinstance(it, Node) else it for name, it in call.items()}
             for name in ("x", "residual"):
                 if batch and (tensor := given[name]) is not None:
-                    given[name] = blank((batch, *tensor.shape[1:]), tensor.dtype, call["channels_last"])
+                    given[name] = blank((batch, *tensor.shape[1:]), tensor.dtype, call.get("channels_last", False))
             listed = list(given.values())
             (part,) = binding.read(listed, binding.forms(listed), self.router.device.type != "cpu", False).parts
         return _Case(route_of(self.router, binding, part, Flags.now()), part.sizes)
@@ -94,8 +95,10 @@ class ExportedLayer:
 def tune_and_choose(session: Session, offers: list[Offer]) -> set[Node]:
     """Waits for the finds of the offers that a package can hold, and returns the calls of those that win."""
     constants = constant_nodes(offers[0].call.graph) if offers else set()
+    offers = list(filter(_can_be_packaged, offers))
+    unproven = [offer for offer in offers if offer.is_linear and session.settings.baseline]
     layers: dict[Node, ExportedLayer] = {}
-    for call in (offer.call for offer in offers if _can_be_packaged(offer)):
+    for call in (offer.call for offer in offers if offer not in unproven):
         if call.target is ops.conv:
             call.update_arg(list(arguments(call)).index("constant_weights"), call.args[1] in constants)
         with suppress(NoProblemError):
@@ -103,8 +106,9 @@ def tune_and_choose(session: Session, offers: list[Offer]) -> set[Node]:
     with unset_fake_temporarily():
         for router in {layer.router for layer in layers.values()}:
             _tune(router, [layer for layer in layers.values() if layer.router is router])
+    linears = winning_linears(session, unproven, wait=True)
     with tally.changed:
-        return {call for call, layer in layers.items() if layer.is_worth_taking}
+        return linears | {call for call, layer in layers.items() if layer.is_worth_taking}
 
 
 def _tune(router: Router, layers: list[ExportedLayer]) -> None:
@@ -121,11 +125,13 @@ def _tune(router: Router, layers: list[ExportedLayer]) -> None:
 
 
 def _can_be_packaged(offer: Offer) -> bool:
-    """A forward convolution, or a group norm whose statistics nothing reads. Only its batch and image may vary."""
-    if offer.call.target not in (ops.conv, ops.norm) or len(offer.replacements) != 1:
+    """A forward convolution or Linear layer, or a group norm whose statistics nothing reads. Its channels are fixed."""
+    if offer.call.target not in (ops.conv, ops.linear, ops.norm) or len(offer.replacements) != 1:
         return False
     call = arguments(offer.call)
     if offer.call.target is ops.norm and not call["groups"]:
+        return False
+    if offer.is_linear and not example(value(call["w"])).is_contiguous():
         return False
     x, w = value(call["x"]), call.get("w")
     fixed: list[Any] = [x.shape[1], *(value(w).shape if w else ())]

@@ -41,13 +41,14 @@ class _LayerCall(ir.ExternKernelOut):  # type: ignore[misc]
 
 def lower_layers(graph: Graph, session: Session, contents: PackageContents) -> None:
     for node in [node for node in graph.nodes if node.target in ops.BINDINGS]:
-        call, y = arguments(node), node if node.target is ops.conv else result(node, 0)
+        call, y = arguments(node), result(node, 0) if node.target is ops.norm else node
         assert y is not None
         with tally.changed:
             number = contents.add(ExportedLayer(session, node), call)
         operands = {name: call[name] for name in OPERANDS if call.get(name) is not None}
+        lowering = _lowering(y, call.get("channels_last", False), number, contents)
         with graph.inserting_before(node):
-            lowered = graph.call_function(_lowering(y, call["channels_last"], number, contents), kwargs=operands)
+            lowered = graph.call_function(lowering, kwargs=operands)
         lowered.meta.update(y.meta)
         lowered.meta.pop("eager_input_vals", None)
         y.replace_all_uses_with(lowered)

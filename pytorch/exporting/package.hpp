@@ -44,7 +44,7 @@ struct Convolution {
 
 struct GroupNorm { int64_t groups; double epsilon; };
 
-// It is a group norm if that has groups, and else a convolution.
+// It is whichever of the convolution and the group norm has groups. If neither has, it is a Linear layer on a matrix.
 struct Layer {
     Convolution convolution;
     GroupNorm norm;
@@ -203,8 +203,9 @@ void run_in_pytorch(const Layer& layer, const Operands& operands) {
     if (!result.numel()) return;
     Tensor y = layer.norm.groups ? aten("group_norm", "", torch::stable::to(x, torch::headeronly::ScalarType::Float),
                                         layer.norm.groups, none, none, layer.norm.epsilon, true)
-                                 : aten("convolution", "", x, shared(operands[W]), none, conv.strides, conv.pads, conv.dilations,
-                                        conv.transposed, conv.output_pads, conv.groups);
+               : conv.groups     ? aten("convolution", "", x, shared(operands[W]), none, conv.strides, conv.pads, conv.dilations,
+                                        conv.transposed, conv.output_pads, conv.groups)
+                                 : aten("linear", "", x, shared(operands[W]), none);
     Lengths per_channel(y.dim() - 1, 1);
     per_channel[0] = y.size(1);
     if (operands[Scale]) y = aten("mul", "Tensor", y, torch::stable::reshape(shared(operands[Scale]), per_channel));

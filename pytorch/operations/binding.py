@@ -92,7 +92,7 @@ class Part:
         fixed = fields["axes"] if "axes" in fields and self.operation != "reduce" else [1]
         lengths = sizes or [length if axis in fixed or length == 1 else "*" for axis, length in enumerate(x.lengths)]
         words.append("x".join(map(str, lengths)))
-        words += [f"to {self.tensors['y'].lengths[1]}"] if self.operation == "conv" else []
+        words += [f"to {self.tensors['y'].lengths[1]}"] if "w" in self.tensors else []
         words += [f"to {'x'.join(map(str, fields['_outputs']))}"] if fields.get("adaptive") else []
         words += [f"over {','.join(map(str, fields['axes']))}"] if "axes" in fields else []
         return " ".join([*words, fields.get("math", type_name(x.dtype)), *["channels last"] * (not x.is_contiguous)])

@@ -18,6 +18,11 @@ def miopen_wants_channels_first() -> bool:
     return bool(torch.version.hip) and os.environ.get("PYTORCH_MIOPEN_SUGGEST_NHWC") != "1"
 
 
+def matmul_wants_tf32(is_gpu: bool) -> bool:
+    """Unlike a convolution's flag, this one is off until the program sets it. Inductor's cache key covers it."""
+    return bool(_native._get_fp32_precision_getter("cuda" if is_gpu else "mkldnn", "matmul") == "tf32")
+
+
 class Flags(NamedTuple):
     """`append_settings` in dispatcher.cpp must cover them all. The library is cuDNN or MIOpen."""
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from hipfind.torch.operations.binding import Binding, Call, Number, require_elements
 from hipfind.torch.operations.conv import ConvOptions, bias_fields, checked_lengths, conv_part, gradient_part
 from hipfind.torch.operations.forms import Form, NoProblemError
+from hipfind.torch.operations.linear import fused_linear
 from hipfind.torch.operations.norms import backward_part, norm_part, running_fields, saved_statistics
 from hipfind.torch.operations.row_norms import fused_row_norm, fused_row_norm_backward
 
@@ -99,6 +100,7 @@ FUSED_BINDINGS = {
         Binding("hipfind::conv", _conv, weights=(1,)),
         Binding("hipfind::conv_backward_data", partial(_conv_gradient, "dx"), weights=(2,)),
         Binding("hipfind::conv_backward_weights", partial(_conv_gradient, "dw"), weights=(2,)),
+        Binding("hipfind::linear", fused_linear, weights=(1,)),
         Binding("hipfind::norm", _norm, weights=(1,)),
         Binding("hipfind::tracking_norm", _tracking_norm, weights=(0,)),
         Binding("hipfind::norm_backward", _norm_backward, weights=(2,)),

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -24,6 +25,7 @@ from hipfind.torch.recorder.graph_problems import problems_of_graph
 _COMPOSITES = re.compile(
     r"(conv|conv_transpose|max_pool|avg_pool|adaptive_avg_pool)\dd|adaptive_max_pool1d|_convolution_mode"
     r"|(batch|group|instance|layer|rms)_norm|_batch_norm_impl_index|relu6_?"
+    r"|linear|matmul|dropout|pad|to|type_as|contiguous"
 )
 _KEEPS_LAYOUT = re.compile(r".*(convolution|pool|batch_norm|group_norm|upsample).*")
 
@@ -79,7 +81,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, op: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op.namespace == "aten" and _COMPOSITES.fullmatch(op.overloadpacket.__name__):
-            with self:
+            with self, torch._C.DisableTorchFunction():  # which would call the whole operator again
                 if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
         result = _laid_out(op.overloadpacket.__name__, args, op(*args, **kwargs))

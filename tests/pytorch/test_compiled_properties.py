@@ -22,6 +22,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:.*lazy_clone"),
 ]
 SEEDS = range(100) if THOROUGH else (0, 1, 2, 3, 75)  # in the last, an output with open sizes has axes of length 1
+LINEAR_SEEDS = range(60 if THOROUGH else 1)
 SMOOTH = [functional.silu, functional.gelu, partial(functional.gelu, approximate="tanh"), torch.sigmoid]
 KINKED = [
     torch.relu,
@@ -176,6 +177,46 @@ def draw_model(rng):
     return model
 
 
+def add_linear(model, lengths):
+    outputs = model.rng.choice([1, 4, 8, lengths[-1]])
+    if model.rng.random() < 0.2:
+        transposed = model.tensor([lengths[-1], outputs])
+        model.steps.append(lambda y, tensors: y @ transposed(tensors))
+    else:
+        w, bias = model.tensor([outputs, lengths[-1]]), model.tensor([outputs], optional=True)
+        model.steps.append(lambda y, tensors: functional.linear(y, w(tensors), bias(tensors)))
+
+
+def add_bias(model, lengths):
+    bias = model.tensor(lengths[-1:])
+    model.steps.append(lambda y, tensors: y + bias(tensors))
+
+
+def add_view(model, lengths):
+    shape = model.rng.choice([[-1, lengths[-1]], [1, *lengths], [-1, 1], lengths[::-1]])
+    model.steps.append(lambda y, _: y.reshape(shape))
+
+
+LINEAR_FOLLOWERS = [
+    (0.15, add_view),
+    (0.25, add_bias),
+    (0.5, partial(add_term, combine=torch.add, per_channel=False)),
+    (0.7, add_activation),
+]
+
+
+def draw_linear_model(rng):
+    dtype = rng.choice([torch.float32, torch.float32, torch.bfloat16, torch.float16])
+    model = Model(rng, dtype, is_training=rng.random() < 0.4, flaw=rng.choice(FLAWS), is_dynamic=rng.random() < 0.25)
+    model.tensor([*(rng.choice([1, 2, 3]) for _ in range(rng.choice([0, 1, 2, 2, 3]))), rng.choice([1, 5, 8, 8])])
+    for _ in range(rng.choice([1, 2, 3])):
+        add_linear(model, model.lengths())
+        for chance, add in LINEAR_FOLLOWERS:
+            if rng.random() < chance:
+                add(model, model.lengths())
+    return model
+
+
 def spoil(model, dy):
     """Gives one tensor a value that is not finite, or a wrong length or type."""
     rng, kind = model.rng, model.flaw
@@ -222,10 +263,12 @@ def are_close(got, expected, exact, precision):
     return (got - exact).norm() <= allowed
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_a_random_model_behaves_as_in_pytorch(seed, recwarn):
+@pytest.mark.parametrize(
+    ("draw", "seed"), [*((draw_model, it) for it in SEEDS), *((draw_linear_model, it) for it in LINEAR_SEEDS)]
+)
+def test_a_random_model_behaves_as_in_pytorch(draw, seed, recwarn):
     torch.manual_seed(seed)
-    model = draw_model(random.Random(seed))
+    model = draw(random.Random(seed))
     dy, function = model.form(model.lengths()), model.function()
     spoil(model, dy)
     eager, exact = outcome(function, model, dy), outcome(function, model, dy, torch.float64)

@@ -18,7 +18,7 @@ from torch.export import Dim  # noqa: E402
 import hipfind.torch  # noqa: E402
 from hipfind.kernels.errors import HipfindError  # noqa: E402
 from support.tools import thorough  # noqa: E402
-from support.torch_models import Decoder, Residual, assert_same, image  # noqa: E402
+from support.torch_models import Decoder, Feedforward, Residual, assert_same, image  # noqa: E402
 
 OPEN_SIZES = ({0: Dim.DYNAMIC, 2: Dim.DYNAMIC, 3: Dim.DYNAMIC},)
 WITHOUT_HIPFIND = """
@@ -143,6 +143,27 @@ def test_each_fused_step_is_right_in_our_kernels_and_in_pytorchs(dtype, toleranc
         for got, wanted in zip(package(x), model(x), strict=True):
             assert_close(got, wanted, tolerance)
         assert what_ran(capfd.readouterr().err) == [expected] * 12
+
+
+@thorough
+@pytest.mark.usefixtures("unmeasured")
+def test_a_package_holds_the_linear_layers_that_the_back_end_takes(tmp_path, capfd):
+    model = Feedforward().eval()
+    package = aoti_load_package(exported(model, image(2, 5, 8), tmp_path, ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},)))
+    misaligned = image(81)[1:].view(2, 5, 8)
+    for x, expected in ((image(3, 7, 8), "variant"), (image(1, 1, 8), "variant"), (misaligned, "PyTorch")):
+        assert_close(package(x), model(x))
+        assert what_ran(capfd.readouterr().err) == [expected] * 2
+
+
+@thorough
+def test_a_package_leaves_a_linear_layer_to_the_vendor_where_that_wins(tmp_path, monkeypatch):
+    monkeypatch.setattr("hipfind.torch.compiled.rivalry.inductor_us", lambda *_: 0.001)
+    model, x = nn.Sequential(nn.Linear(8, 16), nn.ReLU()), image(5, 8)
+    with pytest.warns(RuntimeWarning, match="none of its kernels"):
+        path = exported(model, x, tmp_path)
+    assert_close(aoti_load_package(path)(x), model(x))
+    assert [row.time_us > 0 for row in hipfind.torch.report().rows] == [True]
 
 
 class Changing(nn.Module):

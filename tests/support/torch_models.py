@@ -44,6 +44,17 @@ class Decoder(nn.Module):
         return (x + self.second(nn.functional.silu(self.norm(x)))) / 1.0
 
 
+class Feedforward(nn.Module):
+    """A transformer's two Linear layers."""
+
+    def __init__(self, activation=None):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(8, 16), activation or nn.GELU(), nn.Dropout(), nn.Linear(16, 8))
+
+    def forward(self, x):
+        return x + self.layers(x)
+
+
 def image(*lengths):
     return torch.randn(lengths or (2, 4, 6, 10))
 
