@@ -18,6 +18,7 @@ from torch.fx import Graph, Node, map_arg
 
 from hipfind.torch.compiled import layouts, ops, rivalry
 from hipfind.torch.compiled.chains import result, value
+from hipfind.torch.compiled.conv_inputs import fold_conv_inputs
 from hipfind.torch.compiled.decompositions import Decompositions
 from hipfind.torch.compiled.editing import Builder, decompose, editing, evaluate, operation_of
 from hipfind.torch.compiled.group_norm_layout import drop_corrections
@@ -78,6 +79,7 @@ class FusingPass(SharedPass):
     def _rewrite(self, graph: Graph) -> None:
         graph.eliminate_dead_code()
         drop_corrections(graph)
+        fold_conv_inputs(graph, self._decompositions)
         before = layouts.strides_of(graph)
         is_frozen = config.freezing and not any("tangents" in node.name for node in graph.find_nodes(op="placeholder"))
         offers = Offers(graph, self._session.settings, self._session.serves, self._decompositions, is_frozen)

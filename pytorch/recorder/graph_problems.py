@@ -11,6 +11,7 @@ from torch.fx import Graph, GraphModule
 
 from hipfind.kernels.errors import HipfindError
 from hipfind.solvers.parse import parse_problem
+from hipfind.torch.compiled.conv_inputs import fold_conv_inputs
 from hipfind.torch.compiled.decompositions import Decompositions
 from hipfind.torch.compiled.editing import editing
 from hipfind.torch.compiled.group_norm_layout import drop_corrections
@@ -47,7 +48,9 @@ def problems_of_graph(graph: Graph) -> list[Json]:
     with editing(graph):
         graph.eliminate_dead_code()
         drop_corrections(graph)
-        offers = Offers(graph, TorchSettings.current(), lambda _: True, Decompositions().everything, freezing=False)
+        decompositions = Decompositions().everything
+        fold_conv_inputs(graph, decompositions)
+        offers = Offers(graph, TorchSettings.current(), lambda _: True, decompositions, freezing=False)
         return [offer.part().to_json() for offer in offers_to_take(graph, offers, _all_that_can_run)]
 
 
