@@ -115,7 +115,8 @@ class Report:
                     if earlier is None or row.calls or not earlier.calls:
                         rows[key] = replace(row, calls=row.calls + (earlier.calls if earlier else 0))
                 by_calls = sorted(route.sizes, key=lambda sizes: -route.sizes[sizes].calls)
-                for sizes in {*by_calls[:_MOST_WORKLOAD_SIZES], *route.steady, *route.settled} if route.calls else ():
+                is_wanted = route.calls or route.part.operation == "linear"  # which is called only once it is tuned
+                for sizes in {*by_calls[:_MOST_WORKLOAD_SIZES], *route.steady, *route.settled} if is_wanted else ():
                     self._problems.append((route.part, sizes, route.sizes[sizes].calls))
             self._left_alone = [ReportRow(name, calls, reason=why) for (name, why), calls in tally.left_alone.items()]
             self.saved_s = sum(router.saved_s for router in tally.routers)
@@ -148,7 +149,7 @@ def _speaker() -> str:
 
 def _rows_of(route: Route) -> Iterator[tuple[Hashable, ReportRow]]:
     """Each with a key that is the same under other settings."""
-    own = [sizes for sizes in route.sizes if sizes in route.steady or sizes in route.settled]
+    own = [it for it, size in route.sizes.items() if it in route.steady or it in route.settled or size.is_expected]
     others = [sizes for sizes, size in route.sizes.items() if sizes not in own and size.calls]
     count = route.size_count - len(own)
     for sizes in own + (others if count == 1 else []):

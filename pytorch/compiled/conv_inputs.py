@@ -155,7 +155,7 @@ def _halves(indices: Any) -> bool:
             return False
         if not isinstance(node := node.args[0], Node):
             return False
-    return (node.kwargs["start"], node.kwargs["step"], 2 * factor) == (0, 1, 1) and 4 * offset in (0, 1)
+    return (node.kwargs["start"], node.kwargs["step"]) == (0, 1) and 2 * factor == 1 and 4 * offset in (0, 1)
 
 
 def _exact(term: Any) -> Any:

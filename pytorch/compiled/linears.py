@@ -15,7 +15,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_known_true
 
 from hipfind.torch.compiled import chains
-from hipfind.torch.compiled.chains import Chain, arguments, name_of, origin, value
+from hipfind.torch.compiled.chains import Chain, arguments, name_of, value
 from hipfind.torch.compiled.layouts import example, hint
 from hipfind.torch.operations.forms import Form
 
@@ -142,5 +142,5 @@ def _is_stored_anyway(residual: Node) -> bool:
     source = residual
     while _is_view(source):
         source = source.args[0]
-    is_stored = _needs_memory(source) or len(set(_final_readers(origin(source)))) > 1
+    is_stored = _needs_memory(source) or len(set(_final_readers(source))) > 1
     return is_stored and _is_contiguous(residual)

@@ -24,6 +24,7 @@ from hipfind.torch.compiled.editing import Builder, decompose, editing, evaluate
 from hipfind.torch.compiled.group_norm_layout import drop_corrections
 from hipfind.torch.compiled.joining import is_layer, join_layers
 from hipfind.torch.compiled.layout_choice import Taken, offers_to_take
+from hipfind.torch.compiled.linear_choice import winning_linears
 from hipfind.torch.compiled.offers import Offer, Offers
 from hipfind.torch.compiled.vectors import compute_together
 from hipfind.torch.dispatch.calls import route_of
@@ -163,33 +164,6 @@ def _worth_taking(session: Session, offers: list[Offer]) -> Taken:
 def _waits_for_finds(session: Session) -> bool:
     """A captured graph keeps the kernels that ran at its capture, so those are worth waiting for."""
     return bool(session.settings.mode == "hybrid" or config.triton.cudagraphs)
-
-
-def winning_linears(session: Session, offers: list[Offer], wait: bool) -> set[Node]:
-    """Starts the finds of these Linear layers, and returns the calls of those that are known to win.
-
-    With symbolic sizes nothing is known of the next call, which might then pay for our operation and run PyTorch's.
-    """
-    problems: dict[Router, dict[Offer, tuple[Route, Sizes]]] = defaultdict(dict)
-    winning = set()
-    with unset_fake_temporarily():
-        for offer in (offer for offer in offers if not offer.is_symbolic):
-            with suppress(NoProblemError):
-                router, part = session.router(offer.device), offer.part()
-                problems[router][offer] = route_of(router, offer.binding, part, Flags.now()), part.sizes
-        for router, of_offers in problems.items():
-            router.expect(list(of_offers.values()), wait)
-            # A job times PyTorch on its own calls, and makes none of a layer that it has left out. So the tuner does.
-            router.expect([(route, sizes) for route, sizes in of_offers.values() if sizes in route.settled], wait=True)
-            for offer, (route, sizes) in of_offers.items():
-                size = route.size(sizes)
-                if rivalry.linear_wins(route, sizes, offer.saves_a_kernel):
-                    winning.add(offer.call)
-                elif size.winner:
-                    size.declined = "hipfind has no clear lead over the vendor's library with Inductor's steps"
-                else:
-                    size.was_untuned_in_a_compile = True
-    return winning
 
 
 def _may_win(router: Router, route: Route, sizes: Sizes) -> bool:

@@ -13,8 +13,8 @@ from torch.fx import Node
 from hipfind.torch.compiled import ops, rivalry
 from hipfind.torch.compiled.chains import arguments, value
 from hipfind.torch.compiled.layouts import example
+from hipfind.torch.compiled.linear_choice import winning_linears
 from hipfind.torch.compiled.offers import Offer
-from hipfind.torch.compiled.rewriting import winning_linears
 from hipfind.torch.dispatch import tally
 from hipfind.torch.dispatch.calls import route_of
 from hipfind.torch.dispatch.launching import Kernel

@@ -8,11 +8,12 @@ from hipfind.kernels.device import Device, nvidia_target
 from hipfind.kernels.resources import read_resources
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.registry import all_solvers, examples
-from support.tools import is_spared_twin
+from support.tools import THOROUGH, is_spared_twin
 
 HOPPER = Device(nvidia_target(90), 132, "any", 2**37, 2**25, "", "")
 # The norms' solvers take longest to build.
 SOLVERS = [each for each in all_solvers() if not (is_spared_twin(each) and each.operation.endswith("norm"))]
+SOLVERS = [each for each in SOLVERS if THOROUGH or each.operation != "linear"]  # which has the convolutions' kernels
 
 
 @pytest.mark.parametrize("solver", SOLVERS, ids=lambda solver: solver.id)

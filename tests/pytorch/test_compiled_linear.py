@@ -1,6 +1,7 @@
 """Linear layers in compiled graphs: which are fused, what they compute, and when the vendor keeps them."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -16,7 +17,11 @@ from hipfind.perfdb.db.peeking import Contents  # noqa: E402
 from hipfind.solvers.parse import parse_problem  # noqa: E402
 from hipfind.torch.compiled import rivalry  # noqa: E402
 from hipfind.torch.dispatch import router, tally  # noqa: E402
+from hipfind.torch.dispatch.route import Route  # noqa: E402
+from hipfind.torch.operations.flags import Flags  # noqa: E402
+from hipfind.torch.operations.fused import FUSED_BINDINGS  # noqa: E402
 from hipfind.torch.settings import TorchSettings  # noqa: E402
+from hipfind.torch.tuning.messages import StoredBaseline  # noqa: E402
 from support.compiling import compiled  # noqa: E402
 from support.tools import thorough  # noqa: E402
 from support.torch_models import Feedforward, assert_same, only_row, ran, rows, step  # noqa: E402
@@ -107,6 +112,31 @@ def test_training_fuses_an_activation_whose_gradient_needs_only_its_result(activ
     assert recorded(workload) == Counter({row.network_config: row.calls for row in rows()})
 
 
+@pytest.mark.parametrize(
+    ("scale", "ours_us", "saves_a_kernel", "wins"),
+    [
+        (1, 120, True, True),
+        (1, 127, True, False),  # a lead, but within the estimate's doubt
+        (1, 120, False, False),
+        (1, 100, False, True),
+        (0.1, 10, True, True),
+        (0.1, 10, False, False),  # the host's time decides
+    ],
+)
+def test_a_win_is_over_the_vendors_product_and_only_the_passes_that_fusing_saves(scale, ours_us, saves_a_kernel, wins):
+    """The times are made up: 100 us for the bare product, and 10 us to read or write its result, times `scale`."""
+    x, w = torch.empty(10, 8), torch.empty(25, 8)
+    given = [x, w, None, torch.empty(10, 25), False, "none", 0.0, "session"]
+    binding = FUSED_BINDINGS["linear"]
+    (part,) = binding.read(given, binding.forms(given), True, False).parts
+    route = Route(0, part, Flags.now().terms(TorchSettings.read(baseline=True), part), is_compiled=True)
+    route.us_per_byte, size = scale / 100, route.size(part.sizes)
+    size.winner = SimpleNamespace(time_us=ours_us, time_at=lambda _: ours_us)
+    assert not rivalry.linear_wins(route, part.sizes, saves_a_kernel)
+    size.baseline = StoredBaseline(140 * scale, 100 * scale, "")
+    assert rivalry.linear_wins(route, part.sizes, saves_a_kernel) == wins
+
+
 def as_a_new_process():
     hipfind.torch.disable()
     tally.forget()
@@ -114,12 +144,26 @@ def as_a_new_process():
 
 
 @torch.no_grad()
+def test_with_nothing_stored_a_layer_is_left_to_inductor_and_costs_the_job_no_tuning(monkeypatch, tmp_path):
+    monkeypatch.delenv("HIPFIND_MODE")
+    monkeypatch.delenv("HIPFIND_BASELINE")
+    monkeypatch.setenv("HIPFIND_DB", str(tmp_path / "perf.db"))
+    model, x = nn.Sequential(nn.Linear(8, 16), nn.ReLU()), torch.randn(5, 8)
+    assert_same(compiled(model)(x), model(x))
+    assert (only_row().calls, only_row().reason) == (0, "not tuned yet")
+    assert only_row().network_config in hipfind.torch.report().workload
+    assert [want.is_ripe for _, route in tally.routes.values() for want in route.wants()] == [False]
+
+
+@thorough
+@torch.no_grad()
 def test_the_vendor_keeps_a_layer_until_ours_is_known_to_win(monkeypatch, tmp_path):
     """No kernel on the cpu device beats PyTorch's, so the test says which is faster."""
+    monkeypatch.delenv("HIPFIND_MODE")
     monkeypatch.delenv("HIPFIND_BASELINE")
     monkeypatch.setenv("HIPFIND_DB", str(tmp_path / "perf.db"))
     monkeypatch.setitem(router._LOOKUP_S, Contents.RESULTS, 120.0)  # a busy machine is slow to start the tuner
-    monkeypatch.setattr("hipfind.torch.dispatch.route.Route.choose", lambda route, sizes: route.candidate(sizes))
+    monkeypatch.setattr(Route, "choose", lambda route, sizes: route.candidate(sizes))
     monkeypatch.setattr(rivalry, "inductor_us", lambda route, sizes: route.size(sizes).baseline and 1e9)
     model, x = nn.Sequential(nn.Linear(8, 16), nn.ReLU()), torch.randn(5, 8)
     assert_same(compiled(model)(x), model(x))
@@ -127,7 +171,6 @@ def test_the_vendor_keeps_a_layer_until_ours_is_known_to_win(monkeypatch, tmp_pa
 
     with LocalClient(tmp_path / "perf.db", "cpu") as client:  # outside any job, and with no baseline
         client.find(only_row().network_config, solvers=["linear_naive"])
-    monkeypatch.delenv("HIPFIND_MODE")
     as_a_new_process()
     assert_same(compiled(model)(x), model(x))
     assert only_row().calls == 1, only_row()
@@ -141,6 +184,7 @@ def test_the_vendor_keeps_a_layer_until_ours_is_known_to_win(monkeypatch, tmp_pa
     assert "no clear lead" in only_row().reason
 
 
+@thorough
 @torch.no_grad()
 def test_tuning_a_layer_outside_a_job_outdates_inductors_cached_graph(tmp_path):
     with hipfind.torch.enable(db=tmp_path / "perf.db"), LocalClient(tmp_path / "perf.db", "cpu") as client:

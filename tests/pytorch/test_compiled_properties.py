@@ -22,7 +22,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:.*lazy_clone"),
 ]
 SEEDS = range(100) if THOROUGH else (0, 1, 2, 3, 75)  # in the last, an output with open sizes has axes of length 1
-LINEAR_SEEDS = range(60 if THOROUGH else 1)
+LINEAR_SEEDS = range(60) if THOROUGH else [1]
 SMOOTH = [functional.silu, functional.gelu, partial(functional.gelu, approximate="tanh"), torch.sigmoid]
 KINKED = [
     torch.relu,

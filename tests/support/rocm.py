@@ -30,7 +30,8 @@ LAYERS = (
 )
 # These need bulk copies, or matrix cores that have TF32 and lack fp32. No AMD GPU has either.
 NVIDIA_SOLVERS = [solver for solver in all_solvers() if re.search("_boxes|3xtf32$", solver.id)]
-AMD_SOLVERS = [solver for solver in all_solvers() if solver not in NVIDIA_SOLVERS]
+# A Linear layer's solvers build the convolutions' kernels.
+AMD_SOLVERS = [solver for solver in all_solvers() if solver not in NVIDIA_SOLVERS and solver.operation != "linear"]
 
 
 def required(find, *args):
