@@ -266,7 +266,7 @@ def test_every_page_fits_both_widths_and_names_its_controls(page, http):
     job = http.post("/v1/jobs", json={"workload": f"{line(51)}\n{UNSUPPORTED}", "name": "long" * 50}).json()
     http.get(f"/v1/jobs/{job['id']}/events")
     visits = [("problem", {"problem": TUNED}), ("problem", {"problem": key(1)}), ("job", {"id": job["id"]})]
-    visits += [(name, {}) for name in ("", "problems", "find", "jobs", "import")]
+    visits += [(name, {}) for name in ("", "problems", "families", "find", "jobs", "import")]
     visits.append(("compare", {"library": "miopen", "old_device": "gfx90a:104", "new_device": "gfx908:120"}))
     too_wide = "all => all.filter(it => it.scrollWidth > it.clientWidth).map(it => it.textContent.slice(0, 80))"
     cut_off = "all => all.filter(it => it.getBoundingClientRect().right > innerWidth).map(it => it.textContent)"

@@ -3,18 +3,21 @@
 import json
 import re
 import subprocess
+from dataclasses import replace
 
 import pytest
 from playwright.sync_api import expect
 
 from hipfind.perfdb.db.database import Database
+from hipfind.perfdb.results.families import Families
 from hipfind.perfdb.results.store import Store
 from hipfind.solvers.common.activation import ACTIVATIONS
+from hipfind.solvers.families import Family, Variant
 from hipfind.solvers.find import Baseline, FindOptions
 from hipfind.solvers.find.ranking import defended
 from hipfind.solvers.operations import OPERATIONS
 from hipfind.solvers.parse import parse_problem, parse_problems
-from hipfind.solvers.registry import solver_for
+from hipfind.solvers.registry import solver_for, solvers_for
 from support.dashboard import GPU, STALE, TUNED, find_db, key, list_result, made_up_trial, store_find, store_gpu_results
 from support.look_alikes import LOOK_ALIKES
 from support.pages import figure, paste, rows, upload
@@ -22,6 +25,7 @@ from support.services import served
 
 READER, WRITER = "may-only-read", "may-also-write"
 MAX_POOLING = "pool -n 1 -c 8 -H 8 -W 8 -y 3 -x 3 -p 1 -q 1 -m max"
+COLUMN_MAJOR = "linear-forward-x:4x8:1x4:fp32-w:6x8:fp32-y:4x6:fp32"
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +62,34 @@ def test_no_two_problems_share_a_label_and_whatever_a_row_shows_finds_it(page, h
     assert set(ACTIVATIONS) <= set(page.locator("#fusion option").evaluate_all("all => all.map(it => it.value)"))
     page.get_by_label("Fused steps").select_option("silu")
     expect(rows(page)).to_contain_text(["groupnorm fwd", "batchnorm training"])
+
+
+def test_a_family_is_labelled_like_a_problem_with_a_row_for_each_variant(page, http):
+    page.open("families")
+    expect(page.locator("main")).to_contain_text("None is stored yet")
+    problems = [*(it for it in LOOK_ALIKES if Family.of(it)), parse_problem(COLUMN_MAJOR)]
+    with Database(http.db) as database:
+        for number, problem in enumerate(problems):
+            solver = solvers_for(problem)[0]
+            stamp = {"solver_version": solver.version, "source_hash": solver.source_hash(GPU), "compiler": GPU.compiler}
+            variant = Variant("new", solver.id, {"tile": 8}, "{}", problem.x.lengths, 12.0, True, 480.0, **stamp)
+            older = [replace(variant, id="old", source_hash="older")] if number == len(problems) - 1 else []
+            for each in (*older, variant):
+                Families(database).put(GPU, Family.of(problem).key, each.id, each.to_json(), {})
+    keys = {Family.of(it).key for it in problems}
+    labels = set()
+    for offset in range(0, len(keys), 25):
+        page.open("families", offset=offset)
+        labels |= set(page.locator("tbody .problem").all_inner_texts())
+    assert len(labels) == len(keys)
+    assert not [label for label in labels if "NaN" in label or "undefined" in label]
+
+    page.get_by_label("Operation").select_option("linear")
+    expect(page.get_by_role("status")).to_have_text("6 families")
+    label = r"linear fwd \*.8 . 6.8 x in axis order 1\.0 fp32"
+    expect(rows(page).first).to_contain_text(re.compile(rf"{label}gfx942.*4.8linear_igemm.*12\.0.*480"))
+    expect(rows(page).locator(".tag")).to_have_text(["outdated"])
+    assert http.get("/v1/families", params={"device": "gfx90a:104"}).json()["total"] == 0
 
 
 def one_of_each_kind():

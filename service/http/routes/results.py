@@ -1,4 +1,4 @@
-"""Browsing results: as a list, as CSV, and one in full."""
+"""Browsing results: as a list, as CSV, one in full, and those of families."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from hipfind.perfdb.browse.listing import FACETS, Order, ResultRow, Selection, S
 from hipfind.perfdb.browse.naming import named_problems
 from hipfind.service.dashboard.caveats import CaveatKind, NotedResult, caveats_of, noted, subjects_with
 from hipfind.service.dashboard.details import ResultDetails, result_details
+from hipfind.service.dashboard.families import FamilyPage, family_page
 from hipfind.service.http.routing import Service, api_router
 from hipfind.solvers.conv.problem import Math
 from hipfind.solvers.parse import MAX_TEXT_CHARS
@@ -141,6 +142,19 @@ def get_result(
     `version`, as in /v1/diff, keeps only the times of one version of MIOpen, or of one compiler.
     """
     return result_details(service, problem, device, library, version or None)
+
+
+class FamilyQuery(RequestModel):
+    operation: Name | None = None
+    device: Name | None = None
+    limit: Annotated[int, Field(ge=1, le=1000)] = 50
+    offset: Annotated[int, Field(ge=0, le=2**31)] = 0
+
+
+@router.get("/families")
+def list_families(query: Annotated[FamilyQuery, Query()], service: Service) -> FamilyPage:
+    """The families that jobs and bundles have stored, each with its variants."""
+    return family_page(service, query.operation or None, query.device or None, query.limit, query.offset)
 
 
 def _cell(name: str, value: object) -> object:

@@ -9,6 +9,7 @@ import { ServiceCalls } from "./api.js";
 import { fill, h } from "./dom.js";
 import { currentEntry, forgetAll, leave, refill } from "./memory.js";
 import { render as compare } from "./pages/compare.js";
+import { render as families } from "./pages/families.js";
 import { render as find } from "./pages/find.js";
 import { render as imports } from "./pages/import.js";
 import { render as job } from "./pages/job.js";
@@ -27,6 +28,7 @@ const PAGES = new Map([
   ["", [overview, ""]],
   ["problems", [problems, "problems"]],
   ["problem", [problem, "problems"]],
+  ["families", [families, "families"]],
   ["find", [find, "find"]],
   ["jobs", [jobs, "jobs"]],
   ["job", [job, "jobs"]],

@@ -1,4 +1,5 @@
-// A network config in words. Two problems never get the same ones, and a search for any of them finds the problem.
+// A network config, or a family's key, in words.
+// Two problems never get the same ones, and a search for any of them finds the problem.
 
 import { words } from "../format.js";
 
@@ -32,20 +33,23 @@ export function describe(networkConfig) {
   return {
     operation,
     direction,
-    shape: times(x.lengths) + (w ? ` ∗ ${times(w.lengths)}` : "") + (showsOutput ? ` → ${times(y.lengths)}` : ""),
+    shape: times(x.lengths) + (w ? ` ${operation === "linear" ? "·" : "∗"} ${times(w.lengths)}` : "") + (showsOutput ? ` → ${times(y.lengths)}` : ""),
     options: [...others.map(([name, value]) => option(name, value, fields, x)), ...Object.entries(tensors).map((entry) => oddity(...entry, x))].filter(Boolean),
     type: [x.dtype, x.layout].filter(Boolean).join(" "),
   };
 }
 
-const numbers = (text) => text.split("x").map(Number);
+/** A family's open lengths stay as they are. */
+const numbers = (text) => text.split("x").map((each) => (each === "*" ? each : Number(each)));
 const times = (values) => values.join("×");
 
 function tensorOf(text) {
   const parts = text.split(":");
   const order = parts.length > 2 ? parts[1] : "";
   const isNamed = /^[A-Z]+$/.test(order);
-  return { lengths: numbers(parts[0]), dtype: parts.at(-1), layout: isNamed ? order : null, strides: order && !isNamed ? numbers(order) : null };
+  // Where a problem has strides, its family has the order of the axes.
+  const spacing = order.startsWith("order") ? `in axis order ${order.slice("order".length)}` : `strided ${times(numbers(order))}`;
+  return { lengths: numbers(parts[0]), dtype: parts.at(-1), layout: isNamed ? order : null, spacing: order && !isNamed ? spacing : null };
 }
 
 /** A field that is not known here is given with its name, so a new one cannot make two labels alike. */
@@ -64,16 +68,16 @@ function option(name, value, fields, x) {
 }
 
 /** How a tensor differs from what the type and layout of x lead one to expect. */
-function oddity(name, { lengths, dtype, layout, strides }, x) {
+function oddity(name, { lengths, dtype, layout, spacing }, x) {
   // With one channel or one pixel, channels last is the same as channels first, and is written as that.
   const fitsBoth = layout?.startsWith("NC") && (lengths[1] === 1 || lengths.slice(2).every((length) => length === 1));
   const isUsual = layout === x.layout || (fitsBoth && /^N.*C$/.test(x.layout));
-  const traits = [strides ? `strided ${times(strides)}` : !isUsual && layout, dtype !== x.dtype && dtype].filter(Boolean);
+  const traits = [spacing ?? (!isUsual && layout), dtype !== x.dtype && dtype].filter(Boolean);
   return traits.length > 0 && [name, ...traits].join(" ");
 }
 
 /** Pooling's padding mode shows only in the lengths of y. */
 function hasUsualOutput(x, y, fields) {
   const [window, pads, strides] = [fields.window, fields.pads, fields.strides].map(numbers);
-  return window.every((taps, axis) => y.lengths[axis + 2] === Math.floor((x.lengths[axis + 2] + 2 * pads[axis] - taps) / strides[axis]) + 1);
+  return window.every((taps, axis) => x.lengths[axis + 2] === "*" || y.lengths[axis + 2] === Math.floor((x.lengths[axis + 2] + 2 * pads[axis] - taps) / strides[axis]) + 1);
 }

@@ -16,7 +16,15 @@ export const shortDirection = (direction) => DIRECTIONS[direction] ?? words(dire
 export function problemLink({ network_config, device, library, version }, { brief = false } = {}) {
   const attributes = { href: link("problem", { problem: network_config, device, library, version }), title: network_config };
   const parts = describe(network_config);
-  if (!parts) return h("a.mono", attributes, network_config);
+  return parts ? h("a.problem", attributes, label(parts, brief)) : h("a.mono", attributes, network_config);
+}
+
+export function familyLabel(key) {
+  const parts = describe(key);
+  return h("span.problem", { title: key }, parts ? label(parts, false) : key);
+}
+
+function label(parts, brief) {
   const aside = (...texts) => h("span.muted", { class: brief && "narrow-only" }, texts.filter(Boolean).join(" "));
   const content = [
     aside(parts.operation, shortDirection(parts.direction)),
@@ -24,7 +32,7 @@ export function problemLink({ network_config, device, library, version }, { brie
     parts.options.length > 0 && h("span", parts.options.join(", ")),
     aside(parts.type),
   ];
-  return h("a.problem", attributes, joined(content, " "));
+  return joined(content, " ");
 }
 
 export const solverName = (solver) => (solver ? h("span.solver", { title: solver }, h("bdi", solver)) : "–");
