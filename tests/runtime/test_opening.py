@@ -23,6 +23,7 @@ from hipfind.perfdb.results.rows import trial_digest
 from hipfind.solvers.families import Family
 from hipfind.solvers.parse import parse_problem
 from support.c_interface import C, Refusal, find, find_family, from_answer, open_bundle, open_saved, run
+from support.tools import thorough
 
 FORMATS = Path(__file__).with_name("formats")
 
@@ -83,6 +84,21 @@ def test_a_bundle_answers_every_batch_size_whichever_was_recorded(recorded, tmp_
     for batch in (1, 5):
         x, invoker = numbers(batch, 2, 4, 4), find(open_bundle(tmp_path / "bundle"), pooling(batch).network_config)
         assert run(invoker, x=x).tolist() == x.reshape(batch, 2, 2, 2, 2, 2).max((3, 5)).tolist()
+
+
+@thorough
+def test_a_bundle_answers_a_linear_layer_at_other_rows(tmp_path):
+    def linear(*leading):
+        x, w = ({"lengths": lengths, "dtype": "fp32"} for lengths in ([*leading, 8], [6, 8]))
+        return parse_problem({"operation": "linear", "x": x, "w": w, "activation": "relu"})
+
+    with LocalClient(tmp_path / "perf.db", device="cpu") as client:
+        client.find(linear(2, 3).network_config, solvers=["linear_naive"])
+        make_bundle(client.engine, [linear(2, 3)], tmp_path / "bundle", {})
+    for leading in ((2, 3), (1, 5), (4, 70)):
+        x, w = numbers(*leading, 8), numbers(6, 8)
+        invoker = find(open_bundle(tmp_path / "bundle"), linear(*leading).network_config)
+        assert run(invoker, x=x, w=w).tolist() == np.maximum(x @ w.T, 0).tolist()
 
 
 def test_a_family_answers_only_for_its_own_members(shipped):
