@@ -32,7 +32,8 @@ class Cost:
     @classmethod
     def of(cls, problem: Problem, device: Device) -> Cost:
         compute_us = roofline.vector_us(device, problem.flops / 2)
-        if problem.operation == "conv" and (problem.dtype.size == 2 or getattr(problem, "math", "") == "tf32"):
+        has_products = problem.operation in ("conv", "linear")
+        if has_products and (problem.dtype.size == 2 or getattr(problem, "math", "") == "tf32"):
             rate = roofline.matrix_macs_per_cu_cycle(device) * device.compute_units * 2 / problem.dtype.size
             compute_us = roofline.cycles_us(device, problem.flops / 2 / rate) if rate else compute_us
         floor_us = roofline.LAUNCH_US + max(compute_us, roofline.memory_us(device, problem.moved_bytes))
