@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,8 @@ if TYPE_CHECKING:
 
 REVISIONS = ("0001", "0002", "0003")
 """Oldest first. They are listed here so that opening an up-to-date database need not import Alembic."""
+_upgrading = threading.Lock()
+"""Alembic keeps the connection in a global, so two upgrades at once would each change the other's database."""
 
 
 def alembic_config(connection: Connection | None = None) -> Config:
@@ -25,4 +28,5 @@ def upgrade(connection: Connection) -> None:
     """Applies the missing revisions inside the connection's transaction."""
     from alembic import command
 
-    command.upgrade(alembic_config(connection), "head")
+    with _upgrading:
+        command.upgrade(alembic_config(connection), "head")

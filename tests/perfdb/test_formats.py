@@ -7,6 +7,7 @@ format 0003 on, each also holds a family entry and a pending item.
 import json
 import lzma
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -72,6 +73,19 @@ def test_a_bundle_of_each_format_runs_and_is_left_as_it_is(revision, tmp_path):
         found.invoker(x=x, y=y)
     assert (found.source, y.tolist()) == ("stored", x.sum(1, keepdims=True).tolist())
     assert (path.read_bytes(), list(tmp_path.iterdir())) == (before, [path])
+
+
+def test_threads_can_open_an_older_bundle_at_once(tmp_path):
+    path = unpack("0001", tmp_path)
+    with closing(sqlite3.connect(path)) as db:
+        db.executescript(f"PRAGMA journal_mode = DELETE; PRAGMA application_id = {BUNDLE_MARK}")
+
+    def trials(_):
+        with Database(path) as database:
+            return maintenance.check(database).counts["trials"]
+
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(trials, range(12))) == [15] * 12
 
 
 def test_the_first_formats_radeon_uploads_join_their_device_and_their_pair(tmp_path):
