@@ -1,4 +1,4 @@
-"""Compares what two commits build: each solver's first config for each problem, its launches and its machine code.
+"""Compares what two commits build: each solver's first configs for each problem, their launches and machine code.
 
     python tools/compare_builds.py main                       # with the working tree, for NVIDIA Hopper
     python tools/compare_builds.py HEAD~3 HEAD --arch gfx942,gfx1100 --solver patch --problems benchmarks/suite.txt
@@ -31,6 +31,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("new", nargs="?", help="another (default: the working tree)")
     parser.add_argument("--arch", default="sm90", help="one or more, such as sm90,gfx942")
     parser.add_argument("--solver", default="", help="a regular expression for solver ids")
+    parser.add_argument("--configs", type=int, default=1, help="how many of each shortlist")
     parser.add_argument("--problems", type=Path, help="a file with one on each line (default: the selftest's examples)")
     parser.add_argument("--repository", type=Path, default=_TOOLS.parent)
     return parser.parse_args()
@@ -88,6 +89,7 @@ def main() -> int:
         sys.exit(str(error))
     spellings = [line for line in map(str.strip, lines) if line and not line.startswith("#")]
     request = {"archs": given.arch.split(","), "solver": given.solver, "problems": spellings, "build": []}
+    request["configs"] = given.configs
     with tempfile.TemporaryDirectory() as folder:
         commits = {"old": given.old, "new": given.new}
         trees = [_lay_out(given.repository, commit, Path(folder, side)) for side, commit in commits.items()]

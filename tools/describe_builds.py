@@ -7,7 +7,7 @@ import io
 import json
 import re
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
 
@@ -51,24 +51,29 @@ def _nvidia_tables(elf: Any) -> Iterator[bytes]:
 
 
 def _built(program: Program, kernel: str, device: Device) -> dict[str, str]:
-    """The digest covers the instructions and the constants. Names and notes differ even between equal builds."""
+    """The digest covers the instructions and the constants. Names and notes differ even between equal builds.
+
+    NVIDIA's kernels have sections of their own, so there it leaves out the program's other kernels.
+    """
     is_amd = device.target.backend == "hip"
     code = building.build(program, device) if is_amd else _nvidia_compiler(device).submit(program).result().code
     elf: Any = ELFFile(io.BytesIO(code))
-    digest = hashlib.sha256()
+    digest, resources = hashlib.sha256(), read_resources(code)
+    skipped = (_NVIDIA_DATA, _NVIDIA_ADDRESSES, *(f".{other}" for other in resources if other != kernel))
     for section in elf.iter_sections("SHT_PROGBITS"):
-        if section["sh_flags"] & SH_FLAGS.SHF_ALLOC and section.name not in (_NVIDIA_DATA, _NVIDIA_ADDRESSES):
+        if section["sh_flags"] & SH_FLAGS.SHF_ALLOC and not section.name.endswith(skipped):
             digest.update(section.data())
     digest.update(b"".join(sorted(_nvidia_tables(elf))))
-    used = read_resources(code)[kernel]
+    used = resources[kernel]
     return {
         "digest": digest.hexdigest(),
         "size": f"{used.registers} registers and {used.scratch_bytes} bytes of scratch",
     }
 
 
-def _cases(device: Device, pattern: str, spellings: Sequence[str], build: Collection[str]) -> Iterator[tuple[str, Any]]:
-    for solver in (each for each in all_solvers() if re.search(pattern, each.id)):
+def _cases(device: Device, request: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    spellings, build = request["problems"], set(request["build"])
+    for solver in (each for each in all_solvers() if re.search(request["solver"], each.id)):
         for problem in (each for line in spellings or examples(solver.operation) for each in parse_problems(line)):
             if (
                 problem.operation != solver.operation
@@ -76,24 +81,20 @@ def _cases(device: Device, pattern: str, spellings: Sequence[str], build: Collec
                 or solver.why_inapplicable(problem, device)
             ):
                 continue
-            for config in solver.shortlist(problem, device)[:1]:
+            for place, config in enumerate(solver.shortlist(problem, device)[: request["configs"]], 1):
                 plan = solver.plan(problem, device, config)
                 launches, codes = plan.invoker(problem, device).launches, []
                 for step, launch in zip(plan.steps, launches, strict=True):
                     built = _built(step.program, step.kernel, device) if launch.code in build else {}
                     codes.append({"id": launch.code, **built})
                 described = [launch.model_dump(mode="json", exclude={"code"}) for launch in launches]
-                name = f"{device.target.arch} {solver.id} {problem.network_config}"
+                name = f"{device.target.arch} {solver.id} {problem.network_config} #{place}"
                 yield name, {"config": dict(config), "launches": described, "codes": codes}
 
 
 if __name__ == "__main__":
     request = json.load(sys.stdin)
     try:
-        devices, build = map(_device, request["archs"]), set(request["build"])
-        json.dump(
-            dict(case for each in devices for case in _cases(each, request["solver"], request["problems"], build)),
-            sys.stdout,
-        )
+        json.dump(dict(case for arch in request["archs"] for case in _cases(_device(arch), request)), sys.stdout)
     except HipfindError as error:
         sys.exit(str(error))
