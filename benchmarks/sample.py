@@ -2,6 +2,7 @@
 
     python benchmarks/sample.py logs/*.txt --seed 7 > sample.txt
     python benchmarks/suite.py sample.txt --effort find
+    python benchmarks/suite.py sample.txt --effort find --no-tma   # on Hopper: only the kernels that AMD has too
 
 Half of the sample is made channels last, and the other half stays as it was logged.
 """

@@ -48,6 +48,7 @@ def read_options() -> argparse.Namespace:
     add("--device", default="auto", help="auto, cpu, hip:N or cuda:N")
     add("--db", help="the private service's perf db (default: an empty one)")
     add("--cache", type=Path, help="the private service's compile cache (default: an empty one)")
+    add("--no-tma", action="store_true", help="turn Hopper's TMA off, which leaves the kernels that AMD has too")
     add("--effort", choices=("find", "tune", "exhaustive"), default="tune", help="a plain find always comes first")
     add("--budget-s", type=float, help="the time for tuning each problem")
     add("--families", type=names, help="only these, with commas between")
@@ -61,6 +62,10 @@ def read_options() -> argparse.Namespace:
     add("--repeats", type=int, default=25)
     add("--json", type=Path, help="the results with every trial, rewritten after each problem")
     options = parser.parse_args()
+    if options.no_tma:
+        if options.url:
+            parser.error("--no-tma cannot change a running service: start that with HIPFIND_TMA=0")
+        os.environ["HIPFIND_TMA"] = "0"
     options.end = time.monotonic() + options.deadline_s
     try:
         cases = [case for file in options.files for case in read_cases(file, options.all_nhwc)]
@@ -208,6 +213,8 @@ def main() -> int:
         rates = ", ".join(f"{dtype} {rate / 1e6:.3g}" for dtype, rate in ceilings["flops_per_us"].items())
         bandwidth = ceilings["bytes_per_us"] / 1e6
         print(f"{ceilings['card']}, PyTorch {ceilings['torch']}: {bandwidth:.3g} TB/s; TFLOP/s {rates}")
+        if options.no_tma:
+            print("hipfind's kernels do not use TMA. PyTorch's may.")
         if options.peers_from:
             print(f"The peers' times are those of {options.peers_from}, where it has them.")
         if options.batch:

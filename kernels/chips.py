@@ -27,8 +27,8 @@ class Feature(Flag):
     MATRIX_FP32 = auto()
     """Matrix instructions in full fp32."""
     MATRIX_TF32 = auto()
-    BULK_COPY = auto()
-    """Copies of whole boxes of a tensor that one thread starts, with the rest of platform/bulk.h."""
+    TMA = auto()
+    """Hopper's tensor memory accelerator, with the rest of platform/bulk.h. Solvers ask `Device.uses_tma`."""
     DOT_FP16 = auto()
     """Two fp16 products and an fp32 sum in one vector instruction. It is used where there are no matrix cores."""
     FLUSHING_FP16 = auto()
@@ -118,7 +118,7 @@ _NVIDIA = Chip(
 def chip_of(arch: str) -> Chip:
     """An architecture that is not listed gets a close relative's entry, or else one with no features."""
     if arch == "sm90":
-        return replace(_NVIDIA, features=_NVIDIA.features | Feature.BULK_COPY)
+        return replace(_NVIDIA, features=_NVIDIA.features | Feature.TMA)
     if found := re.fullmatch(r"sm(\d+)", arch):
         return _NVIDIA if int(found[1]) >= 80 else replace(_NVIDIA, features=Feature.NONE, half_macs_per_cycle=128)
     return _AMD.get(arch) or _AMD.get(_RELATIVES.get(arch[:-1], ""), _OTHER_AMD)

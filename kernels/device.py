@@ -11,6 +11,7 @@ from hipfind.kernels.chips import Chip, Feature, chip_of
 
 BackendName = Literal["hip", "cuda", "cpu"]
 KIB = 1024
+_TMA_OFF = " without TMA"
 
 
 class Matrix(StrEnum):
@@ -138,6 +139,14 @@ class Device:
         chip, units = self.target.chip, self.compute_units
         counts = (count for count in range(1, chip.dies) if units % count == 0 and units <= count * chip.units_per_die)
         return next(counts, chip.dies) if self.is_gpu else chip.dies
+
+    @property
+    def uses_tma(self) -> bool:
+        return self.target.has(Feature.TMA) and not self.model.endswith(_TMA_OFF)
+
+    def without_tma(self) -> Device:
+        """This device with its TMA turned off. It counts as another model, so that its results are stored apart."""
+        return replace(self, model=self.model + _TMA_OFF) if self.uses_tma else self
 
     @property
     def is_gpu(self) -> bool:

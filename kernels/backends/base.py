@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol
@@ -80,3 +81,8 @@ class Backend(Protocol):
 
     def open_device(self, which: str) -> Runtime:
         """`which` is what follows the colon in `hip:0` or `cpu:gfx1100`, and may be empty."""
+
+
+def with_tma_setting(device: Device) -> Device:
+    """HIPFIND_TMA=0 leaves a Hopper GPU only the kernels that other GPUs can run too."""
+    return device.without_tma() if os.environ.get("HIPFIND_TMA") == "0" else device

@@ -18,7 +18,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hipfind.kernels.backends.base import Runtime
+from hipfind.kernels.backends.base import Runtime, with_tma_setting
 from hipfind.kernels.device import CPU_FORMS, Device, Target, cpu_target
 from hipfind.kernels.errors import STOPPING_SIGNALS, CompileError, CompilerStoppedError, DeviceError, OutOfMemoryError
 
@@ -100,7 +100,7 @@ class CpuRuntime(Runtime):
 
     @property
     def device(self) -> Device:
-        return _describe(self._target)
+        return with_tma_setting(_describe(self._target))
 
     def allocate(self, size_bytes: int) -> int:
         try:

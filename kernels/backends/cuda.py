@@ -8,6 +8,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hipfind.kernels.backends.base import with_tma_setting
 from hipfind.kernels.backends.gpu import GpuRuntime, compiler_or_none
 from hipfind.kernels.device import Device, Target, nvidia_target
 from hipfind.kernels.errors import CompileError, DeviceError, OutOfMemoryError
@@ -132,7 +133,7 @@ class CudaRuntime(GpuRuntime):
     def device(self) -> Device:
         name = _checked(self._cu.cuDeviceGetName(256, self._handle), "cuDeviceGetName")
         version = _checked(self._cu.cuDriverGetVersion(), "cuDriverGetVersion")
-        return Device(
+        device = Device(
             target=self.target,
             compute_units=self._attribute("MULTIPROCESSOR_COUNT"),
             model=name.partition(b"\0")[0].decode(),
@@ -141,6 +142,7 @@ class CudaRuntime(GpuRuntime):
             driver=f"CUDA {version // 1000}.{version % 1000 // 10}",
             compiler=compiler_or_none(compiler_version),
         )
+        return with_tma_setting(device)
 
     @property
     def identity(self) -> str:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from hipfind.kernels.backends import open_device
 from hipfind.kernels.backends.cuda import compile_source
 from hipfind.kernels.device import Device, amd_target, nvidia_target
 from hipfind.kernels.resources import read_resources
@@ -83,4 +84,14 @@ def test_the_first_choice_builds_for_hopper_without_spills_and_amd_is_told_why_n
     assert plan.invoker(problem, device).format == 2
     for used in read_resources(compile_source(plan.steps[0].program.source(device.target), device.target)).values():
         assert used.scratch_bytes == 0
-    assert "copies boxes" in solver.reject(problem, replace(device, target=amd_target("gfx942")))
+    assert "TMA" in solver.reject(problem, replace(device, target=amd_target("gfx942")))
+
+
+def test_with_tma_turned_off_a_device_has_results_of_its_own_and_no_tma_solver(monkeypatch):
+    problem = parse_problem(f"convfp16 -n 1 -c 64 -H 8 -W 8 -k 64 -y 1 -x 1 {NHWC} -F 1")
+    with_tma, amd = open_device("cpu:sm90").device, open_device("cpu").device
+    monkeypatch.setenv("HIPFIND_TMA", "0")
+    without = open_device("cpu:sm90").device
+    assert (without.id, open_device("cpu").device.id) == (f"{with_tma.id}-without-tma", amd.id)
+    assert BY_ID["conv_boxes"].reject(problem, with_tma) is None
+    assert "TMA" in BY_ID["conv_boxes"].reject(problem, without)

@@ -1,5 +1,5 @@
 // What a block needs to split its waves into some that only load and groups of four that only multiply. Only targets
-// with HF_HAS_BULK_COPY have it: Hopper, and the cpu in Hopper's form.
+// with HF_HAS_TMA have it: Hopper, and the cpu in Hopper's form.
 //
 // Boxes. One thread copies a box between a tensor and LDS, by a `TensorMap` that the host made (kernels/invoker.py).
 // In LDS a box is rows of 128 bytes, permuted as in tile/lds_tile.h. It starts on a multiple of 1024 bytes. Elements

@@ -8,7 +8,6 @@ from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
-from hipfind.kernels.chips import Feature
 from hipfind.kernels.device import Device
 from hipfind.kernels.invoker import TensorMap
 from hipfind.kernels.tensor import Tensor
@@ -45,8 +44,8 @@ class Extent(NamedTuple):
 def why_not_at_all(problem: ConvProblem, device: Device) -> str | None:
     """In any layout."""
     g = problem.geometry
-    if not device.target.has(Feature.BULK_COPY):
-        return "it needs a GPU that copies boxes of a tensor"
+    if not device.uses_tma:
+        return "it needs the TMA of an NVIDIA Hopper GPU"
     if problem.dtype.size != 2:
         return "it needs a 16-bit type"
     if max(g.x.elements, g.y.elements) // _ALIGNED >= 2**30 or max(*g.pads, *g.dilations) > 2**16:
