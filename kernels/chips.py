@@ -28,7 +28,7 @@ class Feature(Flag):
     """Matrix instructions in full fp32."""
     MATRIX_TF32 = auto()
     TMA = auto()
-    """Hopper's tensor memory accelerator, with the rest of platform/bulk.h. Solvers ask `Device.uses_tma`."""
+    """Hopper's tensor memory accelerator, with the rest of platform/tma.h. Solvers ask `Device.uses_tma`."""
     DOT_FP16 = auto()
     """Two fp16 products and an fp32 sum in one vector instruction. It is used where there are no matrix cores."""
     FLUSHING_FP16 = auto()

@@ -53,7 +53,7 @@ class WorkspacePart(_Value):
 
 
 class TensorMap(_Value):
-    """How a kernel copies boxes of a 16-bit tensor (see platform/bulk.h). The contiguous axis is first."""
+    """How a kernel copies boxes of a 16-bit tensor (see platform/tma.h). The contiguous axis is first."""
 
     lengths: tuple[PositiveInt, ...]
     strides: tuple[NonNegativeInt, ...]

@@ -23,7 +23,7 @@ struct CpuLaunch {
     const char* fault;
 };
 
-// TensorMap of platform/bulk_cpu.h.
+// TensorMap of platform/tma_cpu.h.
 struct CpuMap {
     uint64_t address;
     TensorMap map;

@@ -1,4 +1,4 @@
-"""A convolution as the matrix product of `kernels/src/conv/igemm_shape.h`, and how each tensor is best accessed."""
+"""A convolution as the matrix product of `kernels/src/conv/igemm_view.h`, and how each tensor is best accessed."""
 
 from __future__ import annotations
 
@@ -45,6 +45,8 @@ class Strides(NamedTuple):
 
 
 class Dimension(NamedTuple):
+    """One spatial axis, as every solver reads it. Backward data with a stride has that many phases of the result."""
+
     image_length: int
     image_step: int
     tap_step: int
@@ -59,6 +61,16 @@ class Dimension(NamedTuple):
     @property
     def pixels(self) -> int:
         return ceil_div(self.result_length, self.phases)
+
+    @property
+    def tap_distance(self) -> int:
+        """From one tap to the next, in 1 / `phases` of the image's pixels."""
+        return self.dilation if self.tap_step > 0 else -self.dilation
+
+    def read_by(self, tap: int) -> tuple[int, int]:
+        """The phase of the result that a tap adds to, and how far past pixel * image_step it reads the image."""
+        offset, phase = divmod(-self.origin - tap * self.tap_distance, self.phases)
+        return phase, -offset
 
 
 def dimensions_of(g: Geometry) -> tuple[Dimension, ...]:
@@ -89,6 +101,8 @@ class Operands:
 
     image_name: str
     result_name: str
+    image_tensor: Tensor
+    result_tensor: Tensor
     image: Strides
     filter: Strides
     result: Strides
@@ -104,8 +118,8 @@ class Operands:
         w = Strides.of(g.w, 0, g.groups)
         if g.direction == "backward_data":
             swapped = w._replace(outer=w.channel, channel=w.outer)
-            return cls(g.y_name, g.x_name, y, swapped, x, g.k_per_group, g.c_per_group)
-        return cls(g.x_name, g.y_name, x, w, y, g.c_per_group, g.k_per_group)
+            return cls(g.y_name, g.x_name, g.y, g.x, y, swapped, x, g.k_per_group, g.c_per_group)
+        return cls(g.x_name, g.y_name, g.x, g.y, x, w, y, g.c_per_group, g.k_per_group)
 
 
 def access_width(dtype: DType, digits: Sequence[tuple[int, int]], multiples: Sequence[int]) -> int:

@@ -23,7 +23,7 @@ from hipfind.kernels.tensor import Tensor
 from hipfind.solvers import roofline
 from hipfind.solvers.common.wrapper import Wrapper, redirected
 from hipfind.solvers.conv.epilogue import epilogue_args, epilogue_params
-from hipfind.solvers.conv.gemm_view import Operands
+from hipfind.solvers.conv.gemm_view import Operands, dimensions_of
 from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.plan import Plan, Step, Workspace, ceil_div, divisor, index_type, integers, tensor_arg
@@ -97,8 +97,8 @@ class ConvWinograd(Wrapper[ConvProblem]):
 
 
 def _names(g: Geometry) -> dict[Part, str]:
-    image, result = (g.y_name, g.x_name) if g.direction == "backward_data" else (g.x_name, g.y_name)
-    return {"image": image, "filter": g.w_name, "result": result}
+    operands = Operands.of(g)
+    return {"image": operands.image_name, "filter": g.w_name, "result": operands.result_name}
 
 
 @lru_cache
@@ -148,8 +148,8 @@ class _WinogradView:
 
     @cached_property
     def tensors(self) -> dict[Part, Tensor]:
-        g = self.geometry
-        return {"image": g.y if self.backward else g.x, "filter": g.w, "result": g.x if self.backward else g.y}
+        operands = Operands.of(self.geometry)
+        return {"image": operands.image_tensor, "filter": self.geometry.w, "result": operands.result_tensor}
 
     @property
     def pads(self) -> list[int]:
@@ -256,12 +256,12 @@ class _WinogradView:
         else:
             strides = operands.filter
             count, radices = operands.reduced * g.filter[0], (operands.reduced, 1, 1)
-        depth_origin, depth_steps = -g.pads[0], (g.strides[0], g.dilations[0], 1)
+        deep = dimensions_of(g)[0]
+        depth_steps = (deep.image_step, deep.tap_distance, deep.phases)
         if self.backward:
             origin = (g.filter[1] - 1) * strides.height + (g.filter[2] - 1) * strides.width
             strides = strides._replace(height=-strides.height, width=-strides.width)
-            depth_origin, depth_steps = g.pads[0], (1, -g.dilations[0], g.strides[0])
-        image = (*self.tensors["image"].lengths[2:], depth_origin, *(-pad for pad in self.pads))
+        image = (*self.tensors["image"].lengths[2:], deep.origin, *(-pad for pad in self.pads))
         return [
             *(tensor_arg(_names(g)[part]) for part in ("image", other)),
             integers(index, *operands.image, *strides, origin),

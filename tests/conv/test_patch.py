@@ -18,14 +18,14 @@ def checked_launch(problem, form, **wanted):
     device = finder(form).device
     config = next(each for each in SOLVER.configs(problem, device) if wanted.items() <= each.items())
     assert_right(problem, SOLVER, config, form)
-    return PatchLaunch.of(problem, device, config)
+    return PatchLaunch(problem, device, config)
 
 
 @pytest.mark.parametrize(
     ("form", "layer"),
     [("sm90", f"-H 28 -W 60 -y 7 -x 7 -p 3 -q 3 {NHWC}"), ("gfx942", "-H 41 -W 66 -y 3 -x 4 -p 0 -q 2")],
 )
-def test_a_first_layer_is_loaded_in_words_by_blocks_that_walk_over_several_tiles(form, layer):
+def test_a_first_layer_is_loaded_in_words_by_blocks_that_keep_their_weights_for_several_tiles(form, layer):
     problem = replace(parse_problem(f"convfp16 -n 3 -c 3 -k 30 -u 2 -v 2 {layer} -F 1"), **EVERY_STEP)
     launch = checked_launch(problem, form, walk=1, tile_m=64, tile_n=32)
     assert launch.layout.folds_words

@@ -1,9 +1,10 @@
 // Convolution with few channels in a group, on the vector units, with the whole shape as an argument.
 //
-// Forward and backward data are one sum, as in igemm_shape.h: an image and a filter give a result. A thread computes
+// Forward and backward data are one sum, as in igemm_view.h: an image and a filter give a result. A thread computes
 // VECTOR neighbouring channels, which is above 1 only for a depthwise problem with channels last. Windows overlap in the
 // caches, not in LDS. solvers/conv/direct/dynamic.py fills in the structs.
 #include "platform/buffer.h"
+#include "tile/split_k.h"
 #include "epilogue.h"
 
 using hf::u32;
@@ -239,10 +240,7 @@ HF_KERNEL(direct_dynamic_weights, THREADS, const T* __restrict__ image, const T*
 // A block adds the slices of `across` weights.
 HF_KERNEL(direct_dynamic_sum, THREADS, const float* __restrict__ partials, T* __restrict__ filter, Shape shape,
           int across, int weights, int slices) {
-    const int own = blockIdx.x * across + threadIdx.x % across, number = hf::min(own, weights - 1);
-    hf::Vec<float, 1> sum[1] = {};
-    for (int slice = threadIdx.x / across; slice < slices; slice += THREADS / across)
-        sum[0][0] += partials[hf::i64(slice) * weights + number];
-    add_lanes(sum, across);
-    if (int(threadIdx.x) < across && own == number) filter[shape.weight_offset(number)] = hf::convert<T>(sum[0][0]);
+    const SplitSum<THREADS, 1, 4> sum(blockIdx.x, THREADS / across);
+    sum.run(partials + hf::min(sum.item, weights - 1), weights, slices, sum.item < weights,
+            [&](auto total) { filter[shape.weight_offset(sum.item)] = hf::convert<T>(total[0]); });
 }

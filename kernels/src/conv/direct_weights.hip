@@ -3,6 +3,7 @@
 // A block keeps to one range of channels, and takes every SPLITS-th box of x and dy. Each thread sums one part of one
 // slot's weights over its tiles, in registers. The threads' sums are then added in a fixed order, so the result is
 // deterministic. With several splits it goes to a float array per split, which another launch adds up.
+#include "tile/split_k.h"
 #include "direct_packed.h"
 
 using Sums = hf::Either<SPLITS == 1, T, float>;
@@ -93,22 +94,8 @@ HF_KERNEL_FITTING(conv_direct_weights, THREADS, RESIDENT_BLOCKS,
     }
 }
 
-// Each weight is shared among the threads of one column of the block.
 HF_KERNEL(conv_direct_sum, SUM_THREADS, const float* __restrict__ sums, T* __restrict__ dw) {
-    constexpr int rows = SUM_THREADS / SUM_COLUMNS;
-    __shared__ float table[SUM_THREADS];
-    const Index weight = Index(blockIdx.x) * SUM_COLUMNS + threadIdx.x % SUM_COLUMNS;
-    const int row = threadIdx.x / SUM_COLUMNS;
-    float sum = 0;
-    for (int first = row; first < SPLITS; first += 8 * rows) {
-        HF_UNROLL for (int i = 0; i < 8; ++i) {
-            const Index split = first + i * rows;
-            sum += hf::load_if<1>(weight < WEIGHTS && split < SPLITS, sums + split * WEIGHTS + weight)[0];
-        }
-    }
-    table[threadIdx.x] = sum;
-    __syncthreads();
-    if (row > 0 || weight >= WEIGHTS) return;
-    for (int other = 1; other < rows; ++other) sum += table[threadIdx.x + other * SUM_COLUMNS];
-    dw[weight] = hf::convert<T>(sum);
+    const SplitSum<SUM_THREADS, 1, 8> sum(blockIdx.x, SUM_THREADS / SUM_COLUMNS);
+    sum.run(sums + hf::min(sum.item, WEIGHTS - 1), WEIGHTS, SPLITS, sum.item < WEIGHTS,
+            [&](auto total) { dw[sum.item] = hf::convert<T>(total[0]); });
 }

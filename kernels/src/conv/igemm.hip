@@ -4,28 +4,30 @@
 //     forward, backward data  pixel    channel   window   image   filter   result
 //     WEIGHT_GRADIENT         window   channel   pixel    image   result   filter
 //
-// A block computes a TILE_M x TILE_N tile over its share of the depth. With more than one share (gridDim.y) it leaves
-// fp32 partial sums, which `sum_splits` adds in a fixed order.
-#include "tile/block_order.h"
-#include "tile/pipeline.h"
-#include "tile/write_sums.h"
-#include "igemm_loader.h"
+// A tile is TILE_M x TILE_N sums over one share of the depth. With more than one share (gridDim.y) it leaves fp32 partial
+// sums, which `sum_splits` adds.
+#include "tile/loader.h"
+#include "tile/split_k.h"
+#include "tile/writer.h"
+#include "igemm_view.h"
 
 constexpr AxisName first_axis = WEIGHT_GRADIENT ? Window : Pixel, depth_axis = WEIGHT_GRADIENT ? Pixel : Window;
 constexpr Role b_role = WEIGHT_GRADIENT ? Result : Filter, out_role = WEIGHT_GRADIENT ? Filter : Result;
-constexpr int threads = WAVES_M * WAVES_N * HF_WAVE, wave_m = TILE_M / WAVES_M, wave_n = TILE_N / WAVES_N;
 
-// An operand that is contiguous along its lines stays so in LDS if the tile operation can read that, and else is turned.
-template <int Lines, bool AlongLines, int LineUnit, bool LineMajor = AlongLines && hf::matrix::reads_line_major<T>>
-using OperandTile = hf::Either<PADDED, PaddedTile<T, Lines, TILE_K, LineMajor>,
-                               LdsTile<T, Lines, TILE_K, LineMajor, LineMajor ? LineUnit : TILE_K, AlongLines && !LineMajor>>;
+// An operand that is MN-major stays so in LDS if the tile operation can read that, and else is transposed.
+template <int MnSize, bool AlongMn, int MnUnit, bool MnMajor = AlongMn && hf::matrix::reads_mn_major<T>>
+using OperandTile = hf::Either<PADDED, PaddedTile<T, MnSize, TILE_K, MnMajor>,
+                               LdsTile<T, MnSize, TILE_K, MnMajor, MnMajor ? MnUnit : TILE_K, AlongMn && !MnMajor>>;
 
-using TileB = OperandTile<TILE_N, B_ALONG_LINES, wave_n>;
-using Sums = Product<T, 1, wave_m / 16, wave_n / 16, OperandTile<TILE_M, A_ALONG_LINES, 64>::line_major, TileB, WAVES_M, MATH>;
+using TileB = OperandTile<TILE_N, B_ALONG_MN, wave_n>;
+using Sums = Product<T, 1, wave_m / 16, wave_n / 16, OperandTile<TILE_M, A_ALONG_MN, 64>::mn_major, TileB, WAVES_M, MATH>;
 // Queuing a whole stage delays the next loads, which only a third buffer makes up for.
-constexpr bool queued = Sums::queues && STAGES > 2;
-constexpr int woven = queued ? Sums::rows : 1, steps = TILE_K / Sums::Op::depth;
-using TileA = OperandTile<TILE_M, A_ALONG_LINES, queued ? 64 : wave_m>;
+constexpr bool queued = Sums::can_queue && STAGES > 2;
+constexpr int step_depth = Sums::Op::depth, steps = TILE_K / step_depth;
+using TileA = OperandTile<TILE_M, A_ALONG_MN, queued ? 64 : wave_m>;
+
+HF_DEVICE T* tile_b(int buffer) { return hf::sole_lds<T>() + buffer * (TileA::elements + TileB::elements); }
+HF_DEVICE T* tile_a(int buffer) { return tile_b(buffer) + TileB::elements; }
 
 #if DYNAMIC
 #define PARTIALS_ARGUMENT , void* __restrict__ partial_sums
@@ -40,10 +42,11 @@ using TileA = OperandTile<TILE_M, A_ALONG_LINES, queued ? 64 : wave_m>;
 #endif
 
 // Which tile of which group and phase. Tiles that read the same part of the image come together, to meet in L2.
-struct Block {
+struct Tile {
+    Shape shape;
     int first, second, group;
 
-    HF_DEVICE Block(Shape& shape, unsigned number) {
+    HF_DEVICE Tile(const Shape& whole, unsigned number) : shape(whole) {
         const unsigned seconds = hf::ceil_div(shape.channels, TILE_N), phases = shape.phase_count();
         second = number % seconds * TILE_N;
         number /= seconds;
@@ -53,128 +56,119 @@ struct Block {
         group = DYNAMIC ? hf::uniform(number % shape.groups) : number % shape.groups;
         first = number / shape.groups * TILE_M;
     }
+
+    template <Role Of>
+    HF_DEVICE INDEX group_offset() const { return group * shape.of<Of>().group; }
+
+    template <AxisName Name>
+    HF_DEVICE Spot<INDEX> out_spot(int index) const {
+        const Place place = shape.place<out_role, Name>(index);
+        return {place.offset, index < shape.count<Name>() && place.room > 0};
+    }
 };
 
-template <AxisName Name>
-HF_DEVICE Spot<INDEX> out_spot(const Shape& shape, int index) {
-    const Place place = shape.place<out_role, Name>(index);
-    return {place.offset, index < shape.count<Name>() && place.room > 0};
+// A tile with one share of its depth.
+struct Share : Tile { unsigned number, split, splits; };
+
+HF_DEVICE Share share_of(const Shape& shape, unsigned tile) {
+    const unsigned splits = SPLIT ? gridDim.y : 1;
+    unsigned split = SPLIT ? blockIdx.y : 0;
+    if constexpr (DIES > 1) {
+        const unsigned number = tile_of_block<DIES>(tile + split * tile_count(), splits * tile_count());
+        split = SPLIT ? number / tile_count() : 0;
+        tile = number - split * tile_count();
+    }
+    return {{shape, tile}, tile, split, splits};
 }
 
+struct Loader {
+    Share tile;
+    ThreadLoader<Operand<Image, first_axis, depth_axis, A_WIDTH, A_DEPTH_STRIDE>, TileA, A_WIDTH, A_GATHERED, queued ? Sums::rows : 1> a;
+    ThreadLoader<Operand<b_role, Channel, depth_axis, B_WIDTH, B_DEPTH_STRIDE>, TileB, B_WIDTH, B_GATHERED> b;
+    int first_stage, stages;
+
+    HF_DEVICE Loader(const Share& share, const T* tensor_a, const T* tensor_b)
+        : tile(share), a({tile.shape}, tensor_a + tile.group_offset<Image>(), tile.first),
+          b({tile.shape}, tensor_b + tile.group_offset<b_role>(), tile.second) {
+        const unsigned all = hf::ceil_div(tile.shape.count<depth_axis>(), TILE_K);
+        first_stage = tile.split * (all / tile.splits) + hf::min(tile.split, all % tile.splits);
+        stages = all / tile.splits + (tile.split < all % tile.splits);
+    }
+
+    HF_DEVICE void start(int stage, int buffer) {
+        a.start({tile.shape}, tile_a(buffer), (first_stage + stage) * TILE_K);
+        b.start({tile.shape}, tile_b(buffer), (first_stage + stage) * TILE_K);
+    }
+
+    HF_DEVICE void finish(int buffer) const { a.finish(tile_a(buffer)), b.finish(tile_b(buffer)); }
+};
+
 // A tile of partial sums is contiguous the same way as the output.
-HF_DEVICE int partial_index(int first, int second) {
-    return OUT_ALONG_FIRST ? second * TILE_M + first : first * TILE_N + second;
-}
+HF_DEVICE int partial_index(int first, int second) { return OUT_ALONG_FIRST ? second * TILE_M + first : first * TILE_N + second; }
 
 HF_MATRIX_KERNEL(igemm, threads, RESIDENT, const T* __restrict__ a, const T* __restrict__ b, void* __restrict__ out
                  PARTIALS_ARGUMENT SHAPE_ARGUMENTS EPILOGUE_PARAMETERS) {
-    Shape shape = GIVEN_SHAPE;
-    const unsigned splits = SPLIT ? gridDim.y : 1;
-    unsigned tile = blockIdx.x, split = SPLIT ? blockIdx.y : 0;
-    if constexpr (DIES > 1) {
-        const unsigned number = tile_of_block<DIES>(tile + split * gridDim.x, splits * gridDim.x);
-        split = SPLIT ? number / gridDim.x : 0;
-        tile = number - split * gridDim.x;
-    }
-    const Block block(shape, tile);
-    Loader<Image, first_axis, depth_axis, TileA, threads, A_WIDTH, A_GATHERED, A_DEPTH_STRIDE, woven> load_a(
-        shape, a, block.group, block.first);
-    Loader<b_role, Channel, depth_axis, TileB, threads, B_WIDTH, B_GATHERED, B_DEPTH_STRIDE> load_b(
-        shape, b, block.group, block.second);
+    const auto loader_of = [&](unsigned number) { return Loader(share_of(GIVEN_SHAPE, number), a, b); };
+    run_pipeline<steps, queued>(loader_of, [&](const Share tile, auto run) {
+        const int own_m = hf::wave() % WAVES_M * wave_m, own_n = hf::wave() / WAVES_M % WAVES_N * wave_n;
+        const INDEX group_offset = tile.group_offset<out_role>();
+        const Epilogue epilogue = GIVEN_EPILOGUE.from(tile.group * tile.shape.channels, group_offset);
+        const auto writer = sums_writer<Sums, OUT_ALONG_FIRST, OUT_WIDTH, 1>(
+            [&](int i) { return tile.out_spot<first_axis>(tile.first + own_m + i); },
+            [&](int j) { return tile.out_spot<Channel>(tile.second + own_n + j); });
+        epilogue.from(tile.second, 0).prefetch_terms(hf::min(TILE_N, tile.shape.channels - tile.second));
+        if (tile.split == 0) writer.prefetch(epilogue);
 
-    const unsigned stages = hf::ceil_div(shape.count<depth_axis>(), TILE_K);
-    const int first_stage = split * (stages / splits) + hf::min(split, stages % splits);
-    const int own_stages = stages / splits + (split < stages % splits);
-
-    const int own_m = hf::wave() % WAVES_M * wave_m, own_n = hf::wave() / WAVES_M % WAVES_N * wave_n;
-    const auto tile_b = [](int buffer) { return hf::sole_lds<T>() + buffer * (TileA::elements + TileB::elements); };
-    const auto tile_a = [&](int buffer) { return tile_b(buffer) + TileB::elements; };
-    const INDEX group_offset = block.group * shape.of<out_role>().group;
-    const Epilogue epilogue = GIVEN_EPILOGUE.from(block.group * shape.channels, group_offset);
-    const auto writer = sums_writer<Sums, OUT_ALONG_FIRST, OUT_WIDTH, 1>(
-        [&](int i) { return out_spot<first_axis>(shape, block.first + own_m + i); },
-        [&](int j) { return out_spot<Channel>(shape, block.second + own_n + j); });
-    epilogue.from(block.second, 0).prefetch_terms(hf::min(TILE_N, shape.channels - block.second));
-    if (split == 0) writer.prefetch(epilogue);
-
-    Sums product;
-    run_pipeline<STAGES, steps, queued>(
-        product, own_stages,
-        [&](int stage, int buffer) {
-            load_a.start(shape, tile_a(buffer), (first_stage + stage) * TILE_K);
-            load_b.start(shape, tile_b(buffer), (first_stage + stage) * TILE_K);
-        },
-        [&](int buffer) {
-            load_a.finish(tile_a(buffer));
-            load_b.finish(tile_b(buffer));
-        },
-        [&](int buffer, int step) {
-            constexpr int depth = Sums::Op::depth;
+        Sums product;
+        run(product, [&](int buffer, int step) {
             if constexpr (queued) {
-                const int group_m = own_m / (4 * wave_m) * (4 * wave_m);
-                product.queue_step<TileA>(tile_a(buffer), group_m, tile_b(buffer), own_n, step * depth);
+                product.queue_step<TileA>(tile_a(buffer), own_m / (4 * wave_m) * (4 * wave_m), tile_b(buffer), own_n, step * step_depth);
             } else {
-                const auto at = [&](int i, int row, int line, int k) {
-                    return TileA::in_fragment(tile_a(buffer), own_m, row, i * depth, line, k);
-                };
+                const auto at = [&](int i, int row, int mn, int k) { return TileA::in_fragment(tile_a(buffer), own_m, row, i * step_depth, mn, k); };
                 product.step<steps>(step, [](int) { return 0; }, at, tile_b(buffer), own_n);
             }
         });
 
-    if (SPLIT && (!DYNAMIC || splits > 1)) {
-        float* partials = static_cast<float*>(GIVEN_PARTIALS) + (hf::i64(tile) * splits + split) * (TILE_M * TILE_N);
-        constexpr int run = OUT_ALONG_FIRST ? 1 : Sums::Op::run;
-        HF_UNROLL for (int row = 0; row < Sums::rows; ++row)
-            HF_UNROLL for (int r = 0; r < Sums::columns * Sums::results; r += run) {
-                const int first = own_m + row * 16 + Sums::Op::first(r % Sums::results);
-                const int second = own_n + r / Sums::results * 16 + Sums::Op::second(r % Sums::results);
-                hf::Vec<float, run> values;
-                HF_UNROLL for (int i = 0; i < run; ++i) values[i] = product.sums[0][row][r + i];
-                hf::store(partials + partial_index(first, second), values);
-            }
-    } else {
-        decltype(writer)::Residuals residuals;
-        writer.write<false>(product, 0, hf::sole_lds<T>(), static_cast<T*>(out) + group_offset, epilogue, block.second + own_n,
-                            shape.channels, residuals);
-    }
+        if (SPLIT && (!DYNAMIC || tile.splits > 1)) {
+            float* partials = static_cast<float*>(GIVEN_PARTIALS) + (hf::i64(tile.number) * tile.splits + tile.split) * (TILE_M * TILE_N);
+            constexpr int width = OUT_ALONG_FIRST ? 1 : Sums::Op::run;
+            HF_UNROLL for (int row = 0; row < Sums::rows; ++row)
+                HF_UNROLL for (int r = 0; r < Sums::columns * Sums::results; r += width) {
+                    const int first = own_m + row * 16 + Sums::Op::first(r % Sums::results);
+                    const int second = own_n + r / Sums::results * 16 + Sums::Op::second(r % Sums::results);
+                    hf::Vec<float, width> values;
+                    HF_UNROLL for (int i = 0; i < width; ++i) values[i] = product.sums[0][row][r + i];
+                    hf::store(partials + partial_index(first, second), values);
+                }
+        } else {
+            typename decltype(writer)::Residuals residuals;
+            writer.template write<false>(product, 0, strips(), static_cast<T*>(out) + group_offset, epilogue, tile.second + own_n,
+                                         tile.shape.channels, residuals);
+        }
+    });
 }
 
 #if SPLIT
-constexpr int sum_threads = 256, quads = TILE_M * TILE_N / 4;
-
-// Grid: the tiles, by as many blocks as cover a tile. `teams` threads, a power of two, share each four outputs.
-HF_KERNEL(sum_splits, sum_threads, const float* __restrict__ partials, T* __restrict__ out, int splits, int teams
+// Grid: the tiles, by as many blocks as cover a tile.
+HF_KERNEL(sum_splits, 256, const float* __restrict__ partials, T* __restrict__ out, int splits, int teams
           SHAPE_ARGUMENTS EPILOGUE_PARAMETERS) {
-    __shared__ hf::Vec<float, 4> shares[sum_threads];
     if (DYNAMIC && splits == 1) return;  // igemm has written the result itself
-    const int width = sum_threads / teams, team = threadIdx.x / width, quad = blockIdx.y * width + threadIdx.x % width;
-    const float* own = partials + hf::i64(blockIdx.x) * splits * (4 * quads) + 4 * hf::min(quad, quads - 1);
-    hf::Vec<float, 4> total{};
-    for (int split = team; split < splits; split += 4 * teams) {
-        hf::Vec<float, 4> parts[4];
-        HF_UNROLL for (int i = 0; i < 4; ++i)
-            parts[i] = hf::load_if<4>(split + i * teams < splits, own + hf::i64(split + i * teams) * (4 * quads));
-        HF_UNROLL for (int e = 0; e < 4; ++e) total[e] += (parts[0][e] + parts[1][e]) + (parts[2][e] + parts[3][e]);
-    }
-    shares[threadIdx.x] = total;
-    __syncthreads();
-    if (team > 0 || quad >= quads) return;
-    for (int other = 1; other < teams; ++other)
-        HF_UNROLL for (int e = 0; e < 4; ++e) total[e] += shares[other * width + threadIdx.x][e];
-
-    Shape shape = GIVEN_SHAPE;
-    const Block block(shape, blockIdx.x);
-    constexpr int length = OUT_ALONG_FIRST ? TILE_M : TILE_N, run = hf::min(OUT_WIDTH, 4);
-    HF_UNROLL for (int e = 0; e < 4; e += run) {
-        const int along = quad * 4 % length + e, across = quad * 4 / length;
-        const auto first = out_spot<first_axis>(shape, block.first + (OUT_ALONG_FIRST ? along : across));
-        const int channel = block.second + (OUT_ALONG_FIRST ? across : along);
-        const auto second = out_spot<Channel>(shape, channel);
-        const INDEX offset = block.group * shape.of<out_role>().group + first.offset + second.offset;
-        hf::Vec<float, run> values;
-        HF_UNROLL for (int i = 0; i < run; ++i) values[i] = total[e + i];
-        if (first.inside && second.inside)
-            GIVEN_EPILOGUE.store<OUT_ALONG_FIRST ? 1 : run>(out, offset, block.group * shape.channels + channel, values);
-    }
+    constexpr int sums = TILE_M * TILE_N, length = OUT_ALONG_FIRST ? TILE_M : TILE_N, run = hf::min(OUT_WIDTH, 4);
+    const SplitSum<256, 4, 4> sum(blockIdx.y, teams);
+    const float* own = partials + hf::i64(blockIdx.x) * splits * sums + 4 * hf::min(sum.item, sums / 4 - 1);
+    sum.run(own, sums, splits, sum.item < sums / 4, [&](const hf::Vec<float, 4>& total) {
+        const Tile tile(GIVEN_SHAPE, blockIdx.x);
+        HF_UNROLL for (int e = 0; e < 4; e += run) {
+            const int along = sum.item * 4 % length + e, across = sum.item * 4 / length;
+            const auto first = tile.out_spot<first_axis>(tile.first + (OUT_ALONG_FIRST ? along : across));
+            const int channel = tile.second + (OUT_ALONG_FIRST ? across : along);
+            const auto second = tile.out_spot<Channel>(channel);
+            const INDEX offset = tile.group_offset<out_role>() + first.offset + second.offset;
+            hf::Vec<float, run> values;
+            HF_UNROLL for (int i = 0; i < run; ++i) values[i] = total[e + i];
+            if (first.inside && second.inside)
+                GIVEN_EPILOGUE.store<OUT_ALONG_FIRST ? 1 : run>(out, offset, tile.group * tile.shape.channels + channel, values);
+        }
+    });
 }
 #endif

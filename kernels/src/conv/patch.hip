@@ -10,47 +10,40 @@
 // columns. Backward data with a stride keeps one layer of sums for each phase (result coordinate mod stride).
 // solvers/conv/patch/layout.py works out the tables.
 #include "patch_guard.h"
-#include "tile/block_order.h"
-#include "tile/pipeline.h"
 
 HF_DEVICE auto weights_of(const T* packed, const Tile& tile, int stage) {
-    return hf::readable<BUFFERED>(packed) + INDEX(tile.column_tile * stages + stage) * Weights::elements;
+    return hf::readable<BUFFERED>(packed) + INDEX(tile.column_tile * stage_count + stage) * Weights::elements;
 }
 
-// LDS holds STAGES buffers, each the weights and then the patch.
-HF_DEVICE void compute_one_tile(const Tile& tile, const T* image, const T* packed, const T* filter, T* result,
-                                const Epilogue& epilogue) {
-    const auto weights = [](int buffer) { return hf::sole_lds<T>() + buffer * BUFFER_ELEMENTS; };
-    const auto planes = [&](int buffer) { return weights(buffer) + Weights::elements; };
-    ImageLoader load_patch = tile.loader(image);
-    WeightLoader load_weights;
-    const auto positions = tile.own_positions();
-    TileOutput output(tile, epilogue);
-    epilogue.from(tile.first_channel(), 0).prefetch_terms(tile.channels());
-
-    Sums product;
-    run_pipeline<STAGES, STEPS>(
-        product, stages,
-        [&](int stage, int buffer) {
-            load_patch.start(planes(buffer), stage);
-            load_weights.start(weights(buffer), weights_of(packed, tile, stage));
-            if (stage == stages - 1) output.prefetch_residual();
-        },
-        [&](int buffer) {
-            load_patch.finish(planes(buffer));
-            load_weights.finish(weights(buffer));
-        },
-        [&](int buffer, int step) { multiply(product, step, planes(buffer), positions, weights(buffer)); });
-    SpoiltPixels spoilt;
-    spoilt.look_at(tile, product);
-    output.write(product, hf::sole_lds<T>(), result);
-    spoilt.mend(tile, image, filter, result, epilogue);
+HF_DEVICE Tile tile_of(unsigned block) {
+    const unsigned number = tile_of_block<DIES>(block, tile_count());
+    return {int(number / (GROUPS * tiles_n) * TILE_M), int(number % (GROUPS * tiles_n))};
 }
 
-// A product of one stage has no loop in which to hide its loads. So the block keeps the weights for every WALKERS-th tile
-// of pixels, and loads the next patch meanwhile. LDS holds the weights, two patches, the epilogue's terms and the
-// writer's strips.
-HF_DEVICE void compute_many_tiles(Tile tile, const T* image, const T* packed, const T* filter, T* result, const Epilogue& given) {
+HF_DEVICE T* weights_in(int buffer) { return hf::sole_lds<T>() + buffer * BUFFER_ELEMENTS; }
+HF_DEVICE T* patch_in(int buffer) { return weights_in(buffer) + Weights::elements; }
+
+struct Loader {
+    static constexpr int stages = stage_count;
+    Tile tile;
+    Epilogue epilogue;
+    const T* packed;
+    ImageLoader patch;
+    WeightLoader weights;
+
+    HF_DEVICE void start(int stage, int buffer) {
+        patch.start(patch_in(buffer), stage);
+        weights.start(weights_in(buffer), weights_of(packed, tile, stage));
+        if (stage == stages - 1) tile.prefetch_residual(epilogue);
+    }
+
+    HF_DEVICE void finish(int buffer) const { patch.finish(patch_in(buffer)), weights.finish(weights_in(buffer)); }
+};
+
+// A product of one stage has no loop in which to hide its loads. So a weight-stationary block keeps the weights for every
+// STATIONARY_BLOCKS-th tile of pixels, and loads the next patch meanwhile. LDS holds the weights, two patches, the
+// epilogue's terms and the writer's strips.
+HF_DEVICE void run_weight_stationary(Tile tile, const T* image, const T* packed, const T* filter, T* result, const Epilogue& given) {
     constexpr int patch_elements = BUFFER_ELEMENTS - Weights::elements;
     const auto planes = [](int buffer) { return hf::sole_lds<T>() + Weights::elements + buffer * patch_elements; };
     float* terms = reinterpret_cast<float*>(planes(2));
@@ -66,7 +59,7 @@ HF_DEVICE void compute_many_tiles(Tile tile, const T* image, const T* packed, co
     const Epilogue epilogue = given.in_lds(terms, tile.first_channel(), tile.channels(), TILE_N);
     SpoiltPixels spoilt;
     HF_NO_UNROLL for (int reading = 0; tile.first_pixel < PIXELS; reading ^= 1) {
-        const Tile next{tile.first_pixel + WALKERS * TILE_M, tile.column_tile};
+        const Tile next{tile.first_pixel + STATIONARY_BLOCKS * TILE_M, tile.column_tile};
         ImageLoader load_patch = next.loader(image);
         const auto positions = tile.own_positions();
         hf::wait_copies<0>();
@@ -90,12 +83,28 @@ HF_DEVICE void compute_many_tiles(Tile tile, const T* image, const T* packed, co
 
 HF_MATRIX_KERNEL(patch, threads, RESIDENT, const T* __restrict__ image, const T* __restrict__ packed, T* __restrict__ result,
                  const T* __restrict__ filter EPILOGUE_PARAMETERS) {
-    const unsigned number = tile_of_block<DIES>(blockIdx.x, gridDim.x);
-    const Tile tile{int(number / (GROUPS * tiles_n) * TILE_M), int(number % (GROUPS * tiles_n))};
-    const INDEX group_offset = tile.group() * result_strides.group;
-    const Epilogue epilogue = GIVEN_EPILOGUE.from(tile.group() * merged.written, group_offset);
-    if constexpr (WALKERS) compute_many_tiles(tile, image, packed, filter, result + group_offset, epilogue);
-    else compute_one_tile(tile, image, packed, filter, result + group_offset, epilogue);
+    const auto result_of = [&](const Tile& tile) { return result + tile.group() * result_strides.group; };
+    const auto epilogue_of = [&](const Tile& tile) { return GIVEN_EPILOGUE.from(tile.group() * merged.written, tile.group() * result_strides.group); };
+    if constexpr (STATIONARY_BLOCKS) {
+        const Tile first = tile_of(blockIdx.x);
+        return run_weight_stationary(first, image, packed, filter, result_of(first), epilogue_of(first));
+    }
+    const auto loader_of = [&](unsigned block) {
+        const Tile tile = tile_of(block);
+        return Loader{tile, epilogue_of(tile), packed, tile.loader(image)};
+    };
+    run_pipeline<STEPS, false>(loader_of, [&](const Tile tile, auto run) {
+        const Epilogue epilogue = epilogue_of(tile);
+        const auto positions = tile.own_positions();
+        TileOutput output(tile, epilogue);
+        epilogue.from(tile.first_channel(), 0).prefetch_terms(tile.channels());
+        Sums product;
+        run(product, [&](int buffer, int step) { multiply(product, step, patch_in(buffer), positions, weights_in(buffer)); });
+        SpoiltPixels spoilt;
+        spoilt.look_at(tile, product);
+        output.write(product, strips(), result_of(tile));
+        spoilt.mend(tile, image, filter, result_of(tile), epilogue);
+    });
 }
 
 // Each granule's filter row, first filter column and granule of channels. The row is -1 in a granule of padding.
@@ -103,10 +112,10 @@ __device__ const short granule_taps[] = {GRANULE_TAPS};
 
 HF_KERNEL(pack_weights, 256, const T* __restrict__ filter, T* __restrict__ packed) {
     constexpr int granules = STEPS * step_granules;
-    const unsigned index = blockIdx.x * 256 + threadIdx.x, granule = index % granules, line = index / granules % TILE_N;
-    const unsigned tile = index / (granules * TILE_N), stage = tile % stages, column_tile = tile / stages;
+    const unsigned index = blockIdx.x * 256 + threadIdx.x, granule = index % granules, n = index / granules % TILE_N;
+    const unsigned tile = index / (granules * TILE_N), stage = tile % stage_count, column_tile = tile / stage_count;
     if (column_tile >= GROUPS * tiles_n) return;
-    const int written = column_tile % tiles_n * TILE_N + line, member = written / original.written;
+    const int written = column_tile % tiles_n * TILE_N + n, member = written / original.written;
     const int y = granule_taps[3 * granule], first_x = granule_taps[3 * granule + 1];
     const int first_channel = stage % chunks * stage_channels + granule_taps[3 * granule + 2] * granule_channels;
     const T* from = filter + ((column_tile / tiles_n * (merged.written / original.written) + member) * filter_strides.group +
@@ -118,5 +127,5 @@ HF_KERNEL(pack_weights, 256, const T* __restrict__ filter, T* __restrict__ packe
         const bool wanted = y >= 0 && written < merged.written && unsigned(x) < FILTER_WIDTH && unsigned(channel) < original.reduced;
         values[e] = hf::load_if<1>(wanted, from + (channel * filter_strides.channel + y * filter_strides.height + x * filter_strides.width))[0];
     }
-    hf::store(packed + INDEX(tile) * Weights::elements + Weights::index(line, granule_size * granule), values);
+    hf::store(packed + INDEX(tile) * Weights::elements + Weights::index(n, granule_size * granule), values);
 }

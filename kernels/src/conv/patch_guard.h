@@ -8,19 +8,19 @@
 
 struct SpoiltPixels {
     using Op = Sums::Op;
-    // A lane's results lie on so many lines of a fragment. The first on each line is a multiple of Op::run.
-    static constexpr int lines = Op::lines_of_lane, count = down.phases * across.phases * Sums::rows * lines;
+    // A lane's results lie on so many pixels of a fragment. The first on each is a multiple of Op::run.
+    static constexpr int per_lane = Op::m_per_lane, count = down.phases * across.phases * Sums::rows * per_lane;
     static_assert(count <= 64, "a bit for each of a lane's pixels");
     using Bits = hf::Either<(count > 32), hf::u64, hf::u32>;
 
-    // A block that walks mends after its last tile, which keeps this out of its loop. So these stand for several tiles.
+    // A weight-stationary block mends after its last tile, which keeps this out of its loop. So these cover several tiles.
     Bits bits = 0;
     int first_pixel = PIXELS, last_pixel = 0;
 
     HF_DEVICE void look_at(const Tile& tile, const Sums& product) {
         Bits own = 0;
         HF_UNROLL for (int i = 0; i < count * GUARDED; ++i) {
-            const float* two = product.sums[i / lines / Sums::rows][i / lines % Sums::rows] + i % lines * Op::run;
+            const float* two = product.sums[i / per_lane / Sums::rows][i / per_lane % Sums::rows] + i % per_lane * Op::run;
             own |= Bits(!hf::is_finite(fminf(fabsf(two[0]), fabsf(two[1])))) << i;
         }
         first_pixel = own && !bits ? tile.first_pixel : first_pixel;
@@ -31,18 +31,18 @@ struct SpoiltPixels {
     // `result` and `epilogue` are those of the tile's group.
     HF_DEVICE void mend(Tile tile, const T* image, const T* filter, T* result, const Epilogue& epilogue) const {
         if (!GUARDED || __builtin_expect(bits == 0, 1)) return;
-        if (WALKERS) tile.first_pixel = first_pixel;
+        if (STATIONARY_BLOCKS) tile.first_pixel = first_pixel;
         HF_NO_UNROLL do {
             HF_NO_UNROLL for (int i = 0; i < count; ++i)
                 if (bits >> i & 1) mend_pixel(tile, i, image, filter, result, epilogue);
-            tile.first_pixel += WALKERS * TILE_M;
-        } while (WALKERS && tile.first_pixel <= last_pixel);
+            tile.first_pixel += STATIONARY_BLOCKS * TILE_M;
+        } while (STATIONARY_BLOCKS && tile.first_pixel <= last_pixel);
     }
 
     static HF_DEVICE void mend_pixel(const Tile& tile, int i, const T* image, const T* filter, T* result, const Epilogue& epilogue) {
         constexpr definition::Convolution<INDEX> convolution{CONVOLUTION};
-        const int layer = i / lines / Sums::rows, line = Op::first(i % lines * Op::run);
-        const int pixel = tile.pixel_of(i / lines % Sums::rows * 16 + line);
+        const int layer = i / per_lane / Sums::rows, mn = Op::first(i % per_lane * Op::run);
+        const int pixel = tile.pixel_of(i / per_lane % Sums::rows * 16 + mn);
         const Point at(pixel, down.pixels, across.pixels);
         const int h = at.row * down.phases + layer / across.phases, w = at.whole_column() * across.phases + layer % across.phases;
         if (pixel >= PIXELS || h >= down.result_length || w >= across.result_length) return;
@@ -50,7 +50,7 @@ struct SpoiltPixels {
                              h * result_strides.height + w * result_strides.width;
         HF_NO_UNROLL for (int r = 0; r < Sums::columns * Sums::results; ++r) {
             const int channel = tile.first_channel() + tile.own_n() + r / Sums::results * 16 + Op::second(r % Sums::results);
-            if (Op::first(r % Sums::results) != line || channel >= merged.written) continue;
+            if (Op::first(r % Sums::results) != mn || channel >= merged.written) continue;
             const float sum = convolution.data_sum<FORWARD, true>(
                 image, filter, {{at.image(), tile.group() * merged.written + channel, at.depth(), h, w}});
             epilogue.store<1>(result, offset + channel * result_strides.channel, channel, hf::Vec<float, 1>{{sum}});

@@ -1,6 +1,8 @@
 // How patch.hip brings a stage of the image and of the weights into LDS.
 #include "patch_shape.h"
 
+HF_DEVICE unsigned own_item(int slot) { return slot * loading_threads + threadIdx.x % loading_threads; }
+
 // What an element of a granule is. With FOLDED_WORDS, a granule is two columns that are loaded as whole words, and its
 // elements stay in the order of those.
 struct Folded { int column, channel; };
@@ -14,7 +16,7 @@ HF_DEVICE constexpr Folded folded(int element) {
 template <bool Gathered>
 struct PatchLoader {
     static constexpr int sharing = Gathered ? 1 : GRANULES, own_granules = GRANULES / sharing;
-    static constexpr int items = down.residues * SPAN * across.residues * sharing, slots = (items + threads - 1) / threads;
+    static constexpr int items = down.residues * SPAN * across.residues * sharing, slots = hf::ceil_div(items, loading_threads);
 
     hf::Readable<T, BUFFERED> image;
     INDEX offsets[slots];
@@ -25,7 +27,7 @@ struct PatchLoader {
         unsigned granule, column_residue, position, row_residue;
 
         HF_DEVICE Item(int slot) {
-            const unsigned item = slot * threads + threadIdx.x % threads, spot = item / sharing;
+            const unsigned item = own_item(slot), spot = item / sharing;
             granule = item % sharing;
             column_residue = spot % across.residues;
             position = down.residues == 1 ? spot / across.residues : spot / across.residues % SPAN;
@@ -38,7 +40,7 @@ struct PatchLoader {
         }
     };
 
-    static HF_DEVICE bool has(int slot) { return (slot + 1) * threads <= items || slot * threads + threadIdx.x < items; }
+    static HF_DEVICE bool has(int slot) { return (slot + 1) * loading_threads <= items || slot * loading_threads + loading_thread() < items; }
 
     HF_DEVICE PatchLoader(const T* group, int first_position, int last_position) : image(hf::readable<BUFFERED>(group)) {
         HF_UNROLL for (int slot = 0; slot < slots; ++slot) {
@@ -90,7 +92,7 @@ struct PatchLoader {
     HF_DEVICE void finish(T* patch) const {
         HF_UNROLL for (int slot = 0; slot < slots; ++slot)
             HF_UNROLL for (int g = 0; g < own_granules; ++g) {
-                if (BUFFERED && (slot + 1) * threads > items) copies[slot][g].arrive();
+                if (BUFFERED && (slot + 1) * loading_threads > items) copies[slot][g].arrive();
                 if (has(slot)) copies[slot][g].finish(Item(slot).in(patch, g));
             }
     }
@@ -105,10 +107,10 @@ using ImageLoader = PatchLoader<GATHERED>;
 
 // `pack_weights` has laid each stage's tile out as LDS wants it.
 struct WeightLoader {
-    static constexpr int slots = (Weights::elements / granule_size + threads - 1) / threads;
+    static constexpr int slots = hf::ceil_div(Weights::elements / granule_size, loading_threads);
     hf::Copy<T, granule_size> copies[slots];
 
-    static HF_DEVICE int own(int slot) { return granule_size * (slot * threads + threadIdx.x % threads); }
+    static HF_DEVICE int own(int slot) { return granule_size * own_item(slot); }
     static HF_DEVICE bool has(int slot) { return own(slot) < Weights::elements; }
 
     HF_DEVICE void start(T* tile, hf::Readable<T, BUFFERED> from) {
@@ -118,7 +120,7 @@ struct WeightLoader {
 
     HF_DEVICE void finish(T* tile) const {
         HF_UNROLL for (int slot = 0; slot < slots; ++slot) {
-            if (BUFFERED && (slot + 1) * threads * granule_size > Weights::elements) copies[slot].arrive();
+            if (BUFFERED && (slot + 1) * loading_threads * granule_size > Weights::elements) copies[slot].arrive();
             if (has(slot)) copies[slot].finish(tile + own(slot));
         }
     }

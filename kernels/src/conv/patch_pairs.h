@@ -6,7 +6,7 @@
 struct PairLoader {
     static constexpr int lead = across.origin & 1, row_columns = across.positions * across.step;
     static constexpr int row_pairs = (lead + row_columns + 1) / 2;
-    static constexpr int items = down.residues * GRANULES * PAIRS, slots = (items + threads - 1) / threads;
+    static constexpr int items = down.residues * GRANULES * PAIRS, slots = hf::ceil_div(items, loading_threads);
 
     hf::Readable<T, BUFFERED> image;
     INDEX offsets[slots];
@@ -15,8 +15,7 @@ struct PairLoader {
     bool in_patch[slots][2];
     hf::u32 held[slots][granule_size];
 
-    static HF_DEVICE unsigned item(int slot) { return slot * threads + threadIdx.x % threads; }
-    static HF_DEVICE int granule(int slot) { return item(slot) / PAIRS % GRANULES; }
+    static HF_DEVICE int granule(int slot) { return own_item(slot) / PAIRS % GRANULES; }
 
     // Which of its two columns a thread writes in a turn. Eight neighbours cover every bank if half of them swap.
     static HF_DEVICE int column_in(int turn) { return across.step == 1 ? turn ^ threadIdx.x / 4 % 2 : turn; }
@@ -25,8 +24,8 @@ struct PairLoader {
         const unsigned first_row = first_position / across.positions;
         const unsigned first_pair = (first_position % across.positions * across.step + lead) / 2;
         HF_UNROLL for (int slot = 0; slot < slots; ++slot) {
-            const bool has = (slot + 1) * threads <= items || item(slot) < items;
-            const unsigned pair = first_pair + item(slot) % PAIRS, row_residue = item(slot) / (PAIRS * GRANULES);
+            const bool has = (slot + 1) * loading_threads <= items || own_item(slot) < items;
+            const unsigned pair = first_pair + own_item(slot) % PAIRS, row_residue = own_item(slot) / (PAIRS * GRANULES);
             const int row_start = (first_row + pair / row_pairs) * across.positions, left = int(pair % row_pairs * 2) - lead;
             const Point at(hf::min(row_start, last_position) / across.positions, down.positions, 1);
             const int d = at.depth() * deep.step + deep.origin;

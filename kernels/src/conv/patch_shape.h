@@ -1,5 +1,5 @@
 // The tables of patch.hip, and how its pixels and positions are counted.
-#include "tile/product.h"
+#include "tile/pipeline.h"
 
 // The image is read at pixel * step + origin + offset. Offsets are a shift in steps plus a residue.
 struct Dimension { int pixels, positions, image_length, step, origin, residues, residue_step, phases, result_length; };
@@ -10,10 +10,9 @@ constexpr Dimension down{ROWS}, across{COLUMNS}, deep{DEPTHS};  // in depth, eac
 constexpr Strides image_strides{IMAGE_STRIDES}, filter_strides{FILTER_STRIDES}, result_strides{RESULT_STRIDES};
 constexpr Channels merged{MERGED_CHANNELS}, original{CHANNELS};
 
-constexpr int threads = WAVES_M * WAVES_N * HF_WAVE, wave_m = TILE_M / WAVES_M, wave_n = TILE_N / WAVES_N;
 constexpr int granule_size = 16 / sizeof(T), step_granules = hf::matrix::depth_bytes / 16;
 constexpr int granule_channels = granule_size / FOLD, stage_channels = GRANULES * granule_channels;
-constexpr int chunks = (merged.reduced + stage_channels - 1) / stage_channels, stages = deep.residues * chunks;
+constexpr int chunks = (merged.reduced + stage_channels - 1) / stage_channels, stage_count = deep.residues * chunks;
 constexpr int tiles_n = (merged.written + TILE_N - 1) / TILE_N;
 
 using Weights = LdsTile<T, TILE_N, STEPS * step_granules * granule_size, false, hf::matrix::packed_row_bytes / sizeof(T)>;

@@ -1,6 +1,6 @@
 // One tile of patch.hip: which pixels each wave has, where their fragments lie, and how their sums are written.
 #include "patch_loaders.h"
-#include "tile/write_sums.h"
+#include "tile/writer.h"
 
 // Where one of a step's granules of depth lies in the patch: its plane, and the shift of its tap.
 HF_DEVICE int shift_of(int step, int granule) {
@@ -28,12 +28,12 @@ struct Tile {
     HF_DEVICE int channels() const { return hf::min(TILE_N, merged.written - first_channel()); }
     static HF_DEVICE int own_n() { return hf::wave() / WAVES_M % WAVES_N * wave_n; }
 
-    // Of one of this wave's lines. They are consecutive pixels or, with STACKED, 16 columns of consecutive rows. A tap
+    // Of a place along this wave's M. Those are consecutive pixels or, with STACKED, 16 columns of consecutive rows. A tap
     // one row further down then needs only one fragment that the wave does not have yet.
-    HF_DEVICE int pixel_of(unsigned line) const {
+    HF_DEVICE int pixel_of(unsigned m) const {
         constexpr int width = STACKED ? across.pixels : 16, abreast = width / 16;
         const unsigned wave = hf::wave() % WAVES_M;
-        return first_pixel + wave / abreast * (abreast * wave_m) + wave % abreast * 16 + (STACKED ? line / 16 * width + line % 16 : line);
+        return first_pixel + wave / abreast * (abreast * wave_m) + wave % abreast * 16 + (STACKED ? m / 16 * width + m % 16 : m);
     }
 
     HF_DEVICE ImageLoader loader(const T* image) const {
@@ -41,11 +41,11 @@ struct Tile {
         return ImageLoader(image + group() * image_strides.group, position_of(first_pixel), last_position);
     }
 
-    // Where in the patch each of this lane's lines of the product starts.
+    // Where in the patch each of this lane's pixels starts.
     HF_DEVICE Positions own_positions() const {
         Positions positions;
         HF_UNROLL for (int row = 0; row < Sums::rows; ++row) {
-            const int pixel = pixel_of(row * 16 + Sums::Op::own_line());
+            const int pixel = pixel_of(row * 16 + Sums::Op::own_mn());
             if (STACKED && row > 0) positions.at[row] = positions.at[row - 1] + across.positions;
             else positions.at[row] = STACKED && pixel >= PIXELS ? 0 : position_of(pixel) - position_of(first_pixel);
         }
@@ -66,6 +66,11 @@ struct Tile {
         };
         return sums_writer<Sums, OUT_ALONG_PIXELS, OUT_WIDTH, across.phases>(pixel_spot, channel_spot);
     }
+
+    HF_DEVICE void prefetch_residual(const Epilogue& epilogue) const {
+        HF_UNROLL for (int phase = 0; phase < down.phases * !EARLY_RESIDUAL; ++phase)
+            writer(phase).prefetch<STACKED && OUT_ALONG_PIXELS ? 16 : decltype(writer(0))::length>(epilogue);
+    }
 };
 
 // A tile's share of the result. With EARLY_RESIDUAL, its residual waits in registers during the product.
@@ -78,11 +83,6 @@ struct TileOutput {
     HF_DEVICE TileOutput(Tile tile, const Epilogue& of_group) : tile(tile), epilogue(of_group) {
         HF_UNROLL for (int phase = 0; phase < down.phases * EARLY_RESIDUAL; ++phase)
             tile.writer(phase).load_residuals<Writer::parts>(residuals[phase], epilogue);
-    }
-
-    HF_DEVICE void prefetch_residual() const {
-        HF_UNROLL for (int phase = 0; phase < down.phases * !EARLY_RESIDUAL; ++phase)
-            tile.writer(phase).prefetch<STACKED && OUT_ALONG_PIXELS ? 16 : Writer::length>(epilogue);
     }
 
     HF_DEVICE void write(const Sums& product, T* strips, T* result) {

@@ -2,17 +2,17 @@
 //
 //     sums[i][j] += first[i][k] * second[j][k], over k < depth.
 //
-// Both fragments are 16 "lines" of `depth` elements. In LDS an operand is depth-major, with 16 aligned bytes of one
-// line together, or line-major, with 16 aligned bytes of neighbouring lines together. `TileOp` provides:
+// Both fragments are 16 rows of `depth` elements, and `mn` numbers a row. In LDS an operand is K-major, with 16 aligned
+// bytes of one row together, or MN-major, with those of neighbouring rows together. `TileOp` provides:
 //
-//     load<Side>(at)           a fragment; at(line, depth) gives an element's address in LDS
+//     load<Side>(at)           a fragment; at(mn, depth) gives an element's address in LDS
 //     multiply(sums, a, b)     on float sums[results], this lane's share of the tile
 //     first(r), second(r)      where this lane's result r lies; each `run` results are neighbours along `second`
-//     lines_of_lane            on the matrix cores: how many first lines a lane's results lie on
+//     m_per_lane               on the matrix cores: how many of the first operand's rows a lane's results lie on
 //     load_tile, store_tile    if `moves_tiles`: 16-bit values in the results' places, from or to LDS in one instruction
 //
 // All of a wave's lanes take part. It runs on the matrix cores where they take the type, and else on the
-// vector units. On the matrix cores, a 16-bit operand can be line-major only with HF_HAS_TRANSPOSING_READ.
+// vector units. On the matrix cores, a 16-bit operand can be MN-major only with HF_HAS_TRANSPOSING_READ.
 #include "async_copy.h"
 #include "instruction_order.h"
 #include "packed.h"
@@ -83,43 +83,43 @@ HF_DEVICE void pin(float& sum) {
 #endif
 }
 
-// `Alternating` suits a first operand whose lines lie 16 bytes apart, and whose 16-byte pieces of depth lie an even
-// number of lines apart. Lanes that read different pieces then take the lines in an order that meets no bank twice.
-template <class Kind, bool FirstLineMajor, bool SecondLineMajor, bool Alternating>
+// `Alternating` suits a first operand whose rows lie 16 bytes apart, and whose 16-byte pieces of depth lie an even
+// number of rows apart. Lanes that read different pieces then take the rows in an order that meets no bank twice.
+template <class Kind, bool FirstMnMajor, bool SecondMnMajor, bool Alternating>
 struct CoreOp {
     static constexpr int depth = depth_bytes / sizeof(Kind), piece = 16 / sizeof(Kind), run = matrix::run;
     // Whether a step's fragments are read during the step before. It pays where few waves share a SIMD.
     static constexpr bool reads_ahead = depth_bytes == 64;
     template <Side> using Fragment = Registers;
-    template <Side Which> static constexpr bool line_major = Which == First ? FirstLineMajor : SecondLineMajor;
+    template <Side Which> static constexpr bool mn_major = Which == First ? FirstMnMajor : SecondMnMajor;
 
     template <class Elem>
     static HF_DEVICE u32 word_at(const Elem* at) { return *reinterpret_cast<const u32*>(at); }
 
 #if HF_MATRIX_MMA
-    // The one line of a depth-major first operand whose address this lane asks for.
-    static HF_DEVICE int own_line() { return lane() % 16; }
-    static constexpr int lines_of_lane = 2;
+    // The one row of a K-major first operand whose address this lane asks for.
+    static HF_DEVICE int own_mn() { return lane() % 16; }
+    static constexpr int m_per_lane = 2;
     static HF_DEVICE int first(int r) { return lane() / 4 + r / 2 % 2 * 8; }
     static HF_DEVICE int second(int r) { return lane() % 4 * 2 + r % 2 + r / 4 * 8; }
 
-    // Four quarters of 8 lines by 16 bytes, in the order in which the instruction takes its registers.
+    // Four quarters of 8 rows by 16 bytes, in the order in which the instruction takes its registers.
     template <Side Which, class At>
     static HF_DEVICE Registers load(At at) {
-        if constexpr (line_major<Which> && sizeof(Kind) == 4) {
+        if constexpr (mn_major<Which> && sizeof(Kind) == 4) {
             // Any order of the depths gives the same sum, and if both operands can follow it, one has no conflicts.
-            constexpr bool paired = FirstLineMajor && SecondLineMajor;
+            constexpr bool paired = FirstMnMajor && SecondMnMajor;
             Registers words;
             HF_UNROLL for (int i = 0; i < 4; ++i) {
-                const int line = Which == First ? i % 2 : i / 2, deep = Which == First ? i / 2 : i % 2;
-                words[i] = word_at(at(lane() / 4 + 8 * line, paired ? lane() % 4 * 2 + deep : lane() % 4 + 4 * deep));
+                const int mn = Which == First ? i % 2 : i / 2, deep = Which == First ? i / 2 : i % 2;
+                words[i] = word_at(at(lane() / 4 + 8 * mn, paired ? lane() % 4 * 2 + deep : lane() % 4 + 4 * deep));
             }
             return words;
         } else {
             const int row = lane() % 8, low = lane() / 8 % 2, high = lane() / 16;
-            const int line = (Which == First ? low : high) * 8, deep = (Which == First ? high : low) * piece;
-            if constexpr (line_major<Which>) return load_quarters<true>(at(line, deep + row));
-            else return load_quarters<false>(at(line + row, deep));
+            const int mn = (Which == First ? low : high) * 8, deep = (Which == First ? high : low) * piece;
+            if constexpr (mn_major<Which>) return load_quarters<true>(at(mn, deep + row));
+            else return load_quarters<false>(at(mn + row, deep));
         }
     }
 
@@ -127,7 +127,7 @@ struct CoreOp {
 
     static constexpr bool moves_tiles = has_quarter_store && sizeof(Kind) == 2;
 
-    // The tile's 16 rows in LDS are `pitch` apart, and run along its first lines or its second.
+    // The tile's 16 rows in LDS are `pitch` apart, and run along M or N.
     template <bool AlongFirst>
     static HF_DEVICE int own_row(int pitch) {
         const int row = lane() % 8, low = lane() / 8 % 2 * 8, high = lane() / 16 * 8;
@@ -145,25 +145,25 @@ struct CoreOp {
     }
 #else
     static constexpr bool moves_tiles = false;
-    static constexpr int lines_of_lane = 1;
+    static constexpr int m_per_lane = 1;
 
-    static HF_DEVICE int own_line() {
-        const int line = lane() % 16;
-        return Alternating && held_words == 4 ? line / 8 * 8 + line % 4 * 2 + (line / 4 ^ line / 8) % 2 : line;
+    static HF_DEVICE int own_mn() {
+        const int mn = lane() % 16;
+        return Alternating && held_words == 4 ? mn / 8 * 8 + mn % 4 * 2 + (mn / 4 ^ mn / 8) % 2 : mn;
     }
-    static HF_DEVICE int first(int) { return own_line(); }
+    static HF_DEVICE int first(int) { return own_mn(); }
     static HF_DEVICE int second(int r) { return run == 1 ? 2 * r + lane() / 16 : lane() / 16 * run + r; }
 
     template <Side Which, class At>
     static HF_DEVICE Registers load(At at) {
-        static_assert(!line_major<Which> || sizeof(Kind) == 4, "a 16-bit operand is transposed on its way into LDS");
-        const int line = Which == First ? own_line() : lane() % 16, deep = lane() / 16 * (held_words / 4 * piece) % depth;
+        static_assert(!mn_major<Which> || sizeof(Kind) == 4, "a 16-bit operand is transposed on its way into LDS");
+        const int mn = Which == First ? own_mn() : lane() % 16, deep = lane() / 16 * (held_words / 4 * piece) % depth;
         Registers words;
-        HF_UNROLL for (int i = 0; i < held_words; i += line_major<Which> ? 1 : 4) {
-            if constexpr (line_major<Which>) {
-                words[i] = word_at(at(line, deep + i));
+        HF_UNROLL for (int i = 0; i < held_words; i += mn_major<Which> ? 1 : 4) {
+            if constexpr (mn_major<Which>) {
+                words[i] = word_at(at(mn, deep + i));
             } else {
-                const auto part = hf::load<4>(reinterpret_cast<const u32*>(at(line, deep + i / 4 * piece)));
+                const auto part = hf::load<4>(reinterpret_cast<const u32*>(at(mn, deep + i / 4 * piece)));
                 HF_UNROLL for (int j = 0; j < 4; ++j) words[i + j] = part[j];
             }
         }
@@ -177,9 +177,9 @@ struct CoreOp {
 
 // A float is a high part, rounded to TF32, plus a low one. Three of the four products of the parts are within 2^-21 of
 // the whole product. The matrix cores cut their sums towards zero, so they sum one step only and the rest is rounded.
-template <bool FirstLineMajor, bool SecondLineMajor>
-struct PartsOp : CoreOp<tf32, FirstLineMajor, SecondLineMajor, false> {
-    using Core = CoreOp<tf32, FirstLineMajor, SecondLineMajor, false>;
+template <bool FirstMnMajor, bool SecondMnMajor>
+struct PartsOp : CoreOp<tf32, FirstMnMajor, SecondMnMajor, false> {
+    using Core = CoreOp<tf32, FirstMnMajor, SecondMnMajor, false>;
     struct Parts { Registers high, low; };
     template <Side> using Fragment = Parts;
 
@@ -214,8 +214,8 @@ struct PartsOp : CoreOp<tf32, FirstLineMajor, SecondLineMajor, false> {
 };
 
 // Each half of a fragment's registers widens to a whole fragment of floats.
-template <bool FirstLineMajor, bool SecondLineMajor, bool Alternating>
-struct WidenedOp : CoreOp<f16, FirstLineMajor, SecondLineMajor, Alternating> {
+template <bool FirstMnMajor, bool SecondMnMajor, bool Alternating>
+struct WidenedOp : CoreOp<f16, FirstMnMajor, SecondMnMajor, Alternating> {
     static HF_DEVICE void multiply(float* sums, const Registers& a, const Registers& b) {
         struct Halves { Registers first, second; };
         const auto widened = [](const Registers& words) {
@@ -228,39 +228,39 @@ struct WidenedOp : CoreOp<f16, FirstLineMajor, SecondLineMajor, Alternating> {
 };
 
 // RDNA 3 and later issue two multiply-adds as one if their factors lie in different banks of registers. One depth of
-// every line tends to lie in the same bank, so neighbouring sums take the depths in different orders.
+// every row tends to lie in the same bank, so neighbouring sums take the depths in different orders.
 #if HF_MATRIX_WMMA_GFX11 || HF_MATRIX_WMMA_GFX12
 constexpr bool issues_pairs = true;
 #else
 constexpr bool issues_pairs = false;
 #endif
 
-// Each lane has 4 second lines and 1 or 2 first ones, chosen so that its loads are wide and meet no bank twice.
-template <class Elem, bool FirstLineMajor, bool SecondLineMajor>
+// Each lane has 4 rows of the second operand and 1 or 2 of the first, chosen so that its loads are wide and meet no bank twice.
+template <class Elem, bool FirstMnMajor, bool SecondMnMajor>
 struct VectorOp {
     static constexpr int depth = 4, run = 2, firsts = results / 4;
     static constexpr bool reads_ahead = false, moves_tiles = false;
     template <Side Which> struct Fragment { float at[Which == First ? firsts : 4][depth]; };
 
-    // In each four lanes, two share their first lines and two their second: NVIDIA's LDS serves such pairs at once.
+    // In each four lanes, two share their M and two their N: NVIDIA's LDS serves such pairs at once.
     static HF_DEVICE int down() { return lane() / 2 % 8 + lane() / 32 * 8; }
     static HF_DEVICE int across() { return lane() % 2 + lane() / 16 % 2 * 2; }
-    static HF_DEVICE int first(int r) { return FirstLineMajor ? down() * firsts + r / 4 : down() + r / 4 * 8; }
+    static HF_DEVICE int first(int r) { return FirstMnMajor ? down() * firsts + r / 4 : down() + r / 4 * 8; }
     static HF_DEVICE int second(int r) {
-        return SecondLineMajor ? across() * 4 + r % 4 : across() * 2 + r % 2 + r % 4 / 2 * 8;
+        return SecondMnMajor ? across() * 4 + r % 4 : across() * 2 + r % 2 + r % 4 / 2 * 8;
     }
 
     template <Side Which, class At>
     static HF_DEVICE Fragment<Which> load(At at) {
-        constexpr int lines = Which == First ? firsts : 4;
+        constexpr int rows = Which == First ? firsts : 4;
         Fragment<Which> fragment;
-        if constexpr (Which == First ? FirstLineMajor : SecondLineMajor) {
+        if constexpr (Which == First ? FirstMnMajor : SecondMnMajor) {
             HF_UNROLL for (int k = 0; k < depth; ++k) {
-                const auto values = convert<float>(hf::load<lines>(at(Which == First ? first(0) : second(0), k)));
-                HF_UNROLL for (int i = 0; i < lines; ++i) fragment.at[i][k] = values[i];
+                const auto values = convert<float>(hf::load<rows>(at(Which == First ? first(0) : second(0), k)));
+                HF_UNROLL for (int i = 0; i < rows; ++i) fragment.at[i][k] = values[i];
             }
         } else {
-            HF_UNROLL for (int i = 0; i < lines; ++i) {
+            HF_UNROLL for (int i = 0; i < rows; ++i) {
                 const auto values = convert<float>(hf::load<depth>(at(Which == First ? first(4 * i) : second(i), 0)));
                 HF_UNROLL for (int k = 0; k < depth; ++k) fragment.at[i][k] = values[k];
             }
@@ -278,25 +278,25 @@ struct VectorOp {
 };
 
 // The same for fp16 with HF_HAS_DOT_FP16. A fragment keeps each two depths as one word.
-template <bool FirstLineMajor, bool SecondLineMajor>
-struct DotOp : VectorOp<f16, FirstLineMajor, SecondLineMajor> {
-    using Lanes = VectorOp<f16, FirstLineMajor, SecondLineMajor>;
+template <bool FirstMnMajor, bool SecondMnMajor>
+struct DotOp : VectorOp<f16, FirstMnMajor, SecondMnMajor> {
+    using Lanes = VectorOp<f16, FirstMnMajor, SecondMnMajor>;
     static constexpr int pairs = Lanes::depth / 2;
     template <Side Which> struct Fragment { Vec<u32, pairs> at[Which == First ? Lanes::firsts : 4]; };
 
     template <Side Which, class At>
     static HF_DEVICE Fragment<Which> load(At at) {
-        constexpr int lines = Which == First ? Lanes::firsts : 4;
-        const auto line = [](int i) { return Which == First ? Lanes::first(4 * i) : Lanes::second(i); };
-        const auto words = [&](int i, int k) { return reinterpret_cast<const u32*>(at(line(i), k)); };
+        constexpr int rows = Which == First ? Lanes::firsts : 4;
+        const auto mn = [](int i) { return Which == First ? Lanes::first(4 * i) : Lanes::second(i); };
+        const auto words = [&](int i, int k) { return reinterpret_cast<const u32*>(at(mn(i), k)); };
         Fragment<Which> fragment;
-        if constexpr (Which == First ? FirstLineMajor : SecondLineMajor) {
+        if constexpr (Which == First ? FirstMnMajor : SecondMnMajor) {
             HF_UNROLL for (int pair = 0; pair < pairs; ++pair) {
-                const auto even = hf::load<lines / 2>(words(0, 2 * pair)), odd = hf::load<lines / 2>(words(0, 2 * pair + 1));
-                HF_UNROLL for (int i = 0; i < lines; ++i) fragment.at[i][pair] = pair_halves(even[i / 2], odd[i / 2], i % 2);
+                const auto even = hf::load<rows / 2>(words(0, 2 * pair)), odd = hf::load<rows / 2>(words(0, 2 * pair + 1));
+                HF_UNROLL for (int i = 0; i < rows; ++i) fragment.at[i][pair] = pair_halves(even[i / 2], odd[i / 2], i % 2);
             }
         } else {
-            HF_UNROLL for (int i = 0; i < lines; ++i) fragment.at[i] = hf::load<pairs>(words(i, 0));
+            HF_UNROLL for (int i = 0; i < rows; ++i) fragment.at[i] = hf::load<pairs>(words(i, 0));
         }
         return fragment;
     }
@@ -324,11 +324,11 @@ template <> constexpr bool on_cores<float> = true;
 template <> constexpr bool on_cores<tf32> = true;
 #endif
 
-// Whether the tile operation can read a line-major operand of this type.
+// Whether the tile operation can read an MN-major operand of this type.
 #if HF_HAS_TRANSPOSING_READ
-template <class Elem> constexpr bool reads_line_major = true;
+template <class Elem> constexpr bool reads_mn_major = true;
 #else
-template <class Elem> constexpr bool reads_line_major = !(is_half<Elem> && on_cores<Elem>);
+template <class Elem> constexpr bool reads_mn_major = !(is_half<Elem> && on_cores<Elem>);
 #endif
 
 // How elements are multiplied. TF32 is a permission: a target without it computes in full fp32.
@@ -336,10 +336,10 @@ template <class Elem, int How>
 using KindOf = Either<How == Widened, f16_widened,
                       Either<How == AsGiven || !same<Elem, float> || !on_cores<tf32>, Elem, Either<How == InTf32, tf32, tf32_parts>>>;
 
-template <class Kind, bool FirstLineMajor, bool SecondLineMajor, bool Alternating = false>
-using TileOp = Either<same<Kind, tf32_parts>, PartsOp<FirstLineMajor, SecondLineMajor>,
-               Either<same<Kind, f16_widened>, WidenedOp<FirstLineMajor, SecondLineMajor, Alternating>,
-               Either<on_cores<Kind>, CoreOp<Kind, FirstLineMajor, SecondLineMajor, Alternating>,
-               Either<has_dots<Kind>, DotOp<FirstLineMajor, SecondLineMajor>, VectorOp<Kind, FirstLineMajor, SecondLineMajor>>>>>;
+template <class Kind, bool FirstMnMajor, bool SecondMnMajor, bool Alternating = false>
+using TileOp = Either<same<Kind, tf32_parts>, PartsOp<FirstMnMajor, SecondMnMajor>,
+               Either<same<Kind, f16_widened>, WidenedOp<FirstMnMajor, SecondMnMajor, Alternating>,
+               Either<on_cores<Kind>, CoreOp<Kind, FirstMnMajor, SecondMnMajor, Alternating>,
+               Either<has_dots<Kind>, DotOp<FirstMnMajor, SecondMnMajor>, VectorOp<Kind, FirstMnMajor, SecondMnMajor>>>>>;
 
 }  // namespace hf::matrix

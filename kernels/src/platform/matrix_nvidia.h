@@ -1,4 +1,4 @@
-// NVIDIA's fragment load, and the product of two fragments as two of its instructions, each for 8 second lines.
+// NVIDIA's fragment load, and the product of two fragments as two of its instructions, each for 8 of N.
 #if HF_MATRIX_MMA
 namespace hf::matrix {
 

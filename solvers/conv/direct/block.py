@@ -12,6 +12,7 @@ from math import hypot, lcm, prod
 from hipfind.kernels.chips import SIMDS_PER_CU, Feature
 from hipfind.kernels.device import Device, Target
 from hipfind.solvers import roofline
+from hipfind.solvers.common.tiling import resident_blocks
 from hipfind.solvers.conv.direct.box import Box, box_of, memory_order
 from hipfind.solvers.conv.direct.stencil import AXES, C, D, H, N, Tile, W
 from hipfind.solvers.plan import ACCESS_BYTES, ceil_div, round_up
@@ -110,11 +111,8 @@ class Block:
     @cached_property
     def resident(self) -> int:
         """How many such blocks a compute unit holds."""
-        target, chip = self.device.target, self.device.target.chip
-        by_registers = target.registers_per_cu // (self.threads * round_up(self.tile.registers, 8))
-        by_lds = target.lds_bytes_per_cu // (self.lds_bytes + chip.lds_overhead_bytes)
-        by_waves = chip.waves_per_cu * target.wave_size // self.threads
-        return max(1, min(by_registers, by_lds, by_waves, chip.blocks_per_cu))
+        target = self.device.target
+        return resident_blocks(target, self.threads, self.tile.registers, self.lds_bytes, target.chip.waves_per_cu)
 
     @cached_property
     def estimate_us(self) -> float:

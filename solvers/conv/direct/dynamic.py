@@ -15,7 +15,7 @@ from hipfind.solvers import roofline
 from hipfind.solvers.common.shape import power_of_two
 from hipfind.solvers.common.tiling import helper_us, overlapped_us
 from hipfind.solvers.conv.epilogue import epilogue_args, epilogue_params
-from hipfind.solvers.conv.gemm_view import Operands, Strides, is_buffered
+from hipfind.solvers.conv.gemm_view import Operands, Strides, dimensions_of, is_buffered
 from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.plan import (
@@ -107,16 +107,12 @@ class _Grouped:
         return self.geometry.direction == "backward_weights"
 
     @property
-    def is_backward(self) -> bool:
-        return self.geometry.direction == "backward_data"
-
-    @property
     def channels(self) -> int:
         return self.geometry.groups * self.operands.channels
 
     @cached_property
     def pixels(self) -> int:
-        batch, _, *image = (self.geometry.x if self.is_backward else self.geometry.y).lengths
+        batch, _, *image = self.operands.result_tensor.lengths
         return batch * prod(image)
 
     @cached_property
@@ -160,16 +156,11 @@ class _Grouped:
 
     def shape(self, filter_: Strides) -> Arg:
         """The kernels' `Shape`."""
-        g, operands, fields = self.geometry, self.operands, []
-        for axis, (taps, pad, stride, dilation) in enumerate(
-            zip(g.filter, g.pads, g.strides, g.dilations, strict=True)
-        ):
-            x, y = g.x.lengths[2 + axis], g.y.lengths[2 + axis]
-            if self.is_backward:
-                fields += [*divisor(x), *divisor(stride), 1, pad, -dilation, (y - 1) * stride + 1]
-            else:
-                fields += [*divisor(y), *divisor(1), stride, -pad, dilation, x]
-            fields += [taps, *(strides[3 + axis] for strides in (operands.image, filter_, operands.result))]
+        operands, fields = self.operands, []
+        for axis, dim in enumerate(dimensions_of(self.geometry), 3):
+            fields += [*divisor(dim.result_length), *divisor(dim.phases), dim.image_step, dim.origin, dim.tap_distance]
+            fields += [(dim.image_length - 1) * dim.phases + 1, dim.filter_length]
+            fields += [operands.image[axis], filter_[axis], operands.result[axis]]
         fields += [*operands.image[:3], *filter_[:3], *operands.result[:3], *divisor(operands.channels)]
         return integers(DType.INT32, *fields, self.channels, operands.reduced, self.pixels)
 
@@ -187,7 +178,7 @@ def _data_steps(work: _Grouped, program: Program, workspace: Workspace, epilogue
         filter_, shape = packed, work.shape(work.packed_filter)
     faster, slower = (work.vectors, work.lanes) if work.channels_faster else (work.lanes, work.vectors)
     threads = integers(DType.INT32, *divisor(faster), *divisor(slower), int(work.channels_faster))
-    kernel = "direct_dynamic_strided" if work.is_backward and max(g.strides) > 1 else "direct_dynamic"
+    kernel = "direct_dynamic_strided" if g.direction == "backward_data" and max(g.strides) > 1 else "direct_dynamic"
     args = [tensor_arg(operands.image_name), filter_, tensor_arg(operands.result_name), shape, threads, *epilogue]
     return [*steps, Step(program, kernel, (ceil_div(work.threads, _THREADS),), _THREADS, args)]
 

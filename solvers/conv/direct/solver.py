@@ -16,7 +16,7 @@ from hipfind.solvers.conv.direct.block import Block, best_block, few_waves_cost,
 from hipfind.solvers.conv.direct.box import memory_order
 from hipfind.solvers.conv.direct.stencil import C, D, H, Stencil, StencilAxis, Tile, W, stencil_of
 from hipfind.solvers.conv.epilogue import epilogue_args, epilogue_params
-from hipfind.solvers.conv.gemm_view import is_buffered
+from hipfind.solvers.conv.gemm_view import Operands, is_buffered
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.plan import Plan, Step, Workspace, ceil_div, index_type, tensor_arg
 from hipfind.solvers.solver import Config, Solver, Space, points
@@ -162,8 +162,8 @@ class ConvDirect(_DirectSolver):
         params = BuildParams(
             **_params(block), **epilogue_params(problem), SLOT_PITCH=block.slot_pitch, STAGE_TARGET=block.stages
         )
-        names = (geometry.x_name, geometry.w_name, geometry.y_name)
-        args = [*map(tensor_arg, names if geometry.direction == "forward" else names[::-1]), *epilogue_args(problem)]
+        operands = Operands.of(geometry)
+        args = [*map(tensor_arg, (operands.image_name, geometry.w_name, operands.result_name)), *epilogue_args(problem)]
         program = Program(self.files[0], params)
         return Plan([Step(program, "conv_direct", (prod(block.grid),), block.threads, args, block.lds_bytes)])
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from hipfind.kernels.chips import Feature
 from hipfind.kernels.device import Target
 from hipfind.kernels.tensor import Tensor
+from hipfind.solvers.conv.gemm_view import Operands, dimensions_of
 from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.plan import ACCESS_BYTES, ceil_div
 
@@ -78,24 +79,18 @@ class Stencil:
 
 @lru_cache(maxsize=256)
 def stencil_of(geometry: Geometry) -> Stencil:
-    x, w, y = geometry.x, geometry.w, geometry.y
-    spatial = zip(
-        x.lengths[D:], y.lengths[D:], geometry.filter, geometry.strides, geometry.dilations, geometry.pads, strict=True
-    )
-    per_k, per_c, *per_tap = w.strides
-    per_group = per_k * geometry.k_per_group
-    plain = (plain_axis(geometry.batch), plain_axis(geometry.groups))
-    if geometry.direction != "backward_data":
-        axes = [StencilAxis(xs, ys, taps, stride, 1, dilation, pad) for xs, ys, taps, stride, dilation, pad in spatial]
-        strides = (0, per_group, per_k, per_c, *per_tap)
-        return Stencil(geometry, x, y, (*plain, *axes), geometry.c_per_group, geometry.k_per_group, strides)
-    axes = [
-        StencilAxis(ys, xs, taps, 1, stride, dilation, (taps - 1) * dilation - pad)
-        for xs, ys, taps, stride, dilation, pad in spatial
-    ]
-    last_tap = sum((taps - 1) * step for taps, step in zip(geometry.filter, per_tap, strict=True))
-    strides = (last_tap, per_group, per_c, per_k, *(-step for step in per_tap))
-    return Stencil(geometry, y, x, (*plain, *axes), geometry.k_per_group, geometry.c_per_group, strides)
+    operands, axes = Operands.of(geometry), [plain_axis(geometry.batch), plain_axis(geometry.groups)]
+    per_k, per_c, *per_tap = geometry.w.strides
+    strides = (0, per_k * geometry.k_per_group, per_k, per_c, *per_tap)
+    if geometry.direction == "backward_data":  # the filter is read backwards, so that the source is read forwards
+        last_tap = sum((taps - 1) * step for taps, step in zip(geometry.filter, per_tap, strict=True))
+        strides = (last_tap, strides[1], per_c, per_k, *(-step for step in per_tap))
+    for dim in dimensions_of(geometry):
+        lengths = (dim.image_length, dim.result_length, dim.filter_length)
+        pad = -dim.origin - min(0, (dim.filter_length - 1) * dim.tap_distance)
+        axes.append(StencilAxis(*lengths, dim.image_step, dim.phases, dim.dilation, pad))
+    tensors = (operands.image_tensor, operands.result_tensor)
+    return Stencil(geometry, *tensors, tuple(axes), operands.reduced, operands.channels, strides)
 
 
 class Vector(NamedTuple):

@@ -2,48 +2,83 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from hipfind.kernels.chips import Feature
-from hipfind.kernels.device import Device, Matrix, Target
-from hipfind.solvers.common.tiling import FRAGMENT, StageLoad, Tiling, step_granules
+from hipfind.kernels.device import Matrix, Target
+from hipfind.solvers.common.pipeline import PipelineLaunch
+from hipfind.solvers.common.tiling import FRAGMENT, StageLoad, Tiling, helper_us, step_granules
 from hipfind.solvers.conv.gemm_view import dimensions_of
 from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.conv.patch.layout import PatchLayout, merge_factor, strip_width
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.plan import ACCESS_BYTES, ceil_div, round_up
-from hipfind.solvers.solver import Config
 
 _ROW_ADDRESSES = 5
 _TERM_BYTES = 8
 """Of one channel's scale and bias."""
 _MOST_RESIDUAL_REGISTERS = 16
+_MOST_GRANULES = 128
+"""Of depth in a stage, whose steps are unrolled."""
+_MOST_POSITIONS = 2**31 - 2**24
+
+# Factors on a block's time. They were fitted to trials on an H200, and only order candidates.
+_STATIONARY_COST = {False: 0.9, True: 1.1}
+"""By whether there is a residual, whose registers leave room for fewer blocks."""
+_SHORT_RUN_COST = 1.05
+"""Of stacked fragments, which are stored 16 pixels at a time."""
 
 
-@dataclass(frozen=True)
-class PatchLaunch:
-    layout: PatchLayout
-    tiling: Tiling
-    stages: int
-    walks: bool
-    has_residual: bool
-    compute_units: int
+class PatchLaunch(PipelineLaunch[ConvProblem]):
+    @cached_property
+    def layout(self) -> PatchLayout:
+        sizes = (self.config[name] for name in ("merge", "strip", "granules", "tile_m"))
+        return layout_of(self.problem.geometry, *sizes, self.device.target, bool(self.config.get("stack")))
 
-    @classmethod
-    def of(cls, problem: ConvProblem, device: Device, config: Config) -> PatchLaunch:
-        sizes = (config["merge"], config["strip"], config["granules"], config["tile_m"])
-        layout = layout_of(problem.geometry, *sizes, device.target, bool(config.get("stack")))
-        options = {"tf32": problem.math == "tf32", "gradient": problem.direction != "forward"}
-        tiling = Tiling.of(device.target, problem.dtype, config, layout.layers, **options)
-        return cls(layout, tiling, config["stages"], bool(config.get("walk")), problem.residual, device.compute_units)
+    @cached_property
+    def tiling(self) -> Tiling:
+        options = {"tf32": self.problem.math == "tf32", "gradient": self.problem.direction != "forward"}
+        return Tiling.of(self.device.target, self.problem.dtype, self.config, self.layout.layers, **options)
+
+    @property
+    def stages(self) -> int:
+        return self.layout.stages
+
+    @property
+    def _is_stationary(self) -> bool:
+        """Whether a block keeps its weights for many tiles."""
+        return bool(self.config.get("walk"))
+
+    def misfit(self) -> str | None:
+        layout, config = self.layout, self.config
+        if config["stages"] > max(1 + self.device.target.has(Feature.ASYNC_COPY), layout.stages):
+            return "the pipeline is deeper than the product"
+        is_wide = config["tile_n"] >= 2 * max(layout.written, 16)
+        if is_wide or (config["granules"] - 1) * layout.granule >= 2 * layout.reduced:
+            return "most of the tile would be padding"
+        if self._is_stationary and layout.stages > 1:
+            return "only a product of one stage keeps its weights"
+        if layout.stacked and (reason := self._why_not_stacked):
+            return reason
+        if layout.fold > 1 and config["granules"] > 1:
+            return "one granule holds all the channels"
+        if layout.steps * layout.step_granules > _MOST_GRANULES:
+            return f"a stage has {layout.steps} steps, and the limit is {_MOST_GRANULES // layout.step_granules}"
+        if max(layout.positions, self.packed_granules) > _MOST_POSITIONS:
+            return "its positions cannot be counted in 31 bits"
+        return super().misfit()
+
+    def time_us(self) -> float:
+        cost = _STATIONARY_COST[self.problem.residual] if self._is_stationary else 1
+        cost *= _SHORT_RUN_COST if self.layout.stacked and self.layout.out[0] else 1
+        return self.main_us(cost) + helper_us(self.device, 4 * self.packed_elements)
 
     @property
     def _column_tiles(self) -> int:
         return self.layout.groups * ceil_div(self.layout.written, self.tiling.tile_n)
 
     @property
-    def why_not_stacked(self) -> str | None:
+    def _why_not_stacked(self) -> str | None:
         layout, rows = self.layout, self.tiling.wave_m // FRAGMENT
         if rows < 2 or layout.first_reads(rows) == 1:
             return "no fragment would be used twice"
@@ -60,13 +95,14 @@ class PatchLaunch:
         return self._pixel_tiles * self._column_tiles
 
     @property
-    def walkers(self) -> int:
+    def stationary_blocks(self) -> int:
         """How many blocks share the pixels of one tile of channels. It is 0 if each takes one tile."""
-        return self.walks * min(self._pixel_tiles, max(1, self.compute_units * self.resident // self._column_tiles))
+        room = max(1, self.device.compute_units * self.resident // self._column_tiles)
+        return self._is_stationary * min(self._pixel_tiles, room)
 
     @property
     def blocks(self) -> int:
-        return (self.walkers or self._pixel_tiles) * self._column_tiles
+        return (self.stationary_blocks or self._pixel_tiles) * self._column_tiles
 
     @property
     def _weight_granules(self) -> int:
@@ -89,17 +125,17 @@ class PatchLaunch:
     def lds_bytes(self) -> int:
         buffer = self.buffer_elements * self.tiling.dtype.size
         strips = self.tiling.strip_bytes(self.layout.out[0], self.layout.dimensions[2].phases)
-        if self.walks:
+        if self._is_stationary:
             return 2 * buffer - self._weight_granules * ACCESS_BYTES + _TERM_BYTES * self.tiling.tile_n + strips
-        return max(min(self.stages, self.layout.stages) * buffer, strips)
+        return max(min(self.config["stages"], self.stages) * buffer, strips)
 
     @cached_property
     def residual_registers(self) -> int:
-        """Of a thread, if it loads its residual before the product. It does if they are few, or if the block walks."""
+        """Of a thread, if it loads its residual before the product. It does if they are few, or if the weights stay."""
         tiling = self.tiling
-        elements = self.has_residual * tiling.layers * tiling.tile_m * tiling.tile_n // tiling.threads
+        elements = self.problem.residual * tiling.layers * tiling.tile_m * tiling.tile_n // tiling.threads
         registers = ceil_div(elements, min(self.layout.out[1], 4 // tiling.dtype.size))
-        return registers if self.walks or registers <= _MOST_RESIDUAL_REGISTERS else 0
+        return registers if self._is_stationary or registers <= _MOST_RESIDUAL_REGISTERS else 0
 
     @cached_property
     def load_registers(self) -> int:
@@ -116,13 +152,9 @@ class PatchLaunch:
         if self.tiling.target.matrix == Matrix.MFMA:  # lanes read four granules, which differ in their shifts
             total += _ROW_ADDRESSES * self.tiling.wave_m // FRAGMENT
         # With one stage, the loads are over before there are any sums.
-        if layout.stages == 1 and not self.walks:
+        if layout.stages == 1 and not self._is_stationary:
             total = max(0, total + 28 - self.tiling.registers)
         return total + self.residual_registers
-
-    @cached_property
-    def resident(self) -> int:
-        return self.tiling.resident(self.load_registers, self.lds_bytes)
 
     @property
     def load(self) -> StageLoad:
@@ -133,7 +165,7 @@ class PatchLaunch:
             copied, gathered = gathered, gathered // 2
         if layout.strips > 1:  # a wave's gather then touches several rows
             gathered = round(gathered * (1 + 32 / layout.strip))
-        if not self.walks:
+        if not self._is_stationary:
             copied += self._weight_granules * ACCESS_BYTES
         reads = layout.first_reads(self.tiling.wave_m // FRAGMENT)
         conflicts = layout.read_conflicts(self.tiling.target.chip.lds_banks)

@@ -40,14 +40,8 @@ class Side:
 
         `lead` taps that the filter lacks come before its first.
         """
-        reads = []
-        for index in range(-lead, dim.filter_length):
-            if dim.tap_step > 0:
-                reads.append((dim.origin + index * dim.tap_step, index, 0))
-            else:
-                phase = (index * dim.dilation - dim.origin) % dim.phases
-                reads.append(((phase + dim.origin - index * dim.dilation) // dim.phases, index, phase))
-        reads = sorted(reads)[::fold]
+        taps = ((index, *dim.read_by(index)) for index in range(-lead, dim.filter_length))
+        reads = sorted((offset, index, phase) for index, phase, offset in taps)[::fold]
         origin = reads[0][0]
         unit = gcd(dim.image_step, *(offset - origin for offset, _, _ in reads))
         places = ((index, phase, *divmod(offset - origin, dim.image_step)) for offset, index, phase in reads)

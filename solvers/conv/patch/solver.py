@@ -9,46 +9,25 @@ from hipfind.kernels.build import SOURCE_ROOT, BuildParams, Program
 from hipfind.kernels.chips import Feature
 from hipfind.kernels.device import Device
 from hipfind.kernels.invoker import Arg
-from hipfind.solvers.common.tiling import (
-    best_of_each,
-    flushes,
-    helper_us,
-    line_tiles,
-    on_cores,
-    overlapped_us,
-    pipeline_params,
-    pipeline_space,
-    usual_order,
-    usual_tilings,
-    with_both_kinds,
-    with_other_sides,
-)
+from hipfind.solvers.common.pipeline import PipelineSolver, narrowed, pipeline_space, with_both_kinds
+from hipfind.solvers.common.tiling import best_of_each, flushes, on_cores, tile_sizes, usual_tilings
 from hipfind.solvers.conv.epilogue import epilogue_args, epilogue_params
 from hipfind.solvers.conv.gemm_view import dimensions_of, gemm_view, is_buffered
 from hipfind.solvers.conv.patch.launch import PatchLaunch, layout_of
 from hipfind.solvers.conv.patch.layout import merge_factor, strip_width
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.plan import Plan, Step, Workspace, ceil_div, index_type, tensor_arg
-from hipfind.solvers.solver import Config, Solver, Space, points
+from hipfind.solvers.solver import Config, Space, points
 
 _FILE = SOURCE_ROOT / "conv" / "patch.hip"
 _PACK_THREADS = 256
-_MOST_GRANULES = 128
-"""Of depth in a stage, whose steps are unrolled."""
 _MOST_TAPS = 512
 _MOST_DEPTH_TAPS = 16
 _MOST_LAYERS = 9
-_MOST_POSITIONS = 2**31 - 2**24
 _SWITCHES = ("walk", "stack")
 
-# Factors on a block's time. They were fitted to trials on an H200, and only order candidates.
-_WALKING_COST = {False: 0.9, True: 1.1}
-"""By whether there is a residual, whose registers leave room for fewer blocks."""
-_SHORT_RUN_COST = 1.05
-"""Of stacked fragments, which are stored 16 pixels at a time."""
 
-
-class ConvPatch(Solver[ConvProblem]):
+class ConvPatch(PipelineSolver[ConvProblem]):
     """Forward and backward data on the matrix cores, loading the input once for all of a filter's taps.
 
     In a config, `strip` and `merge` are upper bounds: on a strip's width, and on a merged group's channels. With
@@ -89,7 +68,7 @@ class ConvPatch(Solver[ConvProblem]):
         merges = _distinct((16, 32), lambda most: merge_factor(g, most))
         widest = layout_of(g, merges[-1])
         written = {layout_of(g, most).written for most in merges}
-        tiles_n = {size for lines in written for size in line_tiles(lines, (16, 32, 64, 96, 128, 160))[-3:]}
+        tiles_n = {size for n in written for size in tile_sizes(n, (16, 32, 64, 96, 128, 160))[-3:]}
         many_granules = (2, 4, 8) if g.filter[1] * g.filter[2] <= 4 else (2, 4)
         granules = _distinct((1, *many_granules), lambda count: min(count, ceil_div(widest.reduced, widest.granule)))
         return {
@@ -105,80 +84,44 @@ class ConvPatch(Solver[ConvProblem]):
             **({"walk": (0, 1)} if layout_of(g, merges[0], granules=granules[-1]).stages == 1 else {}),
         }
 
-    def prune(self, problem: ConvProblem, device: Device, config: Config) -> str | None:
-        launch = PatchLaunch.of(problem, device, config)
-        layout = launch.layout
-        if config["stages"] > max(1 + device.target.has(Feature.ASYNC_COPY), layout.stages):
-            return "the pipeline is deeper than the product"
-        if (
-            config["tile_n"] >= 2 * max(layout.written, 16)
-            or (config["granules"] - 1) * layout.granule >= 2 * layout.reduced
-        ):
-            return "most of the tile would be padding"
-        if launch.walks and layout.stages > 1:
-            return "only a product of one stage walks over tiles"
-        if layout.stacked and (reason := launch.why_not_stacked):
-            return reason
-        if layout.fold > 1 and config["granules"] > 1:
-            return "one granule holds all the channels"
-        if layout.steps * layout.step_granules > _MOST_GRANULES:
-            return f"a stage has {layout.steps} steps, and the limit is {_MOST_GRANULES // layout.step_granules}"
-        if max(layout.positions, launch.packed_granules) > _MOST_POSITIONS:
-            return "its positions cannot be counted in 31 bits"
-        return launch.tiling.misfit(launch.load_registers, launch.lds_bytes)
-
-    def estimate_us(self, problem: ConvProblem, device: Device, config: Config) -> float:
-        launch = PatchLaunch.of(problem, device, config)
-        layout = launch.layout
-        busy_us = launch.tiling.time_us(device, launch.tiles, launch.resident, layout.stages, config, launch.load)
-        busy_us *= _WALKING_COST[problem.residual] if launch.walks else 1
-        busy_us *= _SHORT_RUN_COST if layout.stacked and layout.out[0] else 1
-        packing_us = helper_us(device, 4 * launch.packed_elements)
-        return overlapped_us(device, busy_us, problem.moved_bytes) + packing_us
+    def _launch(self, problem: ConvProblem, device: Device, config: Config) -> PatchLaunch:
+        return PatchLaunch(problem, device, config)
 
     def shortlist(self, problem: ConvProblem, device: Device) -> list[Config]:
-        space = {**self.space(problem, device), **usual_order(device)}
-        plain = {**space, **{name: (0,) for name in _SWITCHES if name in space}}
-        usual = {**space, "stages": space["stages"][:1], "waves_n": (1,)}  # all with the switches would take too long
+        space = self.space(problem, device)
+        usual = narrowed(space, stages=space["stages"][0], waves_n=1)  # all with the switches would take too long
         switched = (config for config in points(usual) if any(map(config.get, _SWITCHES)))
-        configs = [config for config in (*points(plain), *switched) if self.prune(problem, device, config) is None]
-        ranked = sorted(configs, key=lambda config: self.estimate_us(problem, device, config))
+        ranked = self._ranked(problem, device, (*points(narrowed(space, walk=0, stack=0)), *switched))
         tile_of = itemgetter("tile_m", "tile_n", "waves")
         chosen = best_of_each(ranked, tile_of, 4)
         if device.target.has(Feature.ASYNC_COPY):
             alike = (config for config in ranked if tile_of(config) == tile_of(chosen[0]))
             chosen += best_of_each(alike, itemgetter("strip"), 2)[1:]
         else:
-            chosen = with_other_sides(ranked, chosen[:3], lambda each: PatchLaunch.of(problem, device, each).resident)
-        return with_both_kinds(ranked, chosen, (methodcaller("get", name) for name in _SWITCHES))
+            chosen = self._with_other_sides(problem, device, ranked, chosen[:3])
+        return with_both_kinds(ranked, chosen, *(methodcaller("get", name) for name in _SWITCHES))
 
     def favourites(self, problem: ConvProblem, device: Device) -> list[Config]:
         space = self.space(problem, device)
         usual = {
+            **narrowed(space, merge=space["merge"][0], stages=space["stages"][0], walk=0, stack=0),
             "granules": [count for count in space["granules"] if count <= 2][-1:],
             "strip": space["strip"][:1] if problem.x.is_channels_last else space["strip"][-3:],
-            "merge": space["merge"][:1],
-            "stages": space["stages"][:1],
-            **{name: (0,) for name in _SWITCHES if name in space},
-            **usual_order(device),
         }
-        parts = usual_tilings({**space, **usual}, layout_of(problem.geometry, 16).written, (128, 256))
+        parts = usual_tilings(usual, layout_of(problem.geometry, 16).written, (128, 256))
         return self._best_in_each(problem, device, parts)
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
-        g, workspace = problem.geometry, Workspace()
-        launch = PatchLaunch.of(problem, device, config)
+        g, workspace, launch = problem.geometry, Workspace(), PatchLaunch(problem, device, config)
         reach = max(gemm_view(g, False, False).reach, launch.packed_elements)
         params = BuildParams(
             **launch.layout.build_params,
-            **launch.tiling.build_params,
+            **launch.pipeline_params,
             **epilogue_params(problem),
             T=problem.dtype,
-            **pipeline_params(device, config),
             INDEX=index_type(reach),
             BUFFERED=is_buffered(device.target, reach * problem.dtype.size),
-            RESIDENT=launch.resident,
-            WALKERS=launch.walkers,
+            STATIONARY_BLOCKS=launch.stationary_blocks,
             EARLY_RESIDUAL=bool(launch.residual_registers),
             BUFFER_ELEMENTS=launch.buffer_elements,
         )

@@ -1,7 +1,7 @@
-// bulk.h on Hopper: the tensor memory accelerator, mbarrier, wgmma and stmatrix.
-#define HF_TENSOR_MAP const __grid_constant__ hf::bulk::TensorMap
+// tma.h on Hopper: the tensor memory accelerator, mbarrier, wgmma and stmatrix.
+#define HF_TENSOR_MAP const __grid_constant__ hf::tma::TensorMap
 
-namespace hf::bulk {
+namespace hf::tma {
 
 struct alignas(64) TensorMap { u64 opaque[16]; };
 
@@ -98,8 +98,8 @@ HF_DEVICE u64 describe_rows(const void* start, u32 panel_bytes) {
 template <class Half>
 HF_DEVICE void multiply_rows(float* sums, const void* first, const void* second, u32 panel_bytes = 16) {
     u64 a = describe_rows(first, panel_bytes), b = describe_rows(second, panel_bytes);
-    if constexpr (same<Half, f16>) HF_PRODUCT("f16", PRODUCT_COLUMNS, FIRST_LINE_MAJOR, SECOND_LINE_MAJOR);
-    else HF_PRODUCT("bf16", PRODUCT_COLUMNS, FIRST_LINE_MAJOR, SECOND_LINE_MAJOR);
+    if constexpr (same<Half, f16>) HF_PRODUCT("f16", PRODUCT_COLUMNS, FIRST_MN_MAJOR, SECOND_MN_MAJOR);
+    else HF_PRODUCT("bf16", PRODUCT_COLUMNS, FIRST_MN_MAJOR, SECOND_MN_MAJOR);
 }
 
 template <class Half>
@@ -115,4 +115,4 @@ HF_DEVICE Vec<Half, 4> load_columns(const void* row) {
     return bit_cast<Vec<Half, 4>>(pairs);
 }
 
-}  // namespace hf::bulk
+}  // namespace hf::tma

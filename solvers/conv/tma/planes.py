@@ -1,30 +1,30 @@
-"""1x1 filters with channels first, by boxes. The kernel is that of channels last, with the roles of its tensors turned.
+"""1x1 filters with channels first, with TMA. The kernel is that of channels last, with its tensors in other roles.
 
-Its lines are the positions of one image, its groups are the images, and its pixels are the channels that it writes.
+Its M is the positions of one image, its groups are the images, and its pixels are the channels that it writes.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, lru_cache
-from itertools import pairwise
 from math import prod
 
 from hipfind.kernels.build import BuildValue
 from hipfind.kernels.device import Device
 from hipfind.kernels.invoker import TensorMap
 from hipfind.kernels.tensor import Tensor
-from hipfind.solvers.conv.boxes import common
-from hipfind.solvers.conv.boxes.common import SLAB, extents, tensor_map
-from hipfind.solvers.conv.boxes.data import BoxesLaunch, ConvBoxes
-from hipfind.solvers.conv.boxes.pixels import MOST_COLUMNS, PixelBox, Pixels
+from hipfind.solvers.conv.gemm_view import Operands
 from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.conv.problem import ConvProblem
+from hipfind.solvers.conv.tma import common
+from hipfind.solvers.conv.tma.common import PANEL, tensor_map
+from hipfind.solvers.conv.tma.data import ConvTma, TmaLaunch
+from hipfind.solvers.conv.tma.pixels import MOST_COLUMNS, PixelBox, Pixels
 from hipfind.solvers.plan import ceil_div, round_up
 from hipfind.solvers.solver import Config
 
 
-class ConvBoxesPlanes(ConvBoxes):
+class ConvTmaPlanes(ConvTma):
     """conv_boxes for 1x1 filters with channels first, where a tile is positions of one image by `columns` channels."""
 
     id = "conv_boxes_planes"
@@ -35,29 +35,27 @@ class ConvBoxesPlanes(ConvBoxes):
             return "it computes forward and backward data only"
         if g.taps > 1 or any(g.pads) or prod(g.strides) > 1 or g.groups > 1:
             return "it needs a 1x1 filter with no padding, stride or groups"
-        if not all(_has_whole_planes(tensor) and common.has_aligned_rows(_turned(tensor)) for tensor in (g.x, g.y)):
+        if not (_has_whole_planes(g.x) and _has_whole_planes(g.y)):
             return "it needs channels first, with planes of a multiple of 8 positions"
         if not common.has_aligned_rows(g.w) or g.k_per_group == 1 or g.c_per_group == 1:
             return "it needs a filter whose rows are a multiple of 8 long"
         return common.why_not_at_all(problem, device)
 
-    def _launch(self, problem: ConvProblem, device: Device, config: Config) -> BoxesLaunch:
-        return _PlanesLaunch(problem, _channels_as_pixels(problem.geometry), device, config)
+    def _launch(self, problem: ConvProblem, device: Device, config: Config) -> TmaLaunch:
+        return _PlanesLaunch(problem, device, config)
 
 
 def _has_whole_planes(tensor: Tensor) -> bool:
-    places = [extent for extent in extents(tensor)[2:] if extent.length > 1]
-    is_even = all(outer.stride == inner.length * inner.stride for outer, inner in pairwise(places))
-    return is_even and bool(places) and places[-1].stride == 1
+    is_contiguous = prod(tensor.lengths[2:]) > 1 and common.even_stride(tensor, (2, 3, 4)) == 1
+    return is_contiguous and common.has_aligned_rows(_swapped(tensor))
 
 
-def _turned(tensor: Tensor) -> Tensor:
+def _swapped(tensor: Tensor) -> Tensor:
     """With the positions as its channels, and the channels as its width."""
     (batch, channels, *places), strides = tensor.lengths, tensor.strides
     return Tensor((batch, prod(places), 1, 1, channels), (strides[0], 1, 1, 1, strides[1]), tensor.dtype)
 
 
-@dataclass(frozen=True)
 class _ChannelPixels(Pixels):
     @cached_property
     def boxes(self) -> dict[int, PixelBox]:
@@ -70,27 +68,28 @@ class _ChannelPixels(Pixels):
 @lru_cache(maxsize=256)
 def _channels_as_pixels(g: Geometry) -> Pixels:
     """One image's product, as backward data with channels last."""
-    read, written = (g.y, g.x) if g.direction == "backward_data" else (g.x, g.y)
-    positions, depth, width = prod(read.lengths[2:]), read.lengths[1], written.lengths[1]
+    positions, depth, width = prod(g.x.lengths[2:]), Operands.of(g).reduced, Operands.of(g).channels
     shapes = ((1, positions, 1, 1, width), (depth, positions, 1, 1, 1), (1, depth, 1, 1, width))
-    x, w, y = (Tensor.packed(lengths, read.dtype, "NDHWC") for lengths in shapes)
+    x, w, y = (Tensor.packed(lengths, g.x.dtype, "NDHWC") for lengths in shapes)
     return _ChannelPixels(replace(g, direction="backward_data", x=x, w=w, y=y))
 
 
-@dataclass(frozen=True)
-class _PlanesLaunch(BoxesLaunch):
+class _PlanesLaunch(TmaLaunch):
     may_keep_weights = False
 
+    @cached_property
+    def pixels(self) -> Pixels:
+        return _channels_as_pixels(self.problem.geometry)
+
     @property
-    def _is_backward(self) -> bool:
-        """The filter is then contiguous along the columns, and comes in panels of SLAB of them."""
+    def _is_mn_major(self) -> bool:
+        """Whether the filter is contiguous along the columns, and so comes in panels of them."""
         return self.problem.geometry.direction == "backward_data"
 
     @property
     def names(self) -> list[str]:
-        g = self.problem.geometry
-        images = (g.y_name, g.x_name) if self._is_backward else (g.x_name, g.y_name)
-        return [g.w_name, *images, *["residual"] * self.problem.residual]
+        image, filter_, *written = super().names
+        return [filter_, image, *written]
 
     @property
     def groups(self) -> int:
@@ -98,18 +97,17 @@ class _PlanesLaunch(BoxesLaunch):
 
     @property
     def patch_rows(self) -> int:
-        return round_up(self.config["columns"], SLAB) if self._is_backward else self.config["columns"]
+        return round_up(self.config["columns"], PANEL) if self._is_mn_major else self.config["columns"]
 
     @property
     def maps(self) -> tuple[TensorMap, ...]:
-        g, columns = self.problem.geometry, self.config["columns"]
-        read, written = (g.y, g.x) if self._is_backward else (g.x, g.y)
+        g, columns, operands = self.problem.geometry, self.config["columns"], Operands.of(self.problem.geometry)
         rows = Tensor((1, g.c_per_group, 1, 1, g.k_per_group), (1, 1, 1, 1, g.w.strides[0]), g.w.dtype)
-        result = (_turned(written), columns)
-        boxes = ((rows, SLAB if self._is_backward else columns), (_turned(read), SLAB), result, result)
+        image, result = (_swapped(operands.image_tensor), PANEL), (_swapped(operands.result_tensor), columns)
+        boxes = ((rows, PANEL if self._is_mn_major else columns), image, result, result)
         return tuple(tensor_map(tensor, (3, 2, 0, 4), (1, 1, 1, count)) for tensor, count in boxes)
 
     @property
     def build_params(self) -> dict[str, BuildValue]:
         planes = {"PLANES": True, "PLANE_COUNT": self.pixels.axes[3].pixels}
-        return {**super().build_params, **planes, "SECOND_LINE_MAJOR": self._is_backward}
+        return {**super().build_params, **planes, "SECOND_MN_MAJOR": self._is_mn_major}

@@ -4,6 +4,7 @@
 //
 // The image is indexed by pixel and window, the filter by channel and window, and the result by pixel and channel.
 // An element's offset is a sum of two parts, one from each of its axes. solvers/conv/gemm_view.py fills in the structs.
+#include "platform/async_copy.h"
 
 struct Axis {
     int count;
@@ -80,9 +81,6 @@ struct Shape : Sizes {
         return Of == Image ? strides.image : Of == Filter ? strides.filter : strides.result;
     }
 
-    template <AxisName Name>
-    HF_DEVICE int fastest_radix() const { return (Name == Pixel ? pixels : window).radix[2]; }
-
     // The place of `index + more`, where adding `more` must change only the fastest digit.
     template <Role Of, AxisName Name>
     HF_DEVICE Place place(int index, int more = 0) const {
@@ -121,5 +119,42 @@ struct Shape : Sizes {
             if (DYNAMIC || dimensions[j].checked)
                 inside &= unsigned(a.at[j] + b.at[j]) < unsigned(dimensions[j].image_length);
         return inside;
+    }
+};
+
+// One operand, as tile/loader.h sees it. With ONE_TAP_STAGES the window's channels are a multiple of TILE_K, so each stage
+// is whole and lies within one tap. `DepthStride` is the distance between any two neighbouring depths, or 0 if it varies.
+template <Role Of, AxisName MnAxis, AxisName DepthAxis, int Width, INDEX DepthStride>
+struct Operand {
+    using Part = Place;
+    const Shape& shape;
+
+    HF_DEVICE int mn_size() const { return shape.count<MnAxis>(); }
+    HF_DEVICE Place at_row(int mn) const { return shape.place<Of, MnAxis>(mn); }
+    HF_DEVICE bool has(const Place& row, const Place& depth) const { return Of != Image || shape.in_image(row, depth); }
+    HF_DEVICE bool has_depth(int depth) const {
+        return ONE_TAP_STAGES || (!DYNAMIC && !PHASED && shape.count<DepthAxis>() % TILE_K == 0) || depth < shape.count<DepthAxis>();
+    }
+
+    // At `first + within + level`. Where the shape allows, the depths of a whole stage share their divisions, and so do
+    // all lanes. Else those of a stack do.
+    HF_DEVICE Place at_depth(int first, int within, int level, int stack) const {
+        if constexpr (DepthStride != 0) return {(first + within + level) * DepthStride, Width, {}};
+        const int radix = DYNAMIC ? 1 : (DepthAxis == Pixel ? shape.pixels : shape.window).radix[2].value;
+        if (ONE_TAP_STAGES || radix % TILE_K == 0) return shape.place<Of, DepthAxis>(first, within + level);
+        const int together = hf::min(stack, radix & -radix);
+        return shape.place<Of, DepthAxis>(first + within + level / together * together, level % together);
+    }
+
+    // Starts a run of neighbouring channels. Only the last run can be short, and it has its first `channels % Width`.
+    template <bool AlongMn, class Source>
+    HF_DEVICE void gather(hf::Gather<T, Width>& run, Source from, bool wanted, const Place& place) const {
+        constexpr bool of_channels = (AlongMn ? MnAxis : DepthAxis) == Channel;
+        const INDEX stride = of_channels && Of == Filter ? shape.of<Of>().outer : shape.of<Of>().channel;
+        const int channels = of_channels ? shape.channels : shape.window.fastest;
+        HF_UNROLL for (int e = 0; e < Width; ++e) {
+            const bool exists = (ONE_TAP_STAGES && !of_channels) || (!DYNAMIC && e <= (channels - 1) % Width) || e < place.room;
+            run.start(e, from, e * stride, wanted & exists);
+        }
     }
 };

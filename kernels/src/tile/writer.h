@@ -1,5 +1,5 @@
-// Writes a wave's sums to a tensor. They pass through LDS, 16 lines at a time, so that neighbouring lanes store
-// neighbouring runs of `Width` elements whichever way the tensor is contiguous: along the first lines or the second.
+// Writes a wave's sums to a tensor. They pass through LDS, 16 rows at a time, so that neighbouring lanes store
+// neighbouring runs of `Width` elements whichever way the tensor is contiguous: along M, the first operand's rows, or N.
 // A residual comes the same way in reverse, so that the epilogue meets it in fp32, where the sums are.
 #include "conv/epilogue.h"
 #include "product.h"
@@ -14,20 +14,20 @@ HF_DEVICE void for_each_constant(Body body) {
     if constexpr (Next + 1 < Count) for_each_constant<Count, Next + 1>(body);
 }
 
-// One line's part of an element's offset, and whether the tensor has such a line.
+// M's or N's part of an element's offset, and whether the tensor reaches that far.
 template <class Offset>
 struct Spot {
     Offset offset;
     bool inside;
 };
 
-// Where the runs of a wave's sums go. `first(i)` and `second(j)` give the `Spot` of a line.
-// `Woven` layers of sums alternate along the first lines: line i of the l-th is first(i * Woven + l).
-template <class Sums, bool AlongFirst, int Width, int Woven, class FirstSpot, class SecondSpot>
+// Where the runs of a wave's sums go. `first(i)` and `second(j)` give the `Spot` along M and N.
+// `Interleaved` layers of sums alternate along M: row i of the l-th is first(i * Interleaved + l).
+template <class Sums, bool AlongFirst, int Width, int Interleaved, class FirstSpot, class SecondSpot>
 struct SumsWriter {
     using Op = typename Sums::Op;
-    static constexpr int length = 16 * (AlongFirst ? Sums::rows * Woven : Sums::columns), runs = length / Width;
-    static constexpr int parts = AlongFirst ? Sums::columns : Sums::rows * Woven, pitch = length + 16 / sizeof(T);
+    static constexpr int length = 16 * (AlongFirst ? Sums::rows * Interleaved : Sums::columns), runs = length / Width;
+    static constexpr int parts = AlongFirst ? Sums::columns : Sums::rows * Interleaved, pitch = length + 16 / sizeof(T);
     static constexpr int turns = (16 * runs + HF_WAVE - 1) / HF_WAVE, run = AlongFirst ? 1 : Op::run;
     FirstSpot first;
     SecondSpot second;
@@ -37,7 +37,7 @@ struct SumsWriter {
     HF_DEVICE void for_each_run(int part, Visit visit) const {
         HF_UNROLL for (int turn = 0; turn < turns; ++turn) {
             const unsigned item = turn * HF_WAVE + hf::lane(), across = item / runs, along = item % runs * Width;
-            const auto a = first(AlongFirst ? along : (part / Woven * 16 + across) * Woven + part % Woven);
+            const auto a = first(AlongFirst ? along : (part / Interleaved * 16 + across) * Interleaved + part % Interleaved);
             const auto b = second(AlongFirst ? part * 16 + across : along);
             visit(turn, across * pitch + along, a.offset + b.offset, across < 16 && a.inside && b.inside);
         }
@@ -59,7 +59,7 @@ struct SumsWriter {
         HF_UNROLL for (int part = 0; part < Parts * Epilogue::has_residual; ++part) load_residual(residuals, part, epilogue);
     }
 
-    // Asks the cache for the residual, before the product ends. `Together` lines at a time are neighbours in the tensor.
+    // Asks the cache for the residual, before the product ends. `Together` elements at a time are neighbours in the tensor.
     template <int Together = length>
     HF_DEVICE void prefetch(const Epilogue& epilogue) const {
         if constexpr (Epilogue::has_residual) {
@@ -72,7 +72,7 @@ struct SumsWriter {
         }
     }
 
-    // The terms of a lane's sums in a tile whose second lines start at `channel`.
+    // The terms of a lane's sums in a tile whose N starts at `channel`.
     static HF_DEVICE ChannelTerms<Sums::results> terms_of(const Epilogue& epilogue, int channel, int channels) {
         ChannelTerms<Sums::results> terms;
         HF_UNROLL for (int r = 0; r < Sums::results; r += run) {
@@ -84,10 +84,10 @@ struct SumsWriter {
 
     // A lane's values of the 16 x 16 tile that starts at a place in the strip, in the order of its sums.
     using Values = hf::Vec<T, Sums::results>;
-    static constexpr bool whole_tiles = Op::moves_tiles && (Woven == 1 || !AlongFirst);
+    static constexpr bool whole_tiles = Op::moves_tiles && (Interleaved == 1 || !AlongFirst);
 
     static HF_DEVICE int place_of(int r) {
-        return AlongFirst ? Op::second(r) * pitch + Op::first(r) * Woven : Op::first(r) * pitch + Op::second(r);
+        return AlongFirst ? Op::second(r) * pitch + Op::first(r) * Interleaved : Op::first(r) * pitch + Op::second(r);
     }
 
     static HF_DEVICE Values load_tile(const T* tile) {
@@ -109,8 +109,8 @@ struct SumsWriter {
         }
     }
 
-    // Writes the layers from `layer` on. The second lines are the epilogue's channels, of which `channels` exist.
-    // `strips` is LDS with 16 rows for each wave, each row a wave's lines along the runs and 16 bytes more.
+    // Writes the layers from `layer` on. N counts the epilogue's channels, of which `channels` exist.
+    // `strips` is LDS with 16 rows for each wave, each as long as a wave's share along the runs and 16 bytes more.
     // With `Loaded`, the caller has loaded all the `residuals`.
     template <bool Loaded>
     HF_DEVICE void write(const Sums& product, int layer, T* strips, T* out, const Epilogue& epilogue, int first_channel,
@@ -119,7 +119,7 @@ struct SumsWriter {
         // Where a part's tiles share their terms, there are registers to move them all at once.
         constexpr bool together = whole_tiles && AlongFirst;
         T* strip = strips + hf::wave() * 16 * pitch;
-        const auto tile_at = [&](int tile) { return strip + (AlongFirst ? tile / Woven * 16 * Woven + tile % Woven : tile * 16); };
+        const auto tile_at = [&](int tile) { return strip + (AlongFirst ? tile / Interleaved * 16 * Interleaved + tile % Interleaved : tile * 16); };
         ChannelTerms<Sums::results> part_terms[parts + 1];
         if (AlongFirst) part_terms[0] = terms_of(epilogue, first_channel, channels);
         if (!Loaded) load_residuals<ahead>(residuals, epilogue);
@@ -137,10 +137,10 @@ struct SumsWriter {
                 HF_UNROLL for (int tile = 0; tile < tiles * together; ++tile) values[tile] = load_tile(tile_at(tile));
             }
             HF_UNROLL for (int tile = 0; tile < tiles; ++tile) {
-                const int weave = (AlongFirst ? tile : part) % Woven, row = (AlongFirst ? tile : part) / Woven;
+                const int turn = (AlongFirst ? tile : part) % Interleaved, row = (AlongFirst ? tile : part) / Interleaved;
                 const int column = AlongFirst ? part : tile;
                 hf::Vec<float, Sums::results> sums;
-                HF_UNROLL for (int r = 0; r < Sums::results; ++r) sums[r] = product.sums[layer + weave][row][column * Sums::results + r];
+                HF_UNROLL for (int r = 0; r < Sums::results; ++r) sums[r] = product.sums[layer + turn][row][column * Sums::results + r];
                 if (Epilogue::has_residual && !together) values[tile] = load_tile(tile_at(tile));
                 if constexpr (AlongFirst) values[tile] = epilogue.finish(sums, part_terms[part], values[tile]);
                 else values[tile] = epilogue.finish(sums, terms_of(epilogue, first_channel + 16 * column, channels), values[tile]);
@@ -156,7 +156,7 @@ struct SumsWriter {
     }
 };
 
-template <class Sums, bool AlongFirst, int Width, int Woven, class FirstSpot, class SecondSpot>
+template <class Sums, bool AlongFirst, int Width, int Interleaved, class FirstSpot, class SecondSpot>
 HF_DEVICE auto sums_writer(FirstSpot first, SecondSpot second) {
-    return SumsWriter<Sums, AlongFirst, Width, Woven, FirstSpot, SecondSpot>{first, second};
+    return SumsWriter<Sums, AlongFirst, Width, Interleaved, FirstSpot, SecondSpot>{first, second};
 }

@@ -1,33 +1,34 @@
-"""Forward and backward data, by boxes."""
+"""Forward and backward data, with TMA."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from math import prod
-from typing import ClassVar
+from typing import NamedTuple
 
 from hipfind.kernels.build import SOURCE_ROOT, BuildParams, BuildValue, Program
 from hipfind.kernels.device import Device
 from hipfind.kernels.invoker import TensorMap
+from hipfind.solvers.common.pipeline import Launch, TiledSolver
 from hipfind.solvers.common.tiling import best_of_each
-from hipfind.solvers.conv.boxes import common
-from hipfind.solvers.conv.boxes.common import BARRIER_BYTES, MOST_SUMS, ROW_BYTES, SLAB, THREADS, tensor_map
-from hipfind.solvers.conv.boxes.pixels import MOST_COLUMNS, MOST_PHASES, PhaseTaps, PixelBox, Pixels, pixels_of
 from hipfind.solvers.conv.epilogue import epilogue_args, epilogue_params
+from hipfind.solvers.conv.gemm_view import Operands
 from hipfind.solvers.conv.problem import ConvProblem
+from hipfind.solvers.conv.tma import common
+from hipfind.solvers.conv.tma.common import BARRIER_BYTES, MOST_SUMS, PANEL, ROW_BYTES, THREADS, tensor_map
+from hipfind.solvers.conv.tma.pixels import MOST_COLUMNS, MOST_PHASES, PhaseTaps, PixelBox, Pixels, pixels_of
 from hipfind.solvers.plan import Plan, Step, ceil_div, round_up, tensor_arg
-from hipfind.solvers.solver import Config, Solver, Space
+from hipfind.solvers.solver import Config, Space, points
 
-_FILE = SOURCE_ROOT / "conv" / "boxes.hip"
+_FILE = SOURCE_ROOT / "conv" / "tma_data.hip"
 _MOST_PATCHES, _MOST_WEIGHT_BUFFERS = 16, 40
-_STEP_CYCLES, _SLAB_CYCLES = 60, 400
+_STEP_CYCLES, _PANEL_CYCLES = 60, 400
 _SIMPLE_ACTIVATIONS = ("none", "relu", "relu6", "leaky_relu")
 
 
-class ConvBoxes(Solver[ConvProblem]):
-    """Blocks that stay for many tiles, in which some waves only load, for 16-bit tensors with channels last.
+class ConvTma(TiledSolver[ConvProblem]):
+    """Persistent blocks that load with TMA, for 16-bit tensors with channels last.
 
     A tile is `slabs` x 64 channels for each of a block's two groups of waves, by a box of up to `columns` pixels. With
     `alternate`, the groups take tiles in turns instead of sharing one.
@@ -48,32 +49,15 @@ class ConvBoxes(Solver[ConvProblem]):
             return "it needs a filter with channels last"
         if g.direction == "backward_data" and max(g.strides) > MOST_PHASES:
             return f"backward data may have strides of at most {MOST_PHASES}"
-        reduced, written = pixels_of(g).reduced_and_written
-        if g.groups > 1 and (written % SLAB or reduced % 16):
-            return f"a group must write a multiple of {SLAB} channels, and read a multiple of 16"
+        if g.groups > 1 and (pixels_of(g).operands.channels % PANEL or pixels_of(g).operands.reduced % 16):
+            return f"a group must write a multiple of {PANEL} channels, and read a multiple of 16"
         return None
 
     def space(self, problem: ConvProblem, device: Device) -> Space:
         return {"slabs": (1, 2), "alternate": (0, 1), "columns": range(8, MOST_COLUMNS + 1, 8)}
 
-    def prune(self, problem: ConvProblem, device: Device, config: Config) -> str | None:
-        launch = self._launch(problem, device, config)
-        if config["columns"] not in launch.pixels.boxes:
-            return "a narrower product needs no more boxes"
-        if config["slabs"] * config["columns"] > MOST_SUMS:
-            return "its sums do not fit the registers"
-        written = launch.pixels.reduced_and_written[1]
-        if launch.tile_channels >= max(2 * written, SLAB + 1) or (
-            problem.groups > 1 and written % launch.tile_channels
-        ):
-            return "the tile does not suit the channels"
-        return None if launch.buffers else "its buffers do not fit LDS"
-
-    def estimate_us(self, problem: ConvProblem, device: Device, config: Config) -> float:
-        return common.launch_us(device, self._launch(problem, device, config).cycles, problem.moved_bytes)
-
     def shortlist(self, problem: ConvProblem, device: Device) -> list[Config]:
-        ranked = sorted(self.configs(problem, device), key=lambda config: self.estimate_us(problem, device, config))
+        ranked = self._ranked(problem, device, points(self.space(problem, device)))
         return best_of_each(ranked, lambda each: (each["slabs"], each["alternate"], each["columns"] > 128), 4)
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
@@ -82,32 +66,39 @@ class ConvBoxes(Solver[ConvProblem]):
         program, maps = Program(_FILE, BuildParams(**launch.build_params)), launch.maps[: len(launch.names)]
         return Plan([Step(program, "conv_boxes", (launch.blocks,), THREADS, args, launch.lds_bytes, tensor_maps=maps)])
 
-    def _launch(self, problem: ConvProblem, device: Device, config: Config) -> BoxesLaunch:
-        return BoxesLaunch(problem, pixels_of(problem.geometry), device, config)
+    def _launch(self, problem: ConvProblem, device: Device, config: Config) -> TmaLaunch:
+        return TmaLaunch(problem, device, config)
 
 
-@dataclass(frozen=True)
-class _Buffers:
+class _Buffers(NamedTuple):
     patches: int
     weights: int
     slots: int
     keeps_weights: bool = False
 
 
-@dataclass(frozen=True)
-class BoxesLaunch:
-    problem: ConvProblem
-    pixels: Pixels
-    device: Device
-    config: Config
-    may_keep_weights: ClassVar[bool] = True
+class TmaLaunch(Launch[ConvProblem]):
+    may_keep_weights = True
+
+    @cached_property
+    def pixels(self) -> Pixels:
+        return pixels_of(self.problem.geometry)
+
+    def misfit(self) -> str | None:
+        if self.config["columns"] not in self.pixels.boxes:
+            return "a narrower product needs no more boxes"
+        if self.config["slabs"] * self.config["columns"] > MOST_SUMS:
+            return "its sums do not fit the registers"
+        written, tile = self.pixels.operands.channels, self.tile_channels
+        if tile >= max(2 * written, PANEL + 1) or (self.problem.groups > 1 and written % tile):
+            return "the tile does not suit the channels"
+        return None if self.buffers.slots else "its buffers do not fit LDS"
 
     @property
     def names(self) -> list[str]:
         """Of the tensors that `maps` describes."""
-        g = self.problem.geometry
-        image, result = (g.y_name, g.x_name) if self.pixels.is_backward else (g.x_name, g.y_name)
-        return [image, g.w_name, result, *["residual"] * self.problem.residual]
+        operands, residual = Operands.of(self.problem.geometry), ["residual"] * self.problem.residual
+        return [operands.image_name, self.problem.geometry.w_name, operands.result_name, *residual]
 
     @property
     def groups(self) -> int:
@@ -123,11 +114,11 @@ class BoxesLaunch:
 
     @property
     def tile_channels(self) -> int:
-        return (2 - self.config["alternate"]) * self.config["slabs"] * SLAB
+        return (2 - self.config["alternate"]) * self.config["slabs"] * PANEL
 
     @cached_property
     def _channel_tiles(self) -> int:
-        return ceil_div(self.pixels.reduced_and_written[1], self.tile_channels) * self.groups
+        return ceil_div(self.pixels.operands.channels, self.tile_channels) * self.groups
 
     @cached_property
     def tiles(self) -> int:
@@ -135,7 +126,7 @@ class BoxesLaunch:
 
     @cached_property
     def _chunks(self) -> int:
-        return ceil_div(self.pixels.reduced_and_written[0], SLAB)
+        return ceil_div(self.pixels.operands.reduced, PANEL)
 
     @cached_property
     def _steps(self) -> float:
@@ -159,21 +150,21 @@ class BoxesLaunch:
         return is_counted and self._bytes(buffers) <= self.device.target.lds_bytes
 
     @cached_property
-    def buffers(self) -> _Buffers | None:
-        """As many as fit or can be used, in both rings for about as many steps ahead."""
-        units, slabs, sharing = self.device.compute_units, self.config["slabs"], self._steps_per_patch
+    def buffers(self) -> _Buffers:
+        """As many as fit or can be used, in both rings for about as many steps ahead. None at all if too few fit."""
+        units, panels, sharing = self.device.compute_units, self.config["slabs"], self._steps_per_patch
         rounds, least = ceil_div(self.tiles, units), 2 if sharing > 1 else 3
-        starts = [_Buffers(least + 1, 4, slabs), _Buffers(least, 3, 1)]
+        starts = [_Buffers(least + 1, 4, panels), _Buffers(least, 3, 1)]
         if rounds > 1 and self.pixels.phases == 1 and self.may_keep_weights:
             kept_blocks = units // self._channel_tiles * self._channel_tiles
             if kept_blocks * rounds * 1.05 >= self.tiles:
-                starts[:0] = (_Buffers(least, round(self._steps), slots, True) for slots in (slabs, 1))
+                starts[:0] = (_Buffers(least, round(self._steps), slots, True) for slots in (panels, 1))
         if (buffers := next(filter(self._fits, starts), None)) is None:
-            return None
+            return _Buffers(0, 0, 0)
         needed = self._steps * rounds
         while True:
-            patches = _Buffers(buffers.patches + 1, buffers.weights, buffers.slots, buffers.keeps_weights)
-            weights = _Buffers(buffers.patches, buffers.weights + 1, buffers.slots)
+            patches = buffers._replace(patches=buffers.patches + 1)
+            weights = buffers._replace(weights=buffers.weights + 1)
             depths = [((buffers.patches - 1) * sharing, patches), (buffers.weights - 1.0, weights)]
             depths = sorted(depths[: 2 - buffers.keeps_weights], key=lambda pair: pair[0])
             if not (more := next((each for depth, each in depths if depth < needed - 1 and self._fits(each)), None)):
@@ -181,69 +172,60 @@ class BoxesLaunch:
             buffers = more
 
     @property
-    def _chosen(self) -> _Buffers:
-        assert self.buffers
-        return self.buffers
-
-    @property
     def lds_bytes(self) -> int:
-        return self._bytes(self._chosen)
+        return self._bytes(self.buffers)
 
     @property
     def blocks(self) -> int:
         units = self.device.compute_units
-        return units - units % self._channel_tiles if self._chosen.keeps_weights else min(units, self.tiles)
+        return units - units % self._channel_tiles if self.buffers.keeps_weights else min(units, self.tiles)
 
-    @property
-    def cycles(self) -> float:
-        columns, buffers, slabs = self.config["columns"], self._chosen, self.config["slabs"]
-        rounds, reduced = ceil_div(self.tiles, self.blocks), self.pixels.reduced_and_written[0]
-        products = self._steps / self._chunks * ceil_div(reduced, 16) * self.tile_channels // SLAB
+    def time_us(self) -> float:
+        columns, buffers, panels = self.config["columns"], self.buffers, self.config["slabs"]
+        rounds, reduced = ceil_div(self.tiles, self.blocks), self.pixels.operands.reduced
+        products = self._steps / self._chunks * ceil_div(reduced, 16) * self.tile_channels // PANEL
         multiplying = products * common.product_cycles(columns) + self._steps * _STEP_CYCLES
         weight_rows = self.tile_channels / (rounds if buffers.keeps_weights else 1)
         loaded = self._steps * (weight_rows + self.patch_rows / self._steps_per_patch) * ROW_BYTES
-        loading = common.load_cycles(self.device, self.blocks, loaded)
         ahead = min((buffers.patches - 1) * self._steps_per_patch, 64 if buffers.keeps_weights else buffers.weights - 1)
-        loading = max(loading, 0.8 * self.device.target.chip.latency_cycles * (self._steps - 1) / ahead)
+        busy = common.busy_cycles(self.device, self.blocks, multiplying, loaded, (self._steps - 1) / ahead)
         per_column = 2 + self.problem.residual + 4 * (self.problem.activation not in _SIMPLE_ACTIVATIONS)
-        writing = slabs * (_SLAB_CYCLES + columns * per_column) * (1.5 if buffers.slots < slabs else 1)
-        busy = max(multiplying, loading) + 0.2 * min(multiplying, loading)
-        if self.config["alternate"]:
-            return common.START_CYCLES + (rounds - 1) * max(busy, (busy + writing) / 2) + busy + writing
-        return common.START_CYCLES + rounds * (busy + 1.5 * writing)
+        writing = panels * (_PANEL_CYCLES + columns * per_column) * (1.5 if buffers.slots < panels else 1)
+        in_turns = (rounds - 1) * max(busy, (busy + writing) / 2) + busy + writing
+        cycles = in_turns if self.config["alternate"] else rounds * (busy + 1.5 * writing)
+        return common.launch_us(self.device, common.START_CYCLES + cycles, self.problem.moved_bytes)
+
+    @property
+    def _is_backward(self) -> bool:
+        return self.pixels.geometry.direction == "backward_data"
 
     @property
     def maps(self) -> tuple[TensorMap, ...]:
         """Of the image, the filter, the result and the residual."""
-        (image, result), axes, sizes = self.pixels.image_and_result, self.pixels.axes, self.box.sizes
+        operands, axes, sizes = self.pixels.operands, self.pixels.axes, self.box.sizes
         order, patch = [each.axis for each in axes], (*sizes[:3], self.box.patch_length)
-        lines = SLAB if self.pixels.is_backward else self.tile_channels
-        written = tensor_map(result, order, sizes, [len(each.phases) for each in axes])
-        return (
-            tensor_map(image, order, patch, [each.image_step for each in axes]),
-            tensor_map(self.pixels.geometry.w, [order[0], order[1], order[3], 0], (1, 1, 1, lines)),
-            written,
-            written,
-        )
+        image = tensor_map(operands.image_tensor, order, patch, [each.image_step for each in axes])
+        rows = PANEL if self._is_backward else self.tile_channels
+        written = tensor_map(operands.result_tensor, order, sizes, [len(each.phases) for each in axes])
+        return image, tensor_map(self.pixels.geometry.w, [*order[:2], order[3], 0], (1, 1, 1, rows)), written, written
 
     @property
     def build_params(self) -> dict[str, BuildValue]:
-        box, buffers, tables = self.box, self._chosen, []
+        box, buffers, tables = self.box, self.buffers, []
         for each, size in zip(self.pixels.axes, box.sizes, strict=True):
             phases = [*each.phases, *[PhaseTaps(0, 0, 0)] * MOST_PHASES][:MOST_PHASES]
             steps = (each.image_step, each.tap_step, each.filter_step)
             tables += [size, ceil_div(each.pixels, size), *steps, len(each.phases), *chain(*phases)]
-        reduced, written = self.pixels.reduced_and_written
         return dict(
             **epilogue_params(self.problem),
             T=self.problem.dtype,
-            SLABS=self.config["slabs"],
+            PANELS=self.config["slabs"],
             ALTERNATE=self.config["alternate"],
             PRODUCT_COLUMNS=self.config["columns"],
-            FIRST_LINE_MAJOR=self.pixels.is_backward,
-            SECOND_LINE_MAJOR=False,
-            WRITTEN=written,
-            REDUCED=reduced,
+            FIRST_MN_MAJOR=self._is_backward,
+            SECOND_MN_MAJOR=False,
+            WRITTEN=self.pixels.operands.channels,
+            REDUCED=self.pixels.operands.reduced,
             GROUPS=self.groups,
             PLANES=False,
             PLANE_COUNT=0,

@@ -15,24 +15,24 @@
 //     start(count)    arrive()    arrive_expecting(bytes)
 //     wait(parity)                          until a phase of that parity has ended; parity 1 has at the start
 //
-// Products. A group adds, to 64 x PRODUCT_COLUMNS sums, 16 deep of two operands in LDS. An operand's rows are its lines,
-// or with FIRST_LINE_MAJOR or SECOND_LINE_MAJOR its depth, in panels of 64 lines. These three are build parameters.
-// Sum 4j + i of a lane is in line 16 * (wave % 4) + lane / 4 + i / 2 * 8 and column 8j + lane % 4 * 2 + i % 2.
+// Products. A group adds, to 64 x PRODUCT_COLUMNS sums, 16 deep of two operands in LDS. An operand is K-major or,
+// with FIRST_MN_MAJOR or SECOND_MN_MAJOR, MN-major in panels of 64. These three are build parameters.
+// Sum 4j + i of a lane is in row 16 * (wave % 4) + lane / 4 + i / 2 * 8 and column 8j + lane % 4 * 2 + i % 2.
 //
 //     multiply_rows<Half>(sums, first, second, panel_bytes)    between the batch calls of matrix_group.h
-//     store_columns(row, four)    load_columns<Half>(row)      a wave's 16 lines of 8 columns, each column a row in
-//                                                              LDS; lane l names lines 8 * (l / 8 % 2) on of column l % 8
+//     store_columns(row, four)    load_columns<Half>(row)      a wave's 16 x 8 sums, each column a row in
+//                                                              LDS; lane l names half l / 8 % 2 of column l % 8
 #include "matrix_group.h"
 
-namespace hf::bulk {
+namespace hf::tma {
 
 constexpr int row_bytes = 128, group_threads = 4 * HF_WAVE;
 struct Corner { int at[5]; };
 
-}  // namespace hf::bulk
+}  // namespace hf::tma
 
 #if HF_CPU
-#include "bulk_cpu.h"
+#include "tma_cpu.h"
 #elif HF_NVIDIA
-#include "bulk_nvidia.h"
+#include "tma_nvidia.h"
 #endif

@@ -1,18 +1,16 @@
-// Forward and backward data with channels last, where whole boxes of the tensors are copied to and from LDS.
+// Forward and backward data with channels last, as a view for tile/tma.h.
 //
-// A tile is SLABS x 64 of the result's channels, the product's lines, by a box of pixels, its columns. A block stays for
-// many tiles, and its loaders run ahead into the next one. Its two multiplying groups take different channels of one
-// box or, with ALTERNATE, take tiles in turns, so that one stores while the other multiplies.
+// A tile is PANELS x 64 of the result's channels, the product's M, by a box of pixels, its columns. A block is persistent.
+// Its two groups take different channels of one box or, with ALTERNATE, take tiles in turns, so that one stores while
+// the other multiplies.
 //
 // Pixels have four axes, the batch among them. A *patch* is a box of the image that is longer on the last axis, so that
 // several taps along it are the same rows of LDS, shifted. Backward data with a stride has a tile for each phase (result
-// coordinate mod stride). solvers/conv/boxes/pixels.py works out the tables.
+// coordinate mod stride). solvers/conv/tma/pixels.py works out the tables.
 //
-// PLANES is a 1x1 filter with channels first (solvers/conv/boxes/planes.py). Its groups all have the same image, and lie
-// along an axis of their own in the other tensors. With SECOND_LINE_MAJOR, the image is contiguous along its pixels.
-// Its pixels are the epilogue's channels, of which there are PLANE_COUNT.
-#include "boxes_ring.h"
-#include "epilogue.h"
+// PLANES is a 1x1 filter with channels first (solvers/conv/tma/planes.py), where the tensors change roles. The "groups" all
+// have the same "image", and the "pixels" are the PLANE_COUNT channels that are written.
+#include "tile/tma.h"
 
 constexpr int most_phases = 4;
 
@@ -21,10 +19,11 @@ constexpr int most_phases = 4;
 struct Taps { int count, origin, first_tap; };
 struct Axis { int box, tiles, image_step, tap_step, filter_step, phases; Taps taps[most_phases]; };
 
-constexpr int tile_channels = (ALTERNATE ? 1 : multiplying_groups) * SLABS * slab, slab_bytes = slab * row_bytes;
-constexpr int channel_tiles = (WRITTEN + tile_channels - 1) / tile_channels, chunks = (REDUCED + slab - 1) / slab;
-constexpr int weight_bytes = tile_channels * row_bytes, slot_bytes = PRODUCT_COLUMNS * row_bytes;
+constexpr int tile_channels = (ALTERNATE ? 1 : multiplying_groups) * PANELS * panel_width, panel_bytes = panel_width * row_bytes;
+constexpr int channel_tiles = (WRITTEN + tile_channels - 1) / tile_channels, chunks = (REDUCED + panel_width - 1) / panel_width;
+constexpr int weight_bytes = tile_channels * row_bytes;
 constexpr int weights_at = PATCHES * PATCH_BYTES, slots_at = weights_at + WEIGHT_BUFFERS * weight_bytes;
+using Writer = TmaWriter<SLOTS, BOX_ROWS * row_bytes>;
 
 struct Barriers {
     Ring<PATCHES> patches;
@@ -33,7 +32,7 @@ struct Barriers {
 };
 
 HF_DEVICE Barriers& barriers() {
-    return *reinterpret_cast<Barriers*>(hf::lds<hf::u8>() + slots_at + multiplying_groups * SLOTS * slot_bytes);
+    return *reinterpret_cast<Barriers*>(hf::lds<hf::u8>() + slots_at + multiplying_groups * SLOTS * Writer::slot_bytes);
 }
 HF_DEVICE hf::u8* patch_buffer(unsigned number) { return hf::lds<hf::u8>() + number % PATCHES * PATCH_BYTES; }
 HF_DEVICE hf::u8* weight_buffer(unsigned number) { return hf::lds<hf::u8>() + weights_at + number % WEIGHT_BUFFERS * weight_bytes; }
@@ -91,49 +90,47 @@ struct Tile {
     }
 };
 
-HF_DEVICE void load_patches(const hf::bulk::TensorMap& image) {
+HF_DEVICE void load_patches(const TensorMap& image) {
     unsigned number = 0;
-    HF_NO_UNROLL for (unsigned index = blockIdx.x; index < TILES; index += BLOCKS) {
-        const Tile tile(index);
+    for_each_tile(TILES, BLOCKS, [&](const Tile tile) {
         tile.for_each_patch([&](int chunk, const int* tap) {
             constexpr Axis axes[4] = {AXES};
-            Corner corner{{tile.first_channel(REDUCED) + chunk * slab}};
+            Corner corner{{tile.first_channel(REDUCED) + chunk * panel_width}};
             HF_UNROLL for (int j = 0; j < 4; ++j)
                 corner.at[1 + j] = tile.pixel[j] * axes[j].image_step + tile.taps[j].origin + tap[j] * axes[j].tap_step;
-            Barrier& barrier = barriers().patches.fill(number, PATCH_ROWS * row_bytes);
-            if (!SECOND_LINE_MAJOR) hf::bulk::load_box(patch_buffer(number), image, corner, barrier);
-            HF_UNROLL for (int first = 0; first < SECOND_LINE_MAJOR * PATCH_ROWS; first += slab)
-                hf::bulk::load_box(patch_buffer(number) + first * row_bytes, image, {{corner.at[4] + first, 0, 0, 0, corner.at[0]}}, barrier);
+            Barrier& barrier = barriers().patches.acquire(number, PATCH_ROWS * row_bytes);
+            if (!SECOND_MN_MAJOR) hf::tma::load_box(patch_buffer(number), image, corner, barrier);
+            HF_UNROLL for (int first = 0; first < SECOND_MN_MAJOR * PATCH_ROWS; first += panel_width)
+                hf::tma::load_box(patch_buffer(number) + first * row_bytes, image, {{corner.at[4] + first, 0, 0, 0, corner.at[0]}}, barrier);
             ++number;
         });
-    }
+    });
 }
 
 // The filter's axes are c, the taps of the pixels' axes other than the batch, and k. With KEEP_WEIGHTS, all of a block's
 // tiles have the same weights, and they all fit.
-HF_DEVICE void load_weights(const hf::bulk::TensorMap& filter) {
+HF_DEVICE void load_weights(const TensorMap& filter) {
     unsigned number = 0;
-    HF_NO_UNROLL for (unsigned index = blockIdx.x; index < (KEEP_WEIGHTS ? BLOCKS : TILES); index += BLOCKS) {
-        const Tile tile(index);
+    for_each_tile(KEEP_WEIGHTS ? BLOCKS : TILES, BLOCKS, [&](const Tile tile) {
         tile.for_each_patch([&](int chunk, const int* tap) {
             constexpr Axis axes[4] = {AXES};
             const auto at = [&](int j, int own, int step) { return tile.taps[j].first_tap + own * step; };
             HF_NO_UNROLL for (int last = tap[3]; last < tile.taps[3].count; last += PERIOD, ++number) {
-                Barrier& barrier = barriers().weights.fill(number, weight_bytes);
-                HF_UNROLL for (int first = 0; first < tile_channels; first += FIRST_LINE_MAJOR ? slab : tile_channels) {
-                    const int written = tile.channel + first, reduced = chunk * slab;
-                    const int c = FIRST_LINE_MAJOR ? written : reduced;
-                    const int k = FIRST_LINE_MAJOR ? tile.first_channel(REDUCED) + reduced : tile.first_channel(WRITTEN) + written;
+                Barrier& barrier = barriers().weights.acquire(number, weight_bytes);
+                HF_UNROLL for (int first = 0; first < tile_channels; first += FIRST_MN_MAJOR ? panel_width : tile_channels) {
+                    const int written = tile.channel + first, reduced = chunk * panel_width;
+                    const int c = FIRST_MN_MAJOR ? written : reduced;
+                    const int k = FIRST_MN_MAJOR ? tile.first_channel(REDUCED) + reduced : tile.first_channel(WRITTEN) + written;
                     const Corner corner{{c, at(0, tap[0], axes[0].filter_step), at(1, tap[1], axes[1].filter_step),
                                          at(3, last, axes[3].filter_step) + PLANES * tile.group, k}};
-                    hf::bulk::load_box(weight_buffer(number) + first * row_bytes, filter, corner, barrier);
+                    hf::tma::load_box(weight_buffer(number) + first * row_bytes, filter, corner, barrier);
                 }
             }
         });
-    }
+    });
 }
 
-// A multiplying group's place in the two rings. A buffer is freed one step late, while the next product runs.
+// A multiplying group's place in the two rings. A buffer is released one step late, while the next product runs.
 struct Reader {
     unsigned patch = 0, weights = 0;
     bool holds_weights, holds_patch;
@@ -148,29 +145,25 @@ struct Reader {
         if (KEEP_WEIGHTS) weights = 0;
     }
 
-    HF_DEVICE void free_last() {
-        if (holds_weights && !KEEP_WEIGHTS) barriers().weights.free(weights - 1);
-        if (holds_patch) barriers().patches.free(patch - 1);
+    HF_DEVICE void release_last() {
+        if (holds_weights && !KEEP_WEIGHTS) barriers().weights.release(weights - 1);
+        if (holds_patch) barriers().patches.release(patch - 1);
     }
 
-    // So many chunks of channels, each `Depth` deep. The group's lines start at `line` of the weights.
+    // So many chunks of channels, each `Depth` deep. The group's share starts at `channel` of the weights.
     template <int Depth>
-    HF_DEVICE void multiply(GroupSums& sums, const Tile& tile, int chunk_count, int line) {
+    HF_DEVICE void multiply(GroupSums& sums, const Tile& tile, int chunk_count, int channel) {
         HF_NO_UNROLL for (int outer = 0; outer < chunk_count * tile.outer_taps(); ++outer) {
             HF_NO_UNROLL for (int first = 0; first < tile.inner_patches(); ++first, ++patch) {
                 barriers().patches.wait(patch);
                 const hf::u8* pixels = patch_buffer(patch);
                 HF_NO_UNROLL for (int tap = first; tap < tile.taps[3].count; tap += PERIOD, ++weights) {
                     barriers().weights.wait(weights);
-                    const hf::u8* lines = weight_buffer(weights) + line * row_bytes;
-                    hf::matrix::open_group_batch();
-                    HF_UNROLL for (int k = 0; k < Depth; k += 16)
-                        HF_UNROLL for (int set = 0; set < SLABS; ++set)
-                            hf::bulk::multiply_rows<T>(sums.at[set], lines + set * slab_bytes + k * (FIRST_LINE_MAJOR ? row_bytes : 2),
-                                                       pixels + k * (SECOND_LINE_MAJOR ? row_bytes : 2), SECOND_LINE_MAJOR ? slab_bytes : 16);
-                    hf::matrix::close_group_batch();
-                    hf::matrix::wait_group_batches<1>();
-                    free_last();
+                    const hf::u8* filter = weight_buffer(weights) + channel * row_bytes;
+                    sums.multiply<Depth>([&](int set, int k) { return filter + set * panel_bytes + k * (FIRST_MN_MAJOR ? row_bytes : 2); },
+                                         [&](int k) { return pixels + k * (SECOND_MN_MAJOR ? row_bytes : 2); },
+                                         SECOND_MN_MAJOR ? panel_bytes : 16);
+                    release_last();
                     holds_weights = true, holds_patch = false;
                     pixels += SHIFT_ROWS * row_bytes;
                 }
@@ -180,62 +173,11 @@ struct Reader {
     }
 };
 
-// Each slab of a tile passes through one of the group's SLOTS in LDS. The residual arrives in the same slot.
-struct Writer {
-    const hf::bulk::TensorMap &result, &residual;
-    int group;
-    unsigned written = 0;
-
-    HF_DEVICE bool leads() const { return threadIdx.x % hf::bulk::group_threads == 0; }
-    HF_DEVICE hf::u8* slot(int set) const { return hf::lds<hf::u8>() + slots_at + (group * SLOTS + set % SLOTS) * slot_bytes; }
-
-    HF_DEVICE void load_residual(int set, const Corner& corner) const {
-        Barrier& barrier = barriers().residuals[group][set % SLOTS];
-        barrier.arrive_expecting(BOX_ROWS * row_bytes);
-        hf::bulk::load_box(slot(set), residual, corner, barrier);
-    }
-
-    HF_DEVICE void begin_tile(const Tile& tile, int line) const {
-        if (!Epilogue::has_residual || !leads()) return;
-        hf::bulk::wait_stores<0>();
-        HF_UNROLL for (int set = 0; set < SLABS; ++set) {
-            if (set < SLOTS) load_residual(set, tile.in_result(line + set * slab));
-            else hf::bulk::prefetch_box(residual, tile.in_result(line + set * slab));
-        }
-    }
-
-    // terms(i) gives those of this lane's four sums in the i-th eight columns.
-    template <class Terms>
-    HF_DEVICE void write(const GroupSums& sums, int set, const Corner& corner, const Epilogue& epilogue, Terms terms) {
-        if (leads() && (!Epilogue::has_residual || set >= SLOTS)) {
-            hf::bulk::wait_stores<SLOTS - 1>();
-            if (Epilogue::has_residual) load_residual(set, corner);
-        }
-        if (Epilogue::has_residual) barriers().residuals[group][set % SLOTS].wait(written++ / SLOTS % 2);
-        else hf::bulk::sync_group(group);
-        hf::sync_wave();
-
-        const int column = hf::lane() % 8, piece = hf::wave() % 4 * 2 + hf::lane() / 8 % 2;
-        hf::u8* rows = slot(set) + column * row_bytes + (piece ^ column) * 16;
-        constexpr int eighths = PRODUCT_COLUMNS / 8, together = 4;
-        HF_UNROLL for (int first = 0; first < eighths; first += together) {
-            hf::Vec<T, 4> residuals[together] = {};
-            HF_UNROLL for (int i = first; i < hf::min(first + together, eighths); ++i)
-                if (Epilogue::has_residual) residuals[i - first] = hf::bulk::load_columns<T>(rows + i * 8 * row_bytes);
-            HF_UNROLL for (int i = first; i < hf::min(first + together, eighths); ++i)
-                hf::bulk::store_columns(rows + i * 8 * row_bytes, epilogue.finish(sums.four(set, i), terms(i), residuals[i - first]));
-        }
-        hf::bulk::publish_lds();
-        hf::bulk::sync_group(group);
-        if (leads()) hf::bulk::store_box(slot(set), result, corner);
-    }
-};
-
-// The terms of the two channels that a lane's sums of a slab belong to.
-HF_DEVICE ChannelTerms<2> own_terms(const Epilogue& epilogue, int slab_channel) {
+// The terms of the two channels that a lane's sums of a panel belong to.
+HF_DEVICE ChannelTerms<2> own_terms(const Epilogue& epilogue, int first_channel) {
     ChannelTerms<2> terms;
     HF_UNROLL for (int i = 0; i < 2; ++i) {
-        const auto one = epilogue.terms<1>(slab_channel + hf::wave() % 4 * 16 + hf::lane() / 4 + 8 * i, GROUPS * WRITTEN);
+        const auto one = epilogue.terms<1>(first_channel + hf::wave() % 4 * 16 + hf::lane() / 4 + 8 * i, GROUPS * WRITTEN);
         terms.scale[i] = one.scale[0], terms.bias[i] = one.bias[0];
     }
     return terms;
@@ -250,7 +192,7 @@ HF_DEVICE ChannelTerms<4> column_terms(const Epilogue& epilogue, int first_colum
 }
 
 HF_DEVICE void multiply_tiles(Writer writer, const Epilogue& epilogue) {
-    const int group = writer.group, line = ALTERNATE ? 0 : group * SLABS * slab;
+    const int group = writer.group, channel = ALTERNATE ? 0 : group * PANELS * panel_width;
     Reader reader;
     unsigned round = 0;
     HF_NO_UNROLL for (unsigned index = blockIdx.x; index < TILES; index += BLOCKS, ++round) {
@@ -259,33 +201,34 @@ HF_DEVICE void multiply_tiles(Writer writer, const Epilogue& epilogue) {
             reader.skip(tile);
             continue;
         }
-        writer.begin_tile(tile, line);
-        ChannelTerms<2> terms[SLABS];
-        HF_UNROLL for (int set = 0; set < SLABS * !PLANES; ++set) terms[set] = own_terms(epilogue, tile.in_result(line + set * slab).at[0]);
+        const auto corner_of = [&](int set) { return tile.in_result(channel + set * panel_width); };
+        writer.begin_tile(corner_of);
+        ChannelTerms<2> terms[PANELS];
+        HF_UNROLL for (int set = 0; set < PANELS * !PLANES; ++set) terms[set] = own_terms(epilogue, corner_of(set).at[0]);
 
         // A group that waited on a ring ahead of its turn could not tell one round of the ring from the next.
         if (ALTERNATE) barriers().turns[group].wait((round / 2 + 1 - group) % 2);
         hf::sync_wave();
         GroupSums sums;
         reader.begin_tile();
-        if (REDUCED >= slab) reader.multiply<slab>(sums, tile, REDUCED / slab, line);
-        if (REDUCED % slab) reader.multiply<REDUCED % slab>(sums, tile, 1, line);
+        if (REDUCED >= panel_width) reader.multiply<panel_width>(sums, tile, REDUCED / panel_width, channel);
+        if (REDUCED % panel_width) reader.multiply<REDUCED % panel_width>(sums, tile, 1, channel);
         if (ALTERNATE && hf::lane() == 0) barriers().turns[1 - group].arrive();
         sums.settle();
-        reader.free_last();
-        HF_UNROLL for (int set = 0; set < SLABS; ++set)
-            writer.write(sums, set, tile.in_result(line + set * slab), epilogue, [&](int i) {
+        reader.release_last();
+        HF_UNROLL for (int set = 0; set < PANELS; ++set)
+            writer.write(sums, set, corner_of(set), epilogue, [&](int i) {
                 if constexpr (PLANES) return column_terms(epilogue, tile.pixel[3] + 8 * i);
                 else return terms[set];
             });
     }
-    if (writer.leads()) hf::bulk::wait_stores<0>();
+    if (writer.leads()) hf::tma::wait_stores<0>();
 }
 
 HF_KERNEL(conv_boxes, threads, HF_TENSOR_MAP image, HF_TENSOR_MAP filter, HF_TENSOR_MAP result
-          EPILOGUE_IF(WITH_RESIDUAL)(, HF_TENSOR_MAP residual_boxes) EPILOGUE_PARAMETERS) {
+          EPILOGUE_IF(WITH_RESIDUAL)(, HF_TENSOR_MAP residual_map) EPILOGUE_PARAMETERS) {
     const int wave = own_wave(), loader = wave - 4 * multiplying_groups;
-    if (loader >= 0 && loader < 3 && hf::lane() == 0) hf::bulk::prefetch_map(loader == 0 ? image : loader == 1 ? filter : result);
+    if (loader >= 0 && loader < 3 && hf::lane() == 0) hf::tma::prefetch_map(loader == 0 ? image : loader == 1 ? filter : result);
     constexpr int reading_waves = ALTERNATE ? 4 : 4 * multiplying_groups;
     barriers().patches.start(reading_waves);
     barriers().weights.start(reading_waves);
@@ -293,19 +236,16 @@ HF_KERNEL(conv_boxes, threads, HF_TENSOR_MAP image, HF_TENSOR_MAP filter, HF_TEN
         barriers().turns[threadIdx.x].start(4);
         HF_UNROLL for (int i = 0; i < SLOTS; ++i) barriers().residuals[threadIdx.x][i].start(1);
     }
-    hf::bulk::publish_lds();
+    hf::tma::publish_lds();
     __syncthreads();
 
     if (loader >= 0) {
-        hf::bulk::give_registers();
+        hf::tma::give_registers();
         if (loader == 0 && hf::lane() == 0) load_patches(image);
         if (loader == 1 && hf::lane() == 0) load_weights(filter);
     } else {
-        hf::bulk::take_registers();
-#if WITH_RESIDUAL
-        multiply_tiles({result, residual_boxes, wave / 4}, GIVEN_EPILOGUE);
-#else
-        multiply_tiles({result, result, wave / 4}, GIVEN_EPILOGUE);
-#endif
+        hf::tma::take_registers();
+        const TensorMap* maps[] = {&result EPILOGUE_IF(WITH_RESIDUAL)(, &residual_map)};
+        multiply_tiles({result, *maps[WITH_RESIDUAL], hf::lds<hf::u8>() + slots_at, barriers().residuals, wave / 4}, GIVEN_EPILOGUE);
     }
 }

@@ -1,4 +1,4 @@
-"""What the boxes solvers share: which tensors they take, their tensor maps, and the terms of their estimates."""
+"""What the TMA solvers share: which tensors they take, their tensor maps, and the terms of their estimates."""
 
 from __future__ import annotations
 
@@ -6,39 +6,33 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 from math import prod
-from typing import NamedTuple
 
 from hipfind.kernels.device import Device
 from hipfind.kernels.invoker import TensorMap
 from hipfind.kernels.tensor import Tensor
 from hipfind.solvers import roofline
+from hipfind.solvers.common.tiling import overlapped, overlapped_us
 from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.plan import ceil_div
 
-SLAB = 64
-"""The channels of one row in LDS, and the lines of one product."""
+PANEL = 64
+"""The channels of one row in LDS, and the M of one matrix instruction."""
 ROW_BYTES = 128
 THREADS = 384
 BARRIER_BYTES = 1024
 MOST_SPAN = 256
 """Of a box along one axis of its tensor."""
 MOST_SUMS = 400
-"""Slabs times columns, which is twice the registers that a thread's sums take."""
+"""Panels times columns, which is twice the registers that a thread's sums take."""
 _MOST_STEP = 8
+_PIXEL_AXES = (0, 2, 3, 4)
 _ALIGNED = 8
 """Elements in 16 bytes."""
 
 # Cycles, and bytes per cycle of one compute unit. They were fitted to trials on an H100, and only order candidates.
 START_CYCLES = 2400
 _CROWDED_BYTES_PER_CYCLE, _LONE_BYTES_PER_CYCLE = 44, 56
-
-
-class Extent(NamedTuple):
-    """One axis of a tensor."""
-
-    length: int
-    stride: int
 
 
 def why_not_at_all(problem: ConvProblem, device: Device) -> str | None:
@@ -65,37 +59,34 @@ def why_not(problem: ConvProblem, device: Device) -> str | None:
 
 
 def has_aligned_rows(tensor: Tensor) -> bool:
-    others = [extent for axis, extent in enumerate(extents(tensor)) if axis != 1 and extent.length > 1]
-    return tensor.strides[1] == 1 and all(stride > 0 and stride % _ALIGNED == 0 for _, stride in others)
+    strides = (tensor.strides[axis] for axis in _PIXEL_AXES if tensor.lengths[axis] > 1)
+    return tensor.strides[1] == 1 and all(stride > 0 and stride % _ALIGNED == 0 for stride in strides)
 
 
-def extents(tensor: Tensor) -> list[Extent]:
-    return list(map(Extent, tensor.lengths, tensor.strides))
+def even_stride(tensor: Tensor, axes: Sequence[int]) -> int:
+    """The stride with which those axes count as one, the last fastest, or 0 if they do not."""
+    long = [axis for axis in axes if tensor.lengths[axis] > 1]
+    is_even = all(tensor.strides[a] == tensor.lengths[b] * tensor.strides[b] for a, b in pairwise(long))
+    return is_even * tensor.strides[long[-1]] if long else 1
 
 
 def flattened(g: Geometry) -> Geometry:
     """A pointwise convolution with all its pixels in one row, if they are evenly spaced in both tensors."""
-    if g.taps > 1 or any(g.pads) or prod(g.strides) > 1:
+    steps = [even_stride(tensor, _PIXEL_AXES) for tensor in (g.x, g.y)]
+    if g.taps > 1 or any(g.pads) or prod(g.strides) > 1 or not all(steps):
         return g
-    rows = []
-    for tensor in (g.x, g.y):
-        pixels = [extent for axis, extent in enumerate(extents(tensor)) if axis != 1 and extent.length > 1]
-        if any(outer.stride != inner.length * inner.stride for outer, inner in pairwise(pixels)):
-            return g
-        lengths = (1, tensor.lengths[1], 1, 1, prod(length for length, _ in pixels))
-        rows.append(Tensor(lengths, (1, 1, 1, 1, pixels[-1].stride if pixels else 1), tensor.dtype))
-    return replace(g, x=rows[0], y=rows[1])
+    x, y = (
+        Tensor((1, each.lengths[1], 1, 1, each.elements // each.lengths[1]), (1, 1, 1, 1, step), each.dtype)
+        for each, step in zip((g.x, g.y), steps, strict=True)
+    )
+    return replace(g, x=x, y=y)
 
 
 def tensor_map(tensor: Tensor, axes: Sequence[int], box: Sequence[int], steps: Sequence[int] = (1,) * 4) -> TensorMap:
-    """Rows of SLAB channels, and then these axes of the tensor."""
-    chosen = [extents(tensor)[axis] for axis in axes]
-    return TensorMap(
-        lengths=(tensor.lengths[1], *(length for length, _ in chosen)),
-        strides=(2, *(2 * (stride if length > 1 else _ALIGNED) for length, stride in chosen)),
-        box=(SLAB, *box),
-        steps=(1, *steps),
-    )
+    """Rows of PANEL channels, and then these axes of the tensor."""
+    lengths = tuple(tensor.lengths[axis] for axis in (1, *axes))
+    strides = (2 * (tensor.strides[axis] if tensor.lengths[axis] > 1 else _ALIGNED) for axis in axes)
+    return TensorMap(lengths=lengths, strides=(2, *strides), box=(PANEL, *box), steps=(1, *steps))
 
 
 def even_sizes(length: int, most: int) -> list[int]:
@@ -104,15 +95,15 @@ def even_sizes(length: int, most: int) -> list[int]:
 
 
 def product_cycles(columns: int) -> float:
-    """Of one slab, 16 deep. A narrow product waits for LDS."""
+    """Of one panel, 16 deep. A narrow product waits for LDS."""
     return max(columns / 2, 20 + columns / 4)
 
 
-def load_cycles(device: Device, blocks: int, loaded_bytes: float) -> float:
-    """The blocks share the L2 cache's bandwidth."""
-    return loaded_bytes / min(_LONE_BYTES_PER_CYCLE, _CROWDED_BYTES_PER_CYCLE * device.compute_units / blocks)
+def busy_cycles(device: Device, blocks: int, multiplying: float, loaded_bytes: float, trips: float) -> float:
+    """Of a block that multiplies while it loads, with so many trips to memory in series. All blocks share L2."""
+    rate = min(_LONE_BYTES_PER_CYCLE, _CROWDED_BYTES_PER_CYCLE * device.compute_units / blocks)
+    return overlapped(multiplying, max(loaded_bytes / rate, 0.8 * device.target.chip.latency_cycles * trips), 0.2)
 
 
 def launch_us(device: Device, cycles: float, moved_bytes: int) -> float:
-    busy_us, memory_us = roofline.cycles_us(device, cycles), roofline.memory_us(device, moved_bytes)
-    return roofline.LAUNCH_US + max(busy_us, memory_us) + 0.3 * min(busy_us, memory_us)
+    return overlapped_us(device, roofline.cycles_us(device, cycles), moved_bytes, 0.3)

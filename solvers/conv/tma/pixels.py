@@ -1,4 +1,4 @@
-"""How forward and backward data cut the result's pixels into boxes, and what each box reads (see conv/boxes.hip)."""
+"""How forward and backward data cut the result's pixels into boxes, and what each box reads (see conv/tma_data.hip)."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from functools import cached_property, lru_cache
 from math import gcd, prod
 from typing import NamedTuple
 
-from hipfind.kernels.tensor import Tensor
-from hipfind.solvers.conv.boxes.common import MOST_SPAN, even_sizes, flattened
+from hipfind.solvers.conv.gemm_view import Dimension, Operands, dimensions_of
 from hipfind.solvers.conv.geometry import Geometry
+from hipfind.solvers.conv.tma.common import MOST_SPAN, even_sizes, flattened
 from hipfind.solvers.plan import ceil_div, round_up
 
 MOST_PHASES = 4
@@ -33,6 +33,16 @@ class PixelAxis(NamedTuple):
     tap_step: int
     filter_step: int
     phases: tuple[PhaseTaps, ...]
+
+    @classmethod
+    def of(cls, axis: int, dim: Dimension) -> PixelAxis:
+        """Each phase takes its taps in the order in which they read the image."""
+        reads, phases = [(*dim.read_by(tap), tap) for tap in range(dim.filter_length)], []
+        for phase in range(dim.phases):
+            own = [(offset, tap) for reached, offset, tap in reads if reached == phase]
+            phases.append(PhaseTaps(len(own), *min(own, default=((phase + dim.origin) // dim.phases, 0))))
+        filter_step = dim.filter_step if dim.tap_step > 0 else -dim.filter_step
+        return cls(axis, dim.pixels, dim.image_step, abs(dim.tap_step), filter_step, tuple(phases))
 
     @property
     def most_taps(self) -> int:
@@ -63,29 +73,16 @@ class PixelBox(NamedTuple):
 
 @dataclass(frozen=True)
 class Pixels:
-    """Forward and backward data are one sum, with x and y swapped: an image and a filter give a result."""
-
     geometry: Geometry
 
-    @property
-    def is_backward(self) -> bool:
-        return self.geometry.direction == "backward_data"
-
-    @property
-    def image_and_result(self) -> tuple[Tensor, Tensor]:
-        g = self.geometry
-        return (g.y, g.x) if self.is_backward else (g.x, g.y)
-
-    @property
-    def reduced_and_written(self) -> tuple[int, int]:
-        """The channels of each group."""
-        g = self.geometry
-        return (g.k_per_group, g.c_per_group) if self.is_backward else (g.c_per_group, g.k_per_group)
+    @cached_property
+    def operands(self) -> Operands:
+        return Operands.of(self.geometry)
 
     @cached_property
     def axes(self) -> tuple[PixelAxis, ...]:
         """Two spatial ones, the batch, and last the one with the most taps."""
-        depth, height, width = (self._spatial(axis) for axis in (2, 3, 4))
+        depth, height, width = map(PixelAxis.of, (2, 3, 4), dimensions_of(self.geometry))
         last = max((height, depth, width), key=lambda each: each.most_taps / each.image_step * (each.pixels > 1))
         batch = PixelAxis(0, self.geometry.batch, 1, 1, 1, (PhaseTaps(1, 0, 0),))
         return *(each for each in (width, height, depth) if each is not last), batch, last
@@ -137,20 +134,6 @@ class Pixels:
                 yield PixelBox(sizes, count, period, length)
             else:
                 yield PixelBox(sizes, count, last.most_taps, sizes[3])
-
-    def _spatial(self, axis: int) -> PixelAxis:
-        g = self.geometry
-        taps, pad, stride, dilation = (values[axis - 2] for values in (g.filter, g.pads, g.strides, g.dilations))
-        if not self.is_backward:
-            return PixelAxis(axis, g.y.lengths[axis], stride, dilation, 1, (PhaseTaps(taps, -pad, 0),))
-        # The filter is read backwards, so that the image is read forwards.
-        phases = []
-        for phase in range(stride):
-            used = [tap for tap in range(taps) if (phase + pad - tap * dilation) % stride == 0]
-            first = max(used, default=0)
-            phases.append(PhaseTaps(len(used), (phase + pad - first * dilation) // stride, first))
-        common, pixels = gcd(stride, dilation), ceil_div(g.x.lengths[axis], stride)
-        return PixelAxis(axis, pixels, 1, dilation // common, -stride // common, tuple(phases))
 
 
 @lru_cache(maxsize=256)

@@ -1,8 +1,8 @@
-// bulk.h on the cpu. A load lands at once and a store only when it is waited for, so LDS that is reused too early gives
+// tma.h on the cpu. A load lands at once and a store only when it is waited for, so LDS that is reused too early gives
 // a wrong result. A barrier that never ends its phase is a fault, where a GPU would hang.
-#define HF_TENSOR_MAP const hf::bulk::TensorMap
+#define HF_TENSOR_MAP const hf::tma::TensorMap
 
-namespace hf::bulk {
+namespace hf::tma {
 
 // Filled in by backends/cpu.py. Strides are in bytes.
 struct TensorMap { i64 address, lengths[5], strides[5], box[5], steps[5]; };
@@ -89,22 +89,22 @@ inline void prefetch_box(const TensorMap&, const Corner&) {}
 inline void give_registers() {}
 inline void take_registers() {}
 
-template <class Half, bool LineMajor>
-inline void read_line(float (&values)[16], const void* start, int line, u32 panel_bytes) {
+template <class Half, bool MnMajor>
+inline void read_row(float (&values)[16], const void* start, int mn, u32 panel_bytes) {
     for (int k = 0; k < 16; ++k) {
-        const int offset = LineMajor ? line / 64 * panel_bytes + k * row_bytes + line % 64 * 2 : line * row_bytes + k * 2;
+        const int offset = MnMajor ? mn / 64 * panel_bytes + k * row_bytes + mn % 64 * 2 : mn * row_bytes + k * 2;
         values[k] = widen(*reinterpret_cast<const Half*>(permuted(static_cast<const u8*>(start) + offset)));
     }
 }
 
 template <class Half>
 inline void multiply_rows(float* sums, const void* first, const void* second, u32 panel_bytes = 16) {
-    float lines[2][16], column[16];
-    for (int i = 0; i < 2; ++i) read_line<Half, FIRST_LINE_MAJOR>(lines[i], first, wave() % 4 * 16 + lane() / 4 + 8 * i, panel_bytes);
+    float rows[2][16], column[16];
+    for (int i = 0; i < 2; ++i) read_row<Half, FIRST_MN_MAJOR>(rows[i], first, wave() % 4 * 16 + lane() / 4 + 8 * i, panel_bytes);
     for (int j = 0; j < PRODUCT_COLUMNS / 4; ++j) {
-        read_line<Half, SECOND_LINE_MAJOR>(column, second, j / 2 * 8 + lane() % 4 * 2 + j % 2, panel_bytes);
+        read_row<Half, SECOND_MN_MAJOR>(column, second, j / 2 * 8 + lane() % 4 * 2 + j % 2, panel_bytes);
         for (int i = 0; i < 2; ++i)
-            for (int k = 0; k < 16; ++k) sums[j / 2 * 4 + i * 2 + j % 2] += lines[i][k] * column[k];
+            for (int k = 0; k < 16; ++k) sums[j / 2 * 4 + i * 2 + j % 2] += rows[i][k] * column[k];
     }
     sync_wave();  // a wave is one instruction stream: no lane may free the operands ahead of another
 }
@@ -119,4 +119,4 @@ inline Vec<Half, 4> load_columns(void* row) {
     return four;
 }
 
-}  // namespace hf::bulk
+}  // namespace hf::tma

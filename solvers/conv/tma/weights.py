@@ -1,25 +1,27 @@
-"""The weight gradient, by boxes."""
+"""The weight gradient, with TMA."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import product
 from math import prod
+from operator import itemgetter
+from typing import NamedTuple
 
 from hipfind.kernels.build import SOURCE_ROOT, BuildParams, Program
 from hipfind.kernels.device import Device
 from hipfind.solvers import roofline
+from hipfind.solvers.common.pipeline import Launch, TiledSolver
 from hipfind.solvers.common.tiling import best_of_each
-from hipfind.solvers.conv.boxes import common
-from hipfind.solvers.conv.boxes.common import BARRIER_BYTES, MOST_SPAN, MOST_SUMS, ROW_BYTES, SLAB, THREADS, tensor_map
 from hipfind.solvers.conv.definition import convolution_fields
 from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.conv.problem import ConvProblem
+from hipfind.solvers.conv.tma import common
+from hipfind.solvers.conv.tma.common import BARRIER_BYTES, MOST_SPAN, MOST_SUMS, PANEL, ROW_BYTES, THREADS, tensor_map
 from hipfind.solvers.plan import Plan, Step, Workspace, ceil_div, round_up, tensor_arg
-from hipfind.solvers.solver import Config, Solver, Space
+from hipfind.solvers.solver import Config, Space, points
 
-_FILE = SOURCE_ROOT / "conv" / "boxes_weights.hip"
+_FILE = SOURCE_ROOT / "conv" / "tma_weights.hip"
 _AXES = (4, 3, 2, 0)
 _SUM_THREADS = 256
 _LEAST_BUFFERS, _MOST_BUFFERS = 3, 12
@@ -27,8 +29,8 @@ _BOX_CYCLES = 120
 _LEAST_GROUP_CHANNELS = 32
 
 
-class ConvBoxesWeights(Solver[ConvProblem]):
-    """The weight gradient in blocks where some waves only load, for 16-bit tensors with channels last.
+class ConvTmaWeights(TiledSolver[ConvProblem]):
+    """The weight gradient in blocks that load with TMA, for 16-bit tensors with channels last.
 
     A tile is twice `slabs` x 64 of x's channels and taps by `columns` of dy's channels, and sums `rows` pixels at a
     time. `fill` splits the pixels until so many quarters of the compute units have a block, and 0 never splits them.
@@ -52,33 +54,18 @@ class ConvBoxesWeights(Solver[ConvProblem]):
     def space(self, problem: ConvProblem, device: Device) -> Space:
         return {"slabs": (1, 2), "columns": range(16, 257, 16), "rows": (32, 64, 128), "fill": (0, 2, 4, 8)}
 
-    def prune(self, problem: ConvProblem, device: Device, config: Config) -> str | None:
-        launch, columns = _WeightsLaunch(problem, device, config), config["columns"]
-        channels = problem.geometry.k_per_group
-        if columns != round_up(ceil_div(channels, ceil_div(channels, columns)), 16):
-            return "a narrower product needs no more tiles"
-        if config["slabs"] * columns > MOST_SUMS or (config["slabs"] > 1 and launch.all_slabs <= 2):
-            return "its slabs do not suit the registers or the channels"
-        if launch.buffers < _LEAST_BUFFERS or not launch.box:
-            return "its boxes do not fit"
-        if config["fill"] and launch.splits == launch.splits_at(config["fill"] // 4 * 2):
-            return "it splits the pixels no further than a lower fill"
-        return None
-
-    def estimate_us(self, problem: ConvProblem, device: Device, config: Config) -> float:
-        launch = _WeightsLaunch(problem, device, config)
-        summing_us = 0.6 * roofline.LAUNCH_US + 2 * roofline.memory_us(device, launch.partial_bytes)
-        return common.launch_us(device, launch.cycles, problem.moved_bytes) + (launch.splits > 1) * summing_us
+    def _launch(self, problem: ConvProblem, device: Device, config: Config) -> _WeightsLaunch:
+        return _WeightsLaunch(problem, device, config)
 
     def shortlist(self, problem: ConvProblem, device: Device) -> list[Config]:
-        ranked = sorted(self.configs(problem, device), key=lambda config: self.estimate_us(problem, device, config))
-        return best_of_each(ranked, lambda config: (config["slabs"], config["columns"]), 4)
+        ranked = self._ranked(problem, device, points(self.space(problem, device)))
+        return best_of_each(ranked, itemgetter("slabs", "columns"), 4)
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
         launch, workspace = _WeightsLaunch(problem, device, config), Workspace()
-        g, program = launch.geometry, Program(_FILE, launch.build_params)
+        (g, box, _), program = launch.cover, Program(_FILE, launch.build_params)
         out = workspace.take(launch.partial_bytes) if launch.splits > 1 else tensor_arg(g.w_name)
-        maps = (tensor_map(g.x, _AXES, launch.box, _steps(g)), tensor_map(g.y, _AXES, launch.box))
+        maps = (tensor_map(g.x, _AXES, box, _steps(g)), tensor_map(g.y, _AXES, box))
         inputs = [tensor_arg(g.x_name), tensor_arg(g.y_name)]
         args = [*inputs, out, *inputs]  # the first two become the tensor maps
         sizes = ((launch.tiles * launch.splits,), THREADS, args, launch.buffers * launch.buffer_bytes + BARRIER_BYTES)
@@ -93,55 +80,61 @@ def _steps(g: Geometry) -> tuple[int, ...]:
     return *g.strides[::-1], 1
 
 
+class _Cover(NamedTuple):
+    geometry: Geometry
+    """As the kernel sees it."""
+    box: tuple[int, ...]
+    boxes: int
+
+
 @lru_cache(maxsize=256)
-def _covering(g: Geometry, rows: int) -> tuple[Geometry, tuple[int, ...], int]:
-    """The geometry that the kernel sees, the box of exactly so many pixels that wastes the fewest, and their count."""
+def _covering(g: Geometry, rows: int) -> _Cover:
+    """With the box of exactly so many pixels that wastes the fewest."""
     g = common.flattened(g)
     lengths, powers = [g.y.lengths[axis] for axis in _AXES], [2**bits for bits in reversed(range(rows.bit_length()))]
     choices = [[size for size in powers if size * step <= MOST_SPAN] for step in _steps(g)]
     boxes = [sizes for sizes in product(*choices) if prod(sizes) == rows]
     counts = {sizes: prod(map(ceil_div, lengths, sizes)) for sizes in boxes}
     box = min(counts, key=counts.__getitem__, default=())
-    return g, box, counts.get(box, 0)
+    return _Cover(g, box, counts.get(box, 0))
 
 
-@dataclass(frozen=True)
-class _WeightsLaunch:
-    problem: ConvProblem
-    device: Device
-    config: Config
-
+class _WeightsLaunch(Launch[ConvProblem]):
     @cached_property
-    def _cover(self) -> tuple[Geometry, tuple[int, ...], int]:
+    def cover(self) -> _Cover:
         return _covering(self.problem.geometry, self.config["rows"])
 
-    @property
-    def geometry(self) -> Geometry:
-        return self._cover[0]
+    def misfit(self) -> str | None:
+        config, columns, channels = self.config, self.config["columns"], self.problem.geometry.k_per_group
+        if columns != round_up(ceil_div(channels, ceil_div(channels, columns)), 16):
+            return "a narrower product needs no more tiles"
+        if config["slabs"] * columns > MOST_SUMS or (config["slabs"] > 1 and self._panels <= 2):
+            return "its tile does not suit the registers or the channels"
+        if self.buffers < _LEAST_BUFFERS or not self.cover.box:
+            return "its boxes do not fit"
+        if config["fill"] and self.splits == self._splits_at(config["fill"] // 4 * 2):
+            return "it splits the pixels no further than a lower fill"
+        return None
 
     @property
-    def box(self) -> tuple[int, ...]:
-        return self._cover[1]
-
-    @property
-    def all_slabs(self) -> int:
-        return self.problem.geometry.taps * ceil_div(self.problem.geometry.c_per_group, SLAB)
+    def _panels(self) -> int:
+        return self.problem.geometry.taps * ceil_div(self.problem.geometry.c_per_group, PANEL)
 
     @cached_property
     def tiles(self) -> int:
-        g, config = self.geometry, self.config
-        return ceil_div(self.all_slabs, 2 * config["slabs"]) * ceil_div(g.k_per_group, config["columns"]) * g.groups
+        g, config = self.cover.geometry, self.config
+        return ceil_div(self._panels, 2 * config["slabs"]) * ceil_div(g.k_per_group, config["columns"]) * g.groups
 
-    def splits_at(self, fill: int) -> int:
-        return max(1, min(fill * self.device.compute_units // 4 // self.tiles, self._cover[2] // 2))
+    def _splits_at(self, fill: int) -> int:
+        return max(1, min(fill * self.device.compute_units // 4 // self.tiles, self.cover.boxes // 2))
 
     @cached_property
     def splits(self) -> int:
-        return self.splits_at(self.config["fill"])
+        return self._splits_at(self.config["fill"])
 
     @property
     def buffer_bytes(self) -> int:
-        return (2 * self.config["slabs"] + ceil_div(self.config["columns"], SLAB)) * self.config["rows"] * ROW_BYTES
+        return (2 * self.config["slabs"] + ceil_div(self.config["columns"], PANEL)) * self.config["rows"] * ROW_BYTES
 
     @property
     def buffers(self) -> int:
@@ -149,7 +142,7 @@ class _WeightsLaunch:
 
     @property
     def _tile_sums(self) -> int:
-        return 2 * self.config["slabs"] * SLAB * self.config["columns"]
+        return 2 * self.config["slabs"] * PANEL * self.config["columns"]
 
     @property
     def partial_bytes(self) -> int:
@@ -161,39 +154,38 @@ class _WeightsLaunch:
         threads, wanted = self.tiles * self._tile_sums // 4, 1024 * self.device.compute_units
         return next((count for count in (8, 4, 2) if 2 * count <= self.splits and threads * count <= wanted), 1)
 
-    @property
-    def cycles(self) -> float:
-        config, units, blocks = self.config, self.device.compute_units, self.tiles * self.splits
+    def time_us(self) -> float:
+        config, device, blocks = self.config, self.device, self.tiles * self.splits
         multiplying = config["rows"] // 16 * 2 * config["slabs"] * common.product_cycles(config["columns"])
-        loading = common.load_cycles(self.device, min(blocks, units), self.buffer_bytes)
-        loading = max(loading, 0.8 * self.device.target.chip.latency_cycles / (self.buffers - 1.5))
-        per_box = max(multiplying, loading) + 0.2 * min(multiplying, loading) + _BOX_CYCLES
+        running, trips = min(blocks, device.compute_units), 1 / (self.buffers - 1.5)
+        per_box = common.busy_cycles(device, running, multiplying, self.buffer_bytes, trips) + _BOX_CYCLES
         writing = self._tile_sums / (5 if self.splits > 1 else 4)
-        return ceil_div(blocks, units) * (
-            common.START_CYCLES + ceil_div(self._cover[2], self.splits) * per_box + writing
-        )
+        cycles = common.START_CYCLES + ceil_div(self.cover.boxes, self.splits) * per_box + writing
+        main_us = common.launch_us(device, ceil_div(blocks, device.compute_units) * cycles, self.problem.moved_bytes)
+        summing_us = 0.6 * roofline.LAUNCH_US + 2 * roofline.memory_us(device, self.partial_bytes)
+        return main_us + (self.splits > 1) * summing_us
 
     @property
     def _overhangs_onto_x(self) -> bool:
         """Whether a box has pixels beyond dy, which some tap still pairs with an element of x."""
-        g = self.geometry
+        g = self.cover.geometry
         return any(
             g.y.lengths[axis] % size and g.y.lengths[axis] * step - g.pads[axis - 2] < g.x.lengths[axis]
-            for axis, size, step in zip(_AXES[:3], self.box, _steps(g), strict=False)
+            for axis, size, step in zip(_AXES[:3], self.cover.box, _steps(g), strict=False)
         )
 
     @property
     def build_params(self) -> BuildParams:
-        g, tables = self.geometry, []
-        for axis, size, step in zip(_AXES, self.box, _steps(g), strict=True):
+        g, tables = self.cover.geometry, []
+        for axis, size, step in zip(_AXES, self.cover.box, _steps(g), strict=True):
             taps = (-g.pads[axis - 2], g.dilations[axis - 2], g.w.lengths[axis])
             tables += [size, ceil_div(g.y.lengths[axis], size), step, *(taps if axis else (0, 0, 1))]
         return BuildParams(
             T=self.problem.dtype,
-            SLABS=self.config["slabs"],
+            PANELS=self.config["slabs"],
             PRODUCT_COLUMNS=self.config["columns"],
-            FIRST_LINE_MAJOR=True,
-            SECOND_LINE_MAJOR=True,
+            FIRST_MN_MAJOR=True,
+            SECOND_MN_MAJOR=True,
             C_PER_GROUP=g.c_per_group,
             K_PER_GROUP=g.k_per_group,
             GROUPS=g.groups,
@@ -202,7 +194,7 @@ class _WeightsLaunch:
             CONVOLUTION=convolution_fields(g),
             GUARDED=self._overhangs_onto_x,
             BOX_ROWS=self.config["rows"],
-            BOXES=self._cover[2],
+            BOXES=self.cover.boxes,
             BUFFERS=self.buffers,
             SPLITS=self.splits,
             SUM_THREADS=_SUM_THREADS,

@@ -1,0 +1,110 @@
+// The loader in which each thread moves its share of an operand's tile, in runs along the tile's contiguous axis.
+//
+// A run is contiguous in the tensor too, or `Gathered`: loaded one element at a time. Neighbouring threads then take
+// neighbouring rows, so an NCHW tensor changes its layout on the way. A transposed tile (lds_tile.h) is K-major, but its
+// runs lie along MN. A thread loads a stack of runs at neighbouring depths, and transposes it in registers.
+#include "pipeline.h"
+
+// How the runs of a tile are dealt to threads. The tile has `Rows` rows, each of `Runs` runs.
+template <int Rows, int Runs, int Threads, bool Gathered, bool Transposed>
+struct RunShares {
+    static constexpr int stack = !Transposed ? 1 : !Gathered && Rows * Runs >= 3 * Threads ? 4 : 2, stacks = Rows / stack;
+    // Threads take `near_runs` runs first, then stacks, then further runs.
+    static constexpr int near_runs = Gathered ? 1 : hf::min(Transposed ? 8 : Threads, Runs & -Runs);
+    static constexpr int row_threads = Gathered || Transposed ? hf::min(Threads / near_runs, stacks & -stacks) : Threads / near_runs;
+    static constexpr int run_threads = Threads / row_threads;
+    static constexpr int run_slots = hf::ceil_div(Runs, run_threads), row_slots = hf::ceil_div(stacks, row_threads);
+
+    static HF_DEVICE int own_row() { return threadIdx.x % Threads / near_runs % row_threads * stack; }
+    static HF_DEVICE int own_run() {
+        return threadIdx.x % near_runs + threadIdx.x % Threads / (near_runs * row_threads) * near_runs;
+    }
+};
+
+// `Operand` says which element of the tensor is at a row and a depth, as that in conv/igemm_view.h does.
+template <class Operand, class Tile, int Width, bool Gathered, int Interleaved = 1>
+struct ThreadLoader {
+    static constexpr bool along_mn = Tile::mn_major || Tile::transposed;
+    static constexpr int tile_mn = Tile::mn_size, tile_depth = TILE_K;
+    using Shares = RunShares<along_mn ? tile_depth : tile_mn, (along_mn ? tile_mn : tile_depth) / Width, loading_threads,
+                             Gathered, Tile::transposed>;
+    static constexpr int stack = Shares::stack;
+    static constexpr int mn_slots = along_mn ? Shares::run_slots : Shares::row_slots;
+    static constexpr int depth_slots = along_mn ? Shares::row_slots : Shares::run_slots;
+    static constexpr int mn_step = along_mn ? Shares::run_threads * Width : Shares::row_threads;
+    static constexpr int depth_step = along_mn ? Shares::row_threads * stack : Shares::run_threads * Width;
+
+    hf::Readable<T, BUFFERED> data;
+    int own_mn, own_depth;
+    typename Operand::Part rows[mn_slots];
+    hf::Either<Gathered, hf::Gather<T, Width>, hf::Copy<T, Width>> copies[depth_slots][mn_slots][stack];
+
+    HF_DEVICE ThreadLoader(Operand operand, const T* tensor, int first_mn) : data(hf::readable<BUFFERED>(tensor)) {
+        own_mn = along_mn ? Shares::own_run() * Width : Shares::own_row();
+        own_depth = along_mn ? Shares::own_row() : Shares::own_run() * Width;
+        if (!along_mn && Shares::near_runs == 1 && Shares::row_threads % HF_WAVE == 0) own_depth = hf::uniform(own_depth);
+        // Rows past the end repeat the last one: their sums are never written.
+        const int last = (operand.mn_size() - 1) / (along_mn ? Width : 1) * (along_mn ? Width : 1);
+        HF_UNROLL for (int i = 0; i < mn_slots; ++i)
+            rows[i] = operand.at_row(hf::min(first_mn + source_mn(own_mn + i * mn_step), last));
+    }
+
+    // Four waves that each own 16 x Interleaved neighbouring rows find them in LDS 16 at a time, taking turns.
+    static HF_DEVICE int source_mn(unsigned mn) {
+        if (Interleaved == 1) return mn;
+        const unsigned turn = mn / 64;
+        return (turn / Interleaved * 4 + mn / 16 % 4) * (16 * Interleaved) + turn % Interleaved * 16 + mn % 16;
+    }
+
+    HF_DEVICE void start(Operand operand, T* tile, int first_depth) {
+        HF_UNROLL for (int k = 0; k < depth_slots; ++k) {
+            HF_UNROLL for (int level = 0; level < stack; ++level) {
+                const int within = own_depth + k * depth_step;
+                const auto depth = operand.at_depth(first_depth, within, level, stack);
+                const bool exists = operand.has_depth(first_depth + within + level);
+                HF_UNROLL for (int i = 0; i < mn_slots; ++i) {
+                    if (!BUFFERED && !has_slot(i, k)) continue;
+                    const bool wanted = exists & has_slot(i, k) & operand.has(rows[i], depth);
+                    const auto from = data + (rows[i].offset + depth.offset);
+                    if constexpr (Gathered) operand.template gather<along_mn>(copies[k][i][level], from, wanted, along_mn ? rows[i] : depth);
+                    else copies[k][i][level].start(slot(tile, i, k), from, wanted);
+                }
+            }
+        }
+    }
+
+    HF_DEVICE void finish(T* tile) const {
+        HF_UNROLL for (int k = 0; k < depth_slots; ++k) {
+            HF_UNROLL for (int i = 0; i < mn_slots; ++i) {
+                if (BUFFERED && !all_have_slot(i, k)) {
+                    HF_UNROLL for (int level = 0; level < stack; ++level) copies[k][i][level].arrive();
+                }
+                if (!has_slot(i, k)) continue;
+                if constexpr (Tile::transposed) store_transposed(tile, i, k);
+                else copies[k][i][0].finish(slot(tile, i, k));
+            }
+        }
+    }
+
+private:
+    HF_DEVICE void store_transposed(T* tile, int i, int k) const {
+        HF_UNROLL for (int e = 0; e < Width; ++e) {
+            hf::Vec<hf::u32, stack / 2> pairs;
+            HF_UNROLL for (int j = 0; j < stack / 2; ++j) pairs[j] = copies[k][i][2 * j].paired_with(copies[k][i][2 * j + 1], e);
+            hf::store(reinterpret_cast<hf::u32*>(slot(tile, i, k, e)), pairs);
+        }
+    }
+
+    static HF_DEVICE bool all_have_slot(int i, int k) {
+        return (i + 1) * mn_step <= tile_mn && (k + 1) * depth_step <= tile_depth;
+    }
+
+    HF_DEVICE bool has_slot(int i, int k) const {
+        return ((i + 1) * mn_step <= tile_mn || own_mn + i * mn_step < tile_mn) &&
+               ((k + 1) * depth_step <= tile_depth || own_depth + k * depth_step < tile_depth);
+    }
+
+    HF_DEVICE T* slot(T* tile, int i, int k, int more_mn = 0) const {
+        return tile + Tile::index(own_mn, own_depth, i * mn_step + more_mn, k * depth_step);
+    }
+};

@@ -1,0 +1,160 @@
+"""The main launch of `kernels/src/conv/igemm.hip` under one config."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from hipfind.kernels.build import BuildValue
+from hipfind.kernels.chips import SIMDS_PER_CU, Feature
+from hipfind.kernels.dtypes import DType
+from hipfind.kernels.formulas import least, most
+from hipfind.solvers.common.pipeline import PipelineLaunch
+from hipfind.solvers.common.tiling import StageLoad, Tiling, helper_us
+from hipfind.solvers.conv.gemm_view import Access, GemmView, Role, is_buffered
+from hipfind.solvers.conv.problem import ConvProblem
+from hipfind.solvers.plan import ACCESS_BYTES, ceil_div, round_up
+
+_LEAST_STAGES_PER_SPLIT = 4
+_DYNAMIC_ADDRESS_CYCLES = 31
+_TRANSPOSED_ADDRESSES = 12
+"""Registers for a tile that is transposed on its way into LDS, whose addresses there differ by more than a constant."""
+
+
+@dataclass(frozen=True)
+class IgemmLaunch(PipelineLaunch[ConvProblem]):
+    view: GemmView
+    in_parts: bool
+
+    def misfit(self) -> str | None:
+        if reason := super().misfit():
+            return reason
+        if (fill := self.config["fill"]) and (fill > self.resident or self.splits == self._splits_at(fill - 1)):
+            return "it splits the depth no further than a lower fill"
+        if not self.view.dynamic and self.config["stages"] > self.stages + self.device.target.has(Feature.ASYNC_COPY):
+            return "the pipeline is deeper than the product"
+        return None
+
+    def time_us(self) -> float:
+        summing_us = helper_us(self.device, self.partial_bytes) if self.splits > 1 else 0
+        packing_us = helper_us(self.device, 4 * self.view.repacked_elements) if self.view.repacked else 0
+        return self.main_us() + summing_us + packing_us
+
+    @cached_property
+    def tiling(self) -> Tiling:
+        problem, in_parts = self.problem, self.in_parts
+        options = {"tf32": problem.math == "tf32" or in_parts, "gradient": problem.direction != "forward"}
+        options |= {"in_parts": in_parts, "second_mn_major": self.view.b.axis != self.view.depth_axis}
+        return Tiling.of(self.device.target, problem.dtype, self.config, 1, **options)
+
+    @cached_property
+    def tiles(self) -> int:
+        view = self.view
+        down = ceil_div(view.counts[view.first_axis], self.config["tile_m"])
+        return down * ceil_div(view.counts["channel"], self.config["tile_n"]) * view.geometry.groups * view.phases
+
+    @property
+    def stages(self) -> int:
+        """Of the whole depth, in an average phase."""
+        return ceil_div(self.view.counts[self.view.depth_axis], self.config["tile_k"] * self.view.phases)
+
+    def _splits_at(self, fill: int) -> int:
+        return most(1, least(fill * self.device.compute_units // self.tiles, self.stages // _LEAST_STAGES_PER_SPLIT))
+
+    @cached_property
+    def splits(self) -> int:
+        return self._splits_at(self.config["fill"])
+
+    @property
+    def partial_bytes(self) -> int:
+        return self.tiles * self.splits * self.config["tile_m"] * self.config["tile_n"] * DType.FP32.size
+
+    @property
+    def _operands(self) -> tuple[tuple[Access, int], ...]:
+        """Each one's access, and its elements in a stage."""
+        depth = self.config["tile_k"]
+        return (self.view.a, self.config["tile_m"] * depth), (self.view.b, self.config["tile_n"] * depth)
+
+    def _is_transposed(self, access: Access) -> bool:
+        """Whether the operand is transposed in registers on its way into LDS."""
+        reads_either = self.device.target.has(Feature.TRANSPOSING_READ) or self.tiling.dtype.size > 2
+        return access.axis != self.view.depth_axis and self.tiling.on_cores and not reads_either
+
+    @property
+    def _is_padded(self) -> bool:
+        """Whether the tiles in LDS are those for AMD's vector units."""
+        return not self.tiling.on_cores and self.device.target.has(Feature.BUFFER_LOAD)
+
+    @property
+    def _has_one_tap_stages(self) -> bool:
+        """Whether a dynamic kernel is told that all lanes share a stage's tap, which AMD's scalar unit then finds.
+
+        It costs a binary more, so fp32, whose products take far longer than its addresses, and 1x1 filters do without.
+        """
+        view = self.view
+        gains = view.dynamic and not view.weight_gradient and self.tiling.dtype.size == 2 and view.geometry.taps > 1
+        is_whole = view.operands.reduced % self.config["tile_k"] == 0
+        return gains and is_whole and self.device.target.has(Feature.BUFFER_LOAD)
+
+    @property
+    def load(self) -> StageLoad:
+        # A narrow copy costs as much as a wide one, and a gather whose lanes lie apart several times a close one.
+        copied = sum(count // access.width * ACCESS_BYTES for access, count in self._operands if not access.gathered)
+        costs = (1, 1 if self.view.weight_gradient else 8)
+        gathered = (
+            count * cost for (access, count), cost in zip(self._operands, costs, strict=True) if access.gathered
+        )
+        address_cycles = _DYNAMIC_ADDRESS_CYCLES * self.view.dynamic
+        if self.config["stages"] > 1:  # the buffer's start is added to each address in every pass
+            transposed = sum(self._is_transposed(access) for access, _ in self._operands)
+            address_cycles += transposed * _TRANSPOSED_ADDRESSES // SIMDS_PER_CU
+        return StageLoad(self.config["tile_k"], copied, sum(gathered), address_cycles)
+
+    @cached_property
+    def load_registers(self) -> int:
+        total = 24 if self.view.dynamic else 0
+        for access, count in self._operands:
+            runs = ceil_div(count, access.width * self.tiling.threads)
+            if self._is_transposed(access):
+                runs = round_up(runs, 2)
+                total += _TRANSPOSED_ADDRESSES
+            waits_in_registers = not self.device.target.has(Feature.ASYNC_COPY)
+            held = access.width if access.gathered else ceil_div(access.width * self.tiling.dtype.size, 4)
+            total += runs * (2 + self.view.dynamic + (held if access.gathered or waits_in_registers else 0))
+        return total
+
+    @cached_property
+    def lds_bytes(self) -> int:
+        view, buffers = self.view, self.config["stages"]
+        buffers = buffers if view.dynamic or view.phases > 1 else min(buffers, self.stages)
+        rows = sum(count for access, count in self._operands if access.axis == view.depth_axis) // self.config["tile_k"]
+        buffer = sum(count for _, count in self._operands) * self.tiling.dtype.size
+        buffer += self._is_padded * rows * ACCESS_BYTES
+        return max(buffers * buffer, self.tiling.strip_bytes(view.out.axis == view.first_axis))
+
+    @property
+    def build_params(self) -> dict[str, BuildValue]:
+        view = self.view
+        params: dict[str, BuildValue] = {
+            **self.pipeline_params,
+            "T": self.tiling.dtype,
+            "INDEX": view.index,
+            "TILE_K": self.config["tile_k"],
+            "BUFFERED": is_buffered(self.device.target, view.reach * self.tiling.dtype.size),
+            "PADDED": self._is_padded,
+            "ONE_TAP_STAGES": self._has_one_tap_stages,
+            "DYNAMIC": view.dynamic,
+            "SPLIT": view.dynamic or self.splits > 1,
+            "WEIGHT_GRADIENT": view.weight_gradient,
+            "PHASED": view.phases > 1,
+            "CHANNELS_OUTER": view.channels_outer,
+            "OUT_ALONG_FIRST": view.out.axis == view.first_axis,
+            "OUT_WIDTH": view.out.width,
+        }
+        operands: tuple[tuple[str, Role, Access], ...] = (("A", "image", view.a), ("B", view.b_role, view.b))
+        for name, role, access in operands:
+            params[f"{name}_ALONG_MN"] = access.axis != view.depth_axis
+            params[f"{name}_DEPTH_STRIDE"] = view.depth_stride(role)
+            params[f"{name}_WIDTH"] = access.width
+            params[f"{name}_GATHERED"] = access.gathered
+        return params
