@@ -1,6 +1,6 @@
 // Forward and backward-data convolution for few channels per group, in any packed layout.
 // A block copies its box of the source to LDS, and each thread computes one register tile of the target from there.
-#include "direct_packed.h"
+#include "direct_products.h"
 #include "epilogue.h"
 
 constexpr int PART_PITCH = (HELD + 3) / 4 * 4;
@@ -108,14 +108,10 @@ HF_KERNEL_FITTING(conv_direct, THREADS, RESIDENT_BLOCKS,
             hf::Vec<float, 4> held[PART_PITCH / 4];
             HF_UNROLL for (int i = 0; i < PART_PITCH / 4; ++i)
                 held[i] = hf::load<4>(hf::lds<float>() + mine.at[C] * SLOT_PITCH + part * PART_PITCH + 4 * i);
-#if HF_HAS_PACKED_FP32
             float flat[HELD];  // LLVM 19 may put the vectors in scratch if pairs are made from them
             HF_UNROLL for (int i = 0; i < HELD; ++i) flat[i] = held[i / 4][i % 4];
-            add_packed_products<false>(staged, start, part, tile, [&](int i) -> float& { return flat[i]; });
-#else
-            const auto add = [&](float value, int i, float& sum) { sum += value * held[i / 4][i % 4]; };
-            for_each_product<false>(staged, start, part, tile, add);
-#endif
+            const auto weight = [&](int i) -> float& { return hf::has_packed_fp32 ? flat[i] : held[i / 4][i % 4]; };
+            add_products<false>(staged, start, part, tile, weight);
         }
     }
 

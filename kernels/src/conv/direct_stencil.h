@@ -159,38 +159,3 @@ HF_DEVICE float unless_overhanging(float source, const Point& start, int tile_y,
     if constexpr (Columns::overhangs) bits &= Columns::overhang_mask(start.at[W], tile_x, tap_x);
     return hf::bit_cast<float>(bits);
 }
-
-// Calls `meet(source value, index of the held weight, tile element)` for each product of one part with one tile.
-// Each source is read and converted once.
-template <bool SumsAreWeights, class Meet>
-HF_DEVICE void for_each_product(const Staged<Source>& staged, const Point& start, Part part, Tile& tile, Meet meet) {
-    Point window = window_start(start);
-    window.at[C] += part.channel;
-    window.at[D] = Planes::source(start.at[D], part.plane);
-    if (ROLL_ROWS) window.at[H] = Rows::source(start.at[H], part.row);
-    if (window.at[D] < 0 || (ROLL_ROWS && window.at[H] < 0)) return;
-    const T* corner = staged.at(window);
-    constexpr int row_pitch = Source::box().pitch[H], height = HeldRows::span(), width = Columns::span();
-
-    HF_UNROLL for (int y = 0; y < height; ++y) {
-        float row[width][SOURCE_CHANNELS];
-        read_row<Source, Columns>(row, corner + y * row_pitch, window.at[W], HeldRows::mask(window.at[H], y));
-        HF_UNROLL for (int tile_y = 0; tile_y < Rows::tile; ++tile_y) {
-            const int tap_y = HeldRows::tap(tile_y, y);
-            if (tap_y < 0) continue;
-            HF_UNROLL for (int tap_x = 0; tap_x < Columns::taps; ++tap_x) {
-                HF_UNROLL for (int tile_x = 0; tile_x < Columns::tile; ++tile_x) {
-                    const int x = Columns::place(tile_x, tap_x);
-                    if (x < 0) continue;
-                    HF_UNROLL for (int pair = 0; pair < TARGET_CHANNELS * INS; ++pair) {
-                        const int out = pair / INS, in = out / OUTS * INS + pair % INS;
-                        const int held = (tap_y * Columns::taps + tap_x) * TARGET_CHANNELS * INS + pair;
-                        const float source = row[x][in];
-                        meet(SumsAreWeights ? unless_overhanging(source, start, tile_y, tap_y, tile_x, tap_x) : source,
-                             held, tile[tile_y][tile_x][out]);
-                    }
-                }
-            }
-        }
-    }
-}

@@ -4,7 +4,7 @@
 // slot's weights over its tiles, in registers. The threads' sums are then added in a fixed order, so the result is
 // deterministic. With several splits it goes to a float array per split, which another launch adds up.
 #include "tile/split_k.h"
-#include "direct_packed.h"
+#include "direct_products.h"
 
 using Sums = hf::Either<SPLITS == 1, T, float>;
 
@@ -36,12 +36,7 @@ HF_DEVICE void add_tile(float (&sums)[HELD], const Boxes& boxes, const Point& st
         const hf::u32 mask = Plain<Rows::targets, Rows::tile>::mask(start.at[H], y);
         read_row<Target, Across>(tile[y], corner + y * row_pitch, start.at[W], mask);
     }
-#if HF_HAS_PACKED_FP32
-    add_packed_products<true>(boxes.x, start, part, tile, [&](int i) -> float& { return sums[i]; });
-#else
-    const auto add = [&](float value, int i, float gradient) { sums[i] += value * gradient; };
-    for_each_product<true>(boxes.x, start, part, tile, add);
-#endif
+    add_products<true>(boxes.x, start, part, tile, [&](int i) -> float& { return sums[i]; });
 }
 
 HF_KERNEL_FITTING(conv_direct_weights, THREADS, RESIDENT_BLOCKS,

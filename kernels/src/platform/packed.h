@@ -3,6 +3,12 @@
 // Each pair of operands then needs two neighbouring registers, so callers should pair the same values every time.
 namespace hf {
 
+#if HF_HAS_PACKED_FP32
+constexpr bool has_packed_fp32 = true;
+#else
+constexpr bool has_packed_fp32 = false;
+#endif
+
 // The operands of sum += left * right.
 struct MultiplyAdd { float &sum, left, right; };
 

@@ -208,7 +208,7 @@ class Tile:
         return parts * (part + self.held / 4) + 2 * moves + targets * (converts / 2 + (self.parts > 1))
 
     def instructions_on(self, target: Target) -> float:
-        """The same, where a product that a packed multiply-add cannot pair counts twice (conv/direct_packed.h)."""
+        """The same, where a product that a packed multiply-add cannot pair counts twice (conv/direct_products.h)."""
         for_weights = self.stencil.for_weights
         if not target.has(Feature.PACKED_FP32) or self.channels * (self.ins if for_weights else 1) % 2 == 0:
             return self.instructions
