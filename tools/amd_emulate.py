@@ -11,9 +11,11 @@ import itertools
 import re
 import sys
 from collections import Counter
+from dataclasses import replace
 
 from amdcode.building import described_device
 from amdcode.emulator.cases import cases_of, emulate
+from amdcode.isa.choices import config_values
 from hipfind.kernels.device import AMD_ARCHS
 from hipfind.kernels.errors import HipfindError
 from hipfind.solvers.registry import all_solvers
@@ -28,6 +30,8 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--solver", default="", help="a regular expression for solver ids")
     parser.add_argument("--configs", type=int, default=1, help="how many of each shortlist")
     parser.add_argument("--random", type=int, default=0, help="how many more, drawn from each space")
+    parser.add_argument("--having", type=config_values, help="only configs with these values, such as pipeline=2")
+    parser.add_argument("--units", type=int, help="compute units; with few, a persistent block takes several tiles")
     parser.add_argument("--most", type=int, help="the most cases for each solver")
     parser.add_argument("--hard", action="store_true", help="also run the hard data, such as infinities")
     parser.add_argument("--clang", action="store_true", help="build with clang 22 and not with hiprtc")
@@ -40,7 +44,10 @@ def main() -> int:
     totals: Counter[str] = Counter()
     for arch in given.arch.split(","):
         device = described_device(arch, given.clang)
-        by_solver = (cases_of(solver, device, given.problems, given.configs, given.random) for solver in solvers)
+        device = replace(device, compute_units=given.units or device.compute_units)
+        by_solver = (
+            cases_of(solver, device, given.problems, given.configs, given.random, given.having) for solver in solvers
+        )
         # Every solver has a turn before any has its next, so that a run that is cut short still covers them all.
         turns = itertools.islice(itertools.zip_longest(*by_solver), given.most)
         for case, result in emulate((case for turn in turns for case in turn if case), device, given.hard):

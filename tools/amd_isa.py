@@ -28,7 +28,7 @@ import sys
 from pathlib import Path
 
 from amdcode.building import build, described_device
-from amdcode.isa.choices import LAYERS, first_choice
+from amdcode.isa.choices import LAYERS, config_values, first_choice
 from amdcode.isa.counts import Counts, count
 from amdcode.listing import Category, disassemble
 from hipfind.kernels.device import AMD_ARCHS
@@ -76,7 +76,8 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("layers", nargs="*", help=f"problems in any spelling, or some of {', '.join(LAYERS)}")
     parser.add_argument("--arch", default="gfx942", help=f"one or more of {','.join(AMD_ARCHS)} and so on")
     parser.add_argument("--solver", help="take this solver's first choice")
-    parser.add_argument("--set", default="", help="config values to change, such as waves=8,waves_n=2; not checked")
+    parser.add_argument("--set", type=config_values, help="config values to change, such as waves=8; not checked")
+    parser.add_argument("--having", type=config_values, help="take the first choice with these, such as pipeline=2")
     parser.add_argument("--every-launch", action="store_true", help="not only the main one")
     parser.add_argument("--clang", action="store_true", help="build with clang 22 and not with hiprtc")
     parser.add_argument("--keep", type=Path, help="a folder for the disassemblies")
@@ -85,11 +86,10 @@ def _arguments() -> argparse.Namespace:
 
 def main() -> None:
     given = _arguments()
-    changes = {name: int(value) for name, value in (pair.split("=") for pair in given.set.split(",") if pair)}
     rows = []
     for arch, (number, layer) in itertools.product(given.arch.split(","), enumerate(given.layers or LAYERS, 1)):
         device, label = described_device(arch, given.clang), layer if layer in LAYERS else f"problem{number}"
-        choice = first_choice(layer, device, given.solver, changes)
+        choice = first_choice(layer, device, given.solver, given.set, given.having)
         for step in choice.steps if given.every_launch else [choice.main_step]:
             code = build(step.program, device)
             if given.keep:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from amdcode.emulator.errors import KernelFaultError, NotEmulatedError
-from amdcode.emulator.wave import Wave
+from amdcode.emulator.wave import M0, Wave
 from amdcode.listing import Category, Instruction
 
 Indices = NDArray[np.int64]
@@ -45,7 +45,7 @@ def global_access(wave: Wave, access: Instruction) -> None:
 
 def buffer_access(wave: Wave, access: Instruction) -> None:
     """An access through a descriptor of plain bytes. Each word past its end loads as 0, and is not stored."""
-    data_operand, offset_operand, descriptor, scalar_operand = access.operands
+    *data_operand, offset_operand, descriptor, scalar_operand = access.operands
     if "idxen" in access.flags:
         raise NotEmulatedError(access.text)
     base, length = _buffer(wave, descriptor)
@@ -61,10 +61,28 @@ def buffer_access(wave: Wave, access: Instruction) -> None:
     if access.category is Category.LOAD:
         data = np.zeros((*offsets.shape, size), np.uint8)
         data[inside] = wave.memory.bytes[places]
-        _set_registers(wave, access, lanes, data)
+        (_start_direct_load if "lds" in access.flags else _set_registers)(wave, access, lanes, data)
     else:
-        data = _stored_bytes(wave, access, [data_operand], lanes)
+        data = _stored_bytes(wave, access, data_operand, lanes)
         wave.memory.bytes[places] = data.reshape(*offsets.shape, size)[inside]
+
+
+def _start_direct_load(wave: Wave, access: Instruction, lanes: Indices, data: NDArray[np.uint8]) -> None:
+    """The lanes' pieces go side by side into LDS, from M0 on. They spoil it at once, and land only when waited for."""
+    if access.piece_bytes not in (4, 16):
+        raise NotEmulatedError(access.text)
+    places = _bytes_from(int(wave.s[M0]) + access.number("offset") + lanes * access.piece_bytes, access.piece_bytes)
+    if places.max(initial=0) >= wave.lds.size:
+        raise KernelFaultError(f"{access.name} writes past the block's LDS")
+    wave.lds[places] = 0xFF
+    wave.direct_loads.append((places, data.reshape(places.shape)))
+
+
+def wait(wave: Wave, instruction: Instruction) -> None:
+    left = re.search(r"vmcnt\((\d+)", instruction.text)
+    while left and len(wave.direct_loads) > int(left[1]):
+        places, data = wave.direct_loads.pop(0)
+        wave.lds[places] = data
 
 
 def _buffer(wave: Wave, descriptor: str) -> tuple[int, int]:

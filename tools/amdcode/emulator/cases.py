@@ -59,26 +59,35 @@ class CaseResult(NamedTuple):
 
 
 def cases_of(
-    solver: Solver[Any], device: Device, spellings: Sequence[str] = (), shortlisted: int = 1, drawn: int = 0
+    solver: Solver[Any],
+    device: Device,
+    spellings: Sequence[str] = (),
+    shortlisted: int = 1,
+    drawn: int = 0,
+    having: Config | None = None,
 ) -> Iterator[EmulatedCase]:
-    """For each problem that the solver takes, the first configs of its shortlist and some more drawn from its space."""
+    """For each problem that the solver takes, the first configs of its shortlist and some more drawn from its space.
+
+    Only configs with the values of `having` count.
+    """
+    wanted = having or {}
     for spelling in spellings or dict.fromkeys((*PROBLEMS, *examples(solver.operation), *solver.examples)):
         for problem in parse_problems(spelling):
             if problem.operation != solver.operation or problem.unsupported():
                 continue
             if solver.why_inapplicable(problem, device):
                 continue
-            configs = solver.shortlist(problem, device)[:shortlisted]
-            configs += itertools.islice(_random_configs(solver, problem, device), drawn)
+            configs = [each for each in solver.shortlist(problem, device) if wanted.items() <= each.items()]
+            configs[shortlisted:] = itertools.islice(_random_configs(solver, problem, device, wanted), drawn)
             for config in {tuple(config.items()): config for config in configs}.values():
                 if not (plan := solver.plan(problem, device, config)).fault(device):
                     yield EmulatedCase(problem, solver.id, config, plan)
 
 
-def _random_configs(solver: Solver[Any], problem: Problem, device: Device) -> Iterator[Config]:
+def _random_configs(solver: Solver[Any], problem: Problem, device: Device, wanted: Config) -> Iterator[Config]:
     draws, space = random.Random(problem.network_config), solver.space(problem, device)
-    for _ in range(_MOST_DRAWS):
-        config = {name: draws.choice(values) for name, values in space.items()}
+    for _ in range(_MOST_DRAWS if all(value in space.get(name, ()) for name, value in wanted.items()) else 0):
+        config = {name: wanted.get(name, draws.choice(values)) for name, values in space.items()}
         if solver.prune(problem, device, config) is None:
             yield config
 

@@ -101,9 +101,11 @@ class CodeObject:
         name, target = instruction.name, self._target
         if name in ("s_endpgm", "s_barrier", "s_barrier_wait"):
             return lambda wave: Stop.END if name == "s_endpgm" else Stop.BARRIER
+        if name == "s_waitcnt" and "vmcnt" in instruction.text:
+            return lambda wave: accesses.wait(wave, instruction)
         if _WITHOUT_EFFECT.match(name):
             return lambda wave: None
-        if "lds" in instruction.flags or {"mul", "div"} & instruction.flags.keys():
+        if ({"mul", "div"} if name.startswith("buffer_load") else {"mul", "div", "lds"}) & instruction.flags.keys():
             raise NotEmulatedError(f"tinygrad would ignore a modifier of {instruction.text}")
         if name.endswith("_dpp"):
             raw = self._raw(instruction).tobytes()

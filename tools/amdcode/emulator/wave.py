@@ -14,8 +14,8 @@ from amdcode.emulator.errors import KernelFaultError, NotEmulatedError
 from amdcode.listing import registers
 from hipfind.solvers.plan import round_up
 
-# Places in the scalar register file. tinygrad keeps the last two after the hardware's 256.
-VCC, TRAP_TEMPORARIES, EXEC, PC, SCRATCH_STRIDE = 106, 108, 126, 256, 259
+# Places in the scalar register file. M0's is CDNA's. tinygrad keeps the last two after the hardware's 256.
+VCC, TRAP_TEMPORARIES, M0, EXEC, PC, SCRATCH_STRIDE = 106, 108, 124, 126, 256, 259
 _NAMED_SCALARS = {"vcc": range(VCC, VCC + 2), "vcc_lo": range(VCC, VCC + 1), "vcc_hi": range(VCC + 1, VCC + 2)}
 _MEMORY_BYTES = 2**31
 _GARBAGE = 0x7FC57FC5
@@ -64,6 +64,8 @@ class Wave:
 
     def __init__(self, size: int, lanes: int, memory: Memory, lds: NDArray[np.uint8], scratch_bytes: int) -> None:
         self.size, self.memory, self.lds = size, memory, lds
+        self.direct_loads: list[tuple[NDArray[np.int64], NDArray[np.uint8]]] = []
+        """Those still on their way, oldest first: places in LDS and their bytes."""
         self.s = np.full(260, _GARBAGE, np.uint32)
         self.v, self.a = np.full((2, 256, size), _GARBAGE, np.uint32)
         self._scratch = np.full(scratch_bytes * size + 64, 0xFF, np.uint8)

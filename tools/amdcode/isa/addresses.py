@@ -167,7 +167,9 @@ def _result(instruction: Instruction, known: dict[str, Lanes], carry: bool = Fal
     stem, sources = re.sub(r"_(e32|e64|sdwa)$", "", instruction.name)[2:], instruction.operands[1:]
     if instruction.name.startswith("s_") and "_ci_" in stem:
         return None  # its carry is no operand
-    if stem in ("addk_i32", "mulk_i32"):
+    if stem == "pk_mov_b32" and _names(sources[0]):  # its low word is one half of the first pair
+        stem, sources = "mov_b32", [_names(sources[0])[int(instruction.flags.get("op_sel", "[0")[1])]]
+    elif stem in ("addk_i32", "mulk_i32"):
         stem, sources = stem.replace("k", ""), [instruction.operands[0], str(_signed(int(sources[0], 0), 16))]
     elif re.match(r"mad_(co_)?[ui]64", stem) or _WITH_CARRY.match(instruction.name):
         sources = sources[1:]  # the first is the carry that it writes

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from hipfind.kernels.device import Device
@@ -54,12 +53,25 @@ class Choice(NamedTuple):
         return next(step for step in self.steps if step.kernel not in _HELPER_KERNELS and not step.prepares)
 
 
+def config_values(text: str) -> dict[str, int]:
+    """From a text such as `waves=8,waves_n=2`."""
+    return {name: int(value) for name, value in (pair.split("=") for pair in text.split(",") if pair)}
+
+
 def first_choice(
-    layer: str, device: Device, solver_id: str | None = None, changes: Mapping[str, int] | None = None
+    layer: str,
+    device: Device,
+    solver_id: str | None = None,
+    changes: Config | None = None,
+    having: Config | None = None,
 ) -> Choice:
-    """What a plain find tries first for a layer's name or a problem's spelling. `changes` are not checked."""
+    """What a plain find tries first for a layer's name or a problem's spelling.
+
+    Only configs with the values of `having` count. `changes` are not checked.
+    """
     problem = parse_problem(LAYERS.get(layer, layer))
-    candidates = shortlist(problem, device, FindOptions())[0]
+    listed = shortlist(problem, device, FindOptions())[0]
+    candidates = (each for each in listed if (having or {}).items() <= each.config.items())
     first = next((each for each in candidates if solver_id in (None, each.solver.id)), None)
     if first is None:
         raise HipfindError(f"{solver_id or 'every solver'} offers nothing for {layer} on {device.target.arch}")

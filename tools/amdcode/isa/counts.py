@@ -65,7 +65,7 @@ class Counts:
 
 def count(step: Step, code: bytes, target: Target) -> Counts:
     metadata, is_gfx9 = amd_metadata(code)[step.kernel], target.arch.startswith("gfx9")
-    whole, loop = flow(instructions(disassemble(code, step.kernel)))
+    whole, loop, _ = flow(instructions(disassemble(code, step.kernel)))
     part = loop or whole
     lds_bytes = step.lds_bytes + metadata[".group_segment_fixed_size"]
     cycles = lds_cycles(whole, part, target)

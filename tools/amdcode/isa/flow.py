@@ -15,7 +15,12 @@ class Flow(NamedTuple):
     whole: list[Instruction]
     """Every reachable instruction, each after those that must run before it."""
     loop: list[Instruction]
-    """The outermost loop with the most matrix instructions, or else a loop of multiply-adds with a barrier, or none."""
+    """The loop with the most matrix instructions, or else a loop of multiply-adds with a barrier, or none.
+
+    A loop over tiles does not count where it holds such a loop.
+    """
+    loading_loop: list[Instruction]
+    """The smallest loop with loads and a barrier that multiplies nothing, as that of waves that only load, or none."""
 
 
 def flow(kernel: Sequence[Instruction]) -> Flow:
@@ -26,8 +31,14 @@ def flow(kernel: Sequence[Instruction]) -> Flow:
         is_staged = count[Category.BARRIER] > 0 and count[Category.MULTIPLY_ADD] > _LEAST_MULTIPLY_ADDS
         return count[Category.MATRIX], count[Category.MULTIPLY_ADD] if is_staged else 0, len(body)
 
-    hot = max((body for body in _loops(order, predecessors) if any(work(body)[:2])), key=work, default=set())
-    return Flow([kernel[index] for index in order], [kernel[index] for index in order if index in hot])
+    def only_loads(body: set[int]) -> bool:
+        return {Category.LOAD, Category.BARRIER} <= {kernel[index].category for index in body} and body not in working
+
+    loops = _loops(order, predecessors)
+    working = [body for body in loops if any(work(body)[:2])]
+    inner = (body for body in working if not any(other < body and work(other)[0] for other in working))
+    parts = order, max(inner, key=work, default=set()), min(filter(only_loads, loops), key=len, default=set())
+    return Flow(*([kernel[index] for index in order if index in part] for part in map(set, parts)))
 
 
 def _reverse_postorder(kernel: Sequence[Instruction]) -> tuple[list[int], dict[int, list[int]]]:
