@@ -22,6 +22,8 @@ class Feature(Flag):
     """A read of a 16-bit fragment from LDS that transposes it."""
     BUFFER_LOAD = auto()
     """Loads that give zeros for an offset out of range, and so need no branch."""
+    DIRECT_LOAD = auto()
+    """Buffer loads that go straight to LDS, of `Chip.direct_load_bytes` for each lane."""
     PACKED_FP32 = auto()
     """Two fp32 multiply-adds in one instruction."""
     MATRIX_FP32 = auto()
@@ -50,6 +52,7 @@ class Chip:
     load_bytes_per_cycle: float = 64
     latency_cycles: int = 800
     """Of a load from memory. AMD publishes none, so theirs is an assumption."""
+    direct_load_bytes: int = 4
     lds_banks: int = 32
     lds_overhead_bytes: int = 0
     """What each block takes of a compute unit's LDS beyond what it asks for."""
@@ -64,7 +67,7 @@ class Chip:
 SIMDS_PER_CU = 4
 
 _CDNA = Feature.BUFFER_LOAD | Feature.MATRIX_FP32
-_CDNA2 = Chip(_CDNA | Feature.PACKED_FP32, 1700, 9.3, 128, 512, 128)
+_CDNA2 = Chip(_CDNA | Feature.PACKED_FP32 | Feature.DIRECT_LOAD, 1700, 9.3, 128, 512, 128)
 _CDNA3 = replace(_CDNA2, cycles_per_us=2100, memory_bytes_per_cycle=8.3, half_macs_per_cycle=1024, dies=8)
 
 
@@ -84,6 +87,7 @@ _AMD = {
         memory_bytes_per_cycle=13.0,
         half_macs_per_cycle=2048,
         lds_bytes_per_cycle=256,
+        direct_load_bytes=16,
         lds_banks=64,
         units_per_die=32,
     ),

@@ -4,20 +4,34 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import cached_property, partial
 from typing import Generic
 
 from hipfind.kernels.chips import SIMDS_PER_CU, Feature
 from hipfind.kernels.device import Device
 from hipfind.solvers import roofline
-from hipfind.solvers.common.tiling import FRAGMENT, StageLoad, Tiling, best_of_each, overlapped_us, resident_blocks
+from hipfind.solvers.common.tiling import (
+    BASE_REGISTERS,
+    FRAGMENT,
+    StageLoad,
+    Tiling,
+    best_of_each,
+    overlapped_us,
+    resident_blocks,
+)
 from hipfind.solvers.plan import ceil_div
-from hipfind.solvers.solver import Config, P, Solver, Space
+from hipfind.solvers.solver import Config, P, Solver, Space, points
 
 # In cycles, or per cycle of one compute unit. They were fitted to trials on an H100, and only order candidates.
 _STORE_BYTES_PER_CYCLE, _BARRIER_CYCLES, _START_CYCLES = 16, 20, 1430
 _MOST_WAVES = 32
+_LOADING_WAVES = SIMDS_PER_CU
+_PERSISTENT_REGISTERS = 16
+"""What a loop over tiles keeps."""
+_MOST_VARIED, _WORTH_TRYING = 32, 1.35
+"""So many of the best configs are weighed with each persistent pipeline, and listed within this factor of the best."""
 _SPARE_REGISTERS = 8
 """AMD's compilers spill a few registers of a tile that is counted to fill the file exactly."""
 _LONE_WAVE_COST = 1.6
@@ -28,18 +42,32 @@ _UNPROVEN_COST = 1.02
 """Of a choice that only a measurement can judge. It just breaks the tie."""
 
 
-def pipeline_space(device: Device, deepest: int) -> Space:
-    """The buffers in LDS and, where there are several dies, whether each die takes one range of the tiles.
+class Pipeline(IntEnum):
+    """The values of a config's `pipeline`. All but the first have persistent blocks."""
 
-    Without asynchronous copies one more stage waits in registers, so a single buffer works too.
+    ONE_TILE = 0
+    ALL_WAVES_LOAD = 1
+    LOADING_WAVES = 2
+    DIRECT_LOADS = 3
+    """Loading waves whose loads go straight to LDS. A buffer more takes the place of their registers."""
+
+
+def pipeline_space(device: Device, deepest: int, last: Pipeline) -> Space:
+    """The buffers in LDS, whether each of several dies takes one range of the tiles, and the pipelines up to `last`.
+
+    Without asynchronous copies one more stage waits in registers, so a single buffer works too. A device that uses TMA
+    has its persistent blocks in the TMA solvers.
     """
-    stages = tuple(range(2, deepest + 1)) if device.target.has(Feature.ASYNC_COPY) else (1, 2)
-    return {"stages": stages, "by_die": (0, 1)} if device.dies > 1 else {"stages": stages}
+    space = {"stages": tuple(range(2, deepest + 1)) if device.target.has(Feature.ASYNC_COPY) else (1, 2)}
+    space |= {"by_die": (0, 1)} if device.dies > 1 else {}
+    last = last if device.target.has(Feature.DIRECT_LOAD) else min(last, Pipeline.LOADING_WAVES)
+    return space | ({"pipeline": tuple(range(last + 1))} if last and not device.uses_tma else {})
 
 
 def narrowed(space: Space, **values: int) -> Space:
-    """The space with the order of blocks that is tried first, and with those of these values that it has a name for."""
-    return {**space, **{name: (value,) for name, value in {"by_die": 1, **values}.items() if name in space}}
+    """The space with the pipeline and the order of blocks that are tried first, and with those values that it names."""
+    values = {"by_die": 1, "pipeline": 0, **values}
+    return {**space, **{name: (value,) for name, value in values.items() if name in space}}
 
 
 def with_both_kinds(ranked: list[Config], chosen: list[Config], *splits: Callable[[Config], Hashable]) -> list[Config]:
@@ -108,51 +136,124 @@ class PipelineLaunch(Launch[P]):
 
     @property
     @abstractmethod
-    def lds_bytes(self) -> int: ...
+    def buffer_bytes(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def strip_bytes(self) -> int: ...
 
     @property
     def splits(self) -> int:
         """How many blocks share a tile's depth."""
         return 1
 
+    @property
+    def held_registers(self) -> int:
+        """What a wave holds while it multiplies, beside its tile and its loads."""
+        return 0
+
+    @cached_property
+    def pipeline(self) -> int:
+        return self.config.get("pipeline", 0)
+
+    @property
+    def _loading_waves(self) -> int:
+        return _LOADING_WAVES * (self.pipeline >= Pipeline.LOADING_WAVES)
+
+    @cached_property
+    def threads(self) -> int:
+        return self.tiling.threads + self._loading_waves * self.device.target.wave_size
+
+    @cached_property
+    def loading_threads(self) -> int:
+        return self.threads - self.tiling.threads or self.threads
+
+    @property
+    def buffers(self) -> int:
+        return self.config["stages"] + (self.pipeline == Pipeline.DIRECT_LOADS)
+
+    @property
+    def _strips_at(self) -> int:
+        """The writer's strips leave alone the buffers that the next tile's loads use meanwhile."""
+        return self.pipeline and (self.buffers - (not self._loading_waves)) * self.buffer_bytes
+
+    @property
+    def _used_buffers(self) -> int:
+        return min(self.buffers, self.stages)
+
+    @cached_property
+    def lds_bytes(self) -> int:
+        return max(self._used_buffers * self.buffer_bytes, self._strips_at + self.strip_bytes)
+
     @cached_property
     def registers(self) -> int:
-        return self.tiling.registers + self.load_registers
+        multiplying = self.tiling.registers + self.held_registers
+        if not self.pipeline:
+            return multiplying + self.load_registers
+        # The next tile's loads hold their registers while the sums are written.
+        own = max(multiplying, self.tiling.writing_registers(self.problem.operands)) + _PERSISTENT_REGISTERS
+        return max(own, self.load_registers + BASE_REGISTERS) if self._loading_waves else own + self.load_registers
 
     @cached_property
     def resident(self) -> int:
-        return resident_blocks(self.device.target, self.tiling.threads, self.registers, self.lds_bytes, _MOST_WAVES)
+        return resident_blocks(self.device.target, self.threads, self.registers, self.lds_bytes, _MOST_WAVES)
+
+    @property
+    def blocks(self) -> int:
+        """For each split."""
+        room = self.device.compute_units * self.resident
+        return min(self.tiles, max(1, room // self.splits)) if self.pipeline else self.tiles
 
     @property
     def pipeline_params(self) -> dict[str, int]:
-        dies = self.device.dies if self.config.get("by_die") else 1
-        return {**self.tiling.build_params, "STAGES": self.config["stages"], "DIES": dies, "RESIDENT": self.resident}
+        return {
+            **self.tiling.build_params,
+            "STAGES": self.buffers,
+            "DIES": self.device.dies if self.config.get("by_die") else 1,
+            "RESIDENT": self.resident,
+            "PERSISTENT_TILES": self.tiles if self.pipeline else 0,
+            "LOADING_WAVES": self._loading_waves,
+            "DIRECT_LOADS": self.pipeline == Pipeline.DIRECT_LOADS,
+            "STRIPS_AT": self._strips_at // self.tiling.dtype.size,
+        }
 
     def misfit(self) -> str | None:
+        if self._loading_waves and self.buffers < 2:
+            return "loading waves need a buffer of their own"
         tiling, target = self.tiling, self.device.target
         if tiling.tile_m % (FRAGMENT * tiling.waves_m) or tiling.tile_n % (FRAGMENT * tiling.waves_n):
             return "a wave's share of the tile is not whole fragments"
         if self.lds_bytes > target.lds_bytes:
             return f"it needs {self.lds_bytes} bytes of LDS, and a block may have {target.lds_bytes}"
         # HF_MATRIX_KERNEL leaves a thread 256 registers at most.
-        limit = min(target.registers_per_thread, target.registers_per_cu // tiling.threads, 256)
+        limit = min(target.registers_per_thread, target.registers_per_cu // self.threads, 256)
         limit -= 0 if target.has(Feature.ASYNC_COPY) else _SPARE_REGISTERS
         if self.registers > limit:
             return f"it needs about {self.registers} registers, and a thread may have {limit}"
-        return None
+        if self.pipeline == Pipeline.ALL_WAVES_LOAD and self.blocks == self.tiles:
+            return "no block would have a second tile"
+        return self._with_one_tile().misfit() if self.pipeline else None
+
+    def _with_one_tile(self) -> PipelineLaunch[P]:
+        return replace(self, config={**self.config, "pipeline": 0})
 
     def main_us(self, cost: float = 1) -> float:
-        """The time without the helpers before and after it. `cost` is a factor on the blocks' own time."""
-        busy_us = cost * roofline.cycles_us(self.device, self._cycles())
-        return overlapped_us(self.device, busy_us, self.problem.moved_bytes)
+        """The time without the helpers before and after it. `cost` is a factor on the blocks' own time.
+
+        No measurement tells yet what a persistent block gains, so it is never expected to beat the same config without.
+        """
+        cycles = self._cycles()
+        cycles = max(cycles, self._with_one_tile()._cycles()) * _UNPROVEN_COST if self.pipeline else cycles
+        return overlapped_us(self.device, cost * roofline.cycles_us(self.device, cycles), self.problem.moved_bytes)
 
     def _cycles(self) -> float:
         tiling, load, chip, stages = self.tiling, self.load, self.device.target.chip, self.stages / self.splits
-        busy, ahead = tiling.busy_cycles(load), 1 if load.gathered_elements else max(1, self.config["stages"] - 1)
+        queued = bool(self._loading_waves) and tiling.grouped  # a stage that still runs keeps its buffer from them
+        busy, ahead = tiling.busy_cycles(load), 1 if load.gathered_elements else max(1, self.buffers - 1 - queued)
         writing = tiling.layers * tiling.tile_m * tiling.tile_n * tiling.dtype.size / _STORE_BYTES_PER_CYCLE
         loaded = load.copied_bytes + load.gathered_elements * tiling.dtype.size
         latency = (chip.latency_cycles + loaded / chip.load_bytes_per_cycle) / ahead
-        barriers = 2 if self.config["stages"] == 1 else 1
+        barriers = 2 if self.buffers == 1 else 1
         alone = _START_CYCLES + stages * max(busy + barriers * _BARRIER_CYCLES, latency) + 0.5 * writing
 
         def together(count: int) -> float:
@@ -163,7 +264,7 @@ class PipelineLaunch(Launch[P]):
         cycles = rounds * together(self.resident) + together(rest)
         if Feature.ASYNC_COPY not in chip.features:
             cycles += stages * barriers * _BARRIER_CYCLES
-            cycles *= _LONE_WAVE_COST if self.resident * tiling.waves < 2 * SIMDS_PER_CU else 1
+            cycles *= _LONE_WAVE_COST if self.resident * (tiling.waves + self._loading_waves) < 2 * SIMDS_PER_CU else 1
             cycles *= 1 + _CONFLICT_STALL * (load.first_conflicts - 1) if stages > 1 else 1
             cycles *= _UNPROVEN_COST if self.config.get("by_die") == 0 else 1
         return cycles
@@ -181,3 +282,12 @@ class PipelineSolver(TiledSolver[P]):
         splits = (lambda each: each["stages"] > 1, lambda each: self._launch(problem, device, each).resident > 1)
         chosen = with_both_kinds(ranked, chosen, *splits)
         return chosen + [{**config, "by_die": 0} for config in chosen[:1] if config.get("by_die")]
+
+    def _persistent(self, problem: P, device: Device, ranked: list[Config]) -> list[Config]:
+        """For a short list: the best config with each persistent pipeline. On the cpu nothing overlaps, so none."""
+        space = self.space(problem, device)
+        kinds = {"pipeline": space.get("pipeline", ())[1:] if device.is_gpu else (), "stages": space["stages"]}
+        varied = ({**config, **kind} for config in ranked[:_MOST_VARIED] for kind in points(kinds))
+        bests = best_of_each(self._ranked(problem, device, varied), lambda config: config["pipeline"], len(Pipeline))
+        estimate_us = partial(self.estimate_us, problem, device)
+        return [config for config in bests if estimate_us(config) <= _WORTH_TRYING * estimate_us(ranked[0])]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,6 +14,8 @@ from hipfind.solvers.plan import ACCESS_BYTES, round_up
 from hipfind.solvers.solver import Config, Space
 
 FRAGMENT = 16
+BASE_REGISTERS = 28
+"""For the addresses that any kernel needs."""
 _MATHS = ("AsGiven", "InTf32", "InTf32Parts", "Widened")
 """The `Math` of platform/matrix.h."""
 
@@ -163,11 +165,17 @@ class Tiling:
         if not self.on_cores:
             return sums + 256 // self.target.wave_size * rows + 16 * min(columns, 2) + 32
         if self.target.matrix == Matrix.MFMA:  # it reads a whole step ahead
-            return sums + 4 * (2 * rows + columns + 1) + 28 + self._widens * 8 * (rows + 1)
+            return sums + 4 * (2 * rows + columns + 1) + BASE_REGISTERS + self._widens * 8 * (rows + 1)
         if self.in_parts:
-            return sums + 12 * rows + 16 + 40 + 28
+            return sums + 12 * rows + 16 + 40 + BASE_REGISTERS
         fragment = 8 if self.target.matrix == Matrix.WMMA_GFX11 else 4
-        return sums + fragment * (2 * rows + (0 if self.grouped else min(columns, 4))) + 28
+        return sums + fragment * (2 * rows + (0 if self.grouped else min(columns, 4))) + BASE_REGISTERS
+
+    def writing_registers(self, operands: Container[str]) -> int:
+        """Per thread, for the sums and for those of the epilogue's operands that the problem has."""
+        sums = self.layers * self.wave_m * self.wave_n // self.target.wave_size
+        terms = sum(name in operands for name in ("scale", "bias")) * self.wave_n * FRAGMENT // self.target.wave_size
+        return sums + terms + ("residual" in operands) * min(32, sums) + BASE_REGISTERS
 
     def strip_bytes(self, along_first: bool, interleaved: int = 1) -> int:
         """The LDS that tile/writer.h needs."""

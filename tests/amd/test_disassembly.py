@@ -8,16 +8,19 @@ import pytest
 
 from amdcode.isa.choices import LAYERS, first_choice
 from amdcode.isa.counts import count
+from amdcode.isa.flow import flow
 from amdcode.listing import Category, disassemble, instructions
 from hipfind.kernels.build import BuildParams, Program
 from hipfind.kernels.device import MORE_AMD_ARCHS
 from hipfind.kernels.resources import read_resources
+from hipfind.solvers.common.pipeline import Pipeline
 from hipfind.solvers.conv.igemm.solver import ConvIgemm
 from hipfind.solvers.conv.patch.solver import ConvPatch
+from hipfind.solvers.find import FindOptions, shortlist
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.plan import Step
 from support.rocm import amd_device, build
-from support.tools import THOROUGH
+from support.tools import THOROUGH, thorough
 
 DIRECTIONS = ("nhwc-bf16", "nhwc-bwd", "nhwc-wrw")
 # hiprtc cannot build for gfx950, so that always gets clang.
@@ -78,6 +81,70 @@ def test_a_barrier_on_rdna_follows_a_wait_for_all_of_lds(target):
     )
     assert "wB" in order
     assert "aB" not in order
+
+
+PERSISTENT = [("nhwc-bf16", "gfx1100"), ("nhwc-bf16", "gfx942")]
+PERSISTENT += [(layer, target) for layer in ("nhwc-c64", "nhwc-bwd") for target in (*RDNA, "gfx950") if THOROUGH]
+
+
+@cache
+def persistent_code(layer, target, pipeline):
+    """The counts and the flow of conv_igemm's shortlisted config with that pipeline."""
+    device = amd_device(target)
+    step = first_choice(layer, device, "conv_igemm", having={"pipeline": pipeline}).main_step
+    code = build(step.program, device)
+    counts = count(step, code, device.target)
+    assert (counts.scratch_bytes, counts.spilled_registers) == (0, 0)
+    assert counts.is_matrix_loop and counts.waves_per_simd >= 2
+    assert counts.anywhere("s_waitcnt_vscnt|s_wait_storecnt") == 0, "a barrier waits for the last tile's stores"
+    return counts, flow(instructions(disassemble(code, step.kernel)))
+
+
+def accesses_in(part):
+    """L for a load, S for a store, B for a barrier and w for a wait for loads."""
+    marks = {Category.LOAD: "L", Category.STORE: "S", Category.BARRIER: "B"}
+    return "".join("w" if re.search("vmcnt|loadcnt", each.text) else marks.get(each.category, "") for each in part)
+
+
+@pytest.mark.parametrize(("layer", "target"), PERSISTENT)
+def test_a_persistent_block_stores_while_the_next_tile_loads(layer, target):
+    counts, parts = persistent_code(layer, target, Pipeline.ALL_WAVES_LOAD)
+    assert_loads_are_hidden(counts)
+    assert re.search("BL+S+$", accesses_in(parts.whole))
+
+
+@pytest.mark.parametrize(("layer", "target"), PERSISTENT)
+def test_loading_waves_leave_the_others_only_reads_and_products(layer, target):
+    counts, parts = persistent_code(layer, target, Pipeline.LOADING_WAVES)
+    assert counts.categories[Category.LOAD] == counts.categories[Category.LDS_WRITE] == 0
+    assert counts.categories[Category.OTHER_VECTOR] <= 0.75 * counts.categories[Category.MATRIX]
+    assert counts.bank_factor <= 1.1
+    assert target in RDNA or counts.early_lds_waits == 0
+    assert re.fullmatch("L+B+w+", accesses_in(parts.loading_loop)), "a stage is on its way during the barrier"
+
+
+@pytest.mark.parametrize(("target", "size"), [("gfx942", 4), *([("gfx90a", 4), ("gfx950", 16)] if THOROUGH else [])])
+def test_direct_loads_skip_the_registers_and_leave_only_whole_stages_in_flight(target, size):
+    loop = persistent_code("nhwc-bf16", target, Pipeline.DIRECT_LOADS)[1].loading_loop
+    loads = [each for each in loop if each.category is Category.LOAD]
+    assert {("lds" in each.flags, each.piece_bytes) for each in loads} == {(True, size)}
+    assert Category.LDS_WRITE not in {each.category for each in loop}
+    assert re.fullmatch("wBL+", accesses_in(loop))
+    assert re.findall(r"vmcnt\((\d+)", " ".join(each.text for each in loop)) in (["0"], [str(len(loads))])
+
+
+@thorough
+@pytest.mark.parametrize("layer", ["nhwc-c64", "nhwc-wrw", "nchw-c128", "video", "image-up", "grouped"])
+@pytest.mark.parametrize("target", ["gfx942", "gfx950", *RDNA])
+def test_no_persistent_config_that_a_find_tries_spills(target, layer):
+    device, bare = amd_device(target), parse_problem(LAYERS[layer])
+    fused = [replace(bare, residual=True, bias=True, activation="silu")] if bare.direction == "forward" else []
+    listed = [each for problem in (bare, *fused) for each in shortlist(problem, device, FindOptions())[0]]
+    persistent = [each for each in listed if each.config.get("pipeline")]
+    assert persistent
+    for each in persistent:
+        for program in each.plan.programs(device).values():
+            assert not any(it.scratch_bytes for it in read_resources(build(program, device)).values()), each.config
 
 
 def test_a_weight_gradient_does_little_on_the_vector_unit_but_transpose():

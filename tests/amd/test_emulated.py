@@ -67,6 +67,18 @@ def test_infinities_outliers_and_tiny_gradients_give_right_results(arch, solver,
     assert [result.message for result in results if result.outcome != "right"] == []
 
 
+@pytest.mark.parametrize(
+    ("arch", "solver", "pipeline"),
+    [(arch, solver, each) for arch in AMD_ARCHS for solver in ("conv_igemm", "conv_patch") for each in (1, 2)]
+    + [(arch, "conv_igemm", 3) for arch in AMD_ARCHS if arch.startswith("gfx9")],
+)
+def test_a_persistent_block_is_right_on_all_its_tiles(arch, solver, pipeline):
+    device = replace(amd_device(arch), compute_units=1)
+    spelling = f"convfp16 -n 2 -c 32 -H 18 -W 20 -k 64 -y 2 -x 2 -p 1 -q 0 {NHWC} -F 3"
+    cases = cases_of(BY_ID[solver], device, [spelling], 0, 1, {"pipeline": pipeline, "tile_m": 64})
+    assert [(result.outcome, result.message) for _, result in emulate(cases, device)] == [("right", "")] * 2
+
+
 @pytest.mark.parametrize("solver", ["conv_igemm", "conv_igemm_dynamic"])
 def test_the_packed_dot_products_of_rdna_2_are_right(solver):
     """The emulator cannot decode gfx1030's code, so the same source is built for gfx1100 without its matrix cores."""

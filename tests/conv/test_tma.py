@@ -1,4 +1,4 @@
-"""The boxes solvers, on the cpu device in Hopper's form and through NVIDIA's compiler."""
+"""The TMA solvers, on the cpu device in Hopper's form and through NVIDIA's compiler."""
 
 from dataclasses import replace
 

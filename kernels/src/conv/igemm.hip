@@ -86,6 +86,7 @@ struct Loader {
     ThreadLoader<Operand<Image, first_axis, depth_axis, A_WIDTH, A_DEPTH_STRIDE>, TileA, A_WIDTH, A_GATHERED, queued ? Sums::rows : 1> a;
     ThreadLoader<Operand<b_role, Channel, depth_axis, B_WIDTH, B_DEPTH_STRIDE>, TileB, B_WIDTH, B_GATHERED> b;
     int first_stage, stages;
+    static constexpr int copies = decltype(a)::mn_slots + decltype(b)::mn_slots;  // in a stage, with DIRECT_LOADS
 
     HF_DEVICE Loader(const Share& share, const T* tensor_a, const T* tensor_b)
         : tile(share), a({tile.shape}, tensor_a + tile.group_offset<Image>(), tile.first),
@@ -124,7 +125,9 @@ HF_MATRIX_KERNEL(igemm, threads, RESIDENT, const T* __restrict__ a, const T* __r
             if constexpr (queued) {
                 product.queue_step<TileA>(tile_a(buffer), own_m / (4 * wave_m) * (4 * wave_m), tile_b(buffer), own_n, step * step_depth);
             } else {
-                const auto at = [&](int i, int row, int mn, int k) { return TileA::in_fragment(tile_a(buffer), own_m, row, i * step_depth, mn, k); };
+                const auto at = [&](int i, int row, int mn, int k) {
+                    return TileA::in_fragment(tile_a(buffer), own_m, row, i * step_depth, mn, k);
+                };
                 product.step<steps>(step, [](int) { return 0; }, at, tile_b(buffer), own_n);
             }
         });

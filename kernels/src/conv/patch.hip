@@ -11,10 +11,6 @@
 // solvers/conv/patch/layout.py works out the tables.
 #include "patch_guard.h"
 
-HF_DEVICE auto weights_of(const T* packed, const Tile& tile, int stage) {
-    return hf::readable<BUFFERED>(packed) + INDEX(tile.column_tile * stage_count + stage) * Weights::elements;
-}
-
 HF_DEVICE Tile tile_of(unsigned block) {
     const unsigned number = tile_of_block<DIES>(block, tile_count());
     return {int(number / (GROUPS * tiles_n) * TILE_M), int(number % (GROUPS * tiles_n))};
@@ -33,7 +29,8 @@ struct Loader {
 
     HF_DEVICE void start(int stage, int buffer) {
         patch.start(patch_in(buffer), stage);
-        weights.start(weights_in(buffer), weights_of(packed, tile, stage));
+        weights.start(weights_in(buffer),
+                      hf::readable<BUFFERED>(packed) + INDEX(tile.column_tile * stage_count + stage) * Weights::elements);
         if (stage == stages - 1) tile.prefetch_residual(epilogue);
     }
 
@@ -43,20 +40,14 @@ struct Loader {
 // A product of one stage has no loop in which to hide its loads. So a weight-stationary block keeps the weights for every
 // STATIONARY_BLOCKS-th tile of pixels, and loads the next patch meanwhile. LDS holds the weights, two patches, the
 // epilogue's terms and the writer's strips.
-HF_DEVICE void run_weight_stationary(Tile tile, const T* image, const T* packed, const T* filter, T* result, const Epilogue& given) {
-    constexpr int patch_elements = BUFFER_ELEMENTS - Weights::elements;
-    const auto planes = [](int buffer) { return hf::sole_lds<T>() + Weights::elements + buffer * patch_elements; };
+HF_DEVICE void run_weight_stationary(Loader first, const T* image, const T* filter, T* result) {
+    const auto planes = [](int buffer) { return patch_in(0) + buffer * (BUFFER_ELEMENTS - Weights::elements); };
     float* terms = reinterpret_cast<float*>(planes(2));
-    {
-        ImageLoader load_patch = tile.loader(image);
-        WeightLoader load_weights;
-        load_patch.start(planes(0), 0);
-        load_weights.start(hf::sole_lds<T>(), weights_of(packed, tile, 0));
-        hf::commit_copies();
-        load_patch.finish(planes(0));
-        load_weights.finish(hf::sole_lds<T>());
-    }
-    const Epilogue epilogue = given.in_lds(terms, tile.first_channel(), tile.channels(), TILE_N);
+    first.start(0, 0);
+    hf::commit_copies();
+    first.finish(0);
+    Tile tile = first.tile;
+    const Epilogue epilogue = first.epilogue.in_lds(terms, tile.first_channel(), tile.channels(), TILE_N);
     SpoiltPixels spoilt;
     HF_NO_UNROLL for (int reading = 0; tile.first_pixel < PIXELS; reading ^= 1) {
         const Tile next{tile.first_pixel + STATIONARY_BLOCKS * TILE_M, tile.column_tile};
@@ -78,21 +69,19 @@ HF_DEVICE void run_weight_stationary(Tile tile, const T* image, const T* packed,
         tile = next;
     }
     hf::wait_copies<0>();
-    spoilt.mend(tile, image, filter, result, given);
+    spoilt.mend(tile, image, filter, result, first.epilogue);
 }
 
 HF_MATRIX_KERNEL(patch, threads, RESIDENT, const T* __restrict__ image, const T* __restrict__ packed, T* __restrict__ result,
                  const T* __restrict__ filter EPILOGUE_PARAMETERS) {
-    const auto result_of = [&](const Tile& tile) { return result + tile.group() * result_strides.group; };
-    const auto epilogue_of = [&](const Tile& tile) { return GIVEN_EPILOGUE.from(tile.group() * merged.written, tile.group() * result_strides.group); };
-    if constexpr (STATIONARY_BLOCKS) {
-        const Tile first = tile_of(blockIdx.x);
-        return run_weight_stationary(first, image, packed, filter, result_of(first), epilogue_of(first));
-    }
+    const auto offset_of = [](const Tile& tile) { return tile.group() * result_strides.group; };
+    const auto epilogue_of = [&](const Tile& tile) { return GIVEN_EPILOGUE.from(tile.group() * merged.written, offset_of(tile)); };
     const auto loader_of = [&](unsigned block) {
         const Tile tile = tile_of(block);
         return Loader{tile, epilogue_of(tile), packed, tile.loader(image)};
     };
+    if constexpr (STATIONARY_BLOCKS)
+        return run_weight_stationary(loader_of(blockIdx.x), image, filter, result + offset_of(tile_of(blockIdx.x)));
     run_pipeline<STEPS, false>(loader_of, [&](const Tile tile, auto run) {
         const Epilogue epilogue = epilogue_of(tile);
         const auto positions = tile.own_positions();
@@ -102,8 +91,8 @@ HF_MATRIX_KERNEL(patch, threads, RESIDENT, const T* __restrict__ image, const T*
         run(product, [&](int buffer, int step) { multiply(product, step, patch_in(buffer), positions, weights_in(buffer)); });
         SpoiltPixels spoilt;
         spoilt.look_at(tile, product);
-        output.write(product, strips(), result_of(tile));
-        spoilt.mend(tile, image, filter, result_of(tile), epilogue);
+        output.write(product, strips(), result + offset_of(tile));
+        spoilt.mend(tile, image, filter, result + offset_of(tile), epilogue);
     });
 }
 

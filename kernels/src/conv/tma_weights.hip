@@ -16,8 +16,8 @@ using Convolution = definition::Convolution<hf::i64>;
 
 constexpr int x_panels = multiplying_groups * PANELS, chunks = (C_PER_GROUP + panel_width - 1) / panel_width;
 constexpr int all_panels = TAPS * chunks, panel_tiles = (all_panels + x_panels - 1) / x_panels;
-constexpr int column_tiles = (K_PER_GROUP + PRODUCT_COLUMNS - 1) / PRODUCT_COLUMNS, dy_panels = (PRODUCT_COLUMNS + panel_width - 1) / panel_width;
-constexpr int tiles = panel_tiles * column_tiles * GROUPS;
+constexpr int column_tiles = (K_PER_GROUP + PRODUCT_COLUMNS - 1) / PRODUCT_COLUMNS;
+constexpr int dy_panels = (PRODUCT_COLUMNS + panel_width - 1) / panel_width, tiles = panel_tiles * column_tiles * GROUPS;
 constexpr int panel_bytes = BOX_ROWS * row_bytes, buffer_bytes = (x_panels + dy_panels) * panel_bytes;
 constexpr int tile_fours = x_panels * eighths * group_threads;
 
@@ -81,7 +81,8 @@ HF_DEVICE void load_panels(const TensorMap& x, const TensorMap& dy, const Tile& 
         HF_NO_UNROLL for (int which = loader; which < all; which += 4) {
             const bool of_x = which >= dy_panels;
             const unsigned own_panel = tile.first_panel + which - dy_panels;
-            Corner corner{{of_x ? int(tile.group * C_PER_GROUP + own_panel % chunks * panel_width) : tile.group * K_PER_GROUP + tile.k + which * panel_width}};
+            Corner corner{{of_x ? int(tile.group * C_PER_GROUP + own_panel % chunks * panel_width)
+                               : tile.group * K_PER_GROUP + tile.k + which * panel_width}};
             unsigned place = first_box + number, tap = own_panel / chunks;
             HF_UNROLL for (int j = 0; j < 4; ++j) {
                 const int pixel = place % axes[j].tiles * axes[j].box;

@@ -8,6 +8,38 @@
 
 namespace hf {
 
+#if HF_CPU
+// On the cpu, a copy spoils its destination at once and lands only when waited for. Those are the two extremes that a
+// GPU allows, so a missing wait or barrier gives a wrong result.
+struct CopyQueue {
+    static constexpr unsigned size = 512;
+    struct { void* to; const void* from; int bytes; unsigned batch; } copies[size];
+    unsigned started, landed, batches;
+
+    template <int Bytes>
+    void start(void* to, const void* from, bool wanted) {
+        if (started - landed == size) fibers::fail("too many copies in flight");
+        check_aligned(to, Bytes);
+        if (wanted) check_aligned(from, Bytes);
+        __builtin_memset(to, 0xff, Bytes);
+        copies[started++ % size] = {to, wanted ? from : nullptr, Bytes, batches};
+    }
+
+    void wait(unsigned pending) {
+        for (; landed != started && batches - copies[landed % size].batch > pending; ++landed) {
+            const auto& copy = copies[landed % size];
+            if (copy.from) __builtin_memcpy(copy.to, copy.from, copy.bytes);
+            else __builtin_memset(copy.to, 0, copy.bytes);
+        }
+    }
+};
+
+static inline CopyQueue& own_copies() {
+    static CopyQueue queues[fibers::most_threads];
+    return queues[fibers::current];
+}
+#endif
+
 #if HF_HAS_ASYNC_COPY && HF_NVIDIA
 constexpr bool has_async_copy = true;
 
@@ -35,38 +67,10 @@ HF_DEVICE void wait_copies() {
 }
 
 #elif HF_HAS_ASYNC_COPY
-// The cpu in NVIDIA's form. A copy spoils its destination at once and lands only when waited for, the two extremes
-// that a GPU allows, so that a missing wait or barrier gives a wrong result.
 constexpr bool has_async_copy = true;
-
-static struct CopyQueue {
-    static constexpr unsigned size = 512;
-    struct { void* to; const void* from; int bytes; unsigned batch; } copies[size];
-    unsigned started, landed, batches;
-} copy_queues[fibers::most_threads];
-
-template <int Bytes>
-inline void copy_async(void* to, const void* from, bool wanted) {
-    CopyQueue& queue = copy_queues[fibers::current];
-    if (queue.started - queue.landed == queue.size) fibers::fail("too many copies in flight");
-    check_aligned(to, Bytes);
-    if (wanted) check_aligned(from, Bytes);
-    __builtin_memset(to, 0xff, Bytes);
-    queue.copies[queue.started++ % queue.size] = {to, wanted ? from : nullptr, Bytes, queue.batches};
-}
-
-inline void commit_copies() { ++copy_queues[fibers::current].batches; }
-
-template <int Pending>
-inline void wait_copies() {
-    CopyQueue& queue = copy_queues[fibers::current];
-    for (; queue.landed != queue.started; ++queue.landed) {
-        const auto& copy = queue.copies[queue.landed % queue.size];
-        if (queue.batches - copy.batch <= Pending) return;
-        if (copy.from) __builtin_memcpy(copy.to, copy.from, copy.bytes);
-        else __builtin_memset(copy.to, 0, copy.bytes);
-    }
-}
+template <int Bytes> inline void copy_async(void* to, const void* from, bool wanted) { own_copies().start<Bytes>(to, from, wanted); }
+inline void commit_copies() { ++own_copies().batches; }
+template <int Pending> inline void wait_copies() { own_copies().wait(Pending); }
 
 #else
 constexpr bool has_async_copy = false;

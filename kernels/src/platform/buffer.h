@@ -60,8 +60,7 @@ __device__ u32 buffer_read_4(Quad, u32, u32, u32) __asm("llvm.amdgcn.raw.buffer.
 __device__ Pair buffer_read_8(Quad, u32, u32, u32) __asm("llvm.amdgcn.raw.buffer.load.v2i32");
 __device__ Quad buffer_read_16(Quad, u32, u32, u32) __asm("llvm.amdgcn.raw.buffer.load.v4i32");
 
-template <class Part>
-HF_DEVICE Part read_buffer(const void* tensor, u32 own_bytes, u32 shared_bytes) {
+HF_DEVICE Quad describe_buffer(const void* tensor) {
     // The last word asks for 32-bit data and, on RDNA, for the check of a buffer that has no records.
 #if defined(__GFX9__)
     constexpr u32 format = 0x00020000;
@@ -71,7 +70,12 @@ HF_DEVICE Part read_buffer(const void* tensor, u32 own_bytes, u32 shared_bytes) 
     constexpr u32 format = 0x31004000;
 #endif
     const u64 address = reinterpret_cast<u64>(tensor);
-    const Quad descriptor = {u32(address), u32(address >> 32) & 0xffff, buffer_bytes, format};
+    return {u32(address), u32(address >> 32) & 0xffff, buffer_bytes, format};
+}
+
+template <class Part>
+HF_DEVICE Part read_buffer(const void* tensor, u32 own_bytes, u32 shared_bytes) {
+    const Quad descriptor = describe_buffer(tensor);
     if constexpr (sizeof(Part) == 2) return buffer_read_2(descriptor, own_bytes, shared_bytes, 0);
     else if constexpr (sizeof(Part) == 4) return buffer_read_4(descriptor, own_bytes, shared_bytes, 0);
     else if constexpr (sizeof(Part) == 8) return buffer_read_8(descriptor, own_bytes, shared_bytes, 0);

@@ -13,20 +13,28 @@ HF_DEVICE Elem* sole_lds() {
 #endif
 }
 
-// A barrier that orders the block's accesses to LDS, and no others. On RDNA, where a block can span two compute units,
-// __syncthreads also waits for global memory and empties the first-level cache.
-HF_DEVICE void sync_lds() {
-#if HF_AMD && HF_WAVE == 32
-#ifdef __GFX12__
-    asm volatile("s_wait_dscnt 0" ::: "memory");
-#else
-    asm volatile("s_waitcnt lgkmcnt(0)" ::: "memory");
+// The block's barrier, for waves that reach it from different branches. It orders accesses to LDS, and no others. Before
+// RDNA's builtin, the compiler would also wait for every load and store.
+HF_DEVICE void sync_roles() {
+#if HF_AMD && defined(__GFX12__)
+    asm volatile("s_wait_dscnt 0\n s_barrier_signal -1\n s_barrier_wait -1" ::: "memory");
+#elif HF_AMD
+    asm volatile("s_waitcnt lgkmcnt(0)\n s_barrier" ::: "memory");
+#ifdef __GFX9__
+    __builtin_amdgcn_s_waitcnt(0xc07f);  // the same wait, so that the compiler does not repeat it among the next reads
 #endif
-    __builtin_amdgcn_s_barrier();
-    asm volatile("" ::: "memory");
+#elif HF_NVIDIA
+    asm volatile("barrier.sync 0;" ::: "memory");
 #else
     __syncthreads();
 #endif
+}
+
+// A barrier for accesses to LDS. On RDNA, where a block can span two compute units, __syncthreads also waits for global
+// memory and empties the first-level cache.
+HF_DEVICE void sync_lds() {
+    if constexpr (HF_AMD && HF_WAVE == 32) sync_roles();
+    else __syncthreads();
 }
 
 }  // namespace hf

@@ -3,6 +3,8 @@
 // A run is contiguous in the tensor too, or `Gathered`: loaded one element at a time. Neighbouring threads then take
 // neighbouring rows, so an NCHW tensor changes its layout on the way. A transposed tile (lds_tile.h) is K-major, but its
 // runs lie along MN. A thread loads a stack of runs at neighbouring depths, and transposes it in registers.
+//
+// With DIRECT_LOADS a wave's runs land side by side, so each lane fetches the run that the swizzle puts in its place.
 #include "pipeline.h"
 
 // How the runs of a tile are dealt to threads. The tile has `Rows` rows, each of `Runs` runs.
@@ -43,6 +45,7 @@ struct ThreadLoader {
         own_mn = along_mn ? Shares::own_run() * Width : Shares::own_row();
         own_depth = along_mn ? Shares::own_row() : Shares::own_run() * Width;
         if (!along_mn && Shares::near_runs == 1 && Shares::row_threads % HF_WAVE == 0) own_depth = hf::uniform(own_depth);
+        if constexpr (DIRECT_LOADS) own_depth = Tile::index(own_mn, own_depth) % tile_depth;
         // Rows past the end repeat the last one: their sums are never written.
         const int last = (operand.mn_size() - 1) / (along_mn ? Width : 1) * (along_mn ? Width : 1);
         HF_UNROLL for (int i = 0; i < mn_slots; ++i)
@@ -66,17 +69,20 @@ struct ThreadLoader {
                     if (!BUFFERED && !has_slot(i, k)) continue;
                     const bool wanted = exists & has_slot(i, k) & operand.has(rows[i], depth);
                     const auto from = data + (rows[i].offset + depth.offset);
-                    if constexpr (Gathered) operand.template gather<along_mn>(copies[k][i][level], from, wanted, along_mn ? rows[i] : depth);
-                    else copies[k][i][level].start(slot(tile, i, k), from, wanted);
+                    auto& copy = copies[k][i][level];
+                    if constexpr (Gathered) operand.template gather<along_mn>(copy, from, wanted, along_mn ? rows[i] : depth);
+                    else if constexpr (DIRECT_LOADS) hf::copy_direct<Width * sizeof(T)>(wave_slot(tile, i), from, wanted);
+                    else copy.start(slot(tile, i, k), from, wanted);
                 }
             }
         }
     }
 
     HF_DEVICE void finish(T* tile) const {
+        if constexpr (DIRECT_LOADS) return;
         HF_UNROLL for (int k = 0; k < depth_slots; ++k) {
             HF_UNROLL for (int i = 0; i < mn_slots; ++i) {
-                if (BUFFERED && !all_have_slot(i, k)) {
+                if (BUFFERED && ((i + 1) * mn_step > tile_mn || (k + 1) * depth_step > tile_depth)) {
                     HF_UNROLL for (int level = 0; level < stack; ++level) copies[k][i][level].arrive();
                 }
                 if (!has_slot(i, k)) continue;
@@ -95,13 +101,14 @@ private:
         }
     }
 
-    static HF_DEVICE bool all_have_slot(int i, int k) {
-        return (i + 1) * mn_step <= tile_mn && (k + 1) * depth_step <= tile_depth;
-    }
-
     HF_DEVICE bool has_slot(int i, int k) const {
         return ((i + 1) * mn_step <= tile_mn || own_mn + i * mn_step < tile_mn) &&
                ((k + 1) * depth_step <= tile_depth || own_depth + k * depth_step < tile_depth);
+    }
+
+    static HF_DEVICE T* wave_slot(T* tile, int i) {
+        static_assert(!DIRECT_LOADS || (!along_mn && depth_slots == 1 && tile_mn % mn_step == 0 && mn_step % 8 == 0), "whole rows");
+        return tile + (i * loading_threads + hf::uniform(loading_thread() / HF_WAVE) * HF_WAVE) * Width;
     }
 
     HF_DEVICE T* slot(T* tile, int i, int k, int more_mn = 0) const {

@@ -49,7 +49,7 @@ struct Product : Accumulators<Layers, Rows, Columns * hf::matrix::results, Group
     using Op = hf::matrix::TileOp<Kind, FirstMnMajor, SecondTile::mn_major, Alternating>;
     using FirstFragment = typename Op::template Fragment<hf::matrix::First>;
     using SecondFragment = typename Op::template Fragment<hf::matrix::Second>;
-    static constexpr int rows = Rows, columns = Columns, results = hf::matrix::results;
+    static constexpr int rows = Rows, columns = Columns, results = hf::matrix::results, reads_ahead = Op::reads_ahead;
     static constexpr bool can_queue = Grouped && (hf::is_half<Elem> || !FirstMnMajor);
 
     // Step `i` of a stage's `Steps`, each of which adds Op::depth deep to the layer `layer(i)`.
@@ -57,9 +57,12 @@ struct Product : Accumulators<Layers, Rows, Columns * hf::matrix::results, Group
     // first(i, row, mn, depth) is an address in that row's fragment of the first operand. If `slides(i)`, each row but
     // the last has the fragment that the next row had in the step before. The second operand is `tile`, from `mn` on.
     // With Op::reads_ahead, a step multiplies what the one before has read, so a stage has one more call, with i = Steps.
+    // Or i = Steps + 1 does that along with the next stage's step 0.
     template <int Steps, class Layer, class At, class Slides = NeverSlides>
     HF_DEVICE void step(int i, Layer layer, At first, const Elem* tile, int mn, Slides slides = {}) {
         using namespace hf::matrix;
+        const int multiplied = hf::min(i, Steps) - 1;
+        if (i > Steps) i = 0;
         const auto read_second = [&](int column) {
             return Op::template load<Second>(
                 [&](int j, int k) { return SecondTile::in_fragment(tile, mn, column, i * Op::depth, j, k); });
@@ -87,7 +90,7 @@ struct Product : Accumulators<Layers, Rows, Columns * hf::matrix::results, Group
                 SecondFragment second;
                 if (i < Steps) second = read_second(column);
                 hf::keep_order();
-                if (i > 0) multiply_column(layer(i - 1), column, before.at, read_seconds[column]);
+                if (multiplied >= 0) multiply_column(layer(multiplied), column, before.at, read_seconds[column]);
                 hf::keep_order();
                 if (i < Steps) read_seconds[column] = second;
             }

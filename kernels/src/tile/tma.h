@@ -47,7 +47,8 @@ struct GroupSums : Accumulators<1, PANELS, PRODUCT_COLUMNS / 2, true> {
     HF_DEVICE void multiply(First first, Second second, int panel_bytes) {
         queue_batch([&] {
             HF_UNROLL for (int k = 0; k < Depth; k += 16)
-                HF_UNROLL for (int set = 0; set < PANELS; ++set) hf::tma::multiply_rows<T>(sums[0][set], first(set, k), second(k), panel_bytes);
+                HF_UNROLL for (int set = 0; set < PANELS; ++set)
+                    hf::tma::multiply_rows<T>(sums[0][set], first(set, k), second(k), panel_bytes);
         });
     }
 

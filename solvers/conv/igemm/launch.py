@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import starmap
 
 from hipfind.kernels.build import BuildValue
 from hipfind.kernels.chips import SIMDS_PER_CU, Feature
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.formulas import least, most
-from hipfind.solvers.common.pipeline import PipelineLaunch
+from hipfind.solvers.common.pipeline import Pipeline, PipelineLaunch
 from hipfind.solvers.common.tiling import StageLoad, Tiling, helper_us
 from hipfind.solvers.conv.gemm_view import Access, GemmView, Role, is_buffered
 from hipfind.solvers.conv.problem import ConvProblem
@@ -27,6 +28,8 @@ class IgemmLaunch(PipelineLaunch[ConvProblem]):
     in_parts: bool
 
     def misfit(self) -> str | None:
+        if self.pipeline == Pipeline.DIRECT_LOADS and not all(starmap(self._loads_directly, self._operands)):
+            return "direct loads need K-major operands that fill whole passes of the loading waves"
         if reason := super().misfit():
             return reason
         if (fill := self.config["fill"]) and (fill > self.resident or self.splits == self._splits_at(fill - 1)):
@@ -69,11 +72,22 @@ class IgemmLaunch(PipelineLaunch[ConvProblem]):
     def partial_bytes(self) -> int:
         return self.tiles * self.splits * self.config["tile_m"] * self.config["tile_n"] * DType.FP32.size
 
-    @property
-    def _operands(self) -> tuple[tuple[Access, int], ...]:
+    @cached_property
+    def _operands(self) -> list[tuple[Access, int]]:
         """Each one's access, and its elements in a stage."""
-        depth = self.config["tile_k"]
-        return (self.view.a, self.config["tile_m"] * depth), (self.view.b, self.config["tile_n"] * depth)
+        a, b, depth = self.view.a, self.view.b, self.config["tile_k"]
+        if self.pipeline == Pipeline.DIRECT_LOADS:
+            width = self.device.target.chip.direct_load_bytes // self.problem.dtype.size
+            a, b = (Access(it.axis, width, it.gathered or it.width < width) for it in (a, b))
+        return [(a, self.config["tile_m"] * depth), (b, self.config["tile_n"] * depth)]
+
+    @property
+    def _is_buffered(self) -> bool:
+        return is_buffered(self.device.target, self.view.reach * self.problem.dtype.size)
+
+    def _loads_directly(self, access: Access, count: int) -> bool:
+        is_k_major = access.axis == self.view.depth_axis and not access.gathered
+        return self._is_buffered and is_k_major and count % (access.width * self.loading_threads) == 0
 
     def _is_transposed(self, access: Access) -> bool:
         """Whether the operand is transposed in registers on its way into LDS."""
@@ -99,38 +113,41 @@ class IgemmLaunch(PipelineLaunch[ConvProblem]):
     @property
     def load(self) -> StageLoad:
         # A narrow copy costs as much as a wide one, and a gather whose lanes lie apart several times a close one.
-        copied = sum(count // access.width * ACCESS_BYTES for access, count in self._operands if not access.gathered)
-        costs = (1, 1 if self.view.weight_gradient else 8)
-        gathered = (
-            count * cost for (access, count), cost in zip(self._operands, costs, strict=True) if access.gathered
-        )
+        runs = sum(count // access.width for access, count in self._operands if not access.gathered)
+        copied = self.buffer_bytes if self.pipeline == Pipeline.DIRECT_LOADS else runs * ACCESS_BYTES
+        (a, in_a), (b, in_b) = self._operands
+        gathered = a.gathered * in_a + b.gathered * in_b * (1 if self.view.weight_gradient else 8)
         address_cycles = _DYNAMIC_ADDRESS_CYCLES * self.view.dynamic
         if self.config["stages"] > 1:  # the buffer's start is added to each address in every pass
-            transposed = sum(self._is_transposed(access) for access, _ in self._operands)
-            address_cycles += transposed * _TRANSPOSED_ADDRESSES // SIMDS_PER_CU
-        return StageLoad(self.config["tile_k"], copied, sum(gathered), address_cycles)
+            address_cycles += sum(map(self._is_transposed, (a, b))) * _TRANSPOSED_ADDRESSES // SIMDS_PER_CU
+        return StageLoad(self.config["tile_k"], copied, gathered, address_cycles)
 
     @cached_property
     def load_registers(self) -> int:
         total = 24 if self.view.dynamic else 0
         for access, count in self._operands:
-            runs = ceil_div(count, access.width * self.tiling.threads)
+            runs = ceil_div(count, access.width * self.loading_threads)
             if self._is_transposed(access):
                 runs = round_up(runs, 2)
                 total += _TRANSPOSED_ADDRESSES
-            waits_in_registers = not self.device.target.has(Feature.ASYNC_COPY)
+            is_held = not self.device.target.has(Feature.ASYNC_COPY) and self.pipeline != Pipeline.DIRECT_LOADS
             held = access.width if access.gathered else ceil_div(access.width * self.tiling.dtype.size, 4)
-            total += runs * (2 + self.view.dynamic + (held if access.gathered or waits_in_registers else 0))
+            total += runs * (2 + self.view.dynamic + (held if access.gathered or is_held else 0))
         return total
 
+    @property
+    def _used_buffers(self) -> int:
+        return self.buffers if self.view.dynamic or self.view.phases > 1 else super()._used_buffers
+
     @cached_property
-    def lds_bytes(self) -> int:
-        view, buffers = self.view, self.config["stages"]
-        buffers = buffers if view.dynamic or view.phases > 1 else min(buffers, self.stages)
-        rows = sum(count for access, count in self._operands if access.axis == view.depth_axis) // self.config["tile_k"]
-        buffer = sum(count for _, count in self._operands) * self.tiling.dtype.size
-        buffer += self._is_padded * rows * ACCESS_BYTES
-        return max(buffers * buffer, self.tiling.strip_bytes(view.out.axis == view.first_axis))
+    def buffer_bytes(self) -> int:
+        k_major = sum(count for access, count in self._operands if access.axis == self.view.depth_axis)
+        padding = self._is_padded * k_major // self.config["tile_k"] * ACCESS_BYTES
+        return sum(count for _, count in self._operands) * self.tiling.dtype.size + padding
+
+    @property
+    def strip_bytes(self) -> int:
+        return self.tiling.strip_bytes(self.view.out.axis == self.view.first_axis)
 
     @property
     def build_params(self) -> dict[str, BuildValue]:
@@ -140,7 +157,7 @@ class IgemmLaunch(PipelineLaunch[ConvProblem]):
             "T": self.tiling.dtype,
             "INDEX": view.index,
             "TILE_K": self.config["tile_k"],
-            "BUFFERED": is_buffered(self.device.target, view.reach * self.tiling.dtype.size),
+            "BUFFERED": self._is_buffered,
             "PADDED": self._is_padded,
             "ONE_TAP_STAGES": self._has_one_tap_stages,
             "DYNAMIC": view.dynamic,
@@ -151,8 +168,8 @@ class IgemmLaunch(PipelineLaunch[ConvProblem]):
             "OUT_ALONG_FIRST": view.out.axis == view.first_axis,
             "OUT_WIDTH": view.out.width,
         }
-        operands: tuple[tuple[str, Role, Access], ...] = (("A", "image", view.a), ("B", view.b_role, view.b))
-        for name, role, access in operands:
+        roles: tuple[Role, Role] = ("image", view.b_role)
+        for name, role, (access, _) in zip("AB", roles, self._operands, strict=True):
             params[f"{name}_ALONG_MN"] = access.axis != view.depth_axis
             params[f"{name}_DEPTH_STRIDE"] = view.depth_stride(role)
             params[f"{name}_WIDTH"] = access.width

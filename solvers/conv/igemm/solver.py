@@ -12,7 +12,7 @@ from hipfind.kernels.device import Device
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.formulas import least, most
 from hipfind.kernels.invoker import Arg
-from hipfind.solvers.common.pipeline import PipelineSolver, narrowed, pipeline_space
+from hipfind.solvers.common.pipeline import Pipeline, PipelineSolver, narrowed, pipeline_space
 from hipfind.solvers.common.tiling import best_of_each, flushes, on_cores, tile_sizes, usual_tilings
 from hipfind.solvers.conv.epilogue import epilogue_args, epilogue_params
 from hipfind.solvers.conv.gemm_view import GemmView, gemm_view
@@ -54,7 +54,8 @@ class ConvIgemm(PipelineSolver[ConvProblem]):
 
     def space(self, problem: ConvProblem, device: Device) -> Space:
         view = self._view(problem, repacked=False)
-        cores, rows = self._in_parts or _on_cores(problem, device), view.counts[view.first_axis]
+        cores = on_cores(device.target, problem.dtype, problem.math == "tf32" or self._in_parts)
+        rows = view.counts[view.first_axis]
         tiles_m = (64, 128, 256) if self.dynamic else tile_sizes(rows, (64, 128, 192, 256))
         tiles_n = tile_sizes(view.counts["channel"], (16, 32, 64, 96, 128, 160, 256) if cores else (16, 32, 64, 128))
         few_tiles = self.dynamic or rows * view.counts["channel"] < 2**15 * device.compute_units
@@ -62,7 +63,7 @@ class ConvIgemm(PipelineSolver[ConvProblem]):
             "tile_m": tiles_m,
             "tile_n": tiles_n[-4:],
             "tile_k": (32, 64) if problem.dtype.size == 2 else (16, 32),
-            **pipeline_space(device, 4),
+            **pipeline_space(device, 4, Pipeline.DIRECT_LOADS if cores and not self.dynamic else Pipeline.ONE_TILE),
             "waves": (4, 8),
             "waves_n": (1, 2),
             "fill": (0, 1, 2, 3, 4) if few_tiles else (0,),
@@ -74,8 +75,10 @@ class ConvIgemm(PipelineSolver[ConvProblem]):
         tiles = best_of_each(ranked, itemgetter("tile_m", "tile_n", "waves"), 4)
         if device.target.has(Feature.ASYNC_COPY):
             depths = best_of_each(ranked, lambda config: config["stages"] > 2, 2)
-            return tiles + [config for config in depths if config not in tiles]
-        return self._with_other_sides(problem, device, ranked, tiles[:3])
+            chosen = tiles + [config for config in depths if config not in tiles]
+        else:
+            chosen = self._with_other_sides(problem, device, ranked, tiles[:3])
+        return chosen + self._persistent(problem, device, ranked)
 
     def favourites(self, problem: ConvProblem, device: Device) -> list[Config]:
         view, space = self._view(problem, repacked=False), self.space(problem, device)
@@ -106,8 +109,7 @@ class ConvIgemm(PipelineSolver[ConvProblem]):
         sums = workspace.take(most(ACCESS_BYTES, is_split * launch.partial_bytes)) if may_split else out
         targets = [out, sums] if self.dynamic else [sums]
         args = [tensor_arg(view.operands.image_name), b, *targets, *shape, *epilogue_args(problem)]
-        grid = (launch.tiles, launch.splits)
-        steps.append(Step(program, "igemm", grid, launch.tiling.threads, args, launch.lds_bytes))
+        steps.append(Step(program, "igemm", (launch.blocks, launch.splits), launch.threads, args, launch.lds_bytes))
         if may_split:
             teams = least(32, 1 << (ceil_div(launch.splits, 8) - 1).bit_length())
             parts = ceil_div(config["tile_m"] * config["tile_n"] // 4 * teams, _HELPER_THREADS)
@@ -172,7 +174,7 @@ class ConvIgemmDynamic(ConvIgemm):
 
     def shortlist(self, problem: ConvProblem, device: Device) -> list[Config]:
         """A large tile and a small one. Only `fill`, which needs no compile, depends on the image's size."""
-        space, cores = self.space(problem, device), _on_cores(problem, device)
+        space, cores = self.space(problem, device), on_cores(device.target, problem.dtype, problem.math == "tf32")
         view = self._view(problem, repacked=bool(space["repack"][-1]))
         # Deep stages pay where loads bypass the registers, and the product has enough of them.
         deep = cores and device.target.has(Feature.ASYNC_COPY) and not (view.a.gathered or view.b.gathered)
@@ -191,10 +193,6 @@ class ConvIgemmDynamic(ConvIgemm):
             if tile := next((each for each in tiles if self.prune(problem, device, each) is None), None):
                 chosen += self._ranked(problem, device, ({**tile, "fill": fill} for fill in space["fill"]))[:1]
         return chosen
-
-
-def _on_cores(problem: ConvProblem, device: Device) -> bool:
-    return on_cores(device.target, problem.dtype, problem.math == "tf32")
 
 
 def _repack(view: GemmView, packed: Arg) -> Step:

@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 from hipfind.kernels.chips import Feature
 from hipfind.kernels.device import Matrix, Target
 from hipfind.solvers.common.pipeline import PipelineLaunch
-from hipfind.solvers.common.tiling import FRAGMENT, StageLoad, Tiling, helper_us, step_granules
+from hipfind.solvers.common.tiling import BASE_REGISTERS, FRAGMENT, StageLoad, Tiling, helper_us, step_granules
 from hipfind.solvers.conv.gemm_view import dimensions_of
 from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.conv.patch.layout import PatchLayout, merge_factor, strip_width
@@ -56,8 +56,8 @@ class PatchLaunch(PipelineLaunch[ConvProblem]):
         is_wide = config["tile_n"] >= 2 * max(layout.written, 16)
         if is_wide or (config["granules"] - 1) * layout.granule >= 2 * layout.reduced:
             return "most of the tile would be padding"
-        if self._is_stationary and layout.stages > 1:
-            return "only a product of one stage keeps its weights"
+        if self._is_stationary and (layout.stages > 1 or self.pipeline):
+            return "only a product of one stage keeps its weights, in a loop of its own"
         if layout.stacked and (reason := self._why_not_stacked):
             return reason
         if layout.fold > 1 and config["granules"] > 1:
@@ -71,7 +71,7 @@ class PatchLaunch(PipelineLaunch[ConvProblem]):
     def time_us(self) -> float:
         cost = _STATIONARY_COST[self.problem.residual] if self._is_stationary else 1
         cost *= _SHORT_RUN_COST if self.layout.stacked and self.layout.out[0] else 1
-        return self.main_us(cost) + helper_us(self.device, 4 * self.packed_elements)
+        return self.main_us(cost) + helper_us(self.device, 4 * self.packed_granules * self.layout.granule)
 
     @property
     def _column_tiles(self) -> int:
@@ -86,23 +86,19 @@ class PatchLaunch(PipelineLaunch[ConvProblem]):
             return "the waves' stacks do not fill the strip's height and width"
         return None
 
-    @property
-    def _pixel_tiles(self) -> int:
-        return ceil_div(self.layout.pixels, self.tiling.tile_m)
-
-    @property
+    @cached_property
     def tiles(self) -> int:
-        return self._pixel_tiles * self._column_tiles
+        return ceil_div(self.layout.pixels, self.tiling.tile_m) * self._column_tiles
 
     @property
     def stationary_blocks(self) -> int:
         """How many blocks share the pixels of one tile of channels. It is 0 if each takes one tile."""
-        room = max(1, self.device.compute_units * self.resident // self._column_tiles)
-        return self._is_stationary * min(self._pixel_tiles, room)
+        blocks = min(self.tiles, self.device.compute_units * self.resident)
+        return self._is_stationary * max(1, blocks // self._column_tiles)
 
     @property
     def blocks(self) -> int:
-        return (self.stationary_blocks or self._pixel_tiles) * self._column_tiles
+        return self.stationary_blocks * self._column_tiles or super().blocks
 
     @property
     def _weight_granules(self) -> int:
@@ -112,22 +108,21 @@ class PatchLaunch(PipelineLaunch[ConvProblem]):
     def packed_granules(self) -> int:
         return self._column_tiles * self.layout.stages * self._weight_granules
 
-    @property
-    def packed_elements(self) -> int:
-        return self.packed_granules * self.layout.granule
+    @cached_property
+    def buffer_bytes(self) -> int:
+        # A buffer starts with the weights' tile, whose swizzle repeats every 16 granules.
+        return round_up(self._weight_granules + self.layout.planes * self.layout.plane_pitch, 16) * ACCESS_BYTES
 
     @property
-    def buffer_elements(self) -> int:
-        # A buffer starts with the weights' tile, whose swizzle repeats every 16 granules.
-        return round_up(self._weight_granules + self.layout.planes * self.layout.plane_pitch, 16) * self.layout.granule
+    def strip_bytes(self) -> int:
+        return self.tiling.strip_bytes(self.layout.out[0], self.layout.dimensions[2].phases)
 
     @cached_property
     def lds_bytes(self) -> int:
-        buffer = self.buffer_elements * self.tiling.dtype.size
-        strips = self.tiling.strip_bytes(self.layout.out[0], self.layout.dimensions[2].phases)
-        if self._is_stationary:
-            return 2 * buffer - self._weight_granules * ACCESS_BYTES + _TERM_BYTES * self.tiling.tile_n + strips
-        return max(min(self.config["stages"], self.stages) * buffer, strips)
+        if not self._is_stationary:
+            return super().lds_bytes
+        buffers = 2 * self.buffer_bytes - self._weight_granules * ACCESS_BYTES
+        return buffers + _TERM_BYTES * self.tiling.tile_n + self.strip_bytes
 
     @cached_property
     def residual_registers(self) -> int:
@@ -137,9 +132,14 @@ class PatchLaunch(PipelineLaunch[ConvProblem]):
         registers = ceil_div(elements, min(self.layout.out[1], 4 // tiling.dtype.size))
         return registers if self._is_stationary or registers <= _MOST_RESIDUAL_REGISTERS else 0
 
+    @property
+    def held_registers(self) -> int:
+        is_shifted = self.device.target.matrix == Matrix.MFMA  # lanes read four granules, which differ in their shifts
+        return self.residual_registers + is_shifted * _ROW_ADDRESSES * self.tiling.wave_m // FRAGMENT
+
     @cached_property
     def load_registers(self) -> int:
-        layout, threads = self.layout, self.tiling.threads
+        layout, threads = self.layout, self.loading_threads
         waiting = 0 if self.tiling.target.has(Feature.ASYNC_COPY) else 4
         if layout.pairs:
             patch = ceil_div(layout.rows.residues * layout.granules * layout.pairs, threads) * (4 + layout.granule)
@@ -149,12 +149,10 @@ class PatchLaunch(PipelineLaunch[ConvProblem]):
         else:
             patch = ceil_div(layout.planes * layout.span, threads) * (3 + waiting)
         total = patch + ceil_div(self._weight_granules, threads) * waiting
-        if self.tiling.target.matrix == Matrix.MFMA:  # lanes read four granules, which differ in their shifts
-            total += _ROW_ADDRESSES * self.tiling.wave_m // FRAGMENT
-        # With one stage, the loads are over before there are any sums.
-        if layout.stages == 1 and not self._is_stationary:
-            total = max(0, total + 28 - self.tiling.registers)
-        return total + self.residual_registers
+        if layout.stages > 1 or self._is_stationary or self.pipeline:
+            return total
+        # The loads are over before there are any sums.
+        return max(self.residual_registers - self.held_registers, total + BASE_REGISTERS - self.tiling.registers)
 
     @property
     def load(self) -> StageLoad:

@@ -8,15 +8,14 @@ from operator import itemgetter, methodcaller
 from hipfind.kernels.build import SOURCE_ROOT, BuildParams, Program
 from hipfind.kernels.chips import Feature
 from hipfind.kernels.device import Device
-from hipfind.kernels.invoker import Arg
-from hipfind.solvers.common.pipeline import PipelineSolver, narrowed, pipeline_space, with_both_kinds
+from hipfind.solvers.common.pipeline import Pipeline, PipelineSolver, narrowed, pipeline_space, with_both_kinds
 from hipfind.solvers.common.tiling import best_of_each, flushes, on_cores, tile_sizes, usual_tilings
 from hipfind.solvers.conv.epilogue import epilogue_args, epilogue_params
 from hipfind.solvers.conv.gemm_view import dimensions_of, gemm_view, is_buffered
 from hipfind.solvers.conv.patch.launch import PatchLaunch, layout_of
 from hipfind.solvers.conv.patch.layout import merge_factor, strip_width
 from hipfind.solvers.conv.problem import ConvProblem
-from hipfind.solvers.plan import Plan, Step, Workspace, ceil_div, index_type, tensor_arg
+from hipfind.solvers.plan import ACCESS_BYTES, Plan, Step, Workspace, ceil_div, index_type, tensor_arg
 from hipfind.solvers.solver import Config, Space, points
 
 _FILE = SOURCE_ROOT / "conv" / "patch.hip"
@@ -77,7 +76,7 @@ class ConvPatch(PipelineSolver[ConvProblem]):
             "granules": granules[1:] if widest.reduced > 32 and g.filter[1] * g.filter[2] < 25 else granules,
             "strip": _distinct((16, 32, 64, 128), lambda most: strip_width(widest.dimensions[2].pixels, most)),
             "merge": merges,
-            **pipeline_space(device, 3),
+            **pipeline_space(device, 3, Pipeline.LOADING_WAVES),
             "waves": (4, 8),
             "waves_n": (1, 2),
             **({"stack": (0, 1)} if widest.layers == 1 and widest.rows.halo else {}),
@@ -99,7 +98,8 @@ class ConvPatch(PipelineSolver[ConvProblem]):
             chosen += best_of_each(alike, itemgetter("strip"), 2)[1:]
         else:
             chosen = self._with_other_sides(problem, device, ranked, chosen[:3])
-        return with_both_kinds(ranked, chosen, *(methodcaller("get", name) for name in _SWITCHES))
+        chosen = with_both_kinds(ranked, chosen, *(methodcaller("get", name) for name in _SWITCHES))
+        return chosen + self._persistent(problem, device, ranked)
 
     def favourites(self, problem: ConvProblem, device: Device) -> list[Config]:
         space = self.space(problem, device)
@@ -113,7 +113,7 @@ class ConvPatch(PipelineSolver[ConvProblem]):
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
         g, workspace, launch = problem.geometry, Workspace(), PatchLaunch(problem, device, config)
-        reach = max(gemm_view(g, False, False).reach, launch.packed_elements)
+        reach = max(gemm_view(g, False, False).reach, launch.packed_granules * launch.layout.granule)
         params = BuildParams(
             **launch.layout.build_params,
             **launch.pipeline_params,
@@ -123,16 +123,16 @@ class ConvPatch(PipelineSolver[ConvProblem]):
             BUFFERED=is_buffered(device.target, reach * problem.dtype.size),
             STATIONARY_BLOCKS=launch.stationary_blocks,
             EARLY_RESIDUAL=bool(launch.residual_registers),
-            BUFFER_ELEMENTS=launch.buffer_elements,
+            BUFFER_ELEMENTS=launch.buffer_bytes // problem.dtype.size,
         )
         program, operands = Program(_FILE, params), launch.layout.operands
-        packed_bytes = launch.packed_elements * problem.dtype.size
+        packed_bytes = launch.packed_granules * ACCESS_BYTES
         packed = workspace.take(packed_bytes)
         packers = ceil_div(launch.packed_granules, _PACK_THREADS)
-        args: list[Arg] = [tensor_arg(operands.image_name), packed, tensor_arg(operands.result_name)]
-        args += [tensor_arg(g.w_name), *epilogue_args(problem)]
-        pack = Step(program, "pack_weights", (packers,), _PACK_THREADS, [tensor_arg(g.w_name), packed])
-        main = Step(program, "patch", (launch.blocks,), launch.tiling.threads, args, launch.lds_bytes)
+        image, result, filter_ = map(tensor_arg, (operands.image_name, operands.result_name, g.w_name))
+        args = [image, packed, result, filter_, *epilogue_args(problem)]
+        pack = Step(program, "pack_weights", (packers,), _PACK_THREADS, [filter_, packed])
+        main = Step(program, "patch", (launch.blocks,), launch.threads, args, launch.lds_bytes)
         return Plan([pack.preparing(packed, packed_bytes), main], workspace.size_bytes)
 
 

@@ -24,7 +24,7 @@ BARRIER_BYTES = 1024
 MOST_SPAN = 256
 """Of a box along one axis of its tensor."""
 MOST_SUMS = 400
-"""Panels times columns, which is twice the registers that a thread's sums take."""
+"""Panels times columns: twice the registers of a thread's sums."""
 _MOST_STEP = 8
 _PIXEL_AXES = (0, 2, 3, 4)
 _ALIGNED = 8

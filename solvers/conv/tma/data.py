@@ -62,9 +62,14 @@ class ConvTma(TiledSolver[ConvProblem]):
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
         launch = self._launch(problem, device, config)
-        args = [*map(tensor_arg, launch.names), *epilogue_args(problem)]
-        program, maps = Program(_FILE, BuildParams(**launch.build_params)), launch.maps[: len(launch.names)]
-        return Plan([Step(program, "conv_boxes", (launch.blocks,), THREADS, args, launch.lds_bytes, tensor_maps=maps)])
+        maps = launch.maps
+        maps |= {"residual": maps[Operands.of(problem.geometry).result_name]} if problem.residual else {}
+        program, args = (
+            Program(_FILE, BuildParams(**launch.build_params)),
+            [*map(tensor_arg, maps), *epilogue_args(problem)],
+        )
+        sizes = ((launch.blocks,), THREADS, args, launch.lds_bytes(launch.buffers))
+        return Plan([Step(program, "conv_boxes", *sizes, tensor_maps=tuple(maps.values()))])
 
     def _launch(self, problem: ConvProblem, device: Device, config: Config) -> TmaLaunch:
         return TmaLaunch(problem, device, config)
@@ -95,12 +100,6 @@ class TmaLaunch(Launch[ConvProblem]):
         return None if self.buffers.slots else "its buffers do not fit LDS"
 
     @property
-    def names(self) -> list[str]:
-        """Of the tensors that `maps` describes."""
-        operands, residual = Operands.of(self.problem.geometry), ["residual"] * self.problem.residual
-        return [operands.image_name, self.problem.geometry.w_name, operands.result_name, *residual]
-
-    @property
     def groups(self) -> int:
         return self.problem.groups
 
@@ -125,13 +124,9 @@ class TmaLaunch(Launch[ConvProblem]):
         return self._channel_tiles * self.box.tiles * self.pixels.phases
 
     @cached_property
-    def _chunks(self) -> int:
-        return ceil_div(self.pixels.operands.reduced, PANEL)
-
-    @cached_property
     def _steps(self) -> float:
         """The buffers of weights that a tile reads."""
-        return self._chunks * prod(each.mean_taps for each in self.pixels.axes)
+        return ceil_div(self.pixels.operands.reduced, PANEL) * prod(each.mean_taps for each in self.pixels.axes)
 
     @cached_property
     def _steps_per_patch(self) -> float:
@@ -141,13 +136,13 @@ class TmaLaunch(Launch[ConvProblem]):
     def _patch_bytes(self) -> int:
         return round_up(self.patch_rows * ROW_BYTES, 1024)
 
-    def _bytes(self, buffers: _Buffers) -> int:
+    def lds_bytes(self, buffers: _Buffers) -> int:
         rows = buffers.weights * self.tile_channels + 2 * buffers.slots * self.config["columns"]
         return buffers.patches * self._patch_bytes + rows * ROW_BYTES + BARRIER_BYTES
 
     def _fits(self, buffers: _Buffers) -> bool:
         is_counted = buffers.patches <= _MOST_PATCHES and buffers.weights <= _MOST_WEIGHT_BUFFERS
-        return is_counted and self._bytes(buffers) <= self.device.target.lds_bytes
+        return is_counted and self.lds_bytes(buffers) <= self.device.target.lds_bytes
 
     @cached_property
     def buffers(self) -> _Buffers:
@@ -172,10 +167,6 @@ class TmaLaunch(Launch[ConvProblem]):
             buffers = more
 
     @property
-    def lds_bytes(self) -> int:
-        return self._bytes(self.buffers)
-
-    @property
     def blocks(self) -> int:
         units = self.device.compute_units
         return units - units % self._channel_tiles if self.buffers.keeps_weights else min(units, self.tiles)
@@ -183,7 +174,7 @@ class TmaLaunch(Launch[ConvProblem]):
     def time_us(self) -> float:
         columns, buffers, panels = self.config["columns"], self.buffers, self.config["slabs"]
         rounds, reduced = ceil_div(self.tiles, self.blocks), self.pixels.operands.reduced
-        products = self._steps / self._chunks * ceil_div(reduced, 16) * self.tile_channels // PANEL
+        products = self._steps / ceil_div(reduced, PANEL) * ceil_div(reduced, 16) * self.tile_channels // PANEL
         multiplying = products * common.product_cycles(columns) + self._steps * _STEP_CYCLES
         weight_rows = self.tile_channels / (rounds if buffers.keeps_weights else 1)
         loaded = self._steps * (weight_rows + self.patch_rows / self._steps_per_patch) * ROW_BYTES
@@ -196,18 +187,16 @@ class TmaLaunch(Launch[ConvProblem]):
         return common.launch_us(self.device, common.START_CYCLES + cycles, self.problem.moved_bytes)
 
     @property
-    def _is_backward(self) -> bool:
-        return self.pixels.geometry.direction == "backward_data"
-
-    @property
-    def maps(self) -> tuple[TensorMap, ...]:
-        """Of the image, the filter, the result and the residual."""
-        operands, axes, sizes = self.pixels.operands, self.pixels.axes, self.box.sizes
+    def maps(self) -> dict[str, TensorMap]:
+        """The kernel's image, filter and result, by the names of their tensors."""
+        g, operands, axes, sizes = self.pixels.geometry, self.pixels.operands, self.pixels.axes, self.box.sizes
         order, patch = [each.axis for each in axes], (*sizes[:3], self.box.patch_length)
-        image = tensor_map(operands.image_tensor, order, patch, [each.image_step for each in axes])
-        rows = PANEL if self._is_backward else self.tile_channels
-        written = tensor_map(operands.result_tensor, order, sizes, [len(each.phases) for each in axes])
-        return image, tensor_map(self.pixels.geometry.w, [*order[:2], order[3], 0], (1, 1, 1, rows)), written, written
+        rows = PANEL if g.direction == "backward_data" else self.tile_channels
+        return {
+            operands.image_name: tensor_map(operands.image_tensor, order, patch, [it.image_step for it in axes]),
+            g.w_name: tensor_map(g.w, [*order[:2], order[3], 0], (1, 1, 1, rows)),
+            operands.result_name: tensor_map(operands.result_tensor, order, sizes, [len(it.phases) for it in axes]),
+        }
 
     @property
     def build_params(self) -> dict[str, BuildValue]:
@@ -222,7 +211,7 @@ class TmaLaunch(Launch[ConvProblem]):
             PANELS=self.config["slabs"],
             ALTERNATE=self.config["alternate"],
             PRODUCT_COLUMNS=self.config["columns"],
-            FIRST_MN_MAJOR=self._is_backward,
+            FIRST_MN_MAJOR=self.pixels.geometry.direction == "backward_data",
             SECOND_MN_MAJOR=False,
             WRITTEN=self.pixels.operands.channels,
             REDUCED=self.pixels.operands.reduced,

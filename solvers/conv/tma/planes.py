@@ -87,11 +87,6 @@ class _PlanesLaunch(TmaLaunch):
         return self.problem.geometry.direction == "backward_data"
 
     @property
-    def names(self) -> list[str]:
-        image, filter_, *written = super().names
-        return [filter_, image, *written]
-
-    @property
     def groups(self) -> int:
         return self.problem.geometry.batch
 
@@ -100,12 +95,15 @@ class _PlanesLaunch(TmaLaunch):
         return round_up(self.config["columns"], PANEL) if self._is_mn_major else self.config["columns"]
 
     @property
-    def maps(self) -> tuple[TensorMap, ...]:
+    def maps(self) -> dict[str, TensorMap]:
         g, columns, operands = self.problem.geometry, self.config["columns"], Operands.of(self.problem.geometry)
         rows = Tensor((1, g.c_per_group, 1, 1, g.k_per_group), (1, 1, 1, 1, g.w.strides[0]), g.w.dtype)
-        image, result = (_swapped(operands.image_tensor), PANEL), (_swapped(operands.result_tensor), columns)
-        boxes = ((rows, PANEL if self._is_mn_major else columns), image, result, result)
-        return tuple(tensor_map(tensor, (3, 2, 0, 4), (1, 1, 1, count)) for tensor, count in boxes)
+        boxes = (
+            (g.w_name, rows, PANEL if self._is_mn_major else columns),
+            (operands.image_name, _swapped(operands.image_tensor), PANEL),
+            (operands.result_name, _swapped(operands.result_tensor), columns),
+        )
+        return {name: tensor_map(tensor, (3, 2, 0, 4), (1, 1, 1, count)) for name, tensor, count in boxes}
 
     @property
     def build_params(self) -> dict[str, BuildValue]:

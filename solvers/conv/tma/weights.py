@@ -122,7 +122,7 @@ class _WeightsLaunch(Launch[ConvProblem]):
 
     @cached_property
     def tiles(self) -> int:
-        g, config = self.cover.geometry, self.config
+        g, config = self.problem.geometry, self.config
         return ceil_div(self._panels, 2 * config["slabs"]) * ceil_div(g.k_per_group, config["columns"]) * g.groups
 
     def _splits_at(self, fill: int) -> int:
