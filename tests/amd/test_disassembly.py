@@ -184,6 +184,11 @@ def test_rdna_2_multiplies_fp16_in_pairs(layer):
     assert counts.bank_factor <= 1.15
 
 
+def test_a_long_loop_on_the_vector_unit_stays_in_its_kernel():
+    counts = counts_of("nhwc-bf16", "gfx1030", solver="conv_igemm")
+    assert counts.is_loop and counts.anywhere("s_swappc") == 0
+
+
 @pytest.mark.parametrize("target", MORE_AMD_ARCHS)
 def test_the_other_targets_use_their_matrix_cores(target):
     assert_loads_are_hidden(counts_of(DIRECTIONS[MORE_AMD_ARCHS.index(target) % len(DIRECTIONS)], target))

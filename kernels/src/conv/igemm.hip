@@ -109,8 +109,8 @@ HF_DEVICE int partial_index(int first, int second) { return OUT_ALONG_FIRST ? se
 
 HF_MATRIX_KERNEL(igemm, threads, RESIDENT, const T* __restrict__ a, const T* __restrict__ b, void* __restrict__ out
                  PARTIALS_ARGUMENT SHAPE_ARGUMENTS EPILOGUE_PARAMETERS) {
-    const auto loader_of = [&](unsigned number) { return Loader(share_of(GIVEN_SHAPE, number), a, b); };
-    run_pipeline<steps, queued>(loader_of, [&](const Share tile, auto run) {
+    const auto loader_of = [&](unsigned number) HF_INLINE { return Loader(share_of(GIVEN_SHAPE, number), a, b); };
+    run_pipeline<steps, queued>(loader_of, [&](const Share tile, auto run) HF_INLINE {
         const int own_m = hf::wave() % WAVES_M * wave_m, own_n = hf::wave() / WAVES_M % WAVES_N * wave_n;
         const INDEX group_offset = tile.group_offset<out_role>();
         const Epilogue epilogue = GIVEN_EPILOGUE.from(tile.group * tile.shape.channels, group_offset);
@@ -121,7 +121,7 @@ HF_MATRIX_KERNEL(igemm, threads, RESIDENT, const T* __restrict__ a, const T* __r
         if (tile.split == 0) writer.prefetch(epilogue);
 
         Sums product;
-        run(product, [&](int buffer, int step) {
+        run(product, [&](int buffer, int step) HF_INLINE {
             if constexpr (queued) {
                 product.queue_step<TileA>(tile_a(buffer), own_m / (4 * wave_m) * (4 * wave_m), tile_b(buffer), own_n, step * step_depth);
             } else {

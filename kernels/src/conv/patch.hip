@@ -76,13 +76,13 @@ HF_MATRIX_KERNEL(patch, threads, RESIDENT, const T* __restrict__ image, const T*
                  const T* __restrict__ filter EPILOGUE_PARAMETERS) {
     const auto offset_of = [](const Tile& tile) { return tile.group() * result_strides.group; };
     const auto epilogue_of = [&](const Tile& tile) { return GIVEN_EPILOGUE.from(tile.group() * merged.written, offset_of(tile)); };
-    const auto loader_of = [&](unsigned block) {
+    const auto loader_of = [&](unsigned block) HF_INLINE {
         const Tile tile = tile_of(block);
         return Loader{tile, epilogue_of(tile), packed, tile.loader(image)};
     };
     if constexpr (STATIONARY_BLOCKS)
         return run_weight_stationary(loader_of(blockIdx.x), image, filter, result + offset_of(tile_of(blockIdx.x)));
-    run_pipeline<STEPS, false>(loader_of, [&](const Tile tile, auto run) {
+    run_pipeline<STEPS, false>(loader_of, [&](const Tile tile, auto run) HF_INLINE {
         const Epilogue epilogue = epilogue_of(tile);
         const auto positions = tile.own_positions();
         TileOutput output(tile, epilogue);

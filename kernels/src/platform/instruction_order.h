@@ -9,3 +9,10 @@ HF_DEVICE void keep_order() {
 }
 
 }  // namespace hf
+
+// Follows the parameters of a large lambda. AMD's compiler may else make a call of it, and keep its captures in scratch.
+#if HF_AMD
+#define HF_INLINE __attribute__((always_inline))
+#else
+#define HF_INLINE
+#endif

@@ -13,16 +13,20 @@ HF_DEVICE Elem* sole_lds() {
 #endif
 }
 
-// The block's barrier, for waves that reach it from different branches. It orders accesses to LDS, and no others. Before
-// RDNA's builtin, the compiler would also wait for every load and store.
+// The block's barrier, for waves that reach it from different branches. It orders accesses to LDS, and no others.
+//
+// On RDNA 3 and 4, ROCm 6 would wait for every load and store before the builtin, which LLVM 22 no longer does. The
+// other targets keep the builtin, since gfx908 needs those waits.
 HF_DEVICE void sync_roles() {
 #if HF_AMD && defined(__GFX12__)
     asm volatile("s_wait_dscnt 0\n s_barrier_signal -1\n s_barrier_wait -1" ::: "memory");
-#elif HF_AMD
+#elif HF_AMD && defined(__GFX11__)
     asm volatile("s_waitcnt lgkmcnt(0)\n s_barrier" ::: "memory");
-#ifdef __GFX9__
-    __builtin_amdgcn_s_waitcnt(0xc07f);  // the same wait, so that the compiler does not repeat it among the next reads
-#endif
+#elif HF_AMD
+    asm volatile("" ::: "memory");
+    __builtin_amdgcn_s_waitcnt(0xc07f);  // lgkmcnt(0), with the other counters at their largest
+    __builtin_amdgcn_s_barrier();
+    asm volatile("" ::: "memory");
 #elif HF_NVIDIA
     asm volatile("barrier.sync 0;" ::: "memory");
 #else

@@ -88,7 +88,7 @@ HF_DEVICE void run_with_loading_waves(LoaderOf loader_of, Compute compute) {
     constexpr int ahead = STAGES - 1 - Queued;
     int buffer = 0;
     if (own_wave() >= multiplying_waves) {
-        for_each_tile(PERSISTENT_TILES, gridDim.x, [&](unsigned number) {
+        for_each_tile(PERSISTENT_TILES, gridDim.x, [&](unsigned number) HF_INLINE {
             auto loader = loader_of(number);
             HF_NO_UNROLL for (int stage = 0; stage < loader.stages; ++stage, buffer = next_buffer(buffer)) {
                 constexpr bool needs_buffer = hf::has_async_copy || DIRECT_LOADS;  // else the stage waits in registers
@@ -107,11 +107,11 @@ HF_DEVICE void run_with_loading_waves(LoaderOf loader_of, Compute compute) {
         return;
     }
     HF_UNROLL for (int i = 0; i < ahead; ++i) hf::sync_roles();
-    for_each_tile(PERSISTENT_TILES, gridDim.x, [&](unsigned number) {
+    for_each_tile(PERSISTENT_TILES, gridDim.x, [&](unsigned number) HF_INLINE {
         const auto loader = loader_of(number);
-        compute(loader.tile, [&](auto& product, auto step) {
-            const auto multiply_stage = [&](int first_step) {
-                const auto steps = [&] { HF_UNROLL for (int i = 0; i < Steps; ++i) step(buffer, i ? i : first_step); };
+        compute(loader.tile, [&](auto& product, auto step) HF_INLINE {
+            const auto multiply_stage = [&](int first_step) HF_INLINE {
+                const auto steps = [&]() HF_INLINE { HF_UNROLL for (int i = 0; i < Steps; ++i) step(buffer, i ? i : first_step); };
                 hf::sync_roles();
                 if constexpr (Queued) queue_batch(steps);
                 else steps(), product.settle();
@@ -141,7 +141,7 @@ HF_DEVICE void run_pipeline(LoaderOf loader_of, Compute compute) {
         if constexpr (PERSISTENT_TILES) start_first_stages(loader);
         HF_NO_UNROLL do {
             if (PERSISTENT_TILES && STAGES == 1) hf::sync_lds();  // the only buffer has held the strips
-            compute(loader.tile, [&](auto& product, auto step) {
+            compute(loader.tile, [&](auto& product, auto step) HF_INLINE {
                 if (!PERSISTENT_TILES && !hf::has_async_copy && loader.stages <= 0) return;
                 if constexpr (!PERSISTENT_TILES) start_first_stages(loader);
                 if constexpr (hf::has_async_copy) run_async_stages<Steps, Queued>(loader, product, step);
