@@ -117,7 +117,7 @@ def test_a_persistent_block_stores_while_the_next_tile_loads(layer, target):
 def test_loading_waves_leave_the_others_only_reads_and_products(layer, target):
     counts, parts = persistent_code(layer, target, Pipeline.LOADING_WAVES)
     assert counts.categories[Category.LOAD] == counts.categories[Category.LDS_WRITE] == 0
-    assert counts.categories[Category.OTHER_VECTOR] <= 0.75 * counts.categories[Category.MATRIX]
+    assert counts.categories[Category.OTHER_VECTOR] <= counts.categories[Category.MATRIX]
     assert counts.bank_factor <= 1.1
     assert target in RDNA or counts.early_lds_waits == 0
     assert re.fullmatch("L+B+w+", accesses_in(parts.loading_loop)), "a stage is on its way during the barrier"

@@ -23,7 +23,7 @@ constexpr int tile_channels = (ALTERNATE ? 1 : multiplying_groups) * PANELS * pa
 constexpr int channel_tiles = (WRITTEN + tile_channels - 1) / tile_channels, chunks = (REDUCED + panel_width - 1) / panel_width;
 constexpr int weight_bytes = tile_channels * row_bytes;
 constexpr int weights_at = PATCHES * PATCH_BYTES, slots_at = weights_at + WEIGHT_BUFFERS * weight_bytes;
-using Writer = TmaWriter<SLOTS, BOX_ROWS * row_bytes>;
+using Writer = TmaWriter<SLOTS, slots_at, BOX_ROWS * row_bytes>;
 
 struct Barriers {
     Ring<PATCHES> patches;
@@ -246,6 +246,6 @@ HF_KERNEL(conv_boxes, threads, HF_TENSOR_MAP image, HF_TENSOR_MAP filter, HF_TEN
     } else {
         hf::tma::take_registers();
         const TensorMap* maps[] = {&result EPILOGUE_IF(WITH_RESIDUAL)(, &residual_map)};
-        multiply_tiles({result, *maps[WITH_RESIDUAL], hf::lds<hf::u8>() + slots_at, barriers().residuals, wave / 4}, GIVEN_EPILOGUE);
+        multiply_tiles({result, *maps[WITH_RESIDUAL], barriers().residuals, wave / 4}, GIVEN_EPILOGUE);
     }
 }

@@ -8,6 +8,14 @@ HF_DEVICE void keep_order() {
 #endif
 }
 
+// The same value, from which AMD's compiler can compute nothing ahead of this point, such as before a loop.
+HF_DEVICE unsigned opaque(unsigned value) {
+#if HF_AMD
+    asm volatile("" : "+v"(value));
+#endif
+    return value;
+}
+
 }  // namespace hf
 
 // Follows the parameters of a large lambda. AMD's compiler may else make a call of it, and keep its captures in scratch.

@@ -6,7 +6,7 @@
 //
 // step(buffer, i) is one of a stage's `Steps`. With `Queued`, a stage still runs while the next one is queued.
 //
-// A block takes one tile, or its share of PERSISTENT_TILES. The next tile's loads then overlap the last one's stores.
+// A block takes one tile, or its share of PERSISTENT_TILES, whose loads then overlap the stores of the tile before.
 #include "platform/direct_copy.h"
 #include "platform/lds_order.h"
 #include "product.h"
@@ -81,6 +81,12 @@ HF_DEVICE void run_register_stages(Loader& loader, Sums& product, Step step) {
     hf::sync_lds();
 }
 
+template <int Steps, bool Queued, class Loader, class Sums, class Step>
+HF_DEVICE void run_stages(Loader& loader, Sums& product, Step step) {
+    if constexpr (hf::has_async_copy) run_async_stages<Steps, Queued>(loader, product, step);
+    else run_register_stages<Steps>(loader, product, step);
+}
+
 // LOADING_WAVES waves only load, `ahead` stages before the others multiply and across the ends of tiles. Both kinds meet
 // only at the block's barrier, which never waits for a wave that has ended, so no slip in their counts could hang a GPU.
 template <int Steps, bool Queued, class LoaderOf, class Compute>
@@ -135,23 +141,23 @@ template <int Steps, bool Queued, class LoaderOf, class Compute>
 HF_DEVICE void run_pipeline(LoaderOf loader_of, Compute compute) {
     if constexpr (LOADING_WAVES) {
         run_with_loading_waves<Steps, Queued>(loader_of, compute);
-    } else {
+    } else if constexpr (PERSISTENT_TILES) {
         unsigned number = blockIdx.x;
         auto loader = loader_of(number);
-        if constexpr (PERSISTENT_TILES) start_first_stages(loader);
+        start_first_stages(loader);
         HF_NO_UNROLL do {
-            if (PERSISTENT_TILES && STAGES == 1) hf::sync_lds();  // the only buffer has held the strips
+            if (STAGES == 1) hf::sync_lds();  // the only buffer has held the strips
             compute(loader.tile, [&](auto& product, auto step) HF_INLINE {
-                if (!PERSISTENT_TILES && !hf::has_async_copy && loader.stages <= 0) return;
-                if constexpr (!PERSISTENT_TILES) start_first_stages(loader);
-                if constexpr (hf::has_async_copy) run_async_stages<Steps, Queued>(loader, product, step);
-                else run_register_stages<Steps>(loader, product, step);
-                if constexpr (PERSISTENT_TILES) {
-                    number += gridDim.x;
-                    loader = loader_of(hf::min<unsigned>(number, PERSISTENT_TILES - 1));
-                    if (number < PERSISTENT_TILES) start_first_stages(loader);
-                }
+                run_stages<Steps, Queued>(loader, product, step);
+                number += gridDim.x;
+                loader = loader_of(hf::min<unsigned>(number, PERSISTENT_TILES - 1));
+                if (number < PERSISTENT_TILES) start_first_stages(loader);
             });
         } while (number < PERSISTENT_TILES);
+    } else {
+        auto loader = loader_of(blockIdx.x);
+        compute(loader.tile, [&](auto& product, auto step) HF_INLINE {
+            if (hf::has_async_copy || loader.stages > 0) start_first_stages(loader), run_stages<Steps, Queued>(loader, product, step);
+        });
     }
 }

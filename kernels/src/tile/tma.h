@@ -58,19 +58,18 @@ struct GroupSums : Accumulators<1, PANELS, PRODUCT_COLUMNS / 2, true> {
     }
 };
 
-// Each panel of a tile leaves through one of the group's `Slots` in LDS, while the next tile loads. A residual of
-// `BoxBytes` arrives in the same slot.
-template <int Slots, int BoxBytes>
+// Each panel of a tile leaves through one of the group's `Slots` in LDS, from `SlotsAt` on, while the next tile loads.
+// A residual of `BoxBytes` arrives in the same slot.
+template <int Slots, int SlotsAt, int BoxBytes>
 struct TmaWriter {
     static constexpr int slot_bytes = PRODUCT_COLUMNS * row_bytes;
     const TensorMap &result, &residual;
-    hf::u8* slots;
     Barrier (*arrivals)[Slots];
     int group;
     unsigned written = 0;
 
     HF_DEVICE bool leads() const { return threadIdx.x % group_threads == 0; }
-    HF_DEVICE hf::u8* slot(int set) const { return slots + (group * Slots + set % Slots) * slot_bytes; }
+    HF_DEVICE hf::u8* slot(int set) const { return hf::lds<hf::u8>() + SlotsAt + (group * Slots + set % Slots) * slot_bytes; }
 
     HF_DEVICE void load_residual(int set, const Corner& corner) const {
         Barrier& barrier = arrivals[group][set % Slots];

@@ -35,8 +35,10 @@ struct SumsWriter {
     // Calls visit(turn, place in the strip, offset in the tensor, whether it exists) for this lane's runs of a part.
     template <class Visit>
     HF_DEVICE void for_each_run(int part, Visit visit) const {
+        // A persistent block has no registers to keep these places from tile to tile.
+        const int lane = PERSISTENT_TILES ? int(hf::opaque(hf::lane()) % HF_WAVE) : hf::lane();
         HF_UNROLL for (int turn = 0; turn < turns; ++turn) {
-            const unsigned item = turn * HF_WAVE + hf::lane(), across = item / runs, along = item % runs * Width;
+            const unsigned item = turn * HF_WAVE + lane, across = item / runs, along = item % runs * Width;
             const auto a = first(AlongFirst ? along : (part / Interleaved * 16 + across) * Interleaved + part % Interleaved);
             const auto b = second(AlongFirst ? part * 16 + across : along);
             visit(turn, across * pitch + along, a.offset + b.offset, across < 16 && a.inside && b.inside);

@@ -112,8 +112,7 @@ class _Grouped:
 
     @cached_property
     def pixels(self) -> int:
-        batch, _, *image = self.operands.result_tensor.lengths
-        return batch * prod(image)
+        return self.geometry.batch * prod(self.operands.result_tensor.lengths[2:])
 
     @cached_property
     def channels_faster(self) -> bool:
