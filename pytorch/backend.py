@@ -49,7 +49,7 @@ def compile_graph(
             decompositions = Decompositions()
             fusing = FusingPass(decompositions, session, state, config.joint_custom_pre_pass)
             constants = ConstantsPass(config.post_grad_custom_pre_pass)
-            host_time = HostTimePass(config.post_grad_custom_post_pass)
+            host_time = HostTimePass(session, config.post_grad_custom_post_pass)
         patches = users | {"joint_custom_pre_pass": fusing, "post_grad_custom_pre_pass": constants}
         patches["post_grad_custom_post_pass"] = host_time
         # With symbolic sizes the backward graph is compiled now anyway, but a fault would be put off until it runs.

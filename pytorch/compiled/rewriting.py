@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 from collections import defaultdict
 from contextlib import suppress
@@ -112,14 +113,28 @@ class ConstantsPass(SharedPass):
 
 
 class HostTimePass(SharedPass):
-    """Runs last, on the forward and the backward graph apart, and leaves fewer calls for Python to make."""
+    """Runs last, on the forward and the backward graph apart, and leaves fewer calls for Python to make.
+
+    It handles its own faults, since a backward graph is compiled at its first call, after the back end has returned.
+    """
+
+    def __init__(self, session: Session, users: Any) -> None:
+        super().__init__(users)
+        self._session = session
 
     def __call__(self, graph: Graph) -> None:
         super().__call__(graph)
-        if not config.cpp_wrapper and any(map(is_layer, graph.nodes)):
-            stable_topological_sort(graph)
+        if config.cpp_wrapper or not any(map(is_layer, graph.nodes)):
+            return
+        stable_topological_sort(graph)
+        untouched = copy.deepcopy(graph)
+        try:
             with editing(graph):
                 join_layers(graph, compute_together(graph))
+        except Exception as error:
+            graph.owning_module.graph = untouched
+            cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+            self._session.warn(f"cannot join a graph's layers, and calls them one by one ({cause})")
 
 
 def _drop_unused_gradients(backward: Node) -> None:

@@ -101,3 +101,18 @@ def test_inductors_cache_and_logs_get_no_password_or_path(inductor_cache, caplog
     assert any(b"joint_custom_pre_pass" in text for text in files)
     assert "joint_custom_pre_pass" in caplog.text
     assert not [text for text in (*files, caplog.text.encode()) if b"hunter2" in text or b"private_place" in text]
+
+
+@pytest.mark.usefixtures("inductor_cache")
+def test_a_fault_while_the_backward_graph_is_compiled_costs_one_warning(monkeypatch):
+    def broken(graph, _):
+        graph.output_node().args = ((None,) * len(graph.output_node().args[0]),)
+        raise ZeroDivisionError("after half of the joining")
+
+    leaves = [each.requires_grad_() for each in (image(), image(8, 4, 3, 3))]
+    got, expected = compiled(layer)(*leaves), layer(*leaves)
+    monkeypatch.setattr("hipfind.torch.compiled.rewriting.join_layers", broken)
+    with pytest.warns(RuntimeWarning, match="calls them one by one .*after half of the joining"):
+        gradients = torch.autograd.grad(got, leaves, expected.detach().sin())
+    assert_same(gradients, torch.autograd.grad(expected, leaves, expected.detach().sin()))
+    assert len(ran()) == 3
