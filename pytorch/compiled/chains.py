@@ -21,6 +21,7 @@ NORM_BACKWARDS = {"native_batch_norm_backward", "native_group_norm_backward"}
 ROW_NORM_BACKWARDS = {"native_layer_norm_backward", "_fused_rms_norm_backward"}
 CONV_OPTIONS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
 _ALIASES = ("alias", "detach", "clone")
+_CAST = torch.ops.prims.convert_element_type.default
 
 
 class Activation(NamedTuple):
@@ -99,6 +100,20 @@ def origin(node: Any) -> Any:
     return node
 
 
+def unwidened(node: Node) -> Node | None:
+    """The 16-bit tensor of which this one is only a copy in fp32."""
+    cast = origin(node)
+    is_widened = cast.target is _CAST and value(cast).dtype == torch.float32
+    is_from_16_bits = is_widened and value(cast.args[0]).dtype in (torch.float16, torch.bfloat16)
+    return origin(cast.args[0]) if is_from_16_bits else None
+
+
+def narrowed(node: Node | None, like: Node) -> Node | None:
+    """The cast of this tensor to the type of `like`, if nothing else reads it."""
+    cast = node and only_user(node, ())
+    return cast if cast and cast.target is _CAST and value(cast).dtype == value(like).dtype else None
+
+
 def result(node: Node, index: int) -> Node | None:
     return next((user for user in node.users if user.target is operator.getitem and user.args[1] == index), None)
 
@@ -123,7 +138,8 @@ def find_chains(graph: Graph, taken: set[Node]) -> list[Chain]:
         if name_of(node) == "convolution":
             chains.append(_conv_chain(node, taken))
         elif name_of(node) in (*BATCH_NORMS, "native_group_norm") and node not in taken and (y := result(node, 0)):
-            chains.append(norm_chain(node, y, taken))
+            x = unwidened(node.args[0]) if name_of(node) == "native_group_norm" else None
+            chains.append(norm_chain(node, (x and narrowed(y, like=x)) or y, taken))
     return chains
 
 
@@ -160,11 +176,13 @@ def norm_chain(norm: Node, y: Node, taken: set[Node]) -> Chain:
         take_residual(chain, taken)
     # With a residual, the gradient is better left to the sum that makes dy, since the residual's branch needs it too.
     if chain.residual is None and (backward := _backward_of(norm)):
-        gradient = origin(arguments(backward)["grad_out"])
+        dy = origin(arguments(backward)["grad_out"])
+        gradient = (y.target is _CAST and unwidened(dy)) or dy
         others = [user for user in readers(y) if user is not gradient]
         both_ways = Chain(norm, y, backward=backward, gradient=gradient)
         take_activation(both_ways, others[0] if len(others) == 1 else None)
-        if _is_gradient_of(gradient, both_ways, y) and list(readers(gradient)) == [backward]:
+        is_only_for_the_norm = only_user(dy, ()) is backward and only_user(gradient, ()) in (dy, backward)
+        if _is_gradient_of(gradient, both_ways, y) and is_only_for_the_norm:
             return both_ways
     take_activation(chain, only_user(chain.last, taken))
     return chain

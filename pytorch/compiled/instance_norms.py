@@ -7,10 +7,12 @@ copy, and it parts the norm from its activation.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Proxy, map_arg
+from torch.fx.proxy import GraphAppendingTracer
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -19,29 +21,37 @@ from hipfind.torch.compiled.layouts import hint
 _PARAMETERS = ("input", "running_mean", "running_var", "weight", "bias", "use_input_stats", "momentum", "eps")
 
 
-def is_group_norm(call: Mapping[str, Any], like: torch.Tensor, needs_gradient: bool) -> bool:
-    """One that needs a gradient is not, since a group norm saves its statistics in the type of its input.
-
-    `call` has the arguments by name, and `like` has the shape of the input.
-    """
+def is_group_norm(call: Mapping[str, Any], like: torch.Tensor) -> bool:
+    """`call` has the arguments by name, and `like` has the shape of the input."""
     has_running = any(call.get(name) is not None for name in ("running_mean", "running_var"))
-    if needs_gradient or has_running or call.get("use_input_stats", True) is not True or like.dim() < 3:
+    if has_running or call.get("use_input_stats", True) is not True or like.dim() < 3:
         return False
     return isinstance(like.shape[1], int) and all(map(hint, like.shape))
 
 
+def _group_norm(x: Any, weight: Any, bias: Any, epsilon: float, like: torch.Tensor, needs_gradient: bool) -> Any:
+    """Takes tensors, or proxies that add nodes to a graph. `like` has the shape and the type of the result.
+
+    A group norm saves its statistics in the type of its input, and 16 bits are too few for a gradient. So that one is
+    written in fp32. Our kernels leave the casts out, since their statistics are always fp32.
+    """
+    x = x.contiguous()
+    if needs_gradient and like.element_size() == 2:
+        x, weight, bias = (None if each is None else each.float() for each in (x, weight, bias))
+    return torch.group_norm(x, like.shape[1], weight, bias, epsilon).to(like.dtype)
+
+
 def as_group_norms(module: GraphModule) -> None:
     graph = module.graph
+    proxy_of = partial(Proxy, tracer=GraphAppendingTracer(graph))
     norms = graph.find_nodes(op="call_function", target=functional.instance_norm)
     for node in norms:
         call, y = dict(zip(_PARAMETERS, node.args, strict=False)) | dict(node.kwargs), node.meta.get("example_value")
-        if y is None or not is_group_norm(call, y, y.requires_grad):
+        if y is None or not is_group_norm(call, y):
             continue
+        given = map_arg((call["input"], call.get("weight"), call.get("bias"), call.get("eps", 1e-5)), proxy_of)
         with graph.inserting_before(node):
-            x = graph.call_method("contiguous", (call["input"],))
-            terms = (call.get("weight"), call.get("bias"), call.get("eps", 1e-5))
-            normed = graph.call_function(torch.group_norm, (x, y.shape[1], *terms))
-            node.replace_all_uses_with(graph.call_method("to", (normed, y.dtype)), propagate_meta=True)
+            node.replace_all_uses_with(_group_norm(*given, y, y.requires_grad).node, propagate_meta=True)
         graph.erase_node(node)
     if norms:
         module.recompile()
@@ -57,6 +67,7 @@ class GroupNormMode(TorchFunctionMode):  # type: ignore[misc]
             given = [each for each in (x, weight, bias) if each is not None]
             needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in given)
             # Outside a graph, a GPU's group norm takes only one type.
-            if all(each.dtype == x.dtype for each in given) and is_group_norm(call, x, needs_gradient):
-                return torch.group_norm(x.contiguous(), x.shape[1], weight, bias, call.get("eps", 1e-5)).to(x.dtype)
+            is_one_type = all(each.dtype == x.dtype for each in given) or (needs_gradient and x.element_size() == 2)
+            if is_one_type and is_group_norm(call, x):
+                return _group_norm(x, weight, bias, call.get("eps", 1e-5), x, needs_gradient)
         return function(*args, **(kwargs or {}))

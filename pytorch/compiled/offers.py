@@ -189,9 +189,9 @@ class Offers:
         norm, call, build = chain.first, arguments(chain.first), Builder(chain.last, like=chain.first)
         x, end = origin(call["input"]), chain.last
         if x.target is _CAST:  # as under autocast, where Inductor would fuse the casts into its own norm
-            if not _is_widened_and_narrowed(x, chain):
+            if not (narrow := _in_16_bits(x, chain)):
                 return
-            x, end = x.args[0], next(iter(end.users))
+            x, end = narrow
         running = [call[name] for name in ("running_mean", "running_var") if call.get(name)]
         if not _has_norm_shape(value(x), call) or (chain.backward and not backwards) or len(running) == 1:
             return
@@ -234,14 +234,18 @@ class Offers:
     def _norm_backward(self, node: Node, chain: Chain | None) -> Iterator[Offer]:
         call, build = arguments(node), Builder(node)
         x, saved = origin(call["input"]), chains.saved_statistics(node)
-        is_wanted = call.get("train", True) and call["output_mask"][0] and x.target is not _CAST and all(saved)
-        if not (is_wanted and _has_norm_shape(value(x), call)):
+        if not (call.get("train", True) and call["output_mask"][0] and all(saved) and _has_norm_shape(value(x), call)):
             return
+        dy, dx = origin(call["grad_out"]), result(node, 0)
+        if x.target is _CAST:
+            if "group" not in call or not (narrow := _backward_in_16_bits(x, dy, dx)):
+                return
+            x, dy, dx = narrow
         if chain and chain.gradient:
             dy, forward, activation = chain.gradient.args[0], arguments(chain.first), chain.activation
             scale, bias = _vectors(build, x, call["weight"], forward["bias"])
         else:
-            dy, forward, activation = origin(call["grad_out"]), call, Activation()
+            forward, activation = call, Activation()
             scale, bias = _vectors(build, x, call["weight"], None)[0], None
         channels_last = self._is_channels_last(node, x)
         data = [_arranged(build, each, channels_last) for each in (dy, x)]
@@ -254,7 +258,7 @@ class Offers:
             self._settings.name,
         )
         ours = build(ops.norm_backward, *data, scale, bias, *statistics, *options)
-        olds = [(index, result(node, index)) for index in range(3) if call["output_mask"][index]]
+        olds = [(0, dx), *((index, result(node, index)) for index in (1, 2) if call["output_mask"][index])]
         news = {old: build.cast(build.item(ours, index), value(old).dtype) for index, old in olds if old}
         yield Offer(ours, node, news)
 
@@ -323,12 +327,23 @@ def _example(node: Node) -> Any:
     return example(value(node)) if isinstance(value(node), Tensor) else hint(value(node))
 
 
-def _is_widened_and_narrowed(cast: Node, chain: Chain) -> bool:
-    """Whether the chain only works in fp32 on a 16-bit tensor, and is then cast back."""
-    narrow, users = value(cast.args[0]), list(chain.last.users)
-    is_widened = value(cast).dtype == torch.float32 and narrow.dtype in (torch.float16, torch.bfloat16)
-    is_narrowed = len(users) == 1 and users[0].target is _CAST and value(users[0]).dtype == narrow.dtype
-    return is_widened and is_narrowed and not chain.residual and not chain.backward
+def _in_16_bits(cast: Node, chain: Chain) -> tuple[Node, Node] | None:
+    """The input and the end of a chain that only works in fp32 on a 16-bit tensor, and is cast back."""
+    if not (x := chains.unwidened(cast)) or chain.residual:
+        return None
+    if value(chain.last).dtype == value(x).dtype:  # that happened before its activation
+        return x, chain.last
+    end = None if chain.backward else chains.narrowed(chain.last, like=x)
+    return end and (x, end)
+
+
+def _backward_in_16_bits(x: Node, dy: Node, dx: Node | None) -> tuple[Node, Node, Node] | None:
+    """The same three tensors, if in fp32 they are all only copies of 16-bit ones."""
+    narrow_x, narrow_dy = chains.unwidened(x), chains.unwidened(dy)
+    if not (narrow_x and narrow_dy and chains.is_alike(narrow_dy, narrow_x)):
+        return None
+    narrow_dx = chains.narrowed(dx, like=narrow_x)
+    return narrow_dx and (narrow_x, narrow_dy, narrow_dx)
 
 
 def _arranged(build: Builder, node: Node | None, channels_last: bool) -> Node | None:

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -110,11 +110,18 @@ def _norm_empty(x: Tensor, scale: Tensor, bias: Tensor, residual: object, *rest:
     return [blank(x.shape, x.dtype, options.channels_last, x.device), *statistics]
 
 
+def _in_widest_type(*tensors: Tensor) -> list[Tensor]:
+    """PyTorch's group norm takes one type, without gaps. fp32 parameters stand for a norm that was traced in fp32."""
+    dtype = reduce(torch.promote_types, (each.dtype for each in tensors))
+    return [each.to(dtype).contiguous() for each in tensors]
+
+
 def _norm_pytorch(x: Tensor, scale: Tensor, bias: Tensor, residual: Tensor | None, *rest: Any) -> list[Tensor]:
     groups, epsilon, activation, slope, _ = NormOptions(*rest)
     if groups:
-        vectors = scale.to(x.dtype), bias.to(x.dtype)
-        y, mean, inverse = aten.native_group_norm(x.contiguous(), *vectors, *_sizes(x), groups, epsilon)
+        tensors = _in_widest_type(x, scale, bias)
+        y, mean, inverse = aten.native_group_norm(*tensors, *_sizes(x), groups, epsilon)
+        y = y.to(x.dtype)
     else:
         y, mean, inverse = aten.native_batch_norm(x, scale, bias, None, None, True, 0.0, epsilon)
     return [activate(activation, y if residual is None else y.add_(residual), slope), mean, inverse]
@@ -144,9 +151,9 @@ def _norm_backward_pytorch(dy: Tensor, x: Tensor, scale: Tensor, bias: Tensor | 
         before = _norm_pytorch(x, scale, bias, None, groups, epsilon, "none", 0.0, False)[0]
         dy = activation_gradient(activation, dy, before, slope)
     if groups:
-        vectors = (each.to(x.dtype) for each in (mean, inverse, scale))
-        data = dy.contiguous(), x.contiguous()
-        return list(aten.native_group_norm_backward(*data, *vectors, *_sizes(x), groups, [True] * 3))
+        dy, x, scale = _in_widest_type(dy, x, scale)
+        statistics = mean.to(x.dtype), inverse.to(x.dtype)
+        return list(aten.native_group_norm_backward(dy, x, *statistics, scale, *_sizes(x), groups, [True] * 3))
     vectors = (each if x.is_cuda else each.to(scale.dtype) for each in (mean, inverse))
     return list(aten.native_batch_norm_backward(dy, x, scale, None, None, *vectors, True, epsilon, [True] * 3))
 

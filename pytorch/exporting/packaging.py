@@ -108,7 +108,7 @@ def _as_group_norms(module: GraphModule) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.instance_norm.default):
         call, y = arguments(node), value(node)
         given = [value(each) for each in node.all_input_nodes]
-        if all(getattr(each, "dtype", None) == y.dtype for each in given) and is_group_norm(call, y, False):
+        if all(getattr(each, "dtype", None) == y.dtype for each in given) and is_group_norm(call, y):
             with graph.inserting_before(node):
                 x = graph.call_function(aten.contiguous.default, (call["input"],))
             node.target, node.kwargs = aten.group_norm.default, {}

@@ -65,6 +65,16 @@ def test_a_fused_training_step_is_recorded_alike_in_both_ways(build):
     assert recorded(workload) == recorded(recorder.workload) == problems_run()
 
 
+def test_an_instance_norm_in_training_is_recorded_alike_in_both_ways():
+    model = nn.Sequential(nn.InstanceNorm2d(4, affine=True), nn.ReLU()).bfloat16()
+    x = image().bfloat16().requires_grad_()
+    with Recorder(fused=True) as recorder:
+        one_pass(model, x)
+    workload = recorded(record_fused_workload(model, x))
+    assert recorded(recorder.workload) == workload
+    assert [(each.operation, each.activation) for each in map(parse_problem, workload)] == [("groupnorm", "relu")] * 2
+
+
 @torch.no_grad()
 def test_the_meta_device_gives_the_same_fused_workload():
     model = nn.Sequential(Residual(), nn.InstanceNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 1)).bfloat16().eval()
