@@ -15,7 +15,7 @@ from hipfind.torch.compiled import ops
 from hipfind.torch.compiled.chains import value
 from hipfind.torch.compiled.editing import Builder
 from hipfind.torch.compiled.layouts import hint
-from hipfind.torch.compiled.sequences import Call, Kind, as_text, sequence
+from hipfind.torch.compiled.sequences import Kind, OperatorCall, as_text, sequence
 
 MOST_HELD_BYTES = 2**27
 """A sequence holds its inputs from its start to its end. This limits those that could otherwise be free meanwhile."""
@@ -65,7 +65,10 @@ def join(calls: Sequence[Node]) -> None:
     last_uses: list[list[int]] = [[] for _ in calls]
     for slot in sorted(last_use.keys() - outputs):
         last_uses[last_use[slot]].append(slot)
-    described = [Call(it.target.name(), _arguments(it, slots), used) for it, used in zip(calls, last_uses, strict=True)]
+    described = [
+        OperatorCall(call.target.name(), _arguments(call, slots), used)
+        for call, used in zip(calls, last_uses, strict=True)
+    ]
 
     build = Builder(calls[-1])
     joined = build(sequence, inputs, as_text(described, outputs))

@@ -32,7 +32,7 @@ class Kind(IntEnum):
     SLOTS = 7
 
 
-class Call(NamedTuple):
+class OperatorCall(NamedTuple):
     operator: str
     """Such as `aten::slice.Tensor`."""
     arguments: Sequence[tuple[Kind, Any]]
@@ -41,14 +41,14 @@ class Call(NamedTuple):
     """The slots that nothing reads after this call. Their memory is free for the next."""
 
 
-def as_text(calls: Sequence[Call], outputs: Sequence[int]) -> str:
+def as_text(calls: Sequence[OperatorCall], outputs: Sequence[int]) -> str:
     return json.dumps([calls, outputs], separators=(",", ":"))
 
 
 @lru_cache(maxsize=1024)
-def _read(text: str) -> tuple[list[Call], list[int]]:
+def _read(text: str) -> tuple[list[OperatorCall], list[int]]:
     calls, outputs = json.loads(text)
-    return [Call(*call) for call in calls], outputs
+    return [OperatorCall(*call) for call in calls], outputs
 
 
 def _in_python(inputs: Sequence[Tensor], text: str) -> list[Any]:

@@ -79,7 +79,7 @@ def with_both_kinds(ranked: list[Config], chosen: list[Config], *splits: Callabl
 
 
 @dataclass(frozen=True)
-class Launch(ABC, Generic[P]):
+class TiledLaunch(ABC, Generic[P]):
     problem: P
     device: Device
     config: Config
@@ -96,7 +96,7 @@ class TiledSolver(Solver[P]):
     """A solver whose checks and estimates are those of its launch."""
 
     @abstractmethod
-    def _launch(self, problem: P, device: Device, config: Config) -> Launch[P]: ...
+    def _launch(self, problem: P, device: Device, config: Config) -> TiledLaunch[P]: ...
 
     def prune(self, problem: P, device: Device, config: Config) -> str | None:
         return self._launch(problem, device, config).misfit()
@@ -110,7 +110,7 @@ class TiledSolver(Solver[P]):
         return [each.config for each in sorted((it for it in launches if not it.misfit()), key=lambda it: it.time_us())]
 
 
-class PipelineLaunch(Launch[P]):
+class PipelineLaunch(TiledLaunch[P]):
     """A launch that runs tile/pipeline.h."""
 
     @property

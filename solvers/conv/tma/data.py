@@ -10,7 +10,7 @@ from typing import NamedTuple
 from hipfind.kernels.build import SOURCE_ROOT, BuildParams, BuildValue, Program
 from hipfind.kernels.device import Device
 from hipfind.kernels.invoker import TensorMap
-from hipfind.solvers.common.pipeline import Launch, TiledSolver
+from hipfind.solvers.common.pipeline import TiledLaunch, TiledSolver
 from hipfind.solvers.common.tiling import best_of_each
 from hipfind.solvers.conv.epilogue import epilogue_args, epilogue_params
 from hipfind.solvers.conv.gemm_view import Operands
@@ -82,7 +82,7 @@ class _Buffers(NamedTuple):
     keeps_weights: bool = False
 
 
-class TmaLaunch(Launch[ConvProblem]):
+class TmaLaunch(TiledLaunch[ConvProblem]):
     may_keep_weights = True
 
     @cached_property

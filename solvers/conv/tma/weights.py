@@ -11,7 +11,7 @@ from typing import NamedTuple
 from hipfind.kernels.build import SOURCE_ROOT, BuildParams, Program
 from hipfind.kernels.device import Device
 from hipfind.solvers import roofline
-from hipfind.solvers.common.pipeline import Launch, TiledSolver
+from hipfind.solvers.common.pipeline import TiledLaunch, TiledSolver
 from hipfind.solvers.common.tiling import best_of_each
 from hipfind.solvers.conv.definition import convolution_fields
 from hipfind.solvers.conv.geometry import Geometry
@@ -99,7 +99,7 @@ def _covering(g: Geometry, rows: int) -> _Cover:
     return _Cover(g, box, counts.get(box, 0))
 
 
-class _WeightsLaunch(Launch[ConvProblem]):
+class _WeightsLaunch(TiledLaunch[ConvProblem]):
     @cached_property
     def cover(self) -> _Cover:
         return _covering(self.problem.geometry, self.config["rows"])
