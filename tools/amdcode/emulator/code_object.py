@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from elftools.elf.elffile import ELFFile
 
-from amdcode.emulator import accesses, exchanges, matrix
+from amdcode.emulator import accesses, arithmetic, exchanges, matrix
 from amdcode.emulator.errors import KernelFaultError, NotEmulatedError
 from amdcode.emulator.translator import translator_for
 from amdcode.emulator.wave import PC, Memory, Wave
@@ -35,6 +35,7 @@ def _get_pc(wave: Wave, instruction: Instruction) -> None:
 
 _OWN: dict[str, Callable[[Wave, Instruction], None]] = {
     "s_getpc_b64": _get_pc,
+    "v_mad_f32": arithmetic.multiply_add,
     "ds_bpermute_b32": exchanges.backward_permute,
     "(global|flat)_atomic_.*": accesses.atomic,
     f"(global|flat)_{_PLAIN_ACCESS}": accesses.global_access,
