@@ -13,7 +13,9 @@ from hipfind.kernels.dtypes import DType
 from hipfind.kernels.errors import CompileError
 from hipfind.kernels.invoker import ConstantArg, ScalarArg
 from hipfind.kernels.resources import amd_metadata, read_resources
+from hipfind.solvers.conv.patch.solver import ConvPatch
 from hipfind.solvers.find.messages import VERIFY_PROGRAM
+from hipfind.solvers.parse import parse_problem
 from support.rocm import AMD_SOLVERS, NVIDIA_SOLVERS, amd_device, applicable_problems, build, default_candidate
 from support.tools import is_spared_twin
 
@@ -56,6 +58,29 @@ def test_the_default_config_builds_fits_and_does_not_spill(arch, solver):
     if meant and problem.dtype.size == 2:
         mnemonic = "v_mfma_f32" if arch.startswith("gfx9") else "v_wmma_f32"
         assert any(mnemonic in disassemble(codes[code_id]) for code_id in meant), "it has no matrix instruction"
+
+
+def test_the_sums_of_a_strided_gradient_stay_in_registers():
+    device = amd_device("gfx90a")
+    problem = parse_problem("convfp16 -n 1 -c 32 -H 5 -W 7 -k 32 -y 3 -x 3 -p 1 -q 1 -u 2 -F 2")
+    step = ConvPatch().plan(problem, device, ConvPatch().shortlist(problem, device)[0]).steps[-1]
+    used = read_resources(build(step.program, device))[step.kernel]
+    assert (used.static_lds_bytes, used.scratch_bytes) == (0, 0)
+
+
+@pytest.mark.parametrize(("claim", "is_free"), [("hf::claim_lds();", True), ("", False)])
+def test_a_kernel_that_claims_lds_has_no_private_array_put_there(tmp_path, claim, is_free):
+    """`sole_lds` starts at address 0, so such an array would share its place with a tile."""
+    (tmp_path / "lookup.hip").write_text(f"""#include "platform/lds_order.h"
+        HF_KERNEL(lookup, 256, const int* index, float* out) {{
+            {claim}
+            struct {{ float number; char flag; }} own[2];
+            for (int i = 0; i < 2; ++i) own[i] = {{out[i], char(index[i])}};
+            own[index[threadIdx.x]].number = hf::sole_lds<float>()[threadIdx.x];
+            out[threadIdx.x] = own[index[8]].number + own[index[9]].flag;
+        }}""")
+    code = build(Program(tmp_path / "lookup.hip", BuildParams()), amd_device("gfx942"))
+    assert (read_resources(code)["lookup"].static_lds_bytes == 0) == is_free
 
 
 @pytest.mark.parametrize("solver", NVIDIA_SOLVERS, ids=lambda solver: solver.id)

@@ -109,6 +109,7 @@ HF_DEVICE int partial_index(int first, int second) { return OUT_ALONG_FIRST ? se
 
 HF_MATRIX_KERNEL(igemm, threads, RESIDENT, const T* __restrict__ a, const T* __restrict__ b, void* __restrict__ out
                  PARTIALS_ARGUMENT SHAPE_ARGUMENTS EPILOGUE_PARAMETERS) {
+    hf::claim_lds();
     const auto loader_of = [&](unsigned number) HF_INLINE { return Loader(share_of(GIVEN_SHAPE, number), a, b); };
     run_pipeline<steps, queued>(loader_of, [&](const Share tile, auto run) HF_INLINE {
         const int own_m = hf::wave() % WAVES_M * wave_m, own_n = hf::wave() / WAVES_M % WAVES_N * wave_n;

@@ -74,6 +74,7 @@ HF_DEVICE void run_weight_stationary(Loader first, const T* image, const T* filt
 
 HF_MATRIX_KERNEL(patch, threads, RESIDENT, const T* __restrict__ image, const T* __restrict__ packed, T* __restrict__ result,
                  const T* __restrict__ filter EPILOGUE_PARAMETERS) {
+    hf::claim_lds();
     const auto offset_of = [](const Tile& tile) { return tile.group() * result_strides.group; };
     const auto epilogue_of = [&](const Tile& tile) { return GIVEN_EPILOGUE.from(tile.group() * merged.written, offset_of(tile)); };
     const auto loader_of = [&](unsigned block) HF_INLINE {

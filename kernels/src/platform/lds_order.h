@@ -1,6 +1,14 @@
 // Cheaper ways to address LDS and to wait for it, for the main loops of kernels that share nothing else between waves.
 namespace hf {
 
+// A kernel that uses `sole_lds` calls this once. Unless it sees a use of the dynamic LDS, AMD's compiler takes LDS for
+// free, and may put a thread's own variables at address 0.
+HF_DEVICE void claim_lds() {
+#if HF_AMD
+    asm volatile("" :: "s"((__attribute__((address_space(3))) void*)lds_base()));
+#endif
+}
+
 // `lds`, for a kernel that has no __shared__ variable. Its dynamic LDS then starts at address 0, which AMD's compiler
 // learns too late: it would add that 0 to an address before each access.
 template <class Elem>

@@ -26,7 +26,7 @@ HF_DEVICE void for_each_part(const Registers& a, const Registers& b, Multiply mu
 template <class Kind>
 HF_DEVICE void instruction(float* sums, const Registers& a, const Registers& b) {
     Native<float, results> tile;
-    HF_UNROLL for (int r = 0; r < results; ++r) tile[r] = sums[r];
+    HF_MEMCPY(&tile, sums, sizeof tile);
 #if HF_MATRIX_MFMA
     if constexpr (same<Kind, float>) HF_MFMA(float, 1, 16x16x4f32);
 #if HF_HAS_MATRIX_TF32
