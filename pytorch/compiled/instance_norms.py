@@ -29,16 +29,16 @@ def is_group_norm(call: Mapping[str, Any], like: torch.Tensor) -> bool:
     return isinstance(like.shape[1], int) and all(map(hint, like.shape))
 
 
-def _group_norm(x: Any, weight: Any, bias: Any, epsilon: float, like: torch.Tensor, needs_gradient: bool) -> Any:
-    """Takes tensors, or proxies that add nodes to a graph. `like` has the shape and the type of the result.
+def _group_norm(call: Mapping[str, Any], like: torch.Tensor, needs_gradient: bool) -> Any:
+    """`call` has tensors, or proxies that add nodes to a graph. `like` has the shape and the type of the result.
 
     A group norm saves its statistics in the type of its input, and 16 bits are too few for a gradient. So that one is
     written in fp32. Our kernels leave the casts out, since their statistics are always fp32.
     """
-    x = x.contiguous()
+    x, weight, bias = call["input"].contiguous(), call.get("weight"), call.get("bias")
     if needs_gradient and like.element_size() == 2:
         x, weight, bias = (None if each is None else each.float() for each in (x, weight, bias))
-    return torch.group_norm(x, like.shape[1], weight, bias, epsilon).to(like.dtype)
+    return torch.group_norm(x, like.shape[1], weight, bias, call.get("eps", 1e-5)).to(like.dtype)
 
 
 def as_group_norms(module: GraphModule) -> None:
@@ -49,9 +49,9 @@ def as_group_norms(module: GraphModule) -> None:
         call, y = dict(zip(_PARAMETERS, node.args, strict=False)) | dict(node.kwargs), node.meta.get("example_value")
         if y is None or not is_group_norm(call, y):
             continue
-        given = map_arg((call["input"], call.get("weight"), call.get("bias"), call.get("eps", 1e-5)), proxy_of)
         with graph.inserting_before(node):
-            node.replace_all_uses_with(_group_norm(*given, y, y.requires_grad).node, propagate_meta=True)
+            normed = _group_norm(map_arg(call, proxy_of), y, y.requires_grad)
+        node.replace_all_uses_with(normed.node, propagate_meta=True)
         graph.erase_node(node)
     if norms:
         module.recompile()
@@ -69,5 +69,5 @@ class GroupNormMode(TorchFunctionMode):  # type: ignore[misc]
             # Outside a graph, a GPU's group norm takes only one type.
             is_one_type = all(each.dtype == x.dtype for each in given) or (needs_gradient and x.element_size() == 2)
             if is_one_type and is_group_norm(call, x):
-                return _group_norm(x, weight, bias, call.get("eps", 1e-5), x, needs_gradient)
+                return _group_norm(call, x, needs_gradient)
         return function(*args, **(kwargs or {}))

@@ -21,6 +21,7 @@ from hipfind.torch.operations.flags import miopen_wants_channels_first
 from hipfind.torch.operations.forms import Form, blank
 
 aten = torch.ops.aten
+_CAST = torch.ops.prims.convert_element_type.default
 
 
 def laid_out(tensor: Tensor, order: Sequence[int]) -> Tensor:
@@ -93,17 +94,32 @@ def propagate(graph: Graph, before: dict[Node, Tensor]) -> None:
             changed.discard(node)
         else:
             changed.add(node)
+    following = _following_our_layers(graph)
     for node in graph.output_node().all_input_nodes:
         if node in before:
-            _restore_unit_axes(node, before[node])
+            _restore_unit_axes(node, before[node], may_drift=node in following)
 
 
-def _restore_unit_axes(output: Node, traced: Tensor) -> None:
+def _following_our_layers(graph: Graph) -> set[Node]:
+    """The element-wise nodes that Inductor lays out like a result of ours, whatever their own fake values say."""
+    ours: set[Node] = set()
+    following: set[Node] = set()
+    for node in graph.nodes:
+        target, sources = operation_of(node)[0], node.all_input_nodes
+        if getattr(target, "namespace", "") == "hipfind" or (target is operator.getitem and sources[0] in ours):
+            ours.add(node)
+        elif target is _CAST or torch.Tag.pointwise in getattr(target, "tags", ()):
+            following |= {node for source in sources if source in ours or source in following}
+    return following
+
+
+def _restore_unit_axes(output: Node, traced: Tensor, may_drift: bool) -> None:
     """The strides of axes of length 1 move no element, but the graph's caller can see them."""
     tensor, build = value(output), Builder(output.next, like=output)
     if None in map(hint, (*traced.shape, *traced.stride())) or hint(tensor.storage_offset()) != 0:
         return
-    if _form(tensor) != _form(traced) or example(tensor).stride() == example(traced).stride():
+    may_drift &= len(_form(tensor)) < tensor.dim()
+    if _form(tensor) != _form(traced) or (example(tensor).stride() == example(traced).stride() and not may_drift):
         return
 
     def read(size: Any, operation: Any, axis: int) -> Any:

@@ -9,6 +9,7 @@ torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 
 import hipfind.torch  # noqa: E402
+from hipfind.solvers.parse import parse_problem  # noqa: E402
 from hipfind.torch.compiled import rivalry  # noqa: E402
 from hipfind.torch.dispatch import tally  # noqa: E402
 from support.compiling import compiled  # noqa: E402
@@ -46,6 +47,19 @@ def test_training_fuses_the_norms_and_updates_the_running_statistics():
     assert len(steps_of("conv")) == 3
 
 
+def test_under_autocast_the_gradient_of_a_1x1_filter_has_its_parameters_strides():
+    """DistributedDataParallel warns of any others."""
+
+    class Mixed(nn.Sequential):
+        def forward(self, x):
+            with torch.autocast(x.device.type, torch.bfloat16):
+                return super().forward(x)
+
+    model, x = Mixed(nn.Conv2d(4, 8, 3), nn.Conv2d(8, 4, 1)), image()
+    assert_same(step(model, x, compiled), step(model, x), 5e-2)
+    assert {problem.x.layout for problem in ran()} == {"NHWC"}
+
+
 class Viewing(Decoder):
     """Its outputs and its last steps all depend on the strides."""
 
@@ -72,6 +86,28 @@ def test_an_instance_norm_takes_in_its_activation_unless_it_has_running_statisti
     assert_same(compiled(model)(x), model(x), 3e-2)
     (norm,) = (each for each in ran() if each.operation == "groupnorm")
     assert (norm.groups, norm.activation, norm.x.lengths, norm.x.layout) == (8, "leaky_relu", (2, 8, 4, 5), "NHWC")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "falls_back"), [(torch.float32, False), (torch.bfloat16, False), (torch.bfloat16, True)]
+)
+def test_an_instance_norm_takes_in_its_activations_gradient_and_keeps_its_statistics_in_fp32(
+    dtype, falls_back, monkeypatch
+):
+    """In bf16, a mean near 40 would be off by up to an eighth of the deviation."""
+    if falls_back:
+        monkeypatch.setattr("hipfind.torch.dispatch.route.Route.choose", lambda *_: None)
+        monkeypatch.setattr("hipfind.torch.dispatch.route.Route.table", lambda _: None)
+    model = nn.Sequential(nn.InstanceNorm2d(8, affine=True), nn.SiLU()).to(dtype)
+    nn.init.uniform_(model[0].weight, 0.5, 1.5), nn.init.uniform_(model[0].bias)
+    x = (image(2, 8, 6, 7) + 40).to(dtype)
+    expected = [each.to(dtype) for each in step(copy.deepcopy(model).double(), x.double())]
+    assert_same(step(model, x, compiled), expected, 1e-2 if dtype == torch.bfloat16 else 1e-4)
+    norms = [parse_problem(row.network_config) for row in hipfind.torch.report().rows]
+    assert sorted((norm.direction, norm.groups, norm.activation, norm.x.dtype.size) for norm in norms) == [
+        (direction, 8, "silu", dtype.itemsize) for direction in ("backward", "forward")
+    ]
+    assert len(ran()) == (0 if falls_back else 2)
 
 
 @torch.no_grad()

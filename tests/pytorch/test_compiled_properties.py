@@ -1,6 +1,7 @@
 """Random small models give under the back end what they give in eager mode: values, strides, side effects and errors.
 
 Where Inductor itself differs from eager mode, as it does in some strides, NaNs and errors, its answer is right too.
+So are the strides that PyTorch traces, which for an axis of length 1 are not always those of its kernel.
 """
 
 import math
@@ -12,6 +13,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from torch._subclasses import FakeTensorMode  # noqa: E402
 from torch.nn import functional  # noqa: E402
 
 import hipfind.torch  # noqa: E402
@@ -23,6 +25,7 @@ pytestmark = [
 ]
 SEEDS = range(100) if THOROUGH else (0, 1, 2, 3, 75)  # in the last, an output with open sizes has axes of length 1
 LINEAR_SEEDS = range(60) if THOROUGH else [1]
+AUTOCAST_SEEDS = range(60) if THOROUGH else [0]
 SMOOTH = [functional.silu, functional.gelu, partial(functional.gelu, approximate="tanh"), torch.sigmoid]
 KINKED = [
     torch.relu,
@@ -69,6 +72,7 @@ class Model:
     is_training: bool
     flaw: str
     is_dynamic: bool
+    is_autocast: bool = False
     has_convolution: bool = False
     forms: list = field(default_factory=list)
     steps: list = field(default_factory=list)
@@ -94,12 +98,13 @@ class Model:
         return lambda tensors: tensors[index]
 
     def function(self):
-        steps = list(self.steps)
+        steps, is_autocast = list(self.steps), self.is_autocast
 
         def run(*tensors):
             y = tensors[0]
-            for each in steps:
-                y = each(y, tensors)
+            with torch.autocast(y.device.type, torch.bfloat16, enabled=is_autocast):
+                for each in steps:
+                    y = each(y, tensors)
             return y
 
         return run
@@ -150,7 +155,7 @@ def add_term(model, lengths, combine, per_channel):
 
 def add_activation(model, _):
     # At a kink, one rounding in 16 bits changes a gradient by its own size.
-    is_exact = model.dtype == torch.float32 or not model.is_training
+    is_exact = (model.dtype == torch.float32 and not model.is_autocast) or not model.is_training
     activation = model.rng.choice(SMOOTH + KINKED if is_exact else SMOOTH)
     model.steps.append(lambda y, _: activation(y))
 
@@ -164,9 +169,10 @@ FOLLOWERS = [
 ]
 
 
-def draw_model(rng):
-    dtype = rng.choice([torch.float32, torch.float32, torch.bfloat16, torch.float16])
+def draw_model(rng, is_autocast=False):
+    dtype = torch.float32 if is_autocast else rng.choice([torch.float32, torch.float32, torch.bfloat16, torch.float16])
     model = Model(rng, dtype, is_training=rng.random() < 0.5, flaw=rng.choice(FLAWS), is_dynamic=rng.random() < 0.25)
+    model.is_autocast = is_autocast
     image = [rng.choice([1, 4, 5]) for _ in range(rng.choice([1, 2, 2, 3]))]
     model.tensor([rng.choice([1, 2, 3]), rng.choice([1, 4, 4]), *image])
     for _ in range(rng.choice([1, 2, 3])):
@@ -175,6 +181,10 @@ def draw_model(rng):
             if rng.random() < chance:
                 add(model, model.lengths())
     return model
+
+
+def draw_autocast_model(rng):
+    return draw_model(rng, is_autocast=True)
 
 
 def add_linear(model, lengths):
@@ -263,9 +273,10 @@ def are_close(got, expected, exact, precision):
     return (got - exact).norm() <= allowed
 
 
-@pytest.mark.parametrize(
-    ("draw", "seed"), [*((draw_model, it) for it in SEEDS), *((draw_linear_model, it) for it in LINEAR_SEEDS)]
-)
+DRAWS = {draw_model: SEEDS, draw_autocast_model: AUTOCAST_SEEDS, draw_linear_model: LINEAR_SEEDS}
+
+
+@pytest.mark.parametrize(("draw", "seed"), [(draw, seed) for draw, seeds in DRAWS.items() for seed in seeds])
 def test_a_random_model_behaves_as_in_pytorch(draw, seed, recwarn):
     torch.manual_seed(seed)
     model = draw(random.Random(seed))
@@ -275,6 +286,10 @@ def test_a_random_model_behaves_as_in_pytorch(draw, seed, recwarn):
     got = outcome(torch.compile(function, backend="hipfind", dynamic=False, fullgraph=True), model, dy)
     inductor = cache(lambda: outcome(torch.compile(function, dynamic=False, fullgraph=True), model, dy))
 
+    def traced():
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            return outcome(function, model, dy)
+
     assert not [each.message for each in recwarn if "hipfind" in str(each.message)]
     if got is None or eager is None:
         assert (got is None) == (eager is None) or (got is None) == (inductor() is None)
@@ -282,8 +297,12 @@ def test_a_random_model_behaves_as_in_pytorch(draw, seed, recwarn):
     assert got.keys() == eager.keys()
     if model.has_convolution and model.flaw in ("none", "value"):
         assert any(row.calls for row in hipfind.torch.report().rows)
-    precision = max(PRECISION[form.values.dtype] for form in model.forms)
+    precision = max(PRECISION[torch.bfloat16 if model.is_autocast else form.values.dtype] for form in model.forms)
     for name, tensor in got.items():
-        assert form_of(tensor) == form_of(eager[name]) or form_of(tensor) == form_of(inductor()[name]), name
+        assert any(form_of(tensor) == form_of(theirs()[name]) for theirs in (lambda: eager, inductor, traced)), name
+        if name.startswith("tensor") and not tensor.isfinite().all():
+            # A running mean over an infinity is NaN by Welford's method, and infinite by a plain sum.
+            assert torch.equal(tensor.isfinite(), eager[name].isfinite()), name
+            tensor = torch.where(tensor.isfinite(), tensor, eager[name])
         is_close = partial(are_close, tensor, exact=exact[name], precision=precision)
         assert is_close(eager[name]) or is_close(inductor()[name]), name
