@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from amdcode.building import MissingToolError
-from amdcode.emulator.cases import cases_of, emulate
+from amdcode.emulator.cases import EmulatedCase, cases_of, emulate
 from amdcode.emulator.comparison import load
 from amdcode.emulator.runtime import EmulatedRuntime
 from amdcode.emulator.translator import tinygrad_folder
@@ -16,6 +16,7 @@ from hipfind.solvers.find.device_tensors import DeviceTensors
 from hipfind.solvers.find.messages import VERIFY_PROGRAM
 from hipfind.solvers.find.verification import Verifier
 from hipfind.solvers.operations import OPERATIONS
+from hipfind.solvers.parse import parse_problem
 from support.rocm import AMD_SOLVERS, NHWC, amd_device, build
 
 try:
@@ -77,6 +78,16 @@ def test_a_persistent_block_is_right_on_all_its_tiles(arch, solver, pipeline):
     spelling = f"convfp16 -n 2 -c 32 -H 18 -W 20 -k 64 -y 2 -x 2 -p 1 -q 0 {NHWC} -F 3"
     cases = cases_of(BY_ID[solver], device, [spelling], 0, 1, {"pipeline": pipeline, "tile_m": 64})
     assert [(result.outcome, result.message) for _, result in emulate(cases, device)] == [("right", "")] * 2
+
+
+@pytest.mark.parametrize("pipeline", [1, 2])
+def test_a_gradient_is_right_with_16_bit_values_beyond_register_128(pipeline):
+    device = replace(amd_device("gfx90a"), compute_units=2)
+    config = {"tile_m": 192, "tile_n": 32, "granules": 1, "strip": 16, "merge": 16, "stages": 2, "pipeline": pipeline}
+    config |= {"waves": 4, "waves_n": 1, "walk": 0}
+    problem = parse_problem("convfp16 -n 1 -c 32 -H 5 -W 7 -k 32 -y 3 -x 3 -p 1 -q 1 -u 2 -F 2")
+    case = EmulatedCase(problem, "conv_patch", config, BY_ID["conv_patch"].plan(problem, device, config))
+    assert [(result.outcome, result.message) for _, result in emulate([case], device)] == [("right", "")]
 
 
 @pytest.mark.parametrize("solver", ["conv_igemm", "conv_igemm_dynamic"])

@@ -111,6 +111,9 @@ class CodeObject:
         if name.endswith("_dpp"):
             raw = self._raw(instruction).tobytes()
             return exchanges.with_dpp(instruction, raw, translator_for(target.arch), target.wave_size)
+        if arithmetic.needs_low_registers(instruction, target.arch):
+            raw = self._raw(instruction).tobytes()
+            return arithmetic.on_low_registers(instruction, raw, translator_for(target.arch))
         if matrix.is_beyond_tinygrad(instruction, target.arch):
             return lambda wave: matrix.mfma(wave, instruction, target.arch)
         if own := next((own for pattern, own in _OWN.items() if re.fullmatch(pattern, name)), None):
