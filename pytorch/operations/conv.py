@@ -107,7 +107,7 @@ def _backward(call: Call, dy: Form, x: Form, w: Form, _bias_sizes: object, *rest
     channels_last = _gives_channels_last(call, x, w, checked_lengths(x, w, options), options)
     if not (wanted[0] or wanted[1]):
         raise NoProblemError("only the gradient of the bias is wanted")
-    is_usual = options.groups == 1 and dy.suggests_channels_last
+    is_usual = options.groups == 1 and not options.transposed and dy.suggests_channels_last
     if wanted[1] and channels_last and not is_usual and Form.packed(w.lengths, w.dtype, True).is_contiguous:
         _require_gpu(call)
     dy, results = call.packed(dy, channels_last), list[Form | None]([None] * 3)

@@ -106,6 +106,16 @@ def test_a_random_layer_behaves_as_in_pytorch_in_python_and_then_in_the_dispatch
 
 
 @pytest.mark.usefixtures("unmeasured")
+def test_an_instance_norm_of_one_channel_is_right_where_the_batch_is_the_gradients_inner_axis():
+    """PyTorch 2.13's cpu kernel is not, so it gets the same values in a contiguous tensor."""
+    x, dy = torch.randn(2, 1, 3, 3, requires_grad=True), torch.randn(1, 3, 3, 2).permute(3, 0, 1, 2)
+    expected = torch.autograd.grad(torch.nn.functional.instance_norm(x), x, dy.contiguous())
+    with hipfind.torch.enable():
+        assert_same(torch.autograd.grad(torch.nn.functional.instance_norm(x), x, dy), expected, 1e-3)
+    assert ("batchnorm", "backward") in kinds()
+
+
+@pytest.mark.usefixtures("unmeasured")
 def test_only_a_write_ends_the_sharing_of_a_lazily_copied_tensor():
     with hipfind.torch.enable():
         for _ in range(3):

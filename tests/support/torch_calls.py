@@ -65,6 +65,8 @@ class Layer:
         try:
             y, *rest = tree_leaves(function(*inputs))
             dy = tensor(random.Random(size), list(y.shape), y.dtype, self.other_layout) if y.numel() > 1 else None
+            if self.kind == "instance_norm" and dy is not None and dy.flatten(0, 1).stride(0) == 1:
+                dy = dy.contiguous()  # where instances are the inner axis, PyTorch's cpu gradients can be wrong
             derived = torch.autograd.grad(y, leaves, dy, allow_unused=True) if leaves and y.numel() else []
         except (RuntimeError, ValueError, IndexError) as error:
             return f"{type(error).__name__}: {error}"
