@@ -21,7 +21,7 @@ NORM_BACKWARDS = {"native_batch_norm_backward", "native_group_norm_backward"}
 ROW_NORM_BACKWARDS = {"native_layer_norm_backward", "_fused_rms_norm_backward"}
 CONV_OPTIONS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
 _ALIASES = ("alias", "detach", "clone")
-_CAST = torch.ops.prims.convert_element_type.default
+CAST = torch.ops.prims.convert_element_type.default
 
 
 class Activation(NamedTuple):
@@ -100,10 +100,14 @@ def origin(node: Any) -> Any:
     return node
 
 
+def is_elementwise(target: Any) -> bool:
+    return target is CAST or torch.Tag.pointwise in getattr(target, "tags", ())
+
+
 def unwidened(node: Node) -> Node | None:
     """The 16-bit tensor of which this one is only a copy in fp32."""
     cast = origin(node)
-    is_widened = cast.target is _CAST and value(cast).dtype == torch.float32
+    is_widened = cast.target is CAST and value(cast).dtype == torch.float32
     is_from_16_bits = is_widened and value(cast.args[0]).dtype in (torch.float16, torch.bfloat16)
     return origin(cast.args[0]) if is_from_16_bits else None
 
@@ -111,7 +115,7 @@ def unwidened(node: Node) -> Node | None:
 def narrowed(node: Node | None, like: Node) -> Node | None:
     """The cast of this tensor to the type of `like`, if nothing else reads it."""
     cast = node and only_user(node, ())
-    return cast if cast and cast.target is _CAST and value(cast).dtype == value(like).dtype else None
+    return cast if cast and cast.target is CAST and value(cast).dtype == value(like).dtype else None
 
 
 def result(node: Node, index: int) -> Node | None:
@@ -177,7 +181,7 @@ def norm_chain(norm: Node, y: Node, taken: set[Node]) -> Chain:
     # With a residual, the gradient is better left to the sum that makes dy, since the residual's branch needs it too.
     if chain.residual is None and (backward := _backward_of(norm)):
         dy = origin(arguments(backward)["grad_out"])
-        gradient = (y.target is _CAST and unwidened(dy)) or dy
+        gradient = (y.target is CAST and unwidened(dy)) or dy
         others = [user for user in readers(y) if user is not gradient]
         both_ways = Chain(norm, y, backward=backward, gradient=gradient)
         take_activation(both_ways, others[0] if len(others) == 1 else None)

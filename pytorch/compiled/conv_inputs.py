@@ -20,14 +20,13 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_k
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 
-from hipfind.torch.compiled.chains import CONV_OPTIONS, arguments, name_of, value
+from hipfind.torch.compiled.chains import CAST, CONV_OPTIONS, arguments, name_of, value
 from hipfind.torch.compiled.editing import Builder
 from hipfind.torch.compiled.layouts import example, hint
 from hipfind.torch.operations.conv import ConvOptions
 from hipfind.torch.operations.forms import Form
 
 aten, prims = torch.ops.aten, torch.ops.prims
-_CAST = prims.convert_element_type.default
 _TYPES = (torch.float16, torch.bfloat16, torch.float32)
 _SAME_3X3 = ConvOptions((1, 1), (1, 1), (1, 1), False, (0, 0), 1)
 _DOUBLING_4X4 = ConvOptions([2, 2], [1, 1], [1, 1], True, [0, 0], 1)
@@ -65,7 +64,7 @@ def _is_image(node: Any) -> bool:
 
 def _is_harmless_cast(node: Node, dtype: torch.dtype) -> bool:
     """Whether a value that ends in that type is the same without it."""
-    return node.target is _CAST and value(node).dtype in (dtype, torch.float32) and _is_image(node.args[0])
+    return node.target is CAST and value(node).dtype in (dtype, torch.float32) and _is_image(node.args[0])
 
 
 def _only_source(x: Node) -> Node | None:
@@ -142,7 +141,7 @@ def _doubles_pixels(step: Node) -> bool:
 
 def _halves(indices: Any) -> bool:
     """Whether they are 0, 0, 1, 1 and so on: a range that is scaled and shifted in fp32, and cut to integers."""
-    if getattr(indices, "target", None) is not _CAST or value(indices).dtype != torch.int64:
+    if getattr(indices, "target", None) is not CAST or value(indices).dtype != torch.int64:
         return False
     node, factor, offset = indices.args[0], Fraction(1), Fraction(0)
     while node.target is not prims.iota.default:
@@ -151,7 +150,7 @@ def _halves(indices: Any) -> bool:
             factor *= number
         elif number is not None and name_of(node) == "add":
             offset += factor * number
-        elif node.target is not _CAST or value(node).dtype != torch.float32:
+        elif node.target is not CAST or value(node).dtype != torch.float32:
             return False
         if not isinstance(node := node.args[0], Node):
             return False
@@ -164,7 +163,7 @@ def _exact(term: Any) -> Any:
         return Fraction(term) if type(term) in (int, float) and isfinite(term) else None
     if isinstance(value(term), torch.SymInt):
         return value(term).node.expr
-    if name_of(term) == "scalar_tensor" or term.target is _CAST:
+    if name_of(term) == "scalar_tensor" or term.target is CAST:
         return _exact(term.args[0]) if value(term).dtype in (torch.float32, torch.float64) else None
     is_product = term.target in (operator.mul, aten.mul.Tensor)
     if not (is_product or term.target in (operator.truediv, aten.true_divide.Tensor)):

@@ -14,7 +14,7 @@ from torch._higher_order_ops.auto_functionalize import auto_functionalized
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from hipfind.torch.compiled.chains import value
+from hipfind.torch.compiled.chains import CAST, value
 
 _INHERITED = ("stack_trace", "nn_module_stack", "seq_nr", "partitioner_tag", "recompute", "ac_graph_id", "custom")
 
@@ -53,7 +53,7 @@ class Builder:
         return self(operator.getitem, node, index)
 
     def cast(self, node: Node, dtype: torch.dtype) -> Node:
-        return node if value(node).dtype == dtype else self(torch.ops.prims.convert_element_type.default, node, dtype)
+        return node if value(node).dtype == dtype else self(CAST, node, dtype)
 
     def inline(self, function: Callable[..., Any], *nodes: Node | None, decompositions: Mapping[Any, Any]) -> Any:
         """Adds the operators that `function` calls on these nodes' values, and returns its result as nodes."""

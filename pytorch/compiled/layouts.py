@@ -15,13 +15,12 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_known_true
 
-from hipfind.torch.compiled.chains import arguments, name_of, value
+from hipfind.torch.compiled.chains import arguments, is_elementwise, name_of, value
 from hipfind.torch.compiled.editing import Builder, evaluate, operation_of
 from hipfind.torch.operations.flags import miopen_wants_channels_first
 from hipfind.torch.operations.forms import Form, blank
 
 aten = torch.ops.aten
-_CAST = torch.ops.prims.convert_element_type.default
 
 
 def laid_out(tensor: Tensor, order: Sequence[int]) -> Tensor:
@@ -108,7 +107,7 @@ def _following_our_layers(graph: Graph) -> set[Node]:
         target, sources = operation_of(node)[0], node.all_input_nodes
         if getattr(target, "namespace", "") == "hipfind" or (target is operator.getitem and sources[0] in ours):
             ours.add(node)
-        elif target is _CAST or torch.Tag.pointwise in getattr(target, "tags", ()):
+        elif is_elementwise(target):
             following |= {node for source in sources if source in ours or source in following}
     return following
 

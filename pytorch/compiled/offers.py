@@ -19,7 +19,7 @@ from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from hipfind.torch.compiled import chains, linears, ops, row_norms
-from hipfind.torch.compiled.chains import Activation, Chain, arguments, name_of, origin, result, value
+from hipfind.torch.compiled.chains import CAST, Activation, Chain, arguments, name_of, origin, result, value
 from hipfind.torch.compiled.editing import Builder, operation_of
 from hipfind.torch.compiled.layouts import axis_order, example, hint, laid_out, vendor_takes_channels_last
 from hipfind.torch.compiled.linears import LinearLayer
@@ -33,7 +33,6 @@ from hipfind.torch.settings import TorchSettings
 
 aten = torch.ops.aten
 _TYPES = (torch.float16, torch.bfloat16, torch.float32)
-_CAST = torch.ops.prims.convert_element_type.default
 
 
 @dataclass(eq=False)
@@ -188,7 +187,7 @@ class Offers:
     def _norm(self, chain: Chain, backwards: list[Offer]) -> Iterator[Offer]:
         norm, call, build = chain.first, arguments(chain.first), Builder(chain.last, like=chain.first)
         x, end = origin(call["input"]), chain.last
-        if x.target is _CAST:  # as under autocast, where Inductor would fuse the casts into its own norm
+        if x.target is CAST:  # as under autocast, where Inductor would fuse the casts into its own norm
             if not (narrow := _in_16_bits(x, chain)):
                 return
             x, end = narrow
@@ -237,7 +236,7 @@ class Offers:
         if not (call.get("train", True) and call["output_mask"][0] and all(saved) and _has_norm_shape(value(x), call)):
             return
         dy, dx = origin(call["grad_out"]), result(node, 0)
-        if x.target is _CAST:
+        if x.target is CAST:
             if "group" not in call or not (narrow := _backward_in_16_bits(x, dy, dx)):
                 return
             x, dy, dx = narrow

@@ -13,10 +13,9 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_known_true, sym_eq
 
 from hipfind.torch.compiled import chains
-from hipfind.torch.compiled.chains import Chain, arguments, name_of, origin, result, value
+from hipfind.torch.compiled.chains import CAST, Chain, arguments, is_elementwise, name_of, origin, result, value
 
 OPERATORS = ("native_layer_norm", "_fused_rms_norm")
-_CAST = torch.ops.prims.convert_element_type.default
 _WRITERS = ("convolution", "mm", "addmm", "bmm", "baddbmm")
 """Their results are in memory whatever follows them."""
 _FP32 = torch.finfo(torch.float32)
@@ -73,7 +72,7 @@ def _has_fusable_reader(chain: Chain, taken: Collection[Node]) -> bool:
     readers = (
         user for user in chains.readers(chain.last) if user not in taken and not name_of(user).endswith("backward")
     )
-    return any(user.target is _CAST or torch.Tag.pointwise in getattr(user.target, "tags", ()) for user in readers)
+    return any(is_elementwise(user.target) for user in readers)
 
 
 def _operator(norm: Node, taken: set[Node]) -> RowNorm | None:
@@ -162,7 +161,7 @@ def _with_tail(norm: RowNorm, taken: set[Node]) -> RowNorm | None:
 def _extended(norm: RowNorm, user: Node) -> RowNorm | None:
     last, name = norm.chain.last, name_of(user)
     longer = replace(norm, chain=Chain(norm.chain.first, user))
-    if user.target is _CAST:
+    if user.target is CAST:
         return longer if value(user).dtype in (value(norm.x).dtype, torch.float32) else None
     terms = [each for each in user.args if origin(each) is not origin(last)]
     if name not in ("mul", "add") or user.kwargs or len(user.args) != 2 or len(terms) != 1:
@@ -207,7 +206,7 @@ def _is_float_tensor(term: Any) -> bool:
 def _through_casts(node: Node) -> Iterator[Node]:
     """From a statistic as it is used, back to the node that computes it."""
     yield (node := origin(node))
-    while (node.target is _CAST or name_of(node) == "expand") and _is_float_tensor(node.args[0]):
+    while (node.target is CAST or name_of(node) == "expand") and _is_float_tensor(node.args[0]):
         yield (node := origin(node.args[0]))
 
 
@@ -217,7 +216,7 @@ def _uncast(node: Node) -> Node:
 
 def _unwidened(node: Any) -> Any:
     node = origin(node)
-    is_widened = getattr(node, "target", None) is _CAST and value(node).dtype == torch.float32
+    is_widened = getattr(node, "target", None) is CAST and value(node).dtype == torch.float32
     return origin(node.args[0]) if is_widened and _is_float_tensor(node.args[0]) else node
 
 

@@ -13,12 +13,11 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
-from hipfind.torch.compiled.chains import value
+from hipfind.torch.compiled.chains import is_elementwise, value
 from hipfind.torch.compiled.editing import Builder
 from hipfind.torch.compiled.joining import is_layer, join
 
 aten = torch.ops.aten
-_CAST = torch.ops.prims.convert_element_type.default
 _ALIGNMENT_BYTES = 16
 
 
@@ -64,7 +63,7 @@ def _formula_of(layer: Node) -> _Formula | None:
             return True
         if not (_is_vector(node) and value(node).shape == value(vectors[0]).shape):
             return False
-        if not (node.op == "placeholder" or _is_elementwise(node)):
+        if not (node.op == "placeholder" or (is_elementwise(node.target) and not node.is_impure())):
             return False
         if not all(map(follows_from_inputs, node.all_input_nodes)):
             return False
@@ -76,10 +75,6 @@ def _formula_of(layer: Node) -> _Formula | None:
         return None
     is_aligned = all(value(each).numel() * value(each).element_size() % _ALIGNMENT_BYTES == 0 for each in vectors)
     return _Formula(layer, vectors, nodes) if is_aligned else None
-
-
-def _is_elementwise(node: Node) -> bool:
-    return (node.target is _CAST or torch.Tag.pointwise in getattr(node.target, "tags", ())) and not node.is_impure()
 
 
 def _is_vector(node: Node) -> bool:
