@@ -1,4 +1,4 @@
-"""`torch.compile(model, backend="hipfind")`. PyTorch finds this by its entry point."""
+"""`torch.compile(model, backend="hipfind")`. PyTorch finds this through `entry_point.py`."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def compile_graph(
 
     settings = settings or TorchSettings.current()
     session = session_for(settings)
-    session.warm_up()  # the tuner then loads while Inductor does
+    session.warm_up()
 
     import torch
     from torch._dynamo.exc import RestartAnalysis, SkipFrame

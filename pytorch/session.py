@@ -118,8 +118,11 @@ class Session:
 
     def _new_link(self) -> TunerLink:
         bundle = self.settings.db if self._contents is Contents.BUNDLE else None
-        link, self._spare_link = self._spare_link or TunerLink(bundle), None
-        return link
+        spare, self._spare_link = self._spare_link, None
+        if spare and not spare.sees_the_same_gpus:
+            spare.kill()
+            spare = None
+        return spare or TunerLink(bundle)
 
 
 def session_for(settings: TorchSettings) -> Session:

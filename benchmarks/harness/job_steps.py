@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
 
 import torch
@@ -127,8 +128,9 @@ def classifying(backend: str | None = None) -> Step:
     """ResNet-50 in bf16 and channels last, at batch 64."""
     model = zoo.build("torchvision:resnet50").to(DEVICE, torch.bfloat16, memory_format=torch.channels_last).eval()
     x = torch.randn(64, 3, 224, 224, device=DEVICE, dtype=torch.bfloat16).contiguous(memory_format=torch.channels_last)
-    run = torch.compile(model, backend=backend) if backend else model
-    return torch.no_grad()(lambda _: float(run(x).max()))  # type: ignore[no-any-return]
+    # The first step includes torch.compile itself, which is where Inductor does its imports.
+    prepared = cache(lambda: torch.compile(model, backend=backend) if backend else model)
+    return torch.no_grad()(lambda _: float(prepared()(x).max()))  # type: ignore[no-any-return]
 
 
 JOBS = {

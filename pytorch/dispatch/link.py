@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import os
 import queue
+import re
 import subprocess
 import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+
+import torch
 
 from hipfind.kernels.backends import rocm
 from hipfind.kernels.children import Child
@@ -19,6 +22,8 @@ from hipfind.torch.tuning import messages
 _LAST_WORDS_S = 0.8
 """A tuner that takes longer to store what is left undone finishes that by itself."""
 _MOST_QUEUED = 500
+_DRIVER_VARIABLE = re.compile(r"\w+_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|GPU_DEVICE_ORDINAL|HSA_\w+|HIPFIND_ROCM_LIB")
+"""A GPU's driver reads these once, as it starts."""
 
 
 class TunerLink:
@@ -26,11 +31,17 @@ class TunerLink:
 
     def __init__(self, bundle: str | None) -> None:
         """`bundle` may hold the dispatcher, which the tuner otherwise builds."""
+        self._driver_variables = _driver_variables()
         self._child = Child("hipfind.torch.tuning", _environment())
         self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         threading.Thread(target=self._send_all, name="hipfind-send", daemon=True).start()
         if hooks.awaits_dispatcher():
             self.send(messages.BuildDispatcher(bundle))
+
+    @property
+    def sees_the_same_gpus(self) -> bool:
+        """False if the job has chosen its GPUs since this tuner started their driver."""
+        return self._driver_variables == _driver_variables()
 
     def start(self, settings: TorchSettings, selector: str, hear: Callable[[object], None]) -> None:
         """`hear` gets each of the tuner's messages in a thread of its own, and None when it has ended."""
@@ -67,4 +78,9 @@ class TunerLink:
 
 def _environment() -> dict[str, str]:
     own = {"HIPFIND_RUN": "", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    own[messages.BACKEND_VARIABLE] = "hip" if torch.version.hip else "cuda" if torch.version.cuda else "cpu"
     return os.environ | own | rocm.child_environment()
+
+
+def _driver_variables() -> dict[str, str]:
+    return {name: text for name, text in _environment().items() if _DRIVER_VARIABLE.fullmatch(name)}

@@ -10,11 +10,14 @@ import pickle
 import queue
 import sys
 import threading
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import psutil
 
 from hipfind.kernels import children
+from hipfind.kernels.backends import backend, installed_compiler
+from hipfind.kernels.errors import HipfindError
 from hipfind.torch.dispatch import building
 from hipfind.torch.tuning import messages
 
@@ -35,11 +38,13 @@ class _Process:
 
     def run(self) -> None:
         """Lookups can be slow, so they are answered here and not by the thread that listens."""
+        starting_driver = _start_driver()
         from hipfind.torch.tuning.slices import Slices
         from hipfind.torch.tuning.tuner import Tuner
 
         self._slices = Slices(self._job.tell)
-        self._load_ahead()
+        self._load_solvers()
+        starting_driver.join()
         if isinstance(start := self._inbox.get(), messages.Start):
             sys.path[:] = start.import_path
             os.environ.update(start.environment)
@@ -53,17 +58,13 @@ class _Process:
         self._finished.set()
         children.die()
 
-    def _load_ahead(self) -> None:
-        """Until the job has made a call, this loads what a lookup needs. It starts no GPU's driver and no plug-in,
-        since the job may yet change its variables and its import path."""
-        from hipfind.kernels.backends import installed_compiler
+    def _load_solvers(self) -> None:
+        """Until the job has made a call. Plug-ins are left for later, since the job may yet change its import path."""
         from hipfind.solvers.operations import OPERATIONS
 
         for operation in OPERATIONS.values():
             if self._inbox.empty():
                 _ = operation.solvers
-        if self._inbox.empty():
-            installed_compiler("cuda")
 
     def _listen(self) -> None:
         for message in map(pickle.loads, self._job.messages()):
@@ -84,6 +85,20 @@ class _Process:
     def _finish(self) -> None:
         self._inbox.put(messages.Finish())
         self._finished.wait(_LAST_WORDS_S)
+
+
+def _start_driver() -> threading.Thread:
+    """A GPU's driver is as slow to start as the engine is to import, so the two overlap. It takes no GPU memory yet."""
+    name = os.environ[messages.BACKEND_VARIABLE]
+    ours = backend(name)
+
+    def start() -> None:
+        with suppress(HipfindError):  # opening the device will meet the same error, and tell the job
+            if name != "cpu" and ours.device_count():
+                installed_compiler(name)
+
+    (thread := threading.Thread(target=start, daemon=True)).start()
+    return thread
 
 
 if __name__ == "__main__":

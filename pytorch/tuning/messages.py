@@ -13,6 +13,8 @@ REACH = 4
 """A variant is the winner for sizes with up to this many times more, or fewer, elements than where it won."""
 IN_A_JOB = "as a job ran it"
 """How the `library` of a baseline starts if a job timed it on its own calls."""
+BACKEND_VARIABLE = "HIPFIND_TUNER_BACKEND"
+"""It tells a tuner, before any message, which back end the job's PyTorch was built for."""
 
 
 def size_class(sizes: Sizes) -> int:
@@ -64,7 +66,7 @@ class Start(NamedTuple):
     selector: str
     import_path: Sequence[str]
     environment: Mapping[str, str]
-    """As it is now. The job may have chosen its GPUs since the tuner started."""
+    """As it is now. The job may have changed it since the tuner started."""
 
 
 class Meet(NamedTuple):

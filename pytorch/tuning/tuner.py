@@ -118,6 +118,7 @@ class Tuner:
             if len(self._routes) == 1:
                 self._read_left_over()
         self._tell(messages.Met(meet.route, None, stored, us_per_byte))
+        _log.debug("met %s", family.key)
 
     def _look_up(self, route: int, sizes: Sizes) -> None:
         result = messages.Result(route, sizes, None)

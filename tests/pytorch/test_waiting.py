@@ -240,3 +240,24 @@ print(hipfind.torch.report().rows[0].time_us > 0)
     job = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True, timeout=100)
     assert job.stdout.split() == ["1201", "0", "10", "True", "True"], job.stderr
     assert "Warning: hipfind" not in job.stderr
+
+
+@pytest.mark.parametrize("chooses_later", [False, True])
+def test_the_tuner_starts_with_enable_and_sees_the_gpus_that_the_job_chooses_later(chooses_later, monkeypatch):
+    def tuners():
+        processes = psutil.process_iter(["ppid", "cmdline"])
+        children = [each for each in processes if each.info["ppid"] == os.getpid()]
+        return [each for each in children if "hipfind.torch.tuning" in (each.info["cmdline"] or ())]
+
+    hipfind.torch.enable(mode="fast", baseline=False)
+    convolves(image())
+    hipfind.torch.disable()
+    until(lambda: not tuners())
+    hipfind.torch.enable(mode="fast", baseline=False)
+    (early,) = tuners()
+    if chooses_later:
+        monkeypatch.setenv("HIP_VISIBLE_DEVICES", "3")
+    convolves(image())
+    (tuner,) = tuners()
+    assert (tuner.pid != early.pid) == chooses_later
+    assert tuner.environ().get("HIP_VISIBLE_DEVICES") == os.environ.get("HIP_VISIBLE_DEVICES")
