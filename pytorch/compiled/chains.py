@@ -3,14 +3,28 @@
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+from hipfind.torch.compiled.nodes import (
+    CAST,
+    arguments,
+    is_alike,
+    is_identity,
+    name_of,
+    narrowed,
+    only_user,
+    origin,
+    other_operand,
+    readers,
+    result,
+    unwidened,
+    value,
+)
 
 BATCH_NORMS = {
     "native_batch_norm",
@@ -20,8 +34,6 @@ BATCH_NORMS = {
 NORM_BACKWARDS = {"native_batch_norm_backward", "native_group_norm_backward"}
 ROW_NORM_BACKWARDS = {"native_layer_norm_backward", "_fused_rms_norm_backward"}
 CONV_OPTIONS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
-_ALIASES = ("alias", "detach", "clone")
-CAST = torch.ops.prims.convert_element_type.default
 
 
 class Activation(NamedTuple):
@@ -70,56 +82,8 @@ class Chain:
     """That gradient's node. Its first argument is the fused backward problem's dy."""
 
 
-def name_of(node: object) -> str:
-    """The aten operator's name, without the mark of one that works in place."""
-    target = getattr(node, "target", None)
-    if not isinstance(target, torch._ops.OpOverload) or target.namespace != "aten":
-        return ""
-    return str(target.overloadpacket.__name__.removesuffix("_"))
-
-
-def arguments(node: Node) -> dict[str, Any]:
-    """By the names in the operator's schema, with its defaults."""
-    parameters = node.target._schema.arguments
-    given = {parameter.name: value for parameter, value in zip(parameters, node.args, strict=False)}
-    return {parameter.name: parameter.default_value for parameter in parameters} | given | dict(node.kwargs)
-
-
-def value(node: Node) -> Any:
-    return node.meta.get("val")
-
-
 def is_training(norm: Node) -> bool:
     return name_of(norm) == "native_group_norm" or bool(arguments(norm).get("training"))
-
-
-def origin(node: Any) -> Any:
-    """The node whose value this one only repeats."""
-    while name_of(node) in _ALIASES:
-        node = node.args[0]
-    return node
-
-
-def is_elementwise(target: Any) -> bool:
-    return target is CAST or torch.Tag.pointwise in getattr(target, "tags", ())
-
-
-def unwidened(node: Node) -> Node | None:
-    """The 16-bit tensor of which this one is only a copy in fp32."""
-    cast = origin(node)
-    is_widened = cast.target is CAST and value(cast).dtype == torch.float32
-    is_from_16_bits = is_widened and value(cast.args[0]).dtype in (torch.float16, torch.bfloat16)
-    return origin(cast.args[0]) if is_from_16_bits else None
-
-
-def narrowed(node: Node | None, like: Node) -> Node | None:
-    """The cast of this tensor to the type of `like`, if nothing else reads it."""
-    cast = node and only_user(node, ())
-    return cast if cast and cast.target is CAST and value(cast).dtype == value(like).dtype else None
-
-
-def result(node: Node, index: int) -> Node | None:
-    return next((user for user in node.users if user.target is operator.getitem and user.args[1] == index), None)
 
 
 def saved_statistics(backward: Node) -> list[Node]:
@@ -246,48 +210,12 @@ def _activation(name: str, call: dict[str, Any]) -> Activation | None:
     return Activation(name, float(slope)) if math.isfinite(slope) else None
 
 
-def readers(node: Node) -> Iterator[Node]:
-    """Those that read its elements, directly or through an alias."""
-    for user in node.users:
-        if name_of(user) in _ALIASES:
-            yield from readers(user)
-        elif not name_of(user).startswith("sym_"):
-            yield user
-
-
-def only_user(node: Node, taken: Collection[Node]) -> Node | None:
-    """None if there are several, or if another chain has taken it."""
-    users = list(readers(node))
-    return users[0] if len(users) == 1 and users[0] not in taken else None
-
-
-def other_operand(node: Node, operand: Node) -> Any:
-    """The other operand of a plain sum or product that has the shape and the type of this one."""
-    rest = [arg for arg in node.args if origin(arg) is not origin(operand)]
-    is_plain = len(node.args) == 2 and node.kwargs.get("alpha", 1) == 1 and is_alike(node, operand)
-    return rest[0] if is_plain and len(rest) == 1 else None
-
-
 def _inference_result(norm: Node, x: Node) -> Node | None:
     """y, if the norm is of x, uses its running statistics, and no backward pass needs more of it."""
     call, y = arguments(norm), result(norm, 0)
     if is_training(norm) or origin(call["input"]) is not origin(x) or not has_constant_scalars(norm):
         return None
     return y if all(user is y or not user.users for user in norm.users) else None
-
-
-def is_identity(node: Node) -> bool:
-    return (
-        name_of(node) in ("mul", "div") and not node.kwargs and type(node.args[1]) in (int, float) and node.args[1] == 1
-    )
-
-
-def is_alike(node: Any, other: Node) -> bool:
-    if not isinstance(node, Node) or not isinstance(tensor := value(node), torch.Tensor):
-        return False
-    like = value(other)
-    is_same_kind = (tensor.dtype, tensor.device, tensor.dim()) == (like.dtype, like.device, like.dim())
-    return is_same_kind and statically_known_true(sym_eq(tuple(tensor.shape), tuple(like.shape)))
 
 
 def _is_per_channel(term: Any, of: Node) -> bool:

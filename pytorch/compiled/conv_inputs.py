@@ -7,7 +7,7 @@ find nothing, since the backward pass reads the same tensor.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from functools import partial
 from math import isfinite, prod
@@ -20,9 +20,10 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_k
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 
-from hipfind.torch.compiled.chains import CAST, CONV_OPTIONS, arguments, name_of, value
+from hipfind.torch.compiled.chains import CONV_OPTIONS
 from hipfind.torch.compiled.editing import Builder
 from hipfind.torch.compiled.layouts import example, hint
+from hipfind.torch.compiled.nodes import CAST, arguments, name_of, value
 from hipfind.torch.operations.conv import ConvOptions
 from hipfind.torch.operations.forms import Form
 
@@ -39,9 +40,9 @@ _LEAST_CHANNELS = 16
 
 def fold_conv_inputs(graph: Graph, decompositions: Mapping[Any, Any]) -> None:
     """A padding comes first, since an upsampling may lie behind it."""
-    for fold in (_without_padding, partial(_without_upsampling, decompositions=decompositions)):
+    for fold in (_without_padding, _without_upsampling):
         for conv in graph.find_nodes(op="call_function", target=aten.convolution.default):
-            _replace(conv, fold)
+            _replace(conv, partial(fold, decompositions=decompositions))
         graph.eliminate_dead_code()
 
 
@@ -77,27 +78,61 @@ def _only_source(x: Node) -> Node | None:
     return None
 
 
-def _convolve(conv: Node, step: Node, w: Node, options: ConvOptions) -> Node:
-    """The convolution of what the step reads."""
+def _convolve(
+    conv: Node, step: Node, w: Node, bias: Node | None, options: ConvOptions, pad: Sequence[int] = ()
+) -> Node:
+    """The convolution of what the step reads, after that padding."""
     build, call, x = Builder(conv), arguments(conv), step.args[0]
     dtype = value(call["input"]).dtype
     while _is_harmless_cast(x, dtype):
         x = x.args[0]
     listed = (list(each) if isinstance(each, tuple) else each for each in options)
-    return build(aten.convolution.default, build.cast(x, dtype), w, call["bias"], *listed)
+    x = build(aten.constant_pad_nd.default, build.cast(x, dtype), pad, 0.0) if any(pad) else build.cast(x, dtype)
+    return build(aten.convolution.default, x, w, bias, *listed)
 
 
-def _without_padding(conv: Node, step: Node, options: ConvOptions) -> Node | None:
+def _without_padding(conv: Node, step: Node, options: ConvOptions, decompositions: Mapping[Any, Any]) -> Node | None:
+    """What only one side of an axis has stays a padding."""
     if name_of(step) != "constant_pad_nd":
         return None
     call, axes = arguments(step), len(options.pads)
     amounts = [*call["pad"], *[0] * (2 * axes - len(call["pad"]))]  # in pairs, from the last axis on
     if call["value"] != 0 or not all(isinstance(each, int) and each >= 0 for each in amounts):
         return None
-    if amounts[0::2] != amounts[1::2] or any(amounts[2 * axes :]):
+    if any(amounts[2 * axes :]):
         return None
-    pads = tuple(own + added for own, added in zip(options.pads, reversed(amounts[: 2 * axes : 2]), strict=True))
-    return _convolve(conv, step, conv.args[1], options._replace(pads=pads))
+    before, after = (amounts[side : 2 * axes : 2][::-1] for side in (0, 1))
+    dead = _dead_taps(conv, options, before[0] - after[0]) if before[0] > after[0] else 0
+    before[0] -= dead * options.dilations[0]
+    shared = list(map(min, before, after))
+    if not (dead or any(shared)) and before != after:
+        return None
+    pads = tuple(own + added for own, added in zip(options.pads, shared, strict=True))
+    rest = [side[axis] - shared[axis] for axis in reversed(range(axes)) for side in (before, after)]
+    w, bias = conv.args[1:3]
+    if dead:
+        w, bias = Builder(conv).inline(partial(_live_weights, dead), w, bias, decompositions=decompositions)
+    return _convolve(conv, step, w, bias, options._replace(pads=pads), rest)
+
+
+def _dead_taps(conv: Node, options: ConvOptions, padding: int) -> int:
+    """How many taps along the first image axis see nothing but that padding, as on a causal video's first frame."""
+    w, y = value(conv.args[1]), value(conv)
+    if (
+        has_free_symbols([w.shape, y.shape[2]])
+        or options.pads[0]
+        or (hint(y.numel() // y.shape[1]) or 0) < _LEAST_PIXELS
+    ):
+        return 0
+    last_start, dilation = (y.shape[2] - 1) * options.strides[0], options.dilations[0]
+    return int(max(min((padding - last_start) // dilation, w.shape[2] - 1), 0))
+
+
+def _live_weights(dead: int, w: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The weights without those taps, and a bias that is NaN where one of them times zero would have been."""
+    unseen = w[:, :, :dead]
+    zeros = (unseen - unseen).sum(list(range(1, w.dim())))
+    return w[:, :, dead:].clone(), zeros if bias is None else bias + zeros
 
 
 def _without_upsampling(conv: Node, step: Node, options: ConvOptions, decompositions: Mapping[Any, Any]) -> Node | None:
@@ -114,7 +149,7 @@ def _without_upsampling(conv: Node, step: Node, options: ConvOptions, decomposit
         return None
     layout = torch.channels_last if Form.of(example(value(conv))).suggests_channels_last else torch.contiguous_format
     summed = Builder(conv).inline(partial(_summed_weights, layout), conv.args[1], decompositions=decompositions)
-    return _convolve(conv, step, summed, _DOUBLING_4X4)
+    return _convolve(conv, step, summed, conv.args[2], _DOUBLING_4X4)
 
 
 def _summed_weights(layout: torch.memory_format, w: Tensor) -> Tensor:

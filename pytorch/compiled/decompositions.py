@@ -1,4 +1,4 @@
-"""Inductor takes norms and activations apart before any pass sees them. That is put off until chains are found."""
+"""Inductor takes norms, activations and poolings apart before any pass sees them. Here that is put off."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ _HELD_BACK = {
     *(f"{name}_backward" for name in (*_ACTIVATIONS, "native_batch_norm", "native_group_norm")),
     *(f"_native_batch_norm_legit{kind}" for kind in ("", "_functional", "_no_training")),
     "native_group_norm",
+    *(f"max_pool{axes}d_with_indices" for axes in (2, 3)),
     *(f"{name}{way}" for name in ("native_layer_norm", "_fused_rms_norm") for way in ("", "_backward")),
 }
 

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
 from hipfind.torch.compiled import ops
-from hipfind.torch.compiled.chains import value
 from hipfind.torch.compiled.editing import Builder
 from hipfind.torch.compiled.layouts import hint
-from hipfind.torch.compiled.sequences import Kind, OperatorCall, as_text, sequence
+from hipfind.torch.compiled.nodes import value
+from hipfind.torch.compiled.sequences import MOST_RESULTS, Kind, OperatorCall, as_text, sequence, writing_sequence
 
 MOST_HELD_BYTES = 2**27
 """A sequence holds its inputs from its start to its end. This limits those that could otherwise be free meanwhile."""
@@ -24,13 +24,14 @@ _KINDS |= {"StringType": Kind.TEXT, "ListType": Kind.INTEGERS}
 
 
 def is_layer(node: Node) -> bool:
-    """Whether it can be in a sequence: it writes to no argument, and its options are constants."""
-    is_ours = node.op == "call_function" and node.target in ops.BINDINGS and not node.target._schema.is_mutable
+    """Whether it can be in a sequence: it writes at most to a slice of a buffer, and its options are constants."""
+    is_ours = node.op == "call_function" and node.target in ops.BINDINGS and node.target is not ops.tracking_norm
     return is_ours and not node.kwargs and all(isinstance(value(each), Tensor) for each in node.all_input_nodes)
 
 
 def join_layers(graph: Graph, slices: Collection[Node]) -> None:
-    """Each of `slices` has one user, a layer, and goes into that layer's sequence."""
+    """Each of `slices` has one user. If that is a layer, the slice goes into its sequence."""
+    slices = {each for each in slices if all(map(is_layer, each.users))}
     group = _Group(slices)
     for node in list(graph.nodes):
         if node in slices or (node.target is operator.getitem and node.args[0] in group.calls):
@@ -48,6 +49,8 @@ def join(calls: Sequence[Node]) -> None:
     items = {item for call in calls for item in call.users if isinstance(value(call), tuple)}
     inside = {*calls, *items}
     inputs = list(dict.fromkeys(each for call in calls for each in call.all_input_nodes if each not in inside))
+    written = list(dict.fromkeys(filter(None, map(_written_by, calls))))
+    inputs = [*written, *(each for each in inputs if each not in written)]
     slots = {node: slot for slot, node in enumerate(inputs)}
     last_use: dict[int, int] = {}
     first_result = len(inputs)
@@ -57,11 +60,17 @@ def join(calls: Sequence[Node]) -> None:
             slots |= {item: first_result + item.args[1] for item in call.users}
         else:
             slots[call] = first_result
-        count = len(value(call)) if is_tuple else 1
+        count = len(value(call)) if is_tuple else int(value(call) is not None)
         last_use |= dict.fromkeys(range(first_result, first_result + count), number)
         first_result += count
     results = [node for node in slots if node in inside and not inside.issuperset(node.users)]
     outputs = list(dict.fromkeys(slots[node] for node in results))
+    if written and len(outputs) > MOST_RESULTS:
+        ends = [number + 1 for number, call in enumerate(calls) if is_layer(call)]
+        middle = ends[len(ends) // 2 - 1]
+        join(calls[:middle])
+        join(calls[middle:])
+        return
     last_uses: list[list[int]] = [[] for _ in calls]
     for slot in sorted(last_use.keys() - outputs):
         last_uses[last_use[slot]].append(slot)
@@ -71,7 +80,10 @@ def join(calls: Sequence[Node]) -> None:
     ]
 
     build = Builder(calls[-1])
-    joined = build(sequence, inputs, as_text(described, outputs))
+    text = as_text(described, outputs)
+    joined = (
+        build(writing_sequence, written, inputs[len(written) :], text) if written else build(sequence, inputs, text)
+    )
     joined.meta["eager_input_vals"] = map_arg((joined.args, {}), value)
     for node in results:
         item = build.item(joined, outputs.index(slots[node]))
@@ -87,18 +99,21 @@ class _Group:
         self.calls: dict[Node, None] = {}
         self._slices = slices
         self._held: set[Node] = set()
+        self._written: set[Node | None] = set()
 
     def admits(self, node: Node) -> bool:
         """Whether the group can go on past this node, or take it in."""
         if not self.calls:
             return True
         if not is_layer(node):
-            return not (node.is_impure() or any(map(self._gives, node.all_input_nodes)))
+            must_wait = (self._gives(each) or each in self._written for each in node.all_input_nodes)
+            return not (node.is_impure() or any(must_wait))
         held_bytes = sum(map(_passing_bytes, self._held | self._inputs_of(node)))
         return _place(node) == _place(next(reversed(self.calls))) and held_bytes <= MOST_HELD_BYTES
 
     def add(self, layer: Node) -> None:
         self._held |= self._inputs_of(layer)
+        self._written.add(_written_by(layer))
         self.calls |= dict.fromkeys([*(each for each in layer.all_input_nodes if each in self._slices), layer])
 
     def join(self) -> None:
@@ -109,7 +124,13 @@ class _Group:
         return (node.args[0] if node.target is operator.getitem else node) in self.calls
 
     def _inputs_of(self, layer: Node) -> set[Node]:
-        return {each for each in layer.all_input_nodes if not self._gives(each)}
+        inputs = (each.args[0] if each in self._slices else each for each in layer.all_input_nodes)
+        return {each for each in inputs if not self._gives(each)}
+
+
+def _written_by(call: Node) -> Node | None:
+    """The buffer into a slice of which it writes."""
+    return call.args[0].args[0] if call.target in ops.INTO.values() else None
 
 
 def _place(layer: Node) -> object:

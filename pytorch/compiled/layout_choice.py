@@ -1,27 +1,16 @@
-"""Which of a graph's layers work channels last, with the copies round the vendor's layers counted.
-
-An offer's problem depends on its layout, and the best layout on which offers are taken. So the offers are first made
-channels last. Where the answer shows that this does not pay, they are made again in their traced layout.
-"""
+"""Which of a graph's layers work channels last, with the copies round the vendor's layers counted."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
 
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Node
 
-from hipfind.torch.compiled.chains import value
+from hipfind.torch.compiled.layers import GraphLayers
 from hipfind.torch.compiled.layouts import vendor_takes_channels_last
-from hipfind.torch.compiled.offers import Offer, Offers, bytes_of
-
-
-class Taken(NamedTuple):
-    calls: Collection[Node]
-    untuned: Collection[Node]
-    """Those of them that have no kernel yet. The vendor runs these meanwhile, and so may copy their tensors."""
-
+from hipfind.torch.compiled.nodes import value
+from hipfind.torch.compiled.offers import Offer, Taken, bytes_of
 
 _GAIN = 0.5
 """What channels last is assumed to save a convolution, as a share of the time to copy its input and its output.
@@ -30,24 +19,13 @@ In another layout, the slowest solvers make both of those copies, and the best m
 """
 
 
-def offers_to_take(graph: Graph, offers: Offers, take: Callable[[list[Offer]], Taken]) -> list[Offer]:
-    wanted = set(offers.traced) if _wants_channels_last(offers) else set()
-    made = offers.make(channels_last=wanted)
-    taken = take(made)
-    if wanted and (paying := _paying(offers.traced, made, taken)) != wanted:
-        graph.eliminate_dead_code()
-        made = offers.make(channels_last=paying)
-        taken = take(made)
-    return [offer for offer in made if offer.call in taken.calls]
-
-
-def _wants_channels_last(offers: Offers) -> bool:
+def wants_channels_last(layers: GraphLayers) -> bool:
     """The matrix cores do. For a lone convolution, changing there and back costs more than it gains."""
-    inputs = [value(node.args[0]) for node in offers.convolutions]
-    return len(inputs) > 1 and all(x.element_size() == 2 or offers.allows_tf32(x) for x in inputs)
+    inputs = [value(node.args[0]) for node in layers.convolutions]
+    return len(inputs) > 1 and all(x.element_size() == 2 or layers.context.allows_tf32(x) for x in inputs)
 
 
-def _paying(nodes: list[Node], offers: list[Offer], taken: Taken) -> set[Node]:
+def paying_nodes(nodes: list[Node], offers: list[Offer], taken: Taken) -> set[Node]:
     """The nodes of the regions in which our convolutions gain more than the copies for the vendor's cost."""
     convolutions = [offer for offer in offers if offer.images]
     theirs = (offer for offer in convolutions if offer.call not in taken.calls or offer.call in taken.untuned)

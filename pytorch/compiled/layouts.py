@@ -15,8 +15,8 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_known_true
 
-from hipfind.torch.compiled.chains import arguments, is_elementwise, name_of, value
 from hipfind.torch.compiled.editing import Builder, evaluate, operation_of
+from hipfind.torch.compiled.nodes import arguments, base_of, is_elementwise, name_of, value
 from hipfind.torch.operations.flags import miopen_wants_channels_first
 from hipfind.torch.operations.forms import Form, blank
 
@@ -66,7 +66,7 @@ def propagate(graph: Graph, before: dict[Node, Tensor]) -> None:
     `before` has, for each node that stands for a value of the traced graph, that value.
     """
     blind = {node for node in graph.nodes if _is_blind(node)}
-    pinned = {_base(source) for node in graph.nodes if node not in blind for source in node.all_input_nodes}
+    pinned = {base_of(source) for node in graph.nodes if node not in blind for source in node.all_input_nodes}
     unrestored: dict[Node, Node] = {}
     changed: set[Node] = set()
     for node in list(graph.nodes):
@@ -166,12 +166,6 @@ def _form(tensor: Tensor) -> list[str]:
     """The strides that matter, as text since they may be symbolic."""
     pairs = zip(tensor.shape, tensor.stride(), strict=True)
     return [str(stride) for length, stride in pairs if not statically_known_true(length == 1)]
-
-
-def _base(node: Node) -> Node:
-    """The node that owns a view's memory. With its strides as they were, the view's are too."""
-    source = node.args[0] if node.target is operator.getitem else node
-    return _base(source.args[0]) if getattr(source.target, "is_view", False) else node
 
 
 def _is_blind(node: Node) -> bool:

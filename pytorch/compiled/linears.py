@@ -5,7 +5,6 @@ A traced Linear layer is a product of two matrices, with views before and after 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,14 +14,14 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_known_true
 
 from hipfind.torch.compiled import chains
-from hipfind.torch.compiled.chains import Chain, arguments, name_of, value
+from hipfind.torch.compiled.chains import Chain
 from hipfind.torch.compiled.layouts import example, hint
+from hipfind.torch.compiled.nodes import arguments, is_alike, is_identity, name_of, only_user, other_operand, value
+from hipfind.torch.compiled.storing import final_readers, needs_memory, source_of
 from hipfind.torch.operations.forms import Form
 
 aten = torch.ops.aten
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
-_LIBRARY_CALLS = ("convolution", "mm", "addmm", "bmm", "baddbmm")
-"""Inductor fuses nothing into these, or into attention."""
 
 
 @dataclass
@@ -40,7 +39,7 @@ class LinearLayer:
         """Whether the steps would have a kernel to themselves, and not join that of a norm, say, which reads them."""
         is_only_a_sum = not self.chain.bias and self.chain.activation.name == "none" and self.shape is None
         # The vendor's library takes a matrix to add in the place of a bias.
-        return not is_only_a_sum and all(map(_needs_memory, _final_readers(self.chain.last)))
+        return not is_only_a_sum and all(map(needs_memory, final_readers(self.chain.last)))
 
 
 def find_linears(graph: Graph, taken: set[Node]) -> list[LinearLayer]:
@@ -74,16 +73,16 @@ def _product(node: Node) -> LinearLayer | None:
 def _take_steps(layer: LinearLayer, taken: set[Node]) -> None:
     """In the kernel's order, as for a convolution. A view that no step follows is left out."""
     chain, last, shape = layer.chain, layer.chain.last, None
-    while (user := chains.only_user(last, taken)) and _is_contiguous(user):
+    while (user := only_user(last, taken)) and _is_contiguous(user):
         if user.target in _RESHAPES:
             last, shape = user, list(user.args[1])
             continue
-        term = chains.other_operand(user, last) if name_of(user) == "add" and not chain.residual else None
+        term = other_operand(user, last) if name_of(user) == "add" and not chain.residual else None
         if not chain.bias and _is_bias(term, chain.first) and _keeps_features(last, chain.first):
             chain.bias = term
-        elif chains.is_alike(term, last) and _is_stored_anyway(term):
+        elif is_alike(term, last) and _is_stored_anyway(term):
             chain.residual = term
-        elif not chains.is_identity(user):
+        elif not is_identity(user):
             chains.take_activation(chain, user)
             layer.shape = shape if chain.last is user else layer.shape
             return
@@ -117,30 +116,8 @@ def _keeps_features(node: Node, product: Node) -> bool:
     return bool(value(node).dim() and statically_known_true(value(node).shape[-1] == value(product).shape[-1]))
 
 
-def _is_view(node: Node) -> bool:
-    """Also a copy that changes no strides, as a dropout leaves in inference. Inductor drops it."""
-    if name_of(node) == "clone":
-        return _is_contiguous(node) and _is_contiguous(node.args[0])
-    return bool(getattr(node.target, "is_view", False)) or node.target in _RESHAPES
-
-
-def _needs_memory(node: Node) -> bool:
-    return node.op != "call_function" or name_of(node) in _LIBRARY_CALLS or "attention" in name_of(node)
-
-
-def _final_readers(node: Node) -> Iterator[Node]:
-    """Those that read its elements, through any views. An activation's gradient runs in another pass."""
-    for user in node.users:
-        if _is_view(user):
-            yield from _final_readers(user)
-        elif not (name_of(user).startswith("sym_") or name_of(user).endswith("backward")):
-            yield user
-
-
 def _is_stored_anyway(residual: Node) -> bool:
     """Inductor would compute one that nothing else reads inside the kernel that adds it, and never write it."""
-    source = residual
-    while _is_view(source):
-        source = source.args[0]
-    is_stored = _needs_memory(source) or len(set(_final_readers(source))) > 1
+    source = source_of(residual)
+    is_stored = needs_memory(source) or len(set(final_readers(source))) > 1
     return is_stored and _is_contiguous(residual)

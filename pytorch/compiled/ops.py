@@ -11,14 +11,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._meta_registrations import pooling_output_shape
 
 from hipfind.solvers.common.baseline import activate, activation_gradient
 from hipfind.torch.dispatch import calls, hooks
 from hipfind.torch.operations.binding import Binding
 from hipfind.torch.operations.conv import ConvOptions, output_lengths
 from hipfind.torch.operations.forms import blank
-from hipfind.torch.operations.fused import FUSED_BINDINGS, ConvSteps, NormOptions, conv_arguments
+from hipfind.torch.operations.fused import FUSED_BINDINGS, ConvSteps, NormOptions, conv_arguments, writing_into
 from hipfind.torch.operations.linear import LinearOptions
+from hipfind.torch.operations.pooling import PoolOptions
 from hipfind.torch.operations.row_norms import RowNormOptions, rms_norm_gradients
 from hipfind.torch.session import session_named
 
@@ -30,6 +32,8 @@ _library = torch.library.Library("hipfind", "DEF")
 
 BINDINGS: dict[Any, Binding] = {}
 """By operation."""
+INTO: dict[Any, Any] = {}
+"""For an operation that can write y into a given tensor, the one that does. It takes that tensor first."""
 
 
 class _Ways(NamedTuple):
@@ -37,6 +41,9 @@ class _Ways(NamedTuple):
 
     empty: Callable[..., Sequence[Tensor]]
     pytorch: Callable[..., Sequence[Tensor]]
+
+
+_WAYS: dict[Any, _Ways] = {}
 
 
 def _define(name: str, parameters: str, results: int, ways: _Ways) -> Any:
@@ -52,7 +59,21 @@ def _define(name: str, parameters: str, results: int, ways: _Ways) -> Any:
     _library.impl(name, fallback, "CompositeExplicitAutograd")
     torch.library.register_fake(f"hipfind::{name}", lambda *given: packed(ways.empty(*given[:-1])), lib=_library)
     BINDINGS[operation := getattr(torch.ops.hipfind, name).default] = FUSED_BINDINGS[name]
+    _WAYS[operation] = ways
     return operation
+
+
+def _define_into(operation: Any) -> None:
+    def fallback(y: Tensor, *arguments: Any) -> None:
+        y.copy_(_WAYS[operation].pytorch(*arguments[:-1])[0])
+
+    binding, parameters = writing_into(BINDINGS[operation]), str(operation._schema).partition("(")[2]
+    schema = f"{binding.title}(Tensor(a!) y, {parameters.rpartition(' -> ')[0]} -> ()"
+    _library.define(schema, tags=(torch.Tag.needs_exact_strides,))
+    _library.impl(binding.title, fallback, "CompositeExplicitAutograd")
+    torch.library.register_fake(binding.name, lambda *_: None, lib=_library)
+    INTO[operation] = getattr(torch.ops.hipfind, binding.title).default
+    BINDINGS[INTO[operation]] = binding
 
 
 def _run(binding: Binding, pytorch: Callable[..., Any], arguments: Sequence[Any]) -> Any:
@@ -101,6 +122,18 @@ def _linear_empty(x: Tensor, w: Tensor, *_: Any) -> list[Tensor]:
 def _linear_pytorch(x: Tensor, w: Tensor, bias: Tensor | None, residual: Tensor | None, *rest: Any) -> list[Tensor]:
     y, options = torch.nn.functional.linear(x, w, bias), LinearOptions(*rest)
     return [activate(options.activation, y if residual is None else y.add_(residual), options.slope)]
+
+
+def _pool_empty(x: Tensor, *rest: Any) -> list[Tensor]:
+    options = PoolOptions(*rest)
+    sizes = zip(x.shape[2:], options.window, options.pads, options.strides, strict=True)
+    image = [pooling_output_shape(*each, 1, options.ceil_mode) for each in sizes]
+    return [blank((*x.shape[:2], *image), x.dtype, options.channels_last, x.device)]
+
+
+def _pool_pytorch(x: Tensor, *rest: Any) -> list[Tensor]:
+    options = PoolOptions(*rest)
+    return [getattr(aten, f"{'max' if options.is_max else 'avg'}_pool{x.dim() - 2}d")(x, *options.for_pytorch)]
 
 
 def _norm_empty(x: Tensor, scale: Tensor, bias: Tensor, residual: object, *rest: Any) -> list[Tensor]:
@@ -228,6 +261,13 @@ linear = _define(
     1,
     _Ways(_linear_empty, _linear_pytorch),
 )
+pool = _define(
+    "pool",
+    "Tensor x, bool is_max, int[] window, int[] strides, int[] pads, bool ceil_mode, bool counts_pads,"
+    " bool channels_last",
+    1,
+    _Ways(_pool_empty, _pool_pytorch),
+)
 norm = _define(
     "norm", f"Tensor x, Tensor scale, Tensor bias, Tensor? residual, {_NORM}", 3, _Ways(_norm_empty, _norm_pytorch)
 )
@@ -258,4 +298,6 @@ row_norm_backward = _define(
     3,
     _Ways(_row_backward_empty, _row_backward_pytorch),
 )
+for _operation in (conv, pool, row_norm):
+    _define_into(_operation)
 hooks.install(BINDINGS.values(), ("CPU", "CUDA"), _run)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import copy
 import hashlib
-from collections import defaultdict
-from contextlib import suppress
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -14,26 +12,21 @@ import torch
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.pattern_matcher import stable_topological_sort
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, Node, map_arg
 
-from hipfind.torch.compiled import layouts, ops, rivalry
-from hipfind.torch.compiled.chains import result, value
+from hipfind.torch.compiled import layouts, ops
+from hipfind.torch.compiled.buffers import in_buffer, write_in_place
+from hipfind.torch.compiled.choice import offers_to_take
 from hipfind.torch.compiled.conv_inputs import fold_conv_inputs
 from hipfind.torch.compiled.decompositions import Decompositions
 from hipfind.torch.compiled.editing import Builder, decompose, editing, evaluate, operation_of
 from hipfind.torch.compiled.group_norm_layout import drop_corrections
 from hipfind.torch.compiled.joining import is_layer, join_layers
-from hipfind.torch.compiled.layout_choice import Taken, offers_to_take
-from hipfind.torch.compiled.linear_choice import winning_linears
-from hipfind.torch.compiled.offers import Offer, Offers
+from hipfind.torch.compiled.layers import GraphLayers
+from hipfind.torch.compiled.nodes import result, value
+from hipfind.torch.compiled.offers import Offer, OfferContext, Taken
 from hipfind.torch.compiled.vectors import compute_together
-from hipfind.torch.dispatch.calls import route_of
-from hipfind.torch.dispatch.route import Route
-from hipfind.torch.dispatch.router import Router
-from hipfind.torch.operations.binding import Sizes
-from hipfind.torch.operations.flags import Flags
-from hipfind.torch.operations.forms import NoProblemError
+from hipfind.torch.compiled.winning import worth_taking
 from hipfind.torch.session import Session
 
 
@@ -76,7 +69,7 @@ class FusingPass(SharedPass):
         super().__call__(graph)
 
     def take(self, offers: list[Offer]) -> Taken:
-        return _worth_taking(self._session, offers)
+        return worth_taking(self._session, offers)
 
     def _rewrite(self, graph: Graph) -> None:
         graph.eliminate_dead_code()
@@ -84,8 +77,10 @@ class FusingPass(SharedPass):
         fold_conv_inputs(graph, self._decompositions)
         before = layouts.strides_of(graph)
         is_frozen = config.freezing and not any("tangents" in node.name for node in graph.find_nodes(op="placeholder"))
-        offers = Offers(graph, self._session.settings, self._session.serves, self._decompositions, is_frozen)
-        for offer in offers_to_take(graph, offers, self.take):
+        context = OfferContext(self._session.settings, self._session.serves, self._decompositions, is_frozen)
+        chosen = offers_to_take(graph, GraphLayers(graph, context), self.take)
+        chosen.concatenations.share_buffers(chosen.offers, before)
+        for offer in chosen.offers:
             for old, new in offer.replacements.items():
                 old.replace_all_uses_with(new)
                 before[new] = before[old]
@@ -124,13 +119,15 @@ class HostTimePass(SharedPass):
 
     def __call__(self, graph: Graph) -> None:
         super().__call__(graph)
-        if config.cpp_wrapper or not any(map(is_layer, graph.nodes)):
+        if not any(is_layer(node) or node.target is in_buffer for node in graph.nodes):
             return
         stable_topological_sort(graph)
         untouched = copy.deepcopy(graph)
         try:
             with editing(graph):
-                join_layers(graph, compute_together(graph))
+                slices = write_in_place(graph)
+                if not config.cpp_wrapper:
+                    join_layers(graph, slices | compute_together(graph))
         except Exception as error:
             graph.owning_module.graph = untouched
             cause = f"{type(error).__name__}: {error}".partition("\n")[0]
@@ -151,48 +148,6 @@ def _drop_unused_gradients(backward: Node) -> None:
     else:
         backward.update_arg(len(backward.args) - 1, wanted)
         evaluate(backward)
-
-
-def _worth_taking(session: Session, offers: list[Offer]) -> Taken:
-    """Starts the finds of all the graph's problems. Where sizes are symbolic, each call decides for itself instead."""
-    unproven = [offer for offer in offers if offer.is_linear and session.settings.baseline]
-    offers = [offer for offer in offers if offer not in unproven]
-    taken: set[Node] = set()
-    untuned: set[Node] = set()
-    problems: dict[Router, dict[Node, tuple[Route, Sizes]]] = defaultdict(dict)
-    with unset_fake_temporarily():
-        for offer in offers:
-            if offer.is_symbolic:
-                taken.add(offer.call)
-            if not offer.is_symbolic or session.settings.mode == "hybrid":
-                with suppress(NoProblemError):
-                    router, part = session.router(offer.device), offer.part()
-                    problems[router][offer.call] = route_of(router, offer.binding, part, Flags.now()), part.sizes
-        for router, of_calls in problems.items():
-            router.expect(list(of_calls.values()), wait=_waits_for_finds(session))
-            taken |= {call for call, (route, sizes) in of_calls.items() if _may_win(router, route, sizes)}
-            untuned |= {call for call, (route, sizes) in of_calls.items() if not route.candidate(sizes)}
-    calls = {it.call for it in offers if all(each.call in taken for each in (it, *it.needs))}
-    return Taken(calls | winning_linears(session, unproven, wait=_waits_for_finds(session)), untuned)
-
-
-def _waits_for_finds(session: Session) -> bool:
-    """A captured graph keeps the kernels that ran at its capture, so those are worth waiting for."""
-    return bool(session.settings.mode == "hybrid" or config.triton.cudagraphs)
-
-
-def _may_win(router: Router, route: Route, sizes: Sizes) -> bool:
-    if route.refusal:
-        return False
-    if route.candidate(sizes) is None:
-        route.size(sizes).was_untuned_in_a_compile = True
-        if route.failure:
-            rivalry.next_generation(router.settings)  # this graph must not outlast the failure
-        must_fail = router.settings.strict and route.part.operation != "linear"  # which the vendor is free to keep
-        return must_fail or (router.may_find and not route.failure)
-    if route.choose(sizes) and rivalry.loss_us(route, sizes):
-        route.size(sizes).declined = "Inductor is faster, since it fuses the element-wise steps elsewhere"
-    return not rivalry.loss_us(route, sizes)
 
 
 @cache

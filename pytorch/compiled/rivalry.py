@@ -27,6 +27,10 @@ _LAUNCH_US = 1.5
 """What one more small kernel adds to a graph's time."""
 _NORM_SHARE_OF_BANDWIDTH = 0.8
 """What Inductor's reductions are assumed to reach."""
+_POOLING_SHARE_OF_BANDWIDTH = 0.7
+"""And its poolings."""
+_BRIEF_US = 6.0
+"""A pooling that is over sooner stays ours: Inductor's could gain little, and would part a sequence in two."""
 _TOLERATED_LOSS = 0.02
 """Of the time of all the compiled layers. Less is not worth another compile."""
 _LEAST_LINEAR_LEAD = 0.05
@@ -42,6 +46,10 @@ def inductor_us(route: Route, sizes: Sizes) -> float | None:
         return None
     tensor_us = _output_us(route, sizes)
     residual, activation = bool(part.fields.get("residual")), part.fields.get("activation", "none") != "none"
+    if part.operation == "pooling":
+        x = part.tensors["x"]
+        moved_us = tensor_us * (1 + x.elements / part.tensors["y"].elements)
+        return min(size.baseline.time_us, max(moved_us / _POOLING_SHARE_OF_BANDWIDTH + _LAUNCH_US, _BRIEF_US))
     if "axes" in part.fields and part.direction == "forward":  # one launch, which reads contiguous rows only once
         x = part.tensors["x"]
         tensors = (2 if any(x.strides[axis] == 1 for axis in part.fields["axes"]) else 3) + residual

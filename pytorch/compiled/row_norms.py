@@ -13,11 +13,21 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_known_true, sym_eq
 
 from hipfind.torch.compiled import chains
-from hipfind.torch.compiled.chains import CAST, Chain, arguments, is_elementwise, name_of, origin, result, value
+from hipfind.torch.compiled.chains import Chain
+from hipfind.torch.compiled.nodes import (
+    CAST,
+    arguments,
+    is_elementwise,
+    name_of,
+    only_user,
+    origin,
+    readers,
+    result,
+    value,
+)
+from hipfind.torch.compiled.storing import final_readers, needs_memory, source_of
 
 OPERATORS = ("native_layer_norm", "_fused_rms_norm")
-_WRITERS = ("convolution", "mm", "addmm", "bmm", "baddbmm")
-"""Their results are in memory whatever follows them."""
 _FP32 = torch.finfo(torch.float32)
 
 
@@ -49,7 +59,8 @@ def find_row_norms(graph: Graph, others: Collection[Chain], taken: set[Node]) ->
     for node in graph.nodes:
         claimed = set(taken)
         found = _operator(node, claimed) if name_of(node) in OPERATORS else _formula(node, claimed)
-        if found and _is_in_memory(found.x, written) and not _has_fusable_reader(found.chain, taken):
+        is_in_memory = found and (needs_memory(source := source_of(found.x)) or source in written)
+        if found and is_in_memory and not _has_fusable_reader(found.chain, taken):
             norms.append(found)
             written.add(found.chain.last)
             taken |= claimed
@@ -62,17 +73,15 @@ def forward_of(backward: Node) -> Any:
     return inverse.args[0] if inverse.args else None
 
 
-def _is_in_memory(node: Node, written: Collection[Node]) -> bool:
-    while node not in written and (getattr(node.target, "is_view", False) or name_of(node) == "_unsafe_view"):
-        node = node.args[0]
-    return node in written or node.op != "call_function" or name_of(node) in _WRITERS
-
-
 def _has_fusable_reader(chain: Chain, taken: Collection[Node]) -> bool:
-    readers = (
-        user for user in chains.readers(chain.last) if user not in taken and not name_of(user).endswith("backward")
-    )
-    return any(is_elementwise(user.target) for user in readers)
+    """An element-wise one, or a copy that reorders the whole result, as the windows of a Swin transformer need."""
+
+    def is_fusable(reader: Node) -> bool:
+        if name_of(reader) == "clone":
+            return bool(statically_known_true(value(reader).numel() == value(chain.last).numel()))
+        return is_elementwise(reader.target) or name_of(reader) in ("index", "roll")
+
+    return any(is_fusable(reader) for reader in final_readers(chain.last) if reader not in taken)
 
 
 def _operator(norm: Node, taken: set[Node]) -> RowNorm | None:
@@ -97,7 +106,7 @@ def _formula(node: Node, taken: set[Node]) -> RowNorm | None:
     orders = [node.args, node.args[::-1]] if name_of(node) == "mul" else [node.args]
     for numerator, other in orders:
         steps = list(_through_casts(other))
-        if any(len(list(chains.readers(step))) > 1 for step in steps):  # as when a backward pass needs it
+        if any(len(list(readers(step))) > 1 for step in steps):  # as when a backward pass needs it
             continue
         statistic, name = steps[-1], (name_of(node), name_of(steps[-1]))
         if name in (("mul", "rsqrt"), ("div", "sqrt")):
@@ -150,11 +159,11 @@ def _with_tail(norm: RowNorm, taken: set[Node]) -> RowNorm | None:
     longer: RowNorm | None = norm
     while longer:
         longest = longer if value(longer.chain.last).dtype == dtype else longest
-        user = chains.only_user(longer.chain.last, taken)
+        user = only_user(longer.chain.last, taken)
         longer = _extended(longer, user) if user else None
     if longest:
         chains.take_residual(longest.chain, taken)
-        chains.take_activation(longest.chain, chains.only_user(longest.chain.last, taken))
+        chains.take_activation(longest.chain, only_user(longest.chain.last, taken))
     return longest
 
 

@@ -18,6 +18,9 @@ from torch import Tensor
 from hipfind.torch.dispatch import hooks, native
 from hipfind.torch.operations.binding import Binding
 
+MOST_RESULTS = 8
+"""Of a sequence that writes to some of its inputs. Inductor lets no such operator return a list."""
+
 
 class Kind(IntEnum):
     """Of an argument, as in sequence.hpp."""
@@ -64,11 +67,16 @@ def _in_python(inputs: Sequence[Tensor], text: str) -> list[Any]:
         name, _, overload = name.partition(".")
         operator = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
         results = operator(*(argument(*each) for each in call.arguments))
-        slots += results if isinstance(results, tuple) else [results]
+        slots += results if isinstance(results, tuple) else [] if results is None else [results]
         del results
         for slot in call.last_uses:
             slots[slot] = None
     return [slots[slot] for slot in outputs]
+
+
+def _writing_in_python(written: Sequence[Tensor], inputs: Sequence[Tensor], text: str) -> tuple[Any, ...]:
+    results = _in_python([*written, *inputs], text)
+    return *results, *[None] * (MOST_RESULTS - len(results))
 
 
 def _flat(text: str) -> bytes:
@@ -87,7 +95,7 @@ def _flat(text: str) -> bytes:
 
 def _first_call(_: Binding, in_python: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     if native.library:
-        native.library.keep_sequence(arguments[1].encode(), _flat(arguments[1]))
+        native.library.keep_sequence(arguments[-1].encode(), _flat(arguments[-1]))
     return in_python(*arguments)
 
 
@@ -96,4 +104,13 @@ _library.define("sequence(Tensor[] inputs, str calls) -> Tensor[]", tags=(torch.
 _library.impl("sequence", _in_python, "CompositeExplicitAutograd")
 torch.library.register_fake("hipfind::sequence", _in_python, lib=_library)
 sequence = torch.ops.hipfind.sequence.default
-hooks.install([Binding(sequence.name(), describe=lambda *_: None)], ("CPU", "CUDA"), _first_call)
+_library.define(
+    f"sequence.writing(Tensor(a!)[] written, Tensor[] inputs, str calls) -> ({', '.join(['Tensor'] * MOST_RESULTS)})",
+    tags=(torch.Tag.needs_exact_strides,),
+)
+_library.impl("sequence.writing", _writing_in_python, "CompositeExplicitAutograd")
+torch.library.register_fake("hipfind::sequence.writing", _writing_in_python, lib=_library)
+writing_sequence = torch.ops.hipfind.sequence.writing
+"""Its first slots hold the tensors that it writes to. The results that it does not need are None."""
+_BINDINGS = [Binding(each.name(), describe=lambda *_: None) for each in (sequence, writing_sequence)]
+hooks.install(_BINDINGS, ("CPU", "CUDA"), _first_call)

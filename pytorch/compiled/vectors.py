@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
-from hipfind.torch.compiled.chains import is_elementwise, value
 from hipfind.torch.compiled.editing import Builder
 from hipfind.torch.compiled.joining import is_layer, join
+from hipfind.torch.compiled.nodes import is_elementwise, value
 
 aten = torch.ops.aten
 _ALIGNMENT_BYTES = 16

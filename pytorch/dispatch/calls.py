@@ -158,7 +158,7 @@ def _follow(binding: Binding, known: _Known, pytorch: Callable[..., Any], argume
     if any(left):
         gradients = _counted(partial(pytorch, *arguments[:-1], left), theirs)
         results = [new if is_left else old for old, new, is_left in zip(results, gradients, left, strict=True)]
-    return tuple(results) if len(results) > 1 else results[0]
+    return tuple(results) if len(results) > 1 else next(iter(results), None)
 
 
 def _launched(router: Router, route: Route, launching: Launching, part: Part, kernel: Kernel) -> bool:

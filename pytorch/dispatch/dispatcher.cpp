@@ -427,7 +427,13 @@ void run_sequence(const Hook& hook, const c10::OperatorHandle& op, c10::Dispatch
     const auto sequence = look_up(shared->sequences, stack->back().toStringRef());
     if (!sequence) return hook.python->callBoxed(op, keys, stack);
     stack->pop_back();
-    stack->back() = sequence->run(keys, stack->back().toTensorVector());
+    std::vector<at::Tensor> inputs = torch::jit::pop(*stack).toTensorVector();
+    if (op.schema().overload_name().empty()) return void(stack->emplace_back(sequence->run(keys, std::move(inputs))));
+    // One that writes takes those tensors first, and has a fixed count of results.
+    const std::vector<at::Tensor> written = torch::jit::pop(*stack).toTensorVector();
+    inputs.insert(inputs.begin(), written.begin(), written.end());
+    const c10::List<at::Tensor> results = sequence->run(keys, std::move(inputs));
+    for (size_t i = 0; i < op.schema().returns().size(); ++i) stack->emplace_back(i < results.size() ? results.get(i) : at::Tensor());
 }
 
 // The dispatcher owns this.

@@ -15,8 +15,8 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.utils._python_dispatch import _disable_current_modes
 
 from hipfind.torch.compiled import ops
-from hipfind.torch.compiled.chains import name_of, value
 from hipfind.torch.compiled.layouts import example, laid_out
+from hipfind.torch.compiled.nodes import name_of, value
 from hipfind.torch.operations.forms import Form, packed_strides
 
 

@@ -22,14 +22,14 @@ class PackageContents:
         self._rows: list[str] = []
 
     def add(self, layer: ExportedLayer, call: Mapping[str, Any]) -> int:
-        """`call` has the operation's arguments by name. Returns the layer's number."""
+        """`call` has the operation's arguments by name, and `is_sliced` if x has gaps. Returns the layer's number."""
         if not self.files:
             self.files["hipfind.launcher"] = runtime.library_path().read_bytes()
         kernels = [self._kernel(layer.winner, is_family=False)] if layer.winner else []
         kernels += [self._kernel(variant, is_family=True) for variant in layer.variants]
         convolution = [call[name] for name in ConvOptions._fields] if "strides" in call else []
         norm = [] if "w" in call else [call["groups"], call["epsilon"]]
-        switches = [call.get(name, False) for name in ("channels_last", "constant_weights")]
+        switches = [call.get(name, False) for name in ("channels_last", "constant_weights", "is_sliced")]
         self._rows.append(_literal([convolution, norm, call["activation"], call["slope"], *switches, kernels]))
         return len(self._rows) - 1
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +12,10 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 
 from hipfind.torch.compiled import ops, rivalry
-from hipfind.torch.compiled.chains import arguments, value
 from hipfind.torch.compiled.layouts import example
 from hipfind.torch.compiled.linear_choice import winning_linears
-from hipfind.torch.compiled.offers import Offer
+from hipfind.torch.compiled.nodes import arguments, value
+from hipfind.torch.compiled.offers import Offer, part_of
 from hipfind.torch.dispatch import tally
 from hipfind.torch.dispatch.calls import route_of
 from hipfind.torch.dispatch.launching import Kernel
@@ -49,8 +50,10 @@ class _Case:
 class ExportedLayer:
     """A call of one of hipfind's operations. Making one may raise NoProblemError."""
 
-    def __init__(self, session: Session, node: Node) -> None:
-        self._node, x = node, value(node.args[0])
+    def __init__(self, session: Session, x: Tensor, operation: Any, given: Sequence[Any]) -> None:
+        """`x` is the traced tensor, and `given` has the operation's arguments at the example's sizes."""
+        self._operation = operation
+        self._given = dict(zip((each.name for each in operation._schema.arguments), given, strict=True))
         self.router = session.router(x.device)
         self.is_dynamic = not all(isinstance(length, int) for length in x.shape)
         self.example = self._case()
@@ -81,15 +84,13 @@ class ExportedLayer:
         return is_brief or bool(route.choose(sizes) and not rivalry.loss_us(route, sizes))
 
     def _case(self, batch: int | None = None) -> _Case:
-        call, binding = arguments(self._node), ops.BINDINGS[self._node.target]
+        given = dict(self._given)
         with unset_fake_temporarily():
-            given = {name: example(value(it)) if isinstance(it, Node) else it for name, it in call.items()}
             for name in ("x", "residual"):
                 if batch and (tensor := given[name]) is not None:
-                    given[name] = blank((batch, *tensor.shape[1:]), tensor.dtype, call.get("channels_last", False))
-            listed = list(given.values())
-            (part,) = binding.read(listed, binding.forms(listed), self.router.device.type != "cpu", False).parts
-        return _Case(route_of(self.router, binding, part, Flags.now()), part.sizes)
+                    given[name] = blank((batch, *tensor.shape[1:]), tensor.dtype, given.get("channels_last", False))
+        part = part_of(self._operation, list(given.values()), self.router.device)
+        return _Case(route_of(self.router, ops.BINDINGS[self._operation], part, Flags.now()), part.sizes)
 
 
 def tune_and_choose(session: Session, offers: list[Offer]) -> set[Node]:
@@ -98,11 +99,11 @@ def tune_and_choose(session: Session, offers: list[Offer]) -> set[Node]:
     offers = list(filter(_can_be_packaged, offers))
     unproven = [offer for offer in offers if offer.is_linear and session.settings.baseline]
     layers: dict[Node, ExportedLayer] = {}
-    for call in (offer.call for offer in offers if offer not in unproven):
-        if call.target is ops.conv:
+    for offer in (offer for offer in offers if offer not in unproven):
+        if (call := offer.call).target is ops.conv:
             call.update_arg(list(arguments(call)).index("constant_weights"), call.args[1] in constants)
         with suppress(NoProblemError):
-            layers[call] = ExportedLayer(session, call)
+            layers[call] = ExportedLayer(session, value(call.args[0]), *offer.example_call())
     with unset_fake_temporarily():
         for router in {layer.router for layer in layers.values()}:
             _tune(router, [layer for layer in layers.values() if layer.router is router])

@@ -5,38 +5,78 @@ Inductor allocates the result, and so reuses its memory as it does for its own k
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch._inductor import ir
 from torch._inductor.virtualized import V
-from torch.fx import Graph, Node
+from torch.fx import Graph, has_side_effect
 
 from hipfind.torch.compiled import ops
-from hipfind.torch.compiled.chains import arguments, result, value
+from hipfind.torch.compiled.layouts import example
+from hipfind.torch.compiled.nodes import arguments, result, value
+from hipfind.torch.compiled.offers import example_arguments
 from hipfind.torch.dispatch import tally
 from hipfind.torch.exporting.contents import PackageContents
 from hipfind.torch.exporting.layers import OPERANDS, ExportedLayer
-from hipfind.torch.operations.forms import packed_strides
+from hipfind.torch.operations.forms import Form, packed_strides
 from hipfind.torch.session import Session
+
+_FUNCTION = "aoti_torch_hipfind_layer"
+
+
+class _TableRow(NamedTuple):
+    """A layer of the package, and the names of the operands that it is given."""
+
+    contents: PackageContents
+    number: int
+    names: list[str]
+
+    def add_source(self, wrapper: Any) -> None:
+        if not getattr(wrapper, "has_hipfind_source", False):
+            wrapper.has_hipfind_source = True
+            wrapper.header.splice(self.contents.source())
+
+    def arguments(self, operands: Sequence[Any]) -> list[str]:
+        """Those that follow y."""
+        given = dict(zip(self.names, map(V.graph.wrapper_code.val_to_arg_str, operands), strict=True))
+        return [*(given.get(name, "nullptr") for name in OPERANDS), "kernels.hipfind", str(self.number), "stream"]
 
 
 class _LayerCall(ir.ExternKernelOut):  # type: ignore[misc]
     """Inductor writes it as a call of one of PyTorch's C functions, with the result first."""
 
-    def __init__(self, layout: Any, operands: dict[str, Any], number: int, contents: PackageContents) -> None:
-        super().__init__(layout, list(operands.values()), cpp_kernel_name="aoti_torch_hipfind_layer")
-        self._names, self._number, self._contents = list(operands), number, contents
+    def __init__(self, layout: Any, operands: list[Any], entry: _TableRow) -> None:
+        super().__init__(layout, operands, cpp_kernel_name=_FUNCTION)
+        self._entry = entry
 
     def codegen(self, wrapper: Any) -> None:
-        if not getattr(wrapper, "has_hipfind_source", False):
-            wrapper.has_hipfind_source = True
-            wrapper.header.splice(self._contents.source())
+        self._entry.add_source(wrapper)
         super().codegen(wrapper)
 
     def codegen_args(self) -> list[str]:
-        given = dict(zip(self._names, map(V.graph.wrapper_code.val_to_arg_str, self.inputs), strict=True))
-        return [*(given.get(name, "nullptr") for name in OPERANDS), "kernels.hipfind", str(self._number), "stream"]
+        return self._entry.arguments(self.inputs)
+
+
+class _LayerCallInto(ir.ExternKernel):  # type: ignore[misc]
+    """The same call, for a y that is a slice of a buffer."""
+
+    def __init__(self, y: Any, operands: list[Any], entry: _TableRow) -> None:
+        super().__init__(None, ir.NoneLayout(device=y.get_device()), self.unwrap_storage([y, *operands]))
+        self._entry = entry
+        V.graph.mark_buffer_mutated(y.get_name())
+        self.name = V.graph.register_buffer(self)
+        V.graph.register_operation(self)
+
+    def get_mutation_names(self) -> list[str]:
+        return [self.inputs[0].get_name()]
+
+    def codegen(self, wrapper: Any) -> None:
+        self._entry.add_source(wrapper)
+        y, *operands = self.inputs
+        listed = [wrapper.val_to_arg_str(y), *self._entry.arguments(operands)]
+        wrapper.generate_c_shim_extern_kernel_call(_FUNCTION, listed, y.get_device().type)
 
 
 def lower_layers(graph: Graph, session: Session, contents: PackageContents) -> None:
@@ -44,20 +84,25 @@ def lower_layers(graph: Graph, session: Session, contents: PackageContents) -> N
         call, y = arguments(node), result(node, 0) if node.target is ops.norm else node
         assert y is not None
         with tally.changed:
-            number = contents.add(ExportedLayer(session, node), call)
+            layer = ExportedLayer(session, value(call["x"]), node.target, example_arguments(node.args))
+            is_sliced = Form.of(example(value(call["x"]))).whole is not None
+            number = contents.add(layer, call | {"is_sliced": is_sliced})
         operands = {name: call[name] for name in OPERANDS if call.get(name) is not None}
-        lowering = _lowering(y, call.get("channels_last", False), number, contents)
+        entry = _TableRow(contents, number, list(operands))
+        lowering = _lowering(value(y), call.get("channels_last", False), is_sliced, entry)
         with graph.inserting_before(node):
-            lowered = graph.call_function(lowering, kwargs=operands)
+            lowered = graph.call_function(lowering, kwargs=operands | {"y": call.get("y")})
         lowered.meta.update(y.meta)
         lowered.meta.pop("eager_input_vals", None)
         y.replace_all_uses_with(lowered)
+        if "y" in call:
+            has_side_effect(lowering)
+            graph.erase_node(node)
     graph.eliminate_dead_code()
 
 
-def _lowering(y: Node, channels_last: bool, number: int, contents: PackageContents) -> Callable[..., Any]:
+def _lowering(like: Tensor | None, channels_last: bool, is_sliced: bool, entry: _TableRow) -> Callable[..., Any]:
     """Inductor calls a node's target with its own tensors, if the target is marked like this."""
-    like = value(y)
 
     def packed(operand: Any) -> Any:
         buffer, strides = ir.ExternKernel.realize_input(operand), packed_strides(operand.get_size(), channels_last)
@@ -67,10 +112,12 @@ def _lowering(y: Node, channels_last: bool, number: int, contents: PackageConten
             return buffer
         return ir.ExternKernel.require_exact_strides(buffer, strides)
 
-    def hipfind_layer(**operands: Any) -> Any:
-        layout = ir.FallbackKernel.tensor_to_layout(like)
-        given = {name: packed(operand) for name, operand in operands.items()}
-        return ir.TensorBox.create(_LayerCall(layout, given, number, contents))
+    def hipfind_layer(y: Any, x: Any, **others: Any) -> Any:
+        operands = [ir.ExternKernel.realize_input(x) if is_sliced else packed(x), *map(packed, others.values())]
+        if y is None:
+            return ir.TensorBox.create(_LayerCall(ir.FallbackKernel.tensor_to_layout(like), operands, entry))
+        _LayerCallInto(ir.ExternKernel.realize_input(y), operands, entry)
+        return None
 
     hipfind_layer._inductor_lowering_function = True  # type: ignore[attr-defined]
     return hipfind_layer

@@ -51,6 +51,7 @@ struct Layer {
     std::string activation;
     double slope;
     bool channels_last, constant_weights;
+    bool is_sliced;  // x is some channels of a buffer that Inductor made for a concatenation
     std::vector<Kernel> kernels;  // the winner at the example's sizes comes first
 };
 
@@ -300,7 +301,8 @@ public:
         if (!std::equal(lengths_.begin(), lengths_.end(), x.lengths, x.lengths + x.rank)) choose(x);
         // Inductor lays its own tensors out as asked, but takes the caller's on trust.
         const auto is_packed = [&](Operand each) { return !operands[each] || Form(operands[each]).is_packed(layer_.channels_last); };
-        const bool is_ours = chosen_ && is_packed(X) && is_packed(W) && is_packed(Residual) && chosen_->launch(sizes_, operands, stream);
+        const bool is_ours = chosen_ && (layer_.is_sliced || is_packed(X)) && is_packed(W) && is_packed(Residual) &&
+                             chosen_->launch(sizes_, operands, stream);
         if (!is_ours) run_in_pytorch(layer_, operands);
         static const bool is_traced = std::getenv("HIPFIND_TRACE") && *std::getenv("HIPFIND_TRACE") == '1';
         if (is_traced) trace(is_ours);

@@ -15,11 +15,12 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
 
 from hipfind.kernels.errors import HipfindError
-from hipfind.torch.compiled.chains import arguments, value
+from hipfind.torch.compiled.buffers import write_in_place
 from hipfind.torch.compiled.decompositions import Decompositions
+from hipfind.torch.compiled.editing import editing
 from hipfind.torch.compiled.instance_norms import is_group_norm
-from hipfind.torch.compiled.layout_choice import Taken
-from hipfind.torch.compiled.offers import Offer
+from hipfind.torch.compiled.nodes import arguments, value
+from hipfind.torch.compiled.offers import Offer, Taken
 from hipfind.torch.compiled.rewriting import FusingPass, SharedPass
 from hipfind.torch.exporting.constants import fold_operands
 from hipfind.torch.exporting.contents import PackageContents
@@ -52,6 +53,8 @@ class _LoweringPass(SharedPass):
 
     def __call__(self, graph: Graph) -> None:
         super().__call__(graph)
+        with editing(graph):
+            write_in_place(graph)
         lower_layers(graph, self._session, self._contents)
 
 

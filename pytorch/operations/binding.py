@@ -43,7 +43,7 @@ class Part:
     operation: str
     direction: str
     tensors: Mapping[str, Form]
-    """Those that the problem's JSON describes. They have no gaps."""
+    """Those that the problem's JSON describes. They have no gaps, unless they are slices of channels."""
     fields: Json
     """The rest of its JSON. A name that starts with an underscore only parts one family from another."""
     operands: Mapping[str, Form]
@@ -72,7 +72,7 @@ class Part:
             y = self.tensors.get("y", self.tensors["x"]).lengths
             fixed = [index(x[axis]) if axis == 1 or x[axis] == 1 or y[axis] == 1 else None for axis in range(len(x))]
         forms = [
-            (form.dtype, form.order, name == "w" and tuple(map(index, form.lengths)))
+            (form.dtype, _arrangement(form), name == "w" and tuple(map(index, form.lengths)))
             for name, form in self.tensors.items()
         ]
         return self.operation, self.direction, *fixed, *forms, *self.fields.items()
@@ -95,7 +95,9 @@ class Part:
         words += [f"to {self.tensors['y'].lengths[1]}"] if "w" in self.tensors else []
         words += [f"to {'x'.join(map(str, fields['_outputs']))}"] if fields.get("adaptive") else []
         words += [f"over {','.join(map(str, fields['axes']))}"] if "axes" in fields else []
-        return " ".join([*words, fields.get("math", type_name(x.dtype)), *["channels last"] * (not x.is_contiguous)])
+        words += [f"{name} of {it.whole.lengths[1]} channels" for name, it in self.tensors.items() if it.whole]
+        words.append(fields.get("math", type_name(x.dtype)))
+        return " ".join(words if (x.whole or x).is_contiguous else [*words, "channels last"])
 
     def to_json(self) -> Json:
         fields = {name: list(it) if isinstance(it, tuple) else it for name, it in self.fields.items() if name[0] != "_"}
@@ -116,12 +118,22 @@ class Call:
         self.parts: list[Part] = []
         self.results: Sequence[Form | None] = ()
         """None for a result that is not wanted, or that only PyTorch computes."""
+        self.destination: Form | None = None
+        """The argument that gets y, if the operator has one."""
 
     def part_that_gives(self, result: int) -> int:
         return next((number for number, part in enumerate(self.parts) if result in part.results), 0)
 
     def new(self, lengths: Sequence[int], dtype: Any, channels_last: bool = False) -> Form:
         return self.new_strided(lengths, packed_strides(lengths, channels_last), dtype)
+
+    def output(self, lengths: Sequence[int], dtype: Any, channels_last: bool) -> Form:
+        """Where y is written: the destination, or else a new tensor."""
+        if (y := self.destination) is None:
+            return self.new(lengths, dtype, channels_last)
+        if y.lengths != tuple(lengths) or y.dtype != dtype or (y.whole or y).order is None:
+            raise NoProblemError("the destination has the wrong shape, type or strides")
+        return y
 
     def new_strided(self, lengths: Sequence[int], strides: Sequence[int], dtype: Any, **origin: int) -> Form:
         form = Form(tuple(lengths), tuple(strides), dtype, len(self.arguments) + len(self.new_tensors))
@@ -136,11 +148,15 @@ class Call:
             form.lengths, packed_strides(form.lengths, channels_last), form.dtype, copy_of=form.slot
         )
 
+    def packed_or_sliced(self, form: Form, channels_last: bool) -> Form:
+        """As `packed`, but a slice of channels is read where it is."""
+        return form if form.order is None and form.whole else self.packed(form, channels_last)
+
     def laid_out_like(self, form: Form, other: Form) -> Form:
         """The tensor if its elements lie as the other's do, or else such a copy."""
         if form.lengths != other.lengths:
             raise NoProblemError("a tensor has the wrong shape")
-        if form.order == other.order:
+        if _arrangement(form) == _arrangement(other) is not None:
             return form
         return self.new_strided(other.lengths, other.strides, form.dtype, copy_of=form.slot)
 
@@ -216,6 +232,13 @@ class Binding:
     def left_to_pytorch(self, call: Call, arguments: Sequence[Any]) -> list[bool]:
         """For each result, whether it is wanted although no part gives it."""
         return [self.has_mask and form is None and arguments[-1][number] for number, form in enumerate(call.results)]
+
+
+def _arrangement(form: Form) -> Hashable:
+    """How its elements lie, whatever its batch and image lengths are."""
+    if (order := form.order) is None and (whole := form.whole):
+        return whole.order, index(whole.lengths[1])
+    return order
 
 
 def require_elements(*forms: Form) -> None:

@@ -64,6 +64,16 @@ class Form:
         return tuple(axes) if self._is_packed_in(axes) else None
 
     @property
+    def whole(self) -> Form | None:
+        """The tensor without gaps of whose channels this one is a slice. None if it has no gaps, or other ones."""
+        axes = sorted([axis for axis, length in enumerate(self.lengths) if length != 1], key=self.strides.__getitem__)
+        if 1 not in axes[:-1] or not self.strides[1]:
+            return None
+        channels = self.strides[axes[axes.index(1) + 1]] // self.strides[1]
+        whole = Form((self.lengths[0], channels, *self.lengths[2:]), self.strides, self.dtype)
+        return whole if channels > self.lengths[1] and whole._is_packed_in(axes) else None
+
+    @property
     def suggests_channels_last(self) -> bool:
         """Whether PyTorch would give the result of an operation on this tensor the channels-last layout."""
         if self.rank not in (4, 5) or not self.strides[1]:

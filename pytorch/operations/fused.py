@@ -11,6 +11,7 @@ from hipfind.torch.operations.conv import ConvOptions, bias_fields, checked_leng
 from hipfind.torch.operations.forms import Form, NoProblemError
 from hipfind.torch.operations.linear import fused_linear
 from hipfind.torch.operations.norms import backward_part, norm_part, running_fields, saved_statistics
+from hipfind.torch.operations.pooling import fused_pool
 from hipfind.torch.operations.row_norms import fused_row_norm, fused_row_norm_backward
 
 
@@ -44,8 +45,8 @@ def _conv(
     call: Call, x: Form, w: Form, scale: Form | None, bias: Form | None, residual: Form | None, *rest: Any
 ) -> None:
     options, (tf32, activation, slope, channels_last, constant_weights) = conv_arguments(rest)
-    y = call.new(checked_lengths(x, w, options), x.dtype, channels_last)
-    tensors = {"x": call.packed(x, channels_last), "w": call.packed(w, channels_last), "y": y}
+    y = call.output(checked_lengths(x, w, options), x.dtype, channels_last)
+    tensors = {"x": call.packed_or_sliced(x, channels_last), "w": call.packed(w, channels_last), "y": y}
     operands = tensors | {name: call.vector(it, y.lengths[1]) for name, it in (("scale", scale), ("bias", bias)) if it}
     operands |= {"residual": call.laid_out_like(residual, y)} if residual else {}
     epilogue = bias_fields(bias) | {"scale": bool(scale), "residual": bool(residual), "activation": activation}
@@ -94,6 +95,17 @@ def _norm_backward(call: Call, dy: Form, x: Form, scale: Form, bias: Form | None
     call.parts, call.results = [part], [part.operands[name] for name in ("dx", "dscale", "dbias")]
 
 
+def writing_into(binding: Binding) -> Binding:
+    """That of the operator which takes a tensor for y before the same arguments, and returns nothing."""
+
+    def describe(call: Call, y: Form, *rest: Any) -> None:
+        call.destination = y
+        binding.describe(call, *rest)
+        call.results = ()
+
+    return Binding(f"{binding.name}_into", describe, weights=tuple(slot + 1 for slot in binding.weights))
+
+
 FUSED_BINDINGS = {
     binding.title: binding
     for binding in (
@@ -101,6 +113,7 @@ FUSED_BINDINGS = {
         Binding("hipfind::conv_backward_data", partial(_conv_gradient, "dx"), weights=(2,)),
         Binding("hipfind::conv_backward_weights", partial(_conv_gradient, "dw"), weights=(2,)),
         Binding("hipfind::linear", fused_linear, weights=(1,)),
+        Binding("hipfind::pool", fused_pool),
         Binding("hipfind::norm", _norm, weights=(1,)),
         Binding("hipfind::tracking_norm", _tracking_norm, weights=(0,)),
         Binding("hipfind::norm_backward", _norm_backward, weights=(2,)),

@@ -15,6 +15,24 @@ from hipfind.torch.operations.forms import Form, NoProblemError, per_axis
 from hipfind.torch.operations.reductions import is_small
 
 
+class PoolOptions(NamedTuple):
+    """The last arguments of a compiled graph's `pool`. The lists have a number for each axis."""
+
+    is_max: bool
+    window: Sequence[int]
+    strides: Sequence[int]
+    pads: Sequence[int]
+    ceil_mode: bool
+    counts_pads: bool
+    channels_last: bool
+
+    @property
+    def for_pytorch(self) -> tuple[Any, ...]:
+        """The arguments of PyTorch's operator, from kernel_size on."""
+        rest = ([1], self.ceil_mode) if self.is_max else (self.ceil_mode, self.counts_pads, None)
+        return self.window, self.strides, self.pads, *rest
+
+
 class _Pooling(NamedTuple):
     """What the options of a call come to for its x."""
 
@@ -29,7 +47,7 @@ class _Pooling(NamedTuple):
     def part(self, direction: str, x: Form, y: Form, operands: dict[str, Form]) -> Part:
         if x.rank == len(self.outputs) + 1:
             x, y = x.with_axis(0), y.with_axis(0)
-        indices = {"index_type": "uint64", "index_mode": "image"} if self.fields["mode"] == "max" else {}
+        indices = {"index_type": "uint64", "index_mode": "image"} if "indices" in operands else {}
         return Part("pooling", direction, {"x": x, "y": y}, self.fields | indices, operands, {})
 
 
@@ -127,6 +145,15 @@ def _adaptive_forward(axes: int, is_max: bool, call: Call, x: Form, outputs: Seq
 
 def _adaptive_backward(axes: int, is_max: bool, call: Call, dy: Form, x: Form, indices: Form | None = None) -> None:
     _add_backward(call, _adaptive(axes, is_max, x, dy.lengths[-axes:]), dy, x, indices)
+
+
+def fused_pool(call: Call, x: Form, *rest: Any) -> None:
+    """Unlike PyTorch's operator, a maximum keeps no indices."""
+    options = PoolOptions(*rest)
+    pooling = _plain(x.rank - 2, options.is_max, x, options.for_pytorch)
+    y = call.output(pooling.y_lengths(x), x.dtype, options.channels_last)
+    x = call.packed_or_sliced(x, options.channels_last)
+    call.parts, call.results = [pooling.part("forward", x, y, {"x": x, "y": y})], [y]
 
 
 BINDINGS = tuple(

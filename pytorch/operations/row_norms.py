@@ -38,7 +38,7 @@ class _RowCall:
         if not 0 < len(shape) <= x.rank <= MOST_AXES or tuple(x.lengths[axis] for axis in axes) != self._shape:
             raise NoProblemError(f"x does not have the normalised shape, or has over {MOST_AXES} axes")
         require_elements(x)
-        self._output = call.new(x.lengths, x.dtype, channels_last)
+        self._output = call.output(x.lengths, x.dtype, channels_last)
         self._x = call.laid_out_like(x, self._output)
         self._statistic_lengths = tuple(1 if axis in axes else length for axis, length in enumerate(x.lengths))
 

@@ -14,7 +14,8 @@ from torch.fx import Graph, Node
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from hipfind.torch.compiled.chains import name_of
+from hipfind.torch.compiled.nodes import name_of
+from hipfind.torch.compiled.pooling import POOLINGS
 from hipfind.torch.compiled.row_norms import OPERATORS
 
 aten = torch.ops.aten
@@ -70,9 +71,10 @@ class CallGraph:
 
 
 def _is_by_product(node: Node) -> bool:
-    """A norm's saved statistic, or the alias under which autograd saves a tensor."""
+    """A norm's saved statistic, a pooling's indices, or the alias under which autograd saves a tensor."""
     if node.target is operator.getitem:
-        return name_of(node.args[0]) in ("native_batch_norm", "native_group_norm", *OPERATORS) and node.args[1] > 0
+        makers = ("native_batch_norm", "native_group_norm", *OPERATORS, *POOLINGS)
+        return name_of(node.args[0]) in makers and node.args[1] > 0
     return node.target is aten.detach.default and len(node.args[0].users) > 1
 
 

@@ -11,13 +11,14 @@ from torch.fx import Graph, GraphModule
 
 from hipfind.kernels.errors import HipfindError
 from hipfind.solvers.parse import parse_problem
+from hipfind.torch.compiled.choice import offers_to_take
 from hipfind.torch.compiled.conv_inputs import fold_conv_inputs
 from hipfind.torch.compiled.decompositions import Decompositions
 from hipfind.torch.compiled.editing import editing
 from hipfind.torch.compiled.group_norm_layout import drop_corrections
 from hipfind.torch.compiled.instance_norms import as_group_norms
-from hipfind.torch.compiled.layout_choice import Taken, offers_to_take
-from hipfind.torch.compiled.offers import Offer, Offers
+from hipfind.torch.compiled.layers import GraphLayers
+from hipfind.torch.compiled.offers import Offer, OfferContext, Taken
 from hipfind.torch.operations.binding import Json
 from hipfind.torch.settings import TorchSettings
 
@@ -50,8 +51,8 @@ def problems_of_graph(graph: Graph) -> list[Json]:
         drop_corrections(graph)
         decompositions = Decompositions().everything
         fold_conv_inputs(graph, decompositions)
-        offers = Offers(graph, TorchSettings.current(), lambda _: True, decompositions, freezing=False)
-        return [offer.part().to_json() for offer in offers_to_take(graph, offers, _all_that_can_run)]
+        layers = GraphLayers(graph, OfferContext(TorchSettings.current(), lambda _: True, decompositions))
+        return [offer.part().to_json() for offer in offers_to_take(graph, layers, _all_that_can_run).offers]
 
 
 def _all_that_can_run(offers: list[Offer]) -> Taken:

@@ -97,6 +97,16 @@ def test_values_and_strides_stay_and_a_nan_reaches_the_same_outputs(count, dtype
         assert torch.equal(got.isnan(), expected.isnan())
 
 
+@torch.no_grad()
+def test_the_taps_that_see_only_a_causal_padding_are_dropped_but_their_nans_are_not():
+    model = nn.Sequential(nn.ConstantPad3d((1, 1, 1, 1, 2, 0), 0.0), nn.Conv3d(2, 4, 3))
+    x, fast = torch.randn(1, 2, 1, 48, 48), compiled(model)
+    assert_same(fast(x), model(x))
+    assert [(it.x.lengths, it.w.lengths[2], it.pads) for it in ran()] == [(x.shape, 1, (0, 1, 1))]
+    model[1].weight[2, 1, 0, 1, 1] = math.inf
+    assert torch.equal(fast(x).isnan(), model(x).isnan())
+
+
 @thorough
 @torch.no_grad()
 def test_an_infinity_reaches_the_same_outputs_at_any_size():

@@ -80,7 +80,7 @@ def test_the_meta_device_gives_the_same_fused_workload():
     model = nn.Sequential(Residual(), nn.InstanceNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 1)).bfloat16().eval()
     expected = recorded(record_fused_workload(model, image().bfloat16()))
     assert recorded(record_fused_workload(model.to("meta"), image().bfloat16().to("meta"))) == expected
-    assert [parse_problem(each).operation for each in expected] == ["conv", "conv", "groupnorm", "conv"]
+    assert [parse_problem(each).operation for each in expected] == ["conv", "conv", "pooling", "groupnorm", "conv"]
 
 
 def test_recording_uses_up_none_of_dynamos_recompiles():

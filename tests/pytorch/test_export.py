@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,7 @@ from torch.export import Dim  # noqa: E402
 import hipfind.torch  # noqa: E402
 from hipfind.kernels.errors import HipfindError  # noqa: E402
 from support.tools import thorough  # noqa: E402
-from support.torch_models import Decoder, Feedforward, Residual, assert_same, image  # noqa: E402
+from support.torch_models import Decoder, Feedforward, Inception, Residual, assert_same, image  # noqa: E402
 
 OPEN_SIZES = ({0: Dim.DYNAMIC, 2: Dim.DYNAMIC, 3: Dim.DYNAMIC},)
 WITHOUT_HIPFIND = """
@@ -69,6 +70,19 @@ def test_a_package_is_right_at_every_size_without_hipfind(tmp_path, shared_db):
         assert_close(y, model(x))
     assert what_ran(done.stderr) == [it for it in ("winner", "variant", "variant", "PyTorch", "winner") for _ in "12"]
     assert "on prepared weights" in done.stderr
+
+
+def test_a_packages_layers_write_into_their_concatenation(tmp_path, shared_db, capfd):
+    model, x = Inception().eval(), image(1, 8, 5, 6)
+    with hipfind.torch.enable(db=shared_db, baseline=False):
+        path = exported(model, x, tmp_path)
+    assert_close(aoti_load_package(path)(x), model(x))
+    assert what_ran(capfd.readouterr().err) == ["winner"] * 3
+    with zipfile.ZipFile(path) as package:
+        (source,) = (package.read(name).decode() for name in package.namelist() if name.endswith("wrapper.cpp"))
+    assert (
+        len(re.findall(r"hipfind_layer\(wrap_with_raii_handle_if_needed", source)) == 2
+    )  # a view is the first operand
 
 
 def test_bad_arguments_are_refused_and_leave_the_file_alone(tmp_path):

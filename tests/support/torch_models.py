@@ -44,6 +44,16 @@ class Decoder(nn.Module):
         return (x + self.second(nn.functional.silu(self.norm(x)))) / 1.0
 
 
+class Inception(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.narrow, self.wide = nn.Conv2d(8, 8, 1), nn.Conv2d(8, 16, 3, padding=1)
+        self.pool, self.last = nn.MaxPool2d(3, 1, 1, ceil_mode=True), nn.Conv2d(32, 8, 1)
+
+    def forward(self, x):
+        return self.last(torch.cat([self.narrow(x).relu(), self.wide(x), self.pool(x)], 1))
+
+
 class Feedforward(nn.Module):
     """A transformer's two Linear layers."""
 

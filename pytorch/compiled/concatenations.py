@@ -1,0 +1,252 @@
+"""Concatenations without a copy: which tensors live in slices of one buffer.
+
+Our layers write their parts in place, and Inductor writes the others. A concatenation whose parts already lie side by
+side in a buffer, as each of a DenseNet block's do, is a slice of that buffer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+from torch._inductor import config
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
+
+from hipfind.kernels.errors import HipfindError
+from hipfind.torch.compiled import ops
+from hipfind.torch.compiled.buffers import in_buffer
+from hipfind.torch.compiled.editing import Builder
+from hipfind.torch.compiled.layouts import example, laid_out
+from hipfind.torch.compiled.nodes import arguments, base_of, is_elementwise, name_of, origin, value
+from hipfind.torch.compiled.offers import Offer, bytes_of
+from hipfind.torch.compiled.storing import final_readers, needs_memory, source_of
+from hipfind.torch.operations.forms import Form, blank
+
+_ALIGNMENT_BYTES = 16
+
+
+@dataclass(eq=False)
+class _Buffer:
+    axis: int
+    parts: list[Node]
+    channels_last: bool
+    spans: dict[Node, range] = field(default_factory=dict)
+    """For each concatenation in it, the numbers of its parts."""
+    writers: dict[int, Offer] = field(default_factory=dict)
+    """By their numbers, the parts that are written in place."""
+
+    @cached_property
+    def starts(self) -> list[int]:
+        """Of each part on the axis, and then the end of the last."""
+        return [0, *accumulate(int(value(part).shape[self.axis]) for part in self.parts)]
+
+    @property
+    def lengths(self) -> list[int]:
+        return [self.starts[-1] if at == self.axis else int(it) for at, it in enumerate(value(self.parts[0]).shape)]
+
+    def slice(self, span: range) -> Tensor:
+        """A meta tensor."""
+        start, stop = self.starts[span.start], self.starts[span.stop]
+        with unset_fake_temporarily():
+            whole = blank(self.lengths, value(self.parts[0]).dtype, self.channels_last)
+            return whole.narrow(self.axis, start, stop - start)
+
+    def span_of(self, parts: list[Node]) -> range | None:
+        first = self.parts.index(parts[0])
+        return range(first, first + len(parts)) if self.parts[first : first + len(parts)] == parts else None
+
+    def living(self) -> dict[Node, range]:
+        """The traced nodes whose values are in it and nowhere else."""
+        return {self.parts[number]: range(number, number + 1) for number in self.writers} | self.spans
+
+
+class Concatenations:
+    """A plan for a graph's concatenations. Making one gives each offer the slices that it then reads and writes.
+
+    A graph with a backward pass has none, since what it saves for that pass must not be written again.
+    """
+
+    def __init__(self, traced: list[Node], offers: list[Offer], unsliced: Collection[Offer]) -> None:
+        """The offers in `unsliced` take only tensors of their own."""
+        self._traced, self._unsliced = set(traced), unsliced
+        self._buffers: list[_Buffer] = []
+        for offer in offers:
+            offer.x_slice = offer.y_slice = None
+        cats = [node for node in traced if _is_plain_cat(node)]
+        if not cats or any(name_of(node).endswith("backward") or "tangents" in node.name for node in traced):
+            return
+        self._writers = {end: it for it in offers if len(it.replacements) == 1 for end in it.replacements}
+        self._layers = {offer.layer for offer in offers}
+        self._readers: dict[Node, list[tuple[Offer, Node]]] = {}
+        """For each tensor in memory, the offers that read it, each with the view that it takes."""
+        for offer in offers:
+            for given in map(_traced_input, offer.call.all_input_nodes):
+                self._readers.setdefault(source_of(given), []).append((offer, given))
+        for buffer in self._grouped(cats):
+            self._place(buffer)
+            if not self._pays(buffer):
+                self._release(buffer)
+            else:
+                self._buffers.append(buffer)
+
+    def share_buffers(self, offers: list[Offer], before: dict[Node, Tensor]) -> None:
+        """Puts the plan into the graph, before the offers replace their layers. `before` is as for `propagate`."""
+        placed: dict[Node, Node] = {}
+        for number, buffer in enumerate(self._buffers):
+            for old, span in buffer.living().items():
+                parts = [placed.get(part, part) for part in buffer.parts[span.start : span.stop]]
+                place = buffer.axis, buffer.starts[span.start], buffer.lengths, buffer.channels_last, number
+                placed[old] = new = Builder(old.next, like=old)(in_buffer, parts, *place)
+                old.replace_all_uses_with(new, delete_user_cb=lambda user, new=new: user is not new)
+                before[new] = before[old]
+        for offer in offers:
+            if offer.x_slice is not None:
+                offer.call.update_arg(0, origin(_traced_input(offer.call.args[0])))
+
+    def _grouped(self, cats: list[Node]) -> Iterator[_Buffer]:
+        """The last concatenation is the longest of those that grow, so it is the first to get a buffer."""
+        home: dict[Node, _Buffer] = {}
+        buffers = []
+        for cat in reversed(cats):
+            parts = list(_parts_of(cat))
+            buffer = home.get(parts[0])
+            if buffer and buffer.axis == _axis_of(cat) and (span := buffer.span_of(parts)):
+                if not self._escapes(cat):
+                    buffer.spans[cat] = span
+                continue
+            buffer = _Buffer(_axis_of(cat), parts, self._is_channels_last(cat, parts), {cat: range(len(parts))})
+            buffers.append(buffer)
+            for part in parts:
+                home.setdefault(part, buffer)
+        yield from buffers
+
+    def _is_channels_last(self, cat: Node, parts: list[Node]) -> bool:
+        """As our layers round it work, or else as it was traced."""
+        near = [*filter(None, map(self._writers.get, parts)), *(offer for offer, _ in self._readers.get(cat, []))]
+        layouts = [arguments(offer.call).get("channels_last") for offer in near if offer.call.target in ops.INTO]
+        return bool(layouts[0] if layouts else Form.of(example(value(cat))).suggests_channels_last)
+
+    def _place(self, buffer: _Buffer) -> None:
+        for number, part in enumerate(buffer.parts):
+            writer, where = self._writers.get(part), buffer.slice(range(number, number + 1))
+            if not writer or writer.y_slice is not None or self._escapes(part) or not self._can_write(writer, where):
+                continue
+            if self._give_to_readers(part, where):
+                buffer.writers[number], writer.y_slice = writer, where
+        for cat, span in list(buffer.spans.items()):
+            if not self._give_to_readers(cat, buffer.slice(span)):
+                del buffer.spans[cat]
+
+    def _release(self, buffer: _Buffer) -> None:
+        for writer in buffer.writers.values():
+            writer.y_slice = None
+        for node in buffer.living():
+            for reader, given in self._readers.get(node, []):
+                if given is _traced_input(reader.call.args[0]):
+                    reader.x_slice = None
+
+    def _can_write(self, offer: Offer, where: Tensor) -> bool:
+        if offer in self._unsliced or offer.call.target not in ops.INTO or not _is_aligned(where):
+            return False
+        call = arguments(offer.call)
+        if Form.of(where).order is None:  # a residual would need the same gaps
+            return call.get("residual") is None and _suits(offer, where, "y_slice")
+        return Form.of(where).order == Form.packed(where.shape, where.dtype, call["channels_last"]).order
+
+    def _give_to_readers(self, node: Node, where: Tensor) -> bool:
+        """False, with nothing changed, if one of them would need a copy of that slice."""
+        readers = self._readers.get(node, [])
+        if readers and not _is_aligned(where):
+            return False
+        if Form.of(where).order is not None:
+            return True
+        if any(needs_memory(it) and it not in self._layers for it in final_readers(node) if it in self._traced):
+            return False
+        for offer, given in readers:
+            is_only_x = [it for it in offer.call.all_input_nodes if _traced_input(it) is given] == [offer.call.args[0]]
+            if offer in self._unsliced or origin(given) is not node or not is_only_x:
+                return False
+            if not _suits(offer, where, "x_slice"):
+                return False
+        for offer, _ in readers:
+            offer.x_slice = where
+        return True
+
+    def _escapes(self, node: Node) -> bool:
+        """Whether anything could tell that it lies in a larger buffer, as the graph's caller can."""
+
+        def tells(user: Node) -> bool:
+            is_operator = isinstance(user.target, torch._ops.OpOverload)
+            return not is_operator or "stride" in name_of(user) or "storage" in name_of(user)
+
+        def users(of: Node) -> Iterator[Node]:
+            for user in filter(self._traced.__contains__, of.users):
+                is_its_view = base_of(user) is node and "stride" not in name_of(user)
+                yield from users(user) if is_its_view else [user]
+
+        return any(map(tells, users(node)))
+
+    def _pays(self, buffer: _Buffer) -> bool:
+        """Inductor copies nothing for a concatenation that it can compute inside the element-wise kernel after it."""
+
+        def is_stored(cat: Node) -> bool:
+            readers = [it for it in final_readers(cat) if it in self._traced and name_of(it) != "cat"]
+            is_fused = all(is_elementwise(it.target) or "batch_norm" in name_of(it) for it in readers)
+            has_many_parts = len(cat.args[0]) > config.max_pointwise_cat_inputs
+            return cat in self._readers or not is_fused or has_many_parts
+
+        used = {number for span in buffer.spans.values() for number in span}
+        copied = sum(bytes_of(buffer.parts[number]) for number in used - buffer.writers.keys())
+        return bool(buffer.spans) and (not copied or copied < sum(map(bytes_of, filter(is_stored, buffer.spans))))
+
+
+def _is_plain_cat(node: Node) -> bool:
+    """Whether it joins several tensors of one type and of fixed lengths."""
+    if name_of(node) != "cat" or len(node.args[0]) < 2:
+        return False
+    y, parts = value(node), [value(part) for part in node.args[0]]
+    if any(part is None for part in parts) or has_free_symbols([y, *parts]):
+        return False
+    return all((it.dtype, it.device, it.dim()) == (y.dtype, y.device, y.dim()) and it.numel() for it in parts)
+
+
+def _axis_of(cat: Node) -> int:
+    return int(arguments(cat)["dim"] % value(cat).dim())
+
+
+def _parts_of(cat: Node) -> Iterator[Node]:
+    for part in map(origin, cat.args[0]):
+        yield from _parts_of(part) if _is_plain_cat(part) and _axis_of(part) == _axis_of(cat) else [part]
+
+
+def _traced_input(given: Node) -> Node:
+    return given.args[0] if given.target is laid_out else given
+
+
+def _is_aligned(where: Tensor) -> bool:
+    """Its start and its gaps, as the fastest kernels need them."""
+    whole = Form.of(where).whole
+    offsets = [where.storage_offset(), whole.lengths[1] * whole.strides[1] if whole else 0]
+    return not any(offset * where.element_size() % _ALIGNMENT_BYTES for offset in offsets)
+
+
+def _suits(offer: Offer, where: Tensor, role: str) -> bool:
+    """Whether the offer works in the layout of this slice with gaps, and the tuner takes its problem with them."""
+    from hipfind.solvers.families import Family  # most jobs leave the solvers to their tuner
+    from hipfind.solvers.parse import parse_problem
+
+    whole = Form.of(where).whole
+    if not whole or offer.call.target not in (ops.conv, ops.pool):
+        return False
+    if whole.order != Form.packed(whole.lengths, whole.dtype, arguments(offer.call)["channels_last"]).order:
+        return False
+    try:
+        return Family.of(parse_problem(replace(offer, **{role: where}).part().to_json())) is not None
+    except HipfindError:
+        return False

@@ -1,0 +1,64 @@
+"""Which of a graph's offers may beat Inductor, by what has been measured."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from contextlib import suppress
+
+from torch._inductor import config
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import Node
+
+from hipfind.torch.compiled import rivalry
+from hipfind.torch.compiled.linear_choice import winning_linears
+from hipfind.torch.compiled.offers import Offer, Taken
+from hipfind.torch.dispatch.calls import route_of
+from hipfind.torch.dispatch.route import Route
+from hipfind.torch.dispatch.router import Router
+from hipfind.torch.operations.binding import Sizes
+from hipfind.torch.operations.flags import Flags
+from hipfind.torch.operations.forms import NoProblemError
+from hipfind.torch.session import Session
+
+
+def worth_taking(session: Session, offers: list[Offer]) -> Taken:
+    """Starts the finds of all the graph's problems. Where sizes are symbolic, each call decides for itself instead."""
+    unproven = [offer for offer in offers if offer.is_linear and session.settings.baseline]
+    linears = winning_linears(session, unproven, wait=_waits_for_finds(session))
+    lost = {offer for offer in unproven if offer.call not in linears}
+    offers = [offer for offer in offers if offer not in unproven and lost.isdisjoint(offer.needs)]
+    taken = set(linears)
+    untuned: set[Node] = set()
+    problems: dict[Router, dict[Node, tuple[Route, Sizes]]] = defaultdict(dict)
+    with unset_fake_temporarily():
+        for offer in offers:
+            if offer.is_symbolic:
+                taken.add(offer.call)
+            if not offer.is_symbolic or session.settings.mode == "hybrid":
+                with suppress(NoProblemError):
+                    router, part = session.router(offer.device), offer.part()
+                    problems[router][offer.call] = route_of(router, offer.binding, part, Flags.now()), part.sizes
+        for router, of_calls in problems.items():
+            router.expect(list(of_calls.values()), wait=_waits_for_finds(session))
+            taken |= {call for call, (route, sizes) in of_calls.items() if _may_win(router, route, sizes)}
+            untuned |= {call for call, (route, sizes) in of_calls.items() if not route.candidate(sizes)}
+    return Taken({it.call for it in offers if all(each.call in taken for each in (it, *it.needs))} | linears, untuned)
+
+
+def _waits_for_finds(session: Session) -> bool:
+    """A captured graph keeps the kernels that ran at its capture, so those are worth waiting for."""
+    return bool(session.settings.mode == "hybrid" or config.triton.cudagraphs)
+
+
+def _may_win(router: Router, route: Route, sizes: Sizes) -> bool:
+    if route.refusal:
+        return False
+    if route.candidate(sizes) is None:
+        route.size(sizes).was_untuned_in_a_compile = True
+        if route.failure:
+            rivalry.next_generation(router.settings)  # this graph must not outlast the failure
+        must_fail = router.settings.strict and route.part.operation != "linear"  # which the vendor is free to keep
+        return must_fail or (router.may_find and not route.failure)
+    if route.choose(sizes) and rivalry.loss_us(route, sizes):
+        route.size(sizes).declined = "Inductor is faster, since it fuses the element-wise steps elsewhere"
+    return not rivalry.loss_us(route, sizes)
