@@ -38,6 +38,11 @@ def flushes(target: Target, dtype: DType) -> bool:
     return dtype == DType.FP16 and target.has(Feature.FLUSHING_FP16)
 
 
+def has_transposing_read(target: Target) -> bool:
+    """Whether a 16-bit fragment can be read from an MN-major tile in LDS."""
+    return target.has(Feature.TRANSPOSING_READ) or target.arch.endswith("gfx950")
+
+
 def step_granules(target: Target) -> int:
     """How many 16-byte pieces deep a fragment of the matrix cores is."""
     return 4 if target.matrix == Matrix.MFMA else 2
@@ -106,6 +111,11 @@ class Tiling:
     @cached_property
     def on_cores(self) -> bool:
         return on_cores(self.target, self.dtype, self.tf32)
+
+    @property
+    def reads_mn_major(self) -> bool:
+        """Whether an MN-major operand can stay so in LDS. Otherwise it is transposed in registers on its way there."""
+        return has_transposing_read(self.target) or self.dtype.size > 2 or not self.on_cores
 
     @property
     def _in_tf32(self) -> bool:

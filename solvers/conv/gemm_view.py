@@ -25,6 +25,7 @@ _AXES: dict[Role, tuple[Axis, Axis]] = {
     "result": ("channel", "pixel"),
 }
 """A tensor's axes. The first is the one along which it can be gathered."""
+_MOST_SHIFTED_TAPS = 16
 
 
 class Strides(NamedTuple):
@@ -93,6 +94,8 @@ class Access(NamedTuple):
     axis: Axis
     width: int
     gathered: bool = False
+    shifted: int = 0
+    """Runs of pixels at any alignment are shifted out of aligned words, which so many taps along the width share."""
 
 
 @dataclass(frozen=True)
@@ -232,9 +235,8 @@ class GemmView:
 
     def depth_stride(self, role: Role) -> int:
         """The distance in a tensor between any two neighbouring depths, or 0 if a kernel must work out each place."""
-        shifted = role == "image" and any(dim.checked or dim.origin for dim in self.dimensions)
         padded = self.depth_axis == "window" and self.radix != self.operands.reduced
-        if self.dynamic or self.phases > 1 or shifted or padded:
+        if self.dynamic or self.phases > 1 or padded:
             return 0
         if not (digits := [digit for digit in self._digits(role, self.depth_axis) if digit[0] > 1]):
             return 0
@@ -264,10 +266,21 @@ class GemmView:
         width, _, axis = max(choices)
         return Access(axis, width)
 
+    @property
+    def _shifted(self) -> Access | None:
+        """It needs contiguous rows that start aligned, and pays unless the runs are short or use few of their words."""
+        across, image, size = self.dimensions[2], self.operands.image, self.geometry.x.dtype.size
+        width, taps = gcd(ACCESS_BYTES // size, across.image_length, across.pixels, *image[:-1]), across.filter_length
+        words = ((width - 1) * across.image_step + (taps - 1) * across.tap_step + 1) * size // 4
+        pays = width * size >= 8 and words <= taps * width and taps <= _MOST_SHIFTED_TAPS
+        return Access("pixel", width, shifted=taps) if image.width == 1 and pays else None
+
     def _load(self, role: Role) -> Access:
         access = self._contiguous(role)
         if access.width > 1:
             return access
+        if role == "image" and self.weight_gradient and self.channels_outer and (shifted := self._shifted):
+            return shifted
         widest = ACCESS_BYTES // self.geometry.x.dtype.size
         width = widest if role == "result" else 1 if self.channels_outer else gcd(widest, self.radix)
         return Access(_AXES[role][0], width, gathered=True)

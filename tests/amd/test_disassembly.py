@@ -55,7 +55,8 @@ def test_a_matrix_loop_keeps_cdnas_matrix_cores_busy(target, layer):
     assert counts.bank_factor <= 1.1
     assert counts.early_lds_waits <= 2
     assert 2 not in counts.access_bytes[Category.LOAD]
-    assert layer == "fp32" or counts.access_bytes[Category.LDS_READ].keys() == {16}
+    narrow_reads = counts.access_bytes[Category.LDS_READ].total() - counts.access_bytes[Category.LDS_READ][16]
+    assert layer == "fp32" or narrow_reads == counts.names["ds_read_b64_tr_b16"]
 
 
 @pytest.mark.parametrize("layer", [*DIRECTIONS, "video", *(("audio", "audio-up", "image-up") if THOROUGH else ())])
@@ -147,9 +148,27 @@ def test_no_persistent_config_that_a_find_tries_spills(target, layer):
             assert not any(it.scratch_bytes for it in read_resources(build(program, device)).values()), each.config
 
 
-def test_a_weight_gradient_does_little_on_the_vector_unit_but_transpose():
-    counts = counts_of("nhwc-wrw", "gfx1100")
-    assert counts.categories[Category.OTHER_VECTOR] <= 2.5 * counts.names["v_perm_b32"]
+@pytest.mark.parametrize(("target", "most"), [("gfx942", 1), ("gfx1100", 2), ("gfx1201", 2.75)])
+def test_a_weight_gradient_does_little_on_the_vector_unit_but_transpose(target, most):
+    counts = counts_of("nhwc-wrw", target)
+    assert counts.categories[Category.OTHER_VECTOR] <= 2.1 * counts.names["v_perm_b32"]
+    assert counts.categories[Category.OTHER_VECTOR] <= most * counts.categories[Category.MATRIX]
+
+
+def test_gfx950_transposes_a_weight_gradient_as_it_reads_lds():
+    counts = counts_of("nhwc-wrw", "gfx950")
+    assert counts.names["v_perm_b32"] == 0 < counts.names["ds_read_b64_tr_b16"]
+    assert counts.access_bytes[Category.LDS_WRITE].keys() == {16}
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx1100", "gfx1201"])
+def test_a_weight_gradient_in_nchw_loads_whole_words_once_for_a_row_of_taps(target):
+    counts = counts_of("nchw-wrw", target, solver="conv_igemm")
+    assert_loads_are_hidden(counts)
+    assert counts.access_bytes[Category.LOAD].keys() == {4, 16}
+    assert counts.access_bytes[Category.LDS_WRITE].keys() == {16}
+    assert counts.categories[Category.LOAD] <= counts.categories[Category.MATRIX] / 3
+    assert counts.bank_factor <= 1.1
 
 
 @pytest.mark.parametrize("target", ["gfx950", "gfx1100"])

@@ -1,14 +1,17 @@
 """The solvers built on the tile operation: implicit GEMM, the patch kernel, and the wrappers around implicit GEMM."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
 
 from hipfind.kernels.device import Device, amd_target, nvidia_target
 from hipfind.kernels.dtypes import DType
+from hipfind.solvers.conv.gemm_view import gemm_view
 from hipfind.solvers.conv.solvers import SOLVERS
 from hipfind.solvers.find import FindOptions, shortlist
 from hipfind.solvers.parse import parse_problem
+from hipfind.solvers.problem import ProblemError
 from support.conv_shapes import random_conv, small_filter_in_fp32
 from support.solver_checks import assert_right, assert_right_on_random, finder
 
@@ -58,6 +61,28 @@ def even_rows_first(rng):
 
 def test_a_patch_that_is_loaded_in_pairs_of_columns_is_right():
     assert_right_on_random(even_rows_first, BY_ID["conv_patch"], 6, forms=("gfx942", "gfx1201"))
+
+
+def weight_gradient_of_aligned_rows(rng):
+    """Problems whose image is loaded in aligned words, from which each tap's run is shifted."""
+    while True:
+        across = (
+            f"-W {rng.choice([8, 12, 16, 24])} -x {rng.randint(1, 7)} -q {rng.randint(0, 9)} -v {rng.randint(1, 3)}"
+        )
+        rest = f"-j {rng.randint(1, 2)} -n 2 -c {rng.choice([6, 50])} -k 20 -H 5 -y 2 -p 1 -g {rng.randint(1, 2)}"
+        with suppress(ProblemError):
+            problem = parse_problem(f"{rng.choice(['convfp16', 'convbfp16', 'conv'])} {across} {rest} -F 4")
+            if gemm_view(problem.geometry, False, False).a.shifted:
+                return problem
+
+
+def test_runs_that_are_shifted_out_of_aligned_words_are_right():
+    assert_right_on_random(weight_gradient_of_aligned_rows, BY_ID["conv_igemm"], 12)
+
+
+@pytest.mark.parametrize("layer", [f"{NHWC} -y 2 -x 2 -F 4", "-y 1 -x 1 -F 1"])
+def test_the_transposing_read_of_gfx950_is_right(layer):
+    assert_right(f"convbfp16 -n 2 -c 40 -H 8 -W 9 -k 48 {layer}", BY_ID["conv_igemm"], form="gfx950")
 
 
 def test_packed_dot_products_are_right():

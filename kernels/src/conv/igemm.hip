@@ -11,20 +11,18 @@
 #include "tile/writer.h"
 #include "igemm_view.h"
 
-constexpr AxisName first_axis = WEIGHT_GRADIENT ? Window : Pixel, depth_axis = WEIGHT_GRADIENT ? Pixel : Window;
-constexpr Role b_role = WEIGHT_GRADIENT ? Result : Filter, out_role = WEIGHT_GRADIENT ? Filter : Result;
-
-// An operand that is MN-major stays so in LDS if the tile operation can read that, and else is transposed.
-template <int MnSize, bool AlongMn, int MnUnit, bool MnMajor = AlongMn && hf::matrix::reads_mn_major<T>>
+// An operand that is MN-major stays so in LDS if the tile operation READS_MN_MAJOR, and else is transposed.
+template <int MnSize, bool AlongMn, int MnUnit = MnSize, bool MnMajor = AlongMn && READS_MN_MAJOR>
 using OperandTile = hf::Either<PADDED, PaddedTile<T, MnSize, TILE_K, MnMajor>,
                                LdsTile<T, MnSize, TILE_K, MnMajor, MnMajor ? MnUnit : TILE_K, AlongMn && !MnMajor>>;
 
-using TileB = OperandTile<TILE_N, B_ALONG_MN, wave_n>;
-using Sums = Product<T, 1, wave_m / 16, wave_n / 16, OperandTile<TILE_M, A_ALONG_MN, 64>::mn_major, TileB, WAVES_M, MATH>;
+using TileA = OperandTile<TILE_M, a_runs.along_mn>;
+using TileB = OperandTile<TILE_N, b_runs.along_mn, hf::matrix::has_group_product ? wave_n : TILE_N>;
+using Sums = Product<T, 1, wave_m / 16, wave_n / 16, TileA::mn_major, TileB, WAVES_M, MATH>;
 // Queuing a whole stage delays the next loads, which only a third buffer makes up for.
-constexpr bool queued = Sums::can_queue && STAGES > 2;
+constexpr bool queued = Sums::can_queue && STAGES > 2 && !a_runs.shifted;
 constexpr int step_depth = Sums::Op::depth, steps = TILE_K / step_depth;
-using TileA = OperandTile<TILE_M, A_ALONG_MN, queued ? 64 : wave_m>;
+constexpr int tile_rows = TILE_M / Operand<Image>::rows * Operand<Image>::rows;  // those that are used
 
 HF_DEVICE T* tile_b(int buffer) { return hf::sole_lds<T>() + buffer * (TileA::elements + TileB::elements); }
 HF_DEVICE T* tile_a(int buffer) { return tile_b(buffer) + TileB::elements; }
@@ -54,16 +52,21 @@ struct Tile {
         number /= phases;
         // A division by an argument runs on the vector unit, and a buffer descriptor cannot lie in its registers.
         group = DYNAMIC ? hf::uniform(number % shape.groups) : number % shape.groups;
-        first = number / shape.groups * TILE_M;
+        first = number / shape.groups * tile_rows;
     }
 
     template <Role Of>
-    HF_DEVICE INDEX group_offset() const { return group * shape.of<Of>().group; }
+    HF_DEVICE INDEX group_offset() const {
+        INDEX offset = group * shape.of<Of>().group;
+        HF_UNROLL for (int j = 0; j < 3 * (Of == Image); ++j) offset += shape.corner(j) * shape.of<Of>().spatial[j];
+        return offset;
+    }
 
     template <AxisName Name>
     HF_DEVICE Spot<INDEX> out_spot(int index) const {
         const Place place = shape.place<out_role, Name>(index);
-        return {place.offset, index < shape.count<Name>() && place.room > 0};
+        const bool is_used = Name != first_axis || tile_rows == TILE_M || index - first < tile_rows;
+        return {place.offset, index < shape.count<Name>() && place.room > 0 && is_used};
     }
 };
 
@@ -83,8 +86,8 @@ HF_DEVICE Share share_of(const Shape& shape, unsigned tile) {
 
 struct Loader {
     Share tile;
-    ThreadLoader<Operand<Image, first_axis, depth_axis, A_WIDTH, A_DEPTH_STRIDE>, TileA, A_WIDTH, A_GATHERED, queued ? Sums::rows : 1> a;
-    ThreadLoader<Operand<b_role, Channel, depth_axis, B_WIDTH, B_DEPTH_STRIDE>, TileB, B_WIDTH, B_GATHERED> b;
+    ThreadLoader<Operand<Image>, TileA, queued ? Sums::rows : 1> a;
+    ThreadLoader<Operand<b_role>, TileB> b;
     int first_stage, stages;
     static constexpr int copies = decltype(a)::mn_slots + decltype(b)::mn_slots;  // in a stage, with DIRECT_LOADS
 

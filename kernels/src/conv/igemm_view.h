@@ -32,6 +32,13 @@ struct Strides { TensorStrides image, filter, result; };
 
 enum Role { Image, Filter, Result };
 enum AxisName { Pixel, Window, Channel };
+constexpr AxisName first_axis = WEIGHT_GRADIENT ? Window : Pixel, depth_axis = WEIGHT_GRADIENT ? Pixel : Window;
+constexpr Role b_role = WEIGHT_GRADIENT ? Result : Filter, out_role = WEIGHT_GRADIENT ? Filter : Result;
+
+// How an operand is loaded: in the runs of tile/loader.h. `depth_stride` is the distance between any two neighbouring
+// depths, or 0 if it varies. If the image is `shifted`, one load serves the runs of so many taps along the width.
+struct Runs { bool along_mn; int width; bool gathered; int shifted; INDEX depth_stride; };
+constexpr Runs a_runs{A_RUNS}, b_runs{B_RUNS};
 
 // One axis's part of an element's position.
 struct Place {
@@ -108,53 +115,87 @@ struct Shape : Sizes {
             if (PHASED && Of == Result) at = at * dim.phases + phase[j];
             if (PHASED && Of == Result && at >= dim.result_length) place.room = 0;
             place.at[j] = at;
-            place.offset += at * stride.spatial[j];
+            place.offset += (at - (Of == Image && Name == Pixel) * corner(j)) * stride.spatial[j];
         }
         return place;
     }
 
-    HF_DEVICE bool in_image(const Place& a, const Place& b) const {
+    // The image's offsets count from the corner of its padding, so that a pixel's part is never negative.
+    HF_DEVICE int corner(int j) const {
+        return PHASED ? 0 : -hf::round_up(hf::max(-dimensions[j].origin, 0), j == 2 && a_runs.shifted ? a_runs.width : 1);
+    }
+
+    HF_DEVICE bool in_image(const Place& a, const Place& b, int more_columns = 0) const {
         bool inside = true;
         HF_UNROLL for (int j = 0; j < 3; ++j)
             if (DYNAMIC || dimensions[j].checked)
-                inside &= unsigned(a.at[j] + b.at[j]) < unsigned(dimensions[j].image_length);
+                inside &= unsigned(a.at[j] + b.at[j] + (j == 2) * more_columns) < unsigned(dimensions[j].image_length);
         return inside;
     }
 };
 
 // One operand, as tile/loader.h sees it. With ONE_TAP_STAGES the window's channels are a multiple of TILE_K, so each stage
-// is whole and lies within one tap. `DepthStride` is the distance between any two neighbouring depths, or 0 if it varies.
-template <Role Of, AxisName MnAxis, AxisName DepthAxis, int Width, INDEX DepthStride>
+// is whole and lies within one tap.
+template <Role Of>
 struct Operand {
+    static constexpr Runs runs = Of == Image ? a_runs : b_runs;
+    static constexpr AxisName mn_axis = Of == Image ? first_axis : Channel;
+    static constexpr int width = runs.width, rows = hf::max(runs.shifted, 1);
+    static constexpr bool gathered = runs.gathered, shifted = runs.shifted;
+    static constexpr INDEX depth_stride = runs.depth_stride;
+    static constexpr Dimension across = Sizes{SIZES}.dimensions[2];
     using Part = Place;
+    using Shifted = hf::Shifted<T, width, rows, across.origin & (width - 1), across.image_step, across.tap_step>;
+    using Run = hf::Either<shifted, Shifted, hf::Either<gathered, hf::Gather<T, width>, hf::Copy<T, width>>>;
     const Shape& shape;
 
-    HF_DEVICE int mn_size() const { return shape.count<MnAxis>(); }
-    HF_DEVICE Place at_row(int mn) const { return shape.place<Of, MnAxis>(mn); }
-    HF_DEVICE bool has(const Place& row, const Place& depth) const { return Of != Image || shape.in_image(row, depth); }
-    HF_DEVICE bool has_depth(int depth) const {
-        return ONE_TAP_STAGES || (!DYNAMIC && !PHASED && shape.count<DepthAxis>() % TILE_K == 0) || depth < shape.count<DepthAxis>();
+    // Of an axis's fastest digit, as far as the compiler knows it.
+    template <AxisName Name>
+    HF_DEVICE int radix() const { return DYNAMIC ? 1 : (Name == Pixel ? shape.pixels : shape.window).radix[2].value; }
+
+    // The `Unit` rows at `first + within` of a tile. Those past the end repeat the last ones: their sums are never written.
+    // If the tile lies within one tap, they all share their checks.
+    template <int TileRows, int Unit>
+    HF_DEVICE Place at_row(int first, int within) const {
+        if (mn_axis == Window && radix<Window>() % TileRows == 0) return shape.place<Of, mn_axis>(first, within);
+        const int index = hf::min(first + within, (shape.count<mn_axis>() - 1) / Unit * Unit);
+        return shape.place<Of, mn_axis>(shifted ? unsigned(index) / rows * rows : index);  // so the compiler knows the tap
     }
 
     // At `first + within + level`. Where the shape allows, the depths of a whole stage share their divisions, and so do
     // all lanes. Else those of a stack do.
     HF_DEVICE Place at_depth(int first, int within, int level, int stack) const {
-        if constexpr (DepthStride != 0) return {(first + within + level) * DepthStride, Width, {}};
-        const int radix = DYNAMIC ? 1 : (DepthAxis == Pixel ? shape.pixels : shape.window).radix[2].value;
-        if (ONE_TAP_STAGES || radix % TILE_K == 0) return shape.place<Of, DepthAxis>(first, within + level);
-        const int together = hf::min(stack, radix & -radix);
-        return shape.place<Of, DepthAxis>(first + within + level / together * together, level % together);
+        const int fastest = radix<depth_axis>(), together = hf::min(stack, fastest & -fastest);
+        Place place = ONE_TAP_STAGES || fastest % TILE_K == 0
+                          ? shape.place<Of, depth_axis>(first, within + level)
+                          : shape.place<Of, depth_axis>(first + within + level / together * together, level % together);
+        if (depth_stride) place.offset = shape.place<Of, depth_axis>(0).offset + (within + !shares_offsets * (first + level)) * depth_stride;
+        return place;
     }
 
-    // Starts a run of neighbouring channels. Only the last run can be short, and it has its first `channels % Width`.
-    template <bool AlongMn, class Source>
-    HF_DEVICE void gather(hf::Gather<T, Width>& run, Source from, bool wanted, const Place& place) const {
-        constexpr bool of_channels = (AlongMn ? MnAxis : DepthAxis) == Channel;
-        const INDEX stride = of_channels && Of == Filter ? shape.of<Of>().outer : shape.of<Of>().channel;
-        const int channels = of_channels ? shape.channels : shape.window.fastest;
-        HF_UNROLL for (int e = 0; e < Width; ++e) {
-            const bool exists = (ONE_TAP_STAGES && !of_channels) || (!DYNAMIC && e <= (channels - 1) % Width) || e < place.room;
-            run.start(e, from, e * stride, wanted & exists);
+    // The rest of that place's offset, which AMD's scalar unit adds. A huge stride could take it past a buffer's range.
+    static constexpr bool shares_offsets = BUFFERED && depth_stride > 0 && depth_stride < 1 << 20;
+    static HF_DEVICE INDEX shared_offset(int first, int level) { return shares_offsets * (first + level) * depth_stride; }
+
+    HF_DEVICE bool has(const Place& row, const Place& depth) const { return Of != Image || shape.in_image(row, depth); }
+    HF_DEVICE bool has_depth(int depth) const {
+        return ONE_TAP_STAGES || (!DYNAMIC && !PHASED && shape.count<depth_axis>() % TILE_K == 0) || depth < shape.count<depth_axis>();
+    }
+
+    // Starts a run that is not one contiguous piece, if it `exists` in the tile and in the depth.
+    template <class Source>
+    HF_DEVICE void start(Run& run, Source from, bool exists, const Place& row, const Place& depth) const {
+        if constexpr (shifted) {
+            run.start(from, [&](int more_columns) { return exists & shape.in_image(row, depth, more_columns); });
+        } else {
+            // These are neighbouring channels. Only the last run can be short, and it has its first `channels % width`.
+            constexpr bool of_channels = (runs.along_mn ? mn_axis : depth_axis) == Channel;
+            const INDEX stride = of_channels && Of == Filter ? shape.of<Of>().outer : shape.of<Of>().channel;
+            const int channels = of_channels ? shape.channels : shape.window.fastest, room = (runs.along_mn ? row : depth).room;
+            HF_UNROLL for (int e = 0; e < width; ++e) {
+                const bool has_channel = (ONE_TAP_STAGES && !of_channels) || (!DYNAMIC && e <= (channels - 1) % width) || e < room;
+                run.start(e, from, e * stride, exists & has(row, depth) & has_channel);
+            }
         }
     }
 };

@@ -87,16 +87,18 @@ HF_DEVICE void await(const Part& loaded) {
 #endif
 }
 
-// The low halves of two words as one word, or their high halves.
-HF_DEVICE u32 pair_halves(u32 first, u32 second, bool high) {
+// The low or the high half of each of two words, as one word.
+HF_DEVICE u32 pair_halves(u32 first, u32 second, bool first_high, bool second_high) {
 #if HF_AMD
-    return __builtin_amdgcn_perm(second, first, high ? 0x07060302 : 0x05040100);
+    return __builtin_amdgcn_perm(second, first, (first_high ? 0x0302 : 0x0100) | (second_high ? 0x07060000 : 0x05040000));
 #elif HF_NVIDIA
-    return __byte_perm(first, second, high ? 0x7632 : 0x5410);
+    return __byte_perm(first, second, (first_high ? 0x32 : 0x10) | (second_high ? 0x7600 : 0x5400));
 #else
-    return high ? first >> 16 | (second & 0xffff0000) : (first & 0xffff) | second << 16;
+    return (first >> 16 * first_high & 0xffff) | second >> 16 * second_high << 16;
 #endif
 }
+
+HF_DEVICE u32 pair_halves(u32 first, u32 second, bool high) { return pair_halves(first, second, high, high); }
 
 // One copy of `Count` elements, 16 bytes at most. One that is not `wanted` reads nothing and writes zeros.
 template <class Elem, int Count>
@@ -158,6 +160,44 @@ struct Gather {
 
     // AMD's compiler makes two instructions of the sum.
     static HF_DEVICE u32 joined(u32 low, u32 high) { return HF_AMD ? pair_halves(low, high, false) : low + (high << 16); }
+};
+
+// The same for `Rows` runs that overlap, at any alignment: element e of run r is `First + e * Step + r * Apart` elements
+// after an aligned place. Their words are loaded once, in aligned pieces of a run's size, and then shifted.
+template <class Elem, int Count, int Rows, int First, int Step, int Apart>
+struct Shifted {
+    static constexpr int per_word = 4 / sizeof(Elem), piece = Count / per_word;
+    static constexpr int begin = First / per_word, end = (First + (Count - 1) * Step + (Rows - 1) * Apart) / per_word + 1;
+    u32 held[end];
+
+    // `from` is the first element of the first run. wanted(i) says whether to load the piece that starts i after it.
+    template <class Source, class Wanted>
+    HF_DEVICE void start(Source from, Wanted wanted) {
+        HF_UNROLL for (int word = begin; word < end; ++word) {
+            const int first = word / piece * piece;
+            const bool is_wanted = wanted(first * per_word - First);
+            if (first < begin || first + piece > end) {
+                held[word] = hold_if<4>(is_wanted, from + -First, word * per_word);
+            } else if (word == first) {
+                const auto words = bit_cast<Vec<u32, piece>>(hold_if<4 * piece>(is_wanted, from + -First, word * per_word));
+                HF_UNROLL for (int i = 0; i < piece; ++i) held[word + i] = words[i];
+            }
+        }
+    }
+
+    HF_DEVICE void arrive() const {
+        HF_UNROLL for (int i = begin; i < end; ++i) await(held[i]);
+    }
+
+    HF_DEVICE void finish(Elem* to, int row) const {
+        Vec<u32, piece> words;
+        HF_UNROLL for (int i = 0; i < piece; ++i) {
+            const int low = First + i * per_word * Step + row * Apart, high = low + Step;
+            const bool is_word = per_word == 1 || (low % 2 == 0 && Step == 1);
+            words[i] = is_word ? held[low / per_word] : pair_halves(held[low / 2], held[high / 2], low % 2, high % 2);
+        }
+        store(reinterpret_cast<u32*>(to), words);
+    }
 };
 
 // Orders the LDS accesses of one wave's lanes, as __syncthreads does those of a block.

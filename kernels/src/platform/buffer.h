@@ -15,6 +15,9 @@ HF_DEVICE int uniform(int value) {
 #endif
 }
 
+template <class Elem, class Offset>
+HF_DEVICE const Elem* plus_shared(const Elem* from, Offset elements) { return from + elements; }
+
 // The word at `from + shared`, or zeros with no access. `shared` is the same in all lanes, and is not negative.
 template <class Part, class Elem, class Offset = int>
 HF_DEVICE Part read_if(bool wanted, const Elem* from, Offset shared = 0) {
@@ -23,35 +26,22 @@ HF_DEVICE Part read_if(bool wanted, const Elem* from, Offset shared = 0) {
     return part;
 }
 
-// The same for 2 or 4 bytes of a tensor that the kernel does not write, in a register of their own.
-// NVIDIA's compiler would branch around such a read, and use the value there, which waits for one load at a time.
-template <int Bytes, class Elem, class Offset>
-HF_DEVICE u32 hold_if(bool wanted, const Elem* from, Offset shared) {
-#if HF_NVIDIA
-#define HF_HOLD(type)                                                                                            \
-    asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %2, 0; mov.u32 %0, 0; @wanted ld.global.nc." type " %0, [%1]; }" \
-                 : "=r"(held) : "l"(from + shared), "r"(u32(wanted)))
-    u32 held;
-    if constexpr (Bytes == 2) HF_HOLD("u16");
-    else HF_HOLD("u32");
-    return held;
-#else
-    u32 held = 0;
-    if (wanted) held = *reinterpret_cast<const Word<Bytes>*>(from + shared);
-    return held;
-#endif
-}
-
 #if HF_HAS_BUFFER_LOAD
 constexpr u32 buffer_bytes = 0x7ffffffe, outside_buffer = 0x80000000;
 
 template <class Elem>
 struct BufferPointer {
     const Elem* tensor;
-    u32 bytes;
+    u32 bytes, shared_bytes;
 
-    HF_DEVICE BufferPointer operator+(int elements) const { return {tensor, bytes + u32(elements) * u32(sizeof(Elem))}; }
+    HF_DEVICE BufferPointer operator+(int elements) const { return {tensor, bytes + u32(elements) * u32(sizeof(Elem)), shared_bytes}; }
 };
+
+// Adds elements that are the same in all lanes, at no cost on the vector unit. Neither they nor the rest may be negative.
+template <class Elem>
+HF_DEVICE BufferPointer<Elem> plus_shared(BufferPointer<Elem> from, int elements) {
+    return {from.tensor, from.bytes, from.shared_bytes + u32(elements) * u32(sizeof(Elem))};
+}
 
 #if HF_AMD
 // By their names in LLVM, since compilers before ROCm 6.4 have no builtins for them.
@@ -91,11 +81,8 @@ inline Part read_buffer(const void* tensor, u32 own_bytes, u32 shared_bytes) {
 
 template <class Part, class Elem>
 HF_DEVICE Part read_if(bool wanted, BufferPointer<Elem> from, int shared = 0) {
-    return read_buffer<Part>(from.tensor, wanted ? from.bytes : outside_buffer, u32(shared) * u32(sizeof(Elem)));
+    return read_buffer<Part>(from.tensor, wanted ? from.bytes : outside_buffer, plus_shared(from, shared).shared_bytes);
 }
-
-template <int Bytes, class Elem>
-HF_DEVICE u32 hold_if(bool wanted, BufferPointer<Elem> from, int shared) { return read_if<Word<Bytes>>(wanted, from, shared); }
 
 template <int Count, class Elem>
 HF_DEVICE Vec<Elem, Count> load_if(bool wanted, BufferPointer<Elem> from) {
@@ -104,6 +91,25 @@ HF_DEVICE Vec<Elem, Count> load_if(bool wanted, BufferPointer<Elem> from) {
 #else
 template <class Elem> struct BufferPointer;
 #endif
+
+// `read_if` for 2 to 16 bytes of a tensor that the kernel does not write, in registers of their own.
+// NVIDIA's compiler would branch around such a read, and use the value there, which waits for one load at a time.
+template <int Bytes, class Source, class Offset = int>
+HF_DEVICE Word<max(Bytes, 4)> hold_if(bool wanted, Source from, Offset shared = 0) {
+#if HF_NVIDIA
+#define HF_HOLD(type, names, ...)                                                                             \
+    asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, " names ", 0; @wanted ld.global.nc." type "; }" \
+                 : __VA_ARGS__ : "l"(from + shared), "r"(u32(wanted)))
+    Vec<u32, ceil_div(Bytes, 4)> held{};
+    if constexpr (Bytes == 2) HF_HOLD("u16 %0, [%1]", "%2", "+r"(held[0]));
+    if constexpr (Bytes == 4) HF_HOLD("u32 %0, [%1]", "%2", "+r"(held[0]));
+    if constexpr (Bytes == 8) HF_HOLD("v2.u32 {%0, %1}, [%2]", "%3", "+r"(held[0]), "+r"(held[1]));
+    if constexpr (Bytes == 16) HF_HOLD("v4.u32 {%0, %1, %2, %3}, [%4]", "%5", "+r"(held[0]), "+r"(held[1]), "+r"(held[2]), "+r"(held[3]));
+    return bit_cast<Word<max(Bytes, 4)>>(held);
+#else
+    return read_if<Word<Bytes>>(wanted, from, shared);
+#endif
+}
 
 template <class Elem, bool Buffered> using Readable = Either<Buffered, BufferPointer<Elem>, const Elem*>;
 

@@ -14,7 +14,7 @@ __device__ void buffer_to_lds(Quad, LdsBytes, u32, u32, u32, u32, u32) __asm("ll
 
 template <int Bytes, class Elem>
 HF_DEVICE void copy_direct(Elem* to, BufferPointer<Elem> from, bool wanted) {
-    buffer_to_lds(describe_buffer(from.tensor), (LdsBytes)to, Bytes, wanted ? from.bytes : outside_buffer, 0, 0, 0);
+    buffer_to_lds(describe_buffer(from.tensor), (LdsBytes)to, Bytes, wanted ? from.bytes : outside_buffer, from.shared_bytes, 0, 0);
 }
 
 template <int Pending>
@@ -27,7 +27,8 @@ inline void copy_direct(Elem* to, BufferPointer<Elem> from, bool wanted) {
         for (int i = 0; i < HF_WAVE; ++i)
             if (lanes[i] != lanes[0]) fibers::fail("the lanes of a direct copy name different places");
     });
-    own_copies().start<Bytes>(reinterpret_cast<u8*>(to) + lane() * Bytes, reinterpret_cast<const u8*>(from.tensor) + from.bytes, wanted);
+    const u8* source = reinterpret_cast<const u8*>(from.tensor) + from.bytes + from.shared_bytes;
+    own_copies().start<Bytes>(reinterpret_cast<u8*>(to) + lane() * Bytes, source, wanted);
     ++own_copies().batches;
 }
 

@@ -12,7 +12,7 @@
 //     load_tile, store_tile    if `moves_tiles`: 16-bit values in the results' places, from or to LDS in one instruction
 //
 // All of a wave's lanes take part. It runs on the matrix cores where they take the type, and else on the
-// vector units. On the matrix cores, a 16-bit operand can be MN-major only with HF_HAS_TRANSPOSING_READ.
+// vector units. On the matrix cores, a 16-bit operand can be MN-major only on NVIDIA's GPUs and on gfx950.
 #include "async_copy.h"
 #include "instruction_order.h"
 #include "packed.h"
@@ -58,6 +58,13 @@ constexpr int packed_row_bytes = 16;
 constexpr int packed_row_bytes = depth_bytes;
 #endif
 constexpr int results = 256 / HF_WAVE;
+
+// Which row of an MN-major tile holds a depth. Half a wave of gfx950 reads depths 0 to 3 and 8 to 11 at once, and only
+// eight neighbouring rows cover every bank.
+template <class Elem>
+HF_DEVICE unsigned row_of_depth(unsigned depth) {
+    return depth_bytes == 64 && sizeof(Elem) == 2 ? (depth & ~12u) | (depth & 4) << 1 | (depth & 8) >> 1 : depth;
+}
 
 // Words, since AMD's compiler reads part of a vector of 16-bit structs twice.
 using Registers = Vec<u32, held_words>;
@@ -156,11 +163,14 @@ struct CoreOp {
 
     template <Side Which, class At>
     static HF_DEVICE Registers load(At at) {
-        static_assert(!mn_major<Which> || sizeof(Kind) == 4, "a 16-bit operand is transposed on its way into LDS");
         const int mn = Which == First ? own_mn() : lane() % 16, deep = lane() / 16 * (held_words / 4 * piece) % depth;
         Registers words;
-        HF_UNROLL for (int i = 0; i < held_words; i += mn_major<Which> ? 1 : 4) {
-            if constexpr (mn_major<Which>) {
+        HF_UNROLL for (int i = 0; i < held_words; i += mn_major<Which> ? 4 / sizeof(Kind) : 4) {
+            if constexpr (mn_major<Which> && sizeof(Kind) == 2) {
+                static_assert(!Alternating && depth_bytes == 64, "elsewhere it is transposed on its way into LDS");
+                const auto part = load_transposed(at(mn % 4 * 4, (deep + mn / 4) | 2 * i));
+                words[i] = part[0], words[i + 1] = part[1];
+            } else if constexpr (mn_major<Which>) {
                 words[i] = word_at(at(mn, deep + i));
             } else {
                 const auto part = hf::load<4>(reinterpret_cast<const u32*>(at(mn, deep + i / 4 * piece)));
@@ -322,13 +332,6 @@ template <> constexpr bool on_cores<float> = true;
 #endif
 #if HF_HAS_MATRIX_TF32
 template <> constexpr bool on_cores<tf32> = true;
-#endif
-
-// Whether the tile operation can read an MN-major operand of this type.
-#if HF_HAS_TRANSPOSING_READ
-template <class Elem> constexpr bool reads_mn_major = true;
-#else
-template <class Elem> constexpr bool reads_mn_major = !(is_half<Elem> && on_cores<Elem>);
 #endif
 
 // How elements are multiplied. TF32 is a permission: a target without it computes in full fp32.

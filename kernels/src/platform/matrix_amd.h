@@ -18,6 +18,17 @@ HF_DEVICE void for_each_part(const Registers& a, const Registers& b, Multiply mu
     }
 }
 
+// gfx950's transposing read. In each 16 lanes, lanes 4r to 4r + 3 name row r of a 4 x 16 block of 16-bit elements, four
+// at a time, and lane c gets its column c.
+template <class Elem>
+HF_DEVICE Vec<u32, 2> load_transposed(const Elem* four) {
+#ifdef __gfx950__
+    return bit_cast<Vec<u32, 2>>(__builtin_amdgcn_ds_read_tr16_b64_v4i16((__attribute__((address_space(3))) Native<short, 4>*)four));
+#else
+    static_assert(sizeof(Elem) == 0, "this target has no transposing read");
+#endif
+}
+
 #define HF_MFMA(Number, count, name) \
     for_each_part<Number, count>(a, b, [&](auto x, auto y) { tile = __builtin_amdgcn_mfma_f32_##name(x, y, tile, 0, 0, 0); })
 #define HF_WMMA(Number, name) \

@@ -93,6 +93,18 @@ inline void store_quarters(void* row, const Registers& words) {
     auto held = bit_cast<Vec<u16, 8>>(words);
     exchange_quarters<true, Transposed, 4>(row, &held[0]);
 }
+#else
+// ds_read_b64_tr_b16: every lane names four elements, and gets one each from four lanes among its 16.
+inline Vec<u32, 2> load_transposed(const void* four) {
+    struct Post { const u16* four; Vec<u16, 4> held; } mine{static_cast<const u16*>(four)};
+    check_aligned(four, 8);
+    fibers::wave_collective(&mine, [](void** lanes) {
+        Post** posts = reinterpret_cast<Post**>(lanes);
+        for (int lane = 0; lane < HF_WAVE; ++lane)
+            for (int i = 0; i < 4; ++i) posts[lane]->held[i] = posts[lane / 16 * 16 + 4 * i + lane % 16 / 4]->four[lane % 4];
+    });
+    return bit_cast<Vec<u32, 2>>(mine.held);
+}
 #endif
 
 }  // namespace hf::matrix

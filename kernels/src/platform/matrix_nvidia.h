@@ -45,5 +45,6 @@ HF_DEVICE void instruction(float* sums, const Registers& a, const Registers& b) 
 #else
 namespace hf::matrix {
 template <class Kind> HF_DEVICE void instruction(float*, const Registers&, const Registers&) {}
+template <class Elem> HF_DEVICE Vec<u32, 2> load_transposed(const Elem*);
 }
 #endif

@@ -17,7 +17,7 @@ struct LdsTile {
     // Where an element would lie without the permutation.
     static HF_DEVICE unsigned plain_bytes(unsigned mn, unsigned depth) {
         const unsigned column = (MnMajor ? mn : depth) * sizeof(Elem);
-        return column / row_bytes * panel_bytes + (MnMajor ? depth : mn) * row_bytes + column % row_bytes;
+        return column / row_bytes * panel_bytes + (MnMajor ? hf::matrix::row_of_depth<Elem>(depth) : mn) * row_bytes + column % row_bytes;
     }
 
     // The index of the element at (mn + more_mn, depth + more_depth), where in each sum the two terms share no
@@ -32,8 +32,11 @@ struct LdsTile {
     // The element at (mn, depth) of the fragment that starts `fragment` fragments after `first_mn`,
     // a multiple of 16, and at `first_depth`.
     static HF_DEVICE const Elem* in_fragment(const Elem* tile, int first_mn, int fragment, int first_depth, int mn, int depth) {
-        if constexpr (Transposed) return tile + index(first_mn + fragment * 16 + mn, depth, 0, first_depth);
-        else return tile + index(0, 0, first_mn, 0) + index(mn, depth, fragment * 16, first_depth);
+        if constexpr (!MnMajor && !Transposed) return tile + index(0, 0, first_mn, 0) + index(mn, depth, fragment * 16, first_depth);
+        // Fragments that are a whole `period` apart share the register that holds their address. So do depths whose rows are 8 apart.
+        constexpr int period = MnMajor ? row_bytes / sizeof(Elem) : 64;
+        const int more = MnMajor && hf::matrix::row_of_depth<Elem>(4) == 8 ? depth & 4 : 0;
+        return tile + index(first_mn + fragment * 16 % period + mn, depth ^ more, 0, first_depth + more) + index(fragment * 16 / period * period, 0);
     }
 
     static HF_DEVICE unsigned swizzle(unsigned bytes) {

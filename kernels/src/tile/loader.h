@@ -1,8 +1,9 @@
 // The loader in which each thread moves its share of an operand's tile, in runs along the tile's contiguous axis.
 //
-// A run is contiguous in the tensor too, or `Gathered`: loaded one element at a time. Neighbouring threads then take
+// A run is contiguous in the tensor too, or `gathered`: loaded one element at a time. Neighbouring threads then take
 // neighbouring rows, so an NCHW tensor changes its layout on the way. A transposed tile (lds_tile.h) is K-major, but its
 // runs lie along MN. A thread loads a stack of runs at neighbouring depths, and transposes it in registers.
+// A `shifted` operand is K-major, and each of its loads gives the runs of several neighbouring `rows`.
 //
 // With DIRECT_LOADS a wave's runs land side by side, so each lane fetches the run that the swizzle puts in its place.
 #include "pipeline.h"
@@ -10,7 +11,7 @@
 // How the runs of a tile are dealt to threads. The tile has `Rows` rows, each of `Runs` runs.
 template <int Rows, int Runs, int Threads, bool Gathered, bool Transposed>
 struct RunShares {
-    static constexpr int stack = !Transposed ? 1 : !Gathered && Rows * Runs >= 3 * Threads ? 4 : 2, stacks = Rows / stack;
+    static constexpr int stack = !Transposed ? 1 : !Gathered && Rows * Runs % (4 * Threads) == 0 ? 4 : 2, stacks = Rows / stack;
     // Threads take `near_runs` runs first, then stacks, then further runs.
     static constexpr int near_runs = Gathered ? 1 : hf::min(Transposed ? 8 : Threads, Runs & -Runs);
     static constexpr int row_threads = Gathered || Transposed ? hf::min(Threads / near_runs, stacks & -stacks) : Threads / near_runs;
@@ -24,32 +25,30 @@ struct RunShares {
 };
 
 // `Operand` says which element of the tensor is at a row and a depth, as that in conv/igemm_view.h does.
-template <class Operand, class Tile, int Width, bool Gathered, int Interleaved = 1>
+template <class Operand, class Tile, int Interleaved = 1>
 struct ThreadLoader {
     static constexpr bool along_mn = Tile::mn_major || Tile::transposed;
-    static constexpr int tile_mn = Tile::mn_size, tile_depth = TILE_K;
-    using Shares = RunShares<along_mn ? tile_depth : tile_mn, (along_mn ? tile_mn : tile_depth) / Width, loading_threads,
-                             Gathered, Tile::transposed>;
+    static constexpr int width = Operand::width, tile_mn = Tile::mn_size / Operand::rows * Operand::rows, tile_depth = TILE_K;
+    using Shares = RunShares<along_mn ? tile_depth : tile_mn / Operand::rows, (along_mn ? tile_mn : tile_depth) / width, loading_threads,
+                             Operand::gathered, Tile::transposed>;
     static constexpr int stack = Shares::stack;
     static constexpr int mn_slots = along_mn ? Shares::run_slots : Shares::row_slots;
     static constexpr int depth_slots = along_mn ? Shares::row_slots : Shares::run_slots;
-    static constexpr int mn_step = along_mn ? Shares::run_threads * Width : Shares::row_threads;
-    static constexpr int depth_step = along_mn ? Shares::row_threads * stack : Shares::run_threads * Width;
+    static constexpr int mn_step = along_mn ? Shares::run_threads * width : Shares::row_threads * Operand::rows;
+    static constexpr int depth_step = along_mn ? Shares::row_threads * stack : Shares::run_threads * width;
 
     hf::Readable<T, BUFFERED> data;
     int own_mn, own_depth;
     typename Operand::Part rows[mn_slots];
-    hf::Either<Gathered, hf::Gather<T, Width>, hf::Copy<T, Width>> copies[depth_slots][mn_slots][stack];
+    typename Operand::Run copies[depth_slots][mn_slots][stack];
 
     HF_DEVICE ThreadLoader(Operand operand, const T* tensor, int first_mn) : data(hf::readable<BUFFERED>(tensor)) {
-        own_mn = along_mn ? Shares::own_run() * Width : Shares::own_row();
-        own_depth = along_mn ? Shares::own_row() : Shares::own_run() * Width;
+        own_mn = along_mn ? Shares::own_run() * width : Shares::own_row() * Operand::rows;
+        own_depth = along_mn ? Shares::own_row() : Shares::own_run() * width;
         if (!along_mn && Shares::near_runs == 1 && Shares::row_threads % HF_WAVE == 0) own_depth = hf::uniform(own_depth);
         if constexpr (DIRECT_LOADS) own_depth = Tile::index(own_mn, own_depth) % tile_depth;
-        // Rows past the end repeat the last one: their sums are never written.
-        const int last = (operand.mn_size() - 1) / (along_mn ? Width : 1) * (along_mn ? Width : 1);
         HF_UNROLL for (int i = 0; i < mn_slots; ++i)
-            rows[i] = operand.at_row(hf::min(first_mn + source_mn(own_mn + i * mn_step), last));
+            rows[i] = operand.template at_row<tile_mn, along_mn ? width : Operand::rows>(first_mn, source_mn(own_mn + i * mn_step));
     }
 
     // Four waves that each own 16 x Interleaved neighbouring rows find them in LDS 16 at a time, taking turns.
@@ -64,14 +63,15 @@ struct ThreadLoader {
             HF_UNROLL for (int level = 0; level < stack; ++level) {
                 const int within = own_depth + k * depth_step;
                 const auto depth = operand.at_depth(first_depth, within, level, stack);
+                const auto shared = operand.shared_offset(first_depth, level);
                 const bool exists = operand.has_depth(first_depth + within + level);
                 HF_UNROLL for (int i = 0; i < mn_slots; ++i) {
                     if (!BUFFERED && !has_slot(i, k)) continue;
-                    const bool wanted = exists & has_slot(i, k) & operand.has(rows[i], depth);
-                    const auto from = data + (rows[i].offset + depth.offset);
+                    const bool in_tile = exists & has_slot(i, k), wanted = in_tile & operand.has(rows[i], depth);
+                    const auto from = hf::plus_shared(data + (rows[i].offset + depth.offset), shared);
                     auto& copy = copies[k][i][level];
-                    if constexpr (Gathered) operand.template gather<along_mn>(copy, from, wanted, along_mn ? rows[i] : depth);
-                    else if constexpr (DIRECT_LOADS) hf::copy_direct<Width * sizeof(T)>(wave_slot(tile, i), from, wanted);
+                    if constexpr (Operand::gathered || Operand::shifted) operand.start(copy, from, in_tile, rows[i], depth);
+                    else if constexpr (DIRECT_LOADS) hf::copy_direct<width * sizeof(T)>(wave_slot(tile, i), from, wanted);
                     else copy.start(slot(tile, i, k), from, wanted);
                 }
             }
@@ -87,14 +87,16 @@ struct ThreadLoader {
                 }
                 if (!has_slot(i, k)) continue;
                 if constexpr (Tile::transposed) store_transposed(tile, i, k);
-                else copies[k][i][0].finish(slot(tile, i, k));
+                else if constexpr (!Operand::shifted) copies[k][i][0].finish(slot(tile, i, k));
+                else HF_UNROLL for (int row = 0; row < Operand::rows; ++row)
+                    copies[k][i][0].finish(tile + Tile::index(own_mn + i * mn_step + row, own_depth, 0, k * depth_step), row);
             }
         }
     }
 
 private:
     HF_DEVICE void store_transposed(T* tile, int i, int k) const {
-        HF_UNROLL for (int e = 0; e < Width; ++e) {
+        HF_UNROLL for (int e = 0; e < width; ++e) {
             hf::Vec<hf::u32, stack / 2> pairs;
             HF_UNROLL for (int j = 0; j < stack / 2; ++j) pairs[j] = copies[k][i][2 * j].paired_with(copies[k][i][2 * j + 1], e);
             hf::store(reinterpret_cast<hf::u32*>(slot(tile, i, k, e)), pairs);
@@ -108,7 +110,7 @@ private:
 
     static HF_DEVICE T* wave_slot(T* tile, int i) {
         static_assert(!DIRECT_LOADS || (!along_mn && depth_slots == 1 && tile_mn % mn_step == 0 && mn_step % 8 == 0), "whole rows");
-        return tile + (i * loading_threads + hf::uniform(loading_thread() / HF_WAVE) * HF_WAVE) * Width;
+        return tile + (i * loading_threads + hf::uniform(loading_thread() / HF_WAVE) * HF_WAVE) * width;
     }
 
     HF_DEVICE T* slot(T* tile, int i, int k, int more_mn = 0) const {

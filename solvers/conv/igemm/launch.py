@@ -9,17 +9,19 @@ from itertools import starmap
 from hipfind.kernels.build import BuildValue
 from hipfind.kernels.chips import SIMDS_PER_CU, Feature
 from hipfind.kernels.dtypes import DType
-from hipfind.kernels.formulas import least, most
+from hipfind.kernels.formulas import gcd, least, most
 from hipfind.solvers.common.pipeline import Pipeline, PipelineLaunch
 from hipfind.solvers.common.tiling import StageLoad, Tiling, helper_us
-from hipfind.solvers.conv.gemm_view import Access, GemmView, Role, is_buffered
+from hipfind.solvers.conv.gemm_view import Access, GemmView, is_buffered
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.plan import ACCESS_BYTES, ceil_div, round_up
 
 _LEAST_STAGES_PER_SPLIT = 4
 _DYNAMIC_ADDRESS_CYCLES = 31
+_SHIFTED_LOADS = 3
+"""A piece of the image's row, and what the taps need on each side of it."""
 _TRANSPOSED_ADDRESSES = 12
-"""Registers for a tile that is transposed on its way into LDS, whose addresses there differ by more than a constant."""
+"""Registers for a tile that is transposed on its way into LDS or out of it, at places no constant apart."""
 
 
 @dataclass(frozen=True)
@@ -50,10 +52,15 @@ class IgemmLaunch(PipelineLaunch[ConvProblem]):
         options |= {"in_parts": in_parts, "second_mn_major": self.view.b.axis != self.view.depth_axis}
         return Tiling.of(self.device.target, problem.dtype, self.config, 1, **options)
 
+    @property
+    def _tile_rows(self) -> int:
+        """Those that are used. Taps that share their loads lie in one tile."""
+        return self.config["tile_m"] - self.config["tile_m"] % max(self.view.a.shifted, 1)
+
     @cached_property
     def tiles(self) -> int:
         view = self.view
-        down = ceil_div(view.counts[view.first_axis], self.config["tile_m"])
+        down = ceil_div(view.counts[view.first_axis], self._tile_rows)
         return down * ceil_div(view.counts["channel"], self.config["tile_n"]) * view.geometry.groups * view.phases
 
     @property
@@ -78,7 +85,7 @@ class IgemmLaunch(PipelineLaunch[ConvProblem]):
         a, b, depth = self.view.a, self.view.b, self.config["tile_k"]
         if self.pipeline == Pipeline.DIRECT_LOADS:
             width = self.device.target.chip.direct_load_bytes // self.problem.dtype.size
-            a, b = (Access(it.axis, width, it.gathered or it.width < width) for it in (a, b))
+            a, b = (Access(it.axis, width, it.gathered or it.width < width or it.shifted > 0) for it in (a, b))
         return [(a, self.config["tile_m"] * depth), (b, self.config["tile_n"] * depth)]
 
     @property
@@ -90,9 +97,7 @@ class IgemmLaunch(PipelineLaunch[ConvProblem]):
         return self._is_buffered and is_k_major and count % (access.width * self.loading_threads) == 0
 
     def _is_transposed(self, access: Access) -> bool:
-        """Whether the operand is transposed in registers on its way into LDS."""
-        reads_either = self.device.target.has(Feature.TRANSPOSING_READ) or self.tiling.dtype.size > 2
-        return access.axis != self.view.depth_axis and self.tiling.on_cores and not reads_either
+        return access.axis != self.view.depth_axis and not self.tiling.reads_mn_major
 
     @property
     def _is_padded(self) -> bool:
@@ -117,9 +122,14 @@ class IgemmLaunch(PipelineLaunch[ConvProblem]):
         copied = self.buffer_bytes if self.pipeline == Pipeline.DIRECT_LOADS else runs * ACCESS_BYTES
         (a, in_a), (b, in_b) = self._operands
         gathered = a.gathered * in_a + b.gathered * in_b * (1 if self.view.weight_gradient else 8)
+        if a.shifted:
+            gathered += _SHIFTED_LOADS * round_up(in_a // (a.width * a.shifted), self.loading_threads)
         address_cycles = _DYNAMIC_ADDRESS_CYCLES * self.view.dynamic
-        if self.config["stages"] > 1:  # the buffer's start is added to each address in every pass
-            address_cycles += sum(map(self._is_transposed, (a, b))) * _TRANSPOSED_ADDRESSES // SIMDS_PER_CU
+        # A transposed word takes one vector instruction, and its address about another. With two buffers, the
+        # buffer's start is also added to each address in every pass.
+        for count in (count for access, count in self._operands if self._is_transposed(access)):
+            instructions = count // self.loading_threads + (self.config["stages"] > 1) * _TRANSPOSED_ADDRESSES
+            address_cycles += instructions // SIMDS_PER_CU
         return StageLoad(self.config["tile_k"], copied, gathered, address_cycles)
 
     @cached_property
@@ -127,12 +137,12 @@ class IgemmLaunch(PipelineLaunch[ConvProblem]):
         total = 24 if self.view.dynamic else 0
         for access, count in self._operands:
             runs = ceil_div(count, access.width * self.loading_threads)
-            if self._is_transposed(access):
-                runs = round_up(runs, 2)
-                total += _TRANSPOSED_ADDRESSES
+            runs = round_up(runs, 1 + self._is_transposed(access))
             is_held = not self.device.target.has(Feature.ASYNC_COPY) and self.pipeline != Pipeline.DIRECT_LOADS
+            if is_held and access.axis != self.view.depth_axis and self.tiling.on_cores and self.tiling.dtype.size == 2:
+                total += _TRANSPOSED_ADDRESSES
             held = access.width if access.gathered else ceil_div(access.width * self.tiling.dtype.size, 4)
-            total += runs * (2 + self.view.dynamic + (held if access.gathered or is_held else 0))
+            total += runs * (2 + self.view.dynamic + (held if access.gathered or access.shifted or is_held else 0))
         return total
 
     @property
@@ -158,6 +168,7 @@ class IgemmLaunch(PipelineLaunch[ConvProblem]):
             "INDEX": view.index,
             "TILE_K": self.config["tile_k"],
             "BUFFERED": self._is_buffered,
+            "READS_MN_MAJOR": self.tiling.reads_mn_major,
             "PADDED": self._is_padded,
             "ONE_TAP_STAGES": self._has_one_tap_stages,
             "DYNAMIC": view.dynamic,
@@ -166,12 +177,9 @@ class IgemmLaunch(PipelineLaunch[ConvProblem]):
             "PHASED": view.phases > 1,
             "CHANNELS_OUTER": view.channels_outer,
             "OUT_ALONG_FIRST": view.out.axis == view.first_axis,
-            "OUT_WIDTH": view.out.width,
+            "OUT_WIDTH": gcd(view.out.width, self._tile_rows) if view.out.axis == view.first_axis else view.out.width,
+            "SIZES": () if view.dynamic else view.sizes,
         }
-        roles: tuple[Role, Role] = ("image", view.b_role)
-        for name, role, (access, _) in zip("AB", roles, self._operands, strict=True):
-            params[f"{name}_ALONG_MN"] = access.axis != view.depth_axis
-            params[f"{name}_DEPTH_STRIDE"] = view.depth_stride(role)
-            params[f"{name}_WIDTH"] = access.width
-            params[f"{name}_GATHERED"] = access.gathered
+        for name, role, (access, _) in zip("AB", ("image", view.b_role), self._operands, strict=True):
+            params[f"{name}_RUNS"] = (access.axis != view.depth_axis, *access[1:], view.depth_stride(role))
         return params

@@ -13,7 +13,14 @@ from hipfind.kernels.dtypes import DType
 from hipfind.kernels.formulas import least, most
 from hipfind.kernels.invoker import Arg
 from hipfind.solvers.common.pipeline import Pipeline, PipelineSolver, narrowed, pipeline_space
-from hipfind.solvers.common.tiling import best_of_each, flushes, on_cores, tile_sizes, usual_tilings
+from hipfind.solvers.common.tiling import (
+    best_of_each,
+    flushes,
+    has_transposing_read,
+    on_cores,
+    tile_sizes,
+    usual_tilings,
+)
 from hipfind.solvers.conv.epilogue import epilogue_args, epilogue_params
 from hipfind.solvers.conv.gemm_view import GemmView, gemm_view
 from hipfind.solvers.conv.igemm.launch import IgemmLaunch
@@ -101,7 +108,7 @@ class ConvIgemm(PipelineSolver[ConvProblem]):
 
         strides = tuple(chain(*view.strides.values()))
         shape = [integers(DType.INT32, *view.sizes), integers(view.index, *strides)] if self.dynamic else []
-        static: dict[str, BuildValue] = {} if self.dynamic else {"SIZES": view.sizes, "STRIDES": strides}
+        static: dict[str, BuildValue] = {} if self.dynamic else {"STRIDES": strides}
         program = Program(_FILE, BuildParams(**launch.build_params, **static, **epilogue_params(problem)))
         # A dynamic config has the same launches at every size. With one split, the second does nothing.
         may_split = config["fill"] > 0 if self.dynamic else launch.splits > 1
@@ -130,7 +137,7 @@ class ConvIgemm(PipelineSolver[ConvProblem]):
         if view.weight_gradient:
             return False
         # A filter that is contiguous along N costs nothing extra only where a fragment's read transposes.
-        reads_either = device.target.has(Feature.TRANSPOSING_READ) and problem.math != "tf32" and not self._in_parts
+        reads_either = has_transposing_read(device.target) and problem.math != "tf32" and not self._in_parts
         transposes = view.b.axis == "channel" and not reads_either
         return view.b.gathered or transposes or view.b.width < self._view(problem, repacked=True).b.width
 

@@ -24,11 +24,18 @@ def lds_access(wave: Wave, access: Instruction) -> None:
     if loads:
         data = np.full((*starts.shape, size), 0xFF, np.uint8)
         data[inside] = wave.lds[_bytes_from(starts[inside], size)]
-        _set_registers(wave, access, lanes, data)
+        _set_registers(wave, access, lanes, _transposed(wave, access, data) if "_tr_" in access.name else data)
     elif inside.all():
         wave.lds[_bytes_from(starts, size)] = _stored_bytes(wave, access, access.operands[1:], lanes)
     else:
         raise KernelFaultError(f"{access.name} writes past the block's LDS")
+
+
+def _transposed(wave: Wave, access: Instruction, data: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Each 16 lanes have read 4 x 16 elements row by row, and each of them gets one column."""
+    if not wave.active.all():
+        raise KernelFaultError(f"{access.name} needs all of a wave's lanes")
+    return np.ascontiguousarray(data.reshape(-1, 4, 16, 2).swapaxes(1, 2)).reshape(data.shape)
 
 
 def global_access(wave: Wave, access: Instruction) -> None:

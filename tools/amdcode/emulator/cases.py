@@ -28,6 +28,7 @@ PROBLEMS = (
     f"convbfp16 -n 2 -c 24 -H 7 -W 9 -k 40 -y 3 -x 3 -p 1 -q 1 {NHWC}",
     "convfp16 -n 2 -c 19 -H 9 -W 7 -k 21 -y 3 -x 2 -p 1 -q 0 -u 2 -v 1",
     "convfp16 -n 2 -c 40 -H 9 -W 14 -k 21 -y 3 -x 3 -p 1 -q 1 -F 1",  # a patch that is loaded in pairs of columns
+    "convfp16 -n 2 -c 9 -H 5 -W 8 -k 21 -y 2 -x 3 -p 1 -q 1 -F 4",  # runs that are shifted out of aligned words
     "convbfp16 -n 2 -c 20 -H 5 -W 6 -k 12 -y 4 -x 4 -p 1 -q 1 -u 2 -v 2 -m trans",
     "convfp16 -n 1 -c 32 -H 5 -W 7 -k 32 -y 3 -x 3 -p 1 -q 1 -u 2 -v 1 -F 3",  # stages that lie within one tap
     f"convfp16 -n 2 -c 12 -H 9 -W 11 -k 12 -y 3 -x 3 -p 1 -q 1 -g 12 {NHWC} -F 4",

@@ -40,7 +40,7 @@ _OWN: dict[str, Callable[[Wave, Instruction], None]] = {
     "(global|flat)_atomic_.*": accesses.atomic,
     f"(global|flat)_{_PLAIN_ACCESS}": accesses.global_access,
     f"buffer_{_PLAIN_ACCESS}": accesses.buffer_access,
-    f"ds_{_PLAIN_ACCESS}": accesses.lds_access,
+    f"ds_({_PLAIN_ACCESS}|read_b64_tr_b16)": accesses.lds_access,
 }
 
 

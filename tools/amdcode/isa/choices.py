@@ -21,6 +21,7 @@ LAYERS = {
     "nhwc-wrw": f"convfp16 -n 128 -c 128 -H 28 -W 28 -k 128 {_3X3} {NHWC} -F 4",
     "nchw-c64": f"convfp16 -n 128 -c 64 -H 56 -W 56 -k 64 {_3X3} -F 1",
     "nchw-c128": f"convbfp16 -n 1 -c 128 -H 512 -W 512 -k 128 {_3X3} -F 1",
+    "nchw-wrw": f"convfp16 -n 32 -c 64 -H 56 -W 56 -k 64 {_3X3} -F 4",
     "nchw-bf16": f"convbfp16 -n 2 -c 320 -H 64 -W 64 -k 320 {_3X3} -F 1",
     "fp32": f"conv -n 32 -c 128 -H 28 -W 28 -k 128 {_3X3} -F 1",
     "video": f"convbfp16 -n 1 -c 96 --in_d 6 -H 240 -W 416 -k 96 --fil_d 3 {_3X3} --spatial_dim 3 -F 1",
