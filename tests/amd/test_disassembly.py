@@ -44,6 +44,7 @@ def assert_loads_are_hidden(counts):
     assert (counts.early_waits, counts.guarded_loads) == (0, 0)
     assert counts.cover >= 0.75 * counts.categories[Category.MATRIX]
     assert counts.waves_per_simd >= 2
+    assert counts.names["v_readfirstlane_b32"] == 0, "a load's scalar operand is in a vector register"
 
 
 @pytest.mark.parametrize("layer", [*DIRECTIONS, "nchw-c128", "fp32"])
@@ -171,6 +172,12 @@ def test_a_weight_gradient_in_nchw_loads_whole_words_once_for_a_row_of_taps(targ
     assert counts.bank_factor <= 1.1
 
 
+@pytest.mark.parametrize("target", ["gfx942", "gfx1201"])
+def test_a_tap_is_checked_against_a_mask_that_each_row_made_once(target):
+    counts = counts_of("nhwc-bf16", target, solver="conv_igemm")
+    assert counts.categories[Category.OTHER_VECTOR] <= 3 * counts.categories[Category.LOAD]
+
+
 @pytest.mark.parametrize("target", ["gfx950", "gfx1100"])
 def test_no_weight_gradient_that_a_find_tries_spills(target):
     device, problem = amd_device(target), parse_problem(LAYERS["nhwc-wrw"])
@@ -185,7 +192,6 @@ def test_a_dynamic_loop_finds_its_tap_on_the_scalar_unit(target, layer):
     counts = counts_of(layer, target, solver="conv_igemm_dynamic")
     assert_loads_are_hidden(counts)
     assert counts.categories[Category.OTHER_VECTOR] <= 2 * counts.categories[Category.MATRIX]
-    assert counts.names["v_readfirstlane_b32"] == 0
 
 
 @pytest.mark.parametrize("target", ["gfx1100", "gfx1201 clang"])

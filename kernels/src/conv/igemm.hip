@@ -51,7 +51,7 @@ struct Tile {
         if (PHASED) shape.enter_phase(number % phases);
         number /= phases;
         // A division by an argument runs on the vector unit, and a buffer descriptor cannot lie in its registers.
-        group = DYNAMIC ? hf::uniform(number % shape.groups) : number % shape.groups;
+        group = DYNAMIC || shape.groups > 1 ? hf::uniform(number % shape.groups) : 0;
         first = number / shape.groups * tile_rows;
     }
 
@@ -95,7 +95,7 @@ struct Loader {
         : tile(share), a({tile.shape}, tensor_a + tile.group_offset<Image>(), tile.first),
           b({tile.shape}, tensor_b + tile.group_offset<b_role>(), tile.second) {
         const unsigned all = hf::ceil_div(tile.shape.count<depth_axis>(), TILE_K);
-        first_stage = tile.split * (all / tile.splits) + hf::min(tile.split, all % tile.splits);
+        first_stage = hf::uniform(tile.split * (all / tile.splits) + hf::min(tile.split, all % tile.splits));
         stages = all / tile.splits + (tile.split < all % tile.splits);
     }
 

@@ -45,6 +45,7 @@ struct Place {
     INDEX offset;
     int room;   // how many elements exist from here on along the fastest digit
     int at[3];  // its part of the image's coordinates
+    unsigned taps;  // with TAP_MASKS, a bit for each tap along each dimension: a window's own, or those that a pixel lacks
 };
 
 struct Shape : Sizes {
@@ -92,7 +93,7 @@ struct Shape : Sizes {
     template <Role Of, AxisName Name>
     HF_DEVICE Place place(int index, int more = 0) const {
         const TensorStrides& stride = of<Of>();
-        if constexpr (Name == Channel) return {index * (Of == Filter ? stride.outer : stride.channel), channels - index, {}};
+        if constexpr (Name == Channel) return {(index + more) * (Of == Filter ? stride.outer : stride.channel), channels - index, {}};
         const Axis& axis = Name == Pixel ? pixels : window;
         int digits[4];
         HF_UNROLL for (int i = 3; i > 0; --i) {
@@ -107,13 +108,17 @@ struct Shape : Sizes {
 
         constexpr int spatial = Name == Pixel || CHANNELS_OUTER;
         Place place{digits[spatial ? 0 : 3] * (Name == Pixel ? stride.outer : stride.channel), axis.fastest - digits[3], {}};
-        HF_UNROLL for (int j = 0; j < 3; ++j) {
+        HF_UNROLL for (int j = 0, bit = 0; j < 3; bit += dimensions[j++].filter_length) {
             const Dimension& dim = dimensions[j];
             int at = digits[spatial + j];
             if (Of == Image) at = Name == Pixel ? at * dim.image_step + dim.origin : at * dim.tap_step;
             if (PHASED && Of == Filter) at = at * dim.filter_step + first_tap[j];
             if (PHASED && Of == Result) at = at * dim.phases + phase[j];
             if (PHASED && Of == Result && at >= dim.result_length) place.room = 0;
+            if (TAP_MASKS && dim.checked && Name == Window) place.taps |= 1u << (bit + digits[spatial + j] & 31);
+            if (TAP_MASKS && dim.checked && Name == Pixel)
+                HF_UNROLL for (int tap = 0; tap < dim.filter_length; ++tap)
+                    place.taps |= unsigned(unsigned(at + tap * dim.tap_step) >= dim.image_length) << (bit + tap);
             place.at[j] = at;
             place.offset += (at - (Of == Image && Name == Pixel) * corner(j)) * stride.spatial[j];
         }
@@ -126,6 +131,7 @@ struct Shape : Sizes {
     }
 
     HF_DEVICE bool in_image(const Place& a, const Place& b, int more_columns = 0) const {
+        if (TAP_MASKS) return !(a.taps & b.taps);
         bool inside = true;
         HF_UNROLL for (int j = 0; j < 3; ++j)
             if (DYNAMIC || dimensions[j].checked)
@@ -162,20 +168,27 @@ struct Operand {
         return shape.place<Of, mn_axis>(shifted ? unsigned(index) / rows * rows : index);  // so the compiler knows the tap
     }
 
-    // At `first + within + level`. Where the shape allows, the depths of a whole stage share their divisions, and so do
-    // all lanes. Else those of a stack do.
-    HF_DEVICE Place at_depth(int first, int within, int level, int stack) const {
+    // The distance between neighbouring rows in every tile, or 0 if it varies.
+    template <int TileRows>
+    HF_DEVICE INDEX row_stride() const {
+        const int period = DYNAMIC || mn_axis == Pixel ? 1 : mn_axis == Window ? radix<Window>() : shape.channels;
+        return period % TileRows ? 0 : shape.place<Of, mn_axis>(0, 1).offset - shape.place<Of, mn_axis>(0).offset;
+    }
+
+    // At `first + own + more`, where only `own` differs between lanes. Where the shape allows, the depths of a whole stage
+    // share their divisions, and so do all lanes. Else those of a stack do.
+    HF_DEVICE Place at_depth(int first, int own, int more, int stack) const {
         const int fastest = radix<depth_axis>(), together = hf::min(stack, fastest & -fastest);
         Place place = ONE_TAP_STAGES || fastest % TILE_K == 0
-                          ? shape.place<Of, depth_axis>(first, within + level)
-                          : shape.place<Of, depth_axis>(first + within + level / together * together, level % together);
-        if (depth_stride) place.offset = shape.place<Of, depth_axis>(0).offset + (within + !shares_offsets * (first + level)) * depth_stride;
+                          ? shape.place<Of, depth_axis>(first, own + more)
+                          : shape.place<Of, depth_axis>(first + own + more / together * together, more % together);
+        if (depth_stride) place.offset = shape.place<Of, depth_axis>(0).offset + (own + !shares_offsets * (first + more)) * depth_stride;
         return place;
     }
 
-    // The rest of that place's offset, which AMD's scalar unit adds. A huge stride could take it past a buffer's range.
-    static constexpr bool shares_offsets = BUFFERED && depth_stride > 0 && depth_stride < 1 << 20;
-    static HF_DEVICE INDEX shared_offset(int first, int level) { return shares_offsets * (first + level) * depth_stride; }
+    // The rest of that place's offset, which is added once for all lanes. A huge stride could take it out of 32 bits.
+    static constexpr bool shares_offsets = depth_stride > 0 && depth_stride < 1 << 16;
+    static HF_DEVICE INDEX shared_offset(int depth) { return shares_offsets * depth * depth_stride; }
 
     HF_DEVICE bool has(const Place& row, const Place& depth) const { return Of != Image || shape.in_image(row, depth); }
     HF_DEVICE bool has_depth(int depth) const {

@@ -117,5 +117,5 @@ HF_KERNEL(pack_weights, 256, const T* __restrict__ filter, T* __restrict__ packe
         const bool wanted = y >= 0 && written < merged.written && unsigned(x) < FILTER_WIDTH && unsigned(channel) < original.reduced;
         values[e] = hf::load_if<1>(wanted, from + (channel * filter_strides.channel + y * filter_strides.height + x * filter_strides.width))[0];
     }
-    hf::store(packed + INDEX(tile) * Weights::elements + Weights::index(n, granule_size * granule), values);
+    hf::store(Weights::at(packed + INDEX(tile) * Weights::elements, n, granule_size * granule), values);
 }

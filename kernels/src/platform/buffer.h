@@ -111,6 +111,18 @@ HF_DEVICE Word<max(Bytes, 4)> hold_if(bool wanted, Source from, Offset shared = 
 #endif
 }
 
+// `from + own`, in one instruction. NVIDIA's compiler would regroup a chain of such sums, at four for each address.
+template <class Source, class Offset>
+HF_DEVICE Source plus_own(Source from, Offset own) {
+#if HF_NVIDIA
+    if constexpr (same<Offset, int>) {
+        asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(from) : "r"(own), "n"(sizeof *from));
+        return from;
+    }
+#endif
+    return from + own;
+}
+
 template <class Elem, bool Buffered> using Readable = Either<Buffered, BufferPointer<Elem>, const Elem*>;
 
 template <bool Buffered, class Elem>

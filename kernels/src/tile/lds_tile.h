@@ -20,23 +20,23 @@ struct LdsTile {
         return column / row_bytes * panel_bytes + (MnMajor ? hf::matrix::row_of_depth<Elem>(depth) : mn) * row_bytes + column % row_bytes;
     }
 
-    // The index of the element at (mn + more_mn, depth + more_depth), where in each sum the two terms share no
-    // bit. The swizzle is linear under xor, so with the first terms fixed per thread and the others constant, an
-    // address costs a constant offset and at most one xor.
-    static HF_DEVICE unsigned index(unsigned mn, unsigned depth, unsigned more_mn = 0, unsigned more_depth = 0) {
+    // The element at (mn + more_mn, depth + more_depth), where in each sum the two terms share no bit. The swizzle is
+    // linear under xor, so with the first terms fixed per thread and the others constant, an address costs a constant
+    // offset and at most one xor.
+    template <class Pointer>
+    static HF_DEVICE Pointer at(Pointer tile, unsigned mn, unsigned depth, unsigned more_mn = 0, unsigned more_depth = 0) {
         const unsigned own = swizzle(plain_bytes(mn, depth)), more = swizzle(plain_bytes(more_mn, more_depth));
         constexpr unsigned permuted = Transposed ? 128 : row_bytes;
-        return ((own ^ more % permuted) + more / permuted * permuted) / unsigned(sizeof(Elem));
+        return Pointer((const hf::u8*)tile + (own ^ more % permuted) + more / permuted * permuted);
     }
 
-    // The element at (mn, depth) of the fragment that starts `fragment` fragments after `first_mn`,
-    // a multiple of 16, and at `first_depth`.
+    // The element at (mn, depth) of the fragment that starts `fragment` fragments after `first_mn`, a multiple of 16, and
+    // at `first_depth`. Fragments that are a whole `period` apart share the register that holds their address. So do
+    // depths whose rows are 8 apart.
     static HF_DEVICE const Elem* in_fragment(const Elem* tile, int first_mn, int fragment, int first_depth, int mn, int depth) {
-        if constexpr (!MnMajor && !Transposed) return tile + index(0, 0, first_mn, 0) + index(mn, depth, fragment * 16, first_depth);
-        // Fragments that are a whole `period` apart share the register that holds their address. So do depths whose rows are 8 apart.
-        constexpr int period = MnMajor ? row_bytes / sizeof(Elem) : 64;
+        constexpr int period = MnMajor ? row_bytes / sizeof(Elem) : Transposed ? 64 : 16;
         const int more = MnMajor && hf::matrix::row_of_depth<Elem>(4) == 8 ? depth & 4 : 0;
-        return tile + index(first_mn + fragment * 16 % period + mn, depth ^ more, 0, first_depth + more) + index(fragment * 16 / period * period, 0);
+        return at(at(tile, first_mn + fragment * 16 % period + mn, depth ^ more, 0, first_depth + more), fragment * 16 / period * period, 0);
     }
 
     static HF_DEVICE unsigned swizzle(unsigned bytes) {
@@ -58,11 +58,12 @@ struct PaddedTile {
     static constexpr int mn_size = MnSize, pitch = MnMajor ? MnSize : Depth + 16 / sizeof(Elem);
     static constexpr int elements = (MnMajor ? Depth : MnSize) * pitch;
 
-    static HF_DEVICE int index(int mn, int deep, int more_mn = 0, int more_depth = 0) {
-        return MnMajor ? deep * pitch + mn + (more_depth * pitch + more_mn) : mn * pitch + deep + (more_mn * pitch + more_depth);
+    template <class Pointer>
+    static HF_DEVICE Pointer at(Pointer tile, int mn, int deep, int more_mn = 0, int more_depth = 0) {
+        return tile + (MnMajor ? deep * pitch + mn : mn * pitch + deep) + (MnMajor ? more_depth * pitch + more_mn : more_mn * pitch + more_depth);
     }
 
     static HF_DEVICE const Elem* in_fragment(const Elem* tile, int first_mn, int fragment, int first_depth, int mn, int deep) {
-        return tile + index(first_mn + mn, 0) + index(fragment * 16, first_depth + deep);
+        return at(tile, first_mn + mn, deep, fragment * 16, first_depth);
     }
 };

@@ -9,12 +9,12 @@
 #include "pipeline.h"
 
 // How the runs of a tile are dealt to threads. The tile has `Rows` rows, each of `Runs` runs.
-template <int Rows, int Runs, int Threads, bool Gathered, bool Transposed>
+template <int Rows, int Runs, int Width, int Threads, bool Gathered, bool Transposed>
 struct RunShares {
     static constexpr int stack = !Transposed ? 1 : !Gathered && Rows * Runs % (4 * Threads) == 0 ? 4 : 2, stacks = Rows / stack;
-    // Threads take `near_runs` runs first, then stacks, then further runs.
-    static constexpr int near_runs = Gathered ? 1 : hf::min(Transposed ? 8 : Threads, Runs & -Runs);
-    static constexpr int row_threads = Gathered || Transposed ? hf::min(Threads / near_runs, stacks & -stacks) : Threads / near_runs;
+    // Threads take the `near_runs` of one cache line first, then stacks, then further runs.
+    static constexpr int near_runs = Gathered ? 1 : hf::min(Transposed ? 8 : 128 / (Width * int(sizeof(T))), Runs & -Runs);
+    static constexpr int row_threads = Gathered || Runs > near_runs || Transposed ? hf::min(Threads / near_runs, stacks & -stacks) : Threads / near_runs;
     static constexpr int run_threads = Threads / row_threads;
     static constexpr int run_slots = hf::ceil_div(Runs, run_threads), row_slots = hf::ceil_div(stacks, row_threads);
 
@@ -29,7 +29,7 @@ template <class Operand, class Tile, int Interleaved = 1>
 struct ThreadLoader {
     static constexpr bool along_mn = Tile::mn_major || Tile::transposed;
     static constexpr int width = Operand::width, tile_mn = Tile::mn_size / Operand::rows * Operand::rows, tile_depth = TILE_K;
-    using Shares = RunShares<along_mn ? tile_depth : tile_mn / Operand::rows, (along_mn ? tile_mn : tile_depth) / width, loading_threads,
+    using Shares = RunShares<along_mn ? tile_depth : tile_mn / Operand::rows, (along_mn ? tile_mn : tile_depth) / width, width, loading_threads,
                              Operand::gathered, Tile::transposed>;
     static constexpr int stack = Shares::stack;
     static constexpr int mn_slots = along_mn ? Shares::run_slots : Shares::row_slots;
@@ -46,7 +46,7 @@ struct ThreadLoader {
         own_mn = along_mn ? Shares::own_run() * width : Shares::own_row() * Operand::rows;
         own_depth = along_mn ? Shares::own_row() : Shares::own_run() * width;
         if (!along_mn && Shares::near_runs == 1 && Shares::row_threads % HF_WAVE == 0) own_depth = hf::uniform(own_depth);
-        if constexpr (DIRECT_LOADS) own_depth = Tile::index(own_mn, own_depth) % tile_depth;
+        if constexpr (DIRECT_LOADS) own_depth = Tile::swizzle(Tile::plain_bytes(own_mn, own_depth)) / sizeof(T) % tile_depth;
         HF_UNROLL for (int i = 0; i < mn_slots; ++i)
             rows[i] = operand.template at_row<tile_mn, along_mn ? width : Operand::rows>(first_mn, source_mn(own_mn + i * mn_step));
     }
@@ -59,16 +59,18 @@ struct ThreadLoader {
     }
 
     HF_DEVICE void start(Operand operand, T* tile, int first_depth) {
+        const auto row_stride = Interleaved == 1 ? operand.template row_stride<tile_mn>() : 0;
         HF_UNROLL for (int k = 0; k < depth_slots; ++k) {
             HF_UNROLL for (int level = 0; level < stack; ++level) {
-                const int within = own_depth + k * depth_step;
-                const auto depth = operand.at_depth(first_depth, within, level, stack);
-                const auto shared = operand.shared_offset(first_depth, level);
-                const bool exists = operand.has_depth(first_depth + within + level);
+                const int more = k * depth_step + level;
+                const auto depth = operand.at_depth(first_depth, own_depth, more, stack);
+                const bool exists = operand.has_depth(first_depth + own_depth + more);
+                const auto column = hf::plus_own(hf::plus_shared(data, operand.shared_offset(first_depth)), depth.offset);
                 HF_UNROLL for (int i = 0; i < mn_slots; ++i) {
                     if (!BUFFERED && !has_slot(i, k)) continue;
                     const bool in_tile = exists & has_slot(i, k), wanted = in_tile & operand.has(rows[i], depth);
-                    const auto from = hf::plus_shared(data + (rows[i].offset + depth.offset), shared);
+                    const auto from = hf::plus_shared(hf::plus_own(column, row_stride ? rows[0].offset : rows[i].offset),
+                                                      operand.shared_offset(more) + i * mn_step * row_stride);
                     auto& copy = copies[k][i][level];
                     if constexpr (Operand::gathered || Operand::shifted) operand.start(copy, from, in_tile, rows[i], depth);
                     else if constexpr (DIRECT_LOADS) hf::copy_direct<width * sizeof(T)>(wave_slot(tile, i), from, wanted);
@@ -89,7 +91,7 @@ struct ThreadLoader {
                 if constexpr (Tile::transposed) store_transposed(tile, i, k);
                 else if constexpr (!Operand::shifted) copies[k][i][0].finish(slot(tile, i, k));
                 else HF_UNROLL for (int row = 0; row < Operand::rows; ++row)
-                    copies[k][i][0].finish(tile + Tile::index(own_mn + i * mn_step + row, own_depth, 0, k * depth_step), row);
+                    copies[k][i][0].finish(Tile::at(tile, own_mn + i * mn_step + row, own_depth, 0, k * depth_step), row);
             }
         }
     }
@@ -114,6 +116,6 @@ private:
     }
 
     HF_DEVICE T* slot(T* tile, int i, int k, int more_mn = 0) const {
-        return tile + Tile::index(own_mn, own_depth, i * mn_step + more_mn, k * depth_step);
+        return Tile::at(tile, own_mn, own_depth, i * mn_step + more_mn, k * depth_step);
     }
 };

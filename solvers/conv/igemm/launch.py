@@ -18,6 +18,7 @@ from hipfind.solvers.plan import ACCESS_BYTES, ceil_div, round_up
 
 _LEAST_STAGES_PER_SPLIT = 4
 _DYNAMIC_ADDRESS_CYCLES = 31
+_MASK_BITS = 32
 _SHIFTED_LOADS = 3
 """A piece of the image's row, and what the taps need on each side of it."""
 _TRANSPOSED_ADDRESSES = 12
@@ -171,6 +172,7 @@ class IgemmLaunch(PipelineLaunch[ConvProblem]):
             "READS_MN_MAJOR": self.tiling.reads_mn_major,
             "PADDED": self._is_padded,
             "ONE_TAP_STAGES": self._has_one_tap_stages,
+            "TAP_MASKS": not (view.dynamic or view.weight_gradient) and sum(view.geometry.filter) <= _MASK_BITS,
             "DYNAMIC": view.dynamic,
             "SPLIT": view.dynamic or self.splits > 1,
             "WEIGHT_GRADIENT": view.weight_gradient,
