@@ -190,6 +190,7 @@ class Suite:
         task = self._main.submit("winners", row["problem"], self._url, distinct, self._wants(case, "eager"))
         if results := self._result(row, "running beside PyTorch", task):
             row["peers_us"] |= {peer: results[peer] for peer in ("eager", "library_fused") if peer in results}
+            row["peer_error"] = results.get("peer_error")
             for label, twin in first.items():
                 row[label] |= results[twin]
                 if not row[label]["matches"]:

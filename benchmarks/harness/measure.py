@@ -161,6 +161,8 @@ class Bench:
         client = self._clients.get(url) or self._clients.setdefault(url, Client(url))
         calls = {label: client.invoker(invoker) for label, invoker in invokers.items()}
         outputs = {name: access for name, (_, access) in problem.operands.items() if access != "in"}
+        tolerance = max(TOLERANCES.get(tensor.dtype, 0) for tensor, _ in problem.operands.values())
+        tolerance = TOLERANCES[DType.FP16] if getattr(problem, "math", "") == "tf32" else tolerance
         results: dict[str, Any] = {}
         with self._turn():
             tensors, peer = self._prepare(problem)
@@ -173,8 +175,11 @@ class Bench:
                     tensors[name].copy_(before[name] if name in before else torch.tensor(poison))
                 call(**tensors)
                 error = max(_error(tensors[name], expected[name]) for name in outputs)
-                tolerance = max(TOLERANCES.get(tensor.dtype, 0) for tensor, _ in problem.operands.values())
-                tolerance = TOLERANCES[DType.FP16] if getattr(problem, "math", "") == "tf32" else tolerance
+                if error > tolerance and isinstance(problem, ConvProblem):
+                    # The vendor's Winograd for large filters can itself be this far off, so float64 settles it.
+                    exact = peer.run(**{name: tensor.double() for name, tensor in peer.inputs.items()})
+                    results["peer_error"] = max(_error(expected[name], exact[name]) for name in outputs)
+                    error = max(_error(tensors[name], exact[name]) for name in outputs)
                 time_us = self._time_us(partial(call, **tensors))
                 results[label] = {"time_us": time_us, "error": error, "matches": error <= tolerance}
             if time_eager:

@@ -41,6 +41,8 @@ def problem_lines(number: int, row: Row) -> str:
     columns = (("time_us", 10, 1), ("peer_us", 10, 1), ("speed_up", 10), ("over_floor", 8), ("find_s", 8, 1))
     cells = "".join(_cell(row[name], *form) for name, *form in (*columns, ("find_over_tuned", 12)))
     lines = [f"{number:3}  {row['family']:16}{cells}  {winner.get('solver', '-')} {config}", f"     {row['problem']}"]
+    if peer_error := row.get("peer_error"):
+        lines.append(f"     PyTorch's own result differs from float64 by {peer_error:.2g}")
     return "\n".join(lines + [f"     FAILED: {error}" for error in row["errors"]])
 
 
