@@ -1,6 +1,6 @@
 """Times whole models under hipfind, compiled and in eager mode, beside PyTorch's best.
 
-    python benchmarks/models.py                     # the six headline models
+    python benchmarks/models.py                     # the headline models
     python benchmarks/models.py --others            # 22 more
     python benchmarks/models.py timm:regnety_016    # any of torchvision's or timm's
 
@@ -41,6 +41,7 @@ def read_options() -> argparse.Namespace:
     add("--others", action="store_true")
     add("--one-layout", action="store_true", help="compile the peer in the model's usual layout only")
     add("--by-clock", action="store_true", help="time the compiled column too with no freezing and no graph")
+    add("--compiled-only", action="store_true", help="leave out the eager column, and TorchScript as a peer")
     add("--db", help="the perf db (default: an empty one)")
     add("--cache", type=Path, help="the compile cache (default: an empty one)")
     add("--processes", type=int, default=max(1, (os.cpu_count() or 1) * 3 // 4))
@@ -116,22 +117,24 @@ def run(jobs: list[Job], urls: list[str], options: argparse.Namespace) -> dict[s
 
 def line(name: str, results: dict[str, dict[str, Any]]) -> tuple[str, bool]:
     ours, eager = results.get("hipfind", {}), results.get("eager", {})
-    if "us" not in ours or "us" not in eager or "us" not in results.get("inductor", {}):
+    if "us" not in ours or "peers_us" not in eager or "us" not in results.get("inductor", {}):
         failures = [each["failure"].splitlines()[-1] for each in results.values() if "failure" in each]
         return f"{name:20} FAILED: {'; '.join(failures) or 'it was not prepared in time'}", False
     peers = eager["peers_us"] | {
         kind: each["us"] for kind, each in results.items() if "inductor" in kind and "us" in each
     }
     peer = min(peers, key=peers.__getitem__)
-    matches = all(each["error"] <= 2 * eager["pytorch_error"] + 0.01 for each in (ours, eager))
+    matches = all(each["error"] <= 2 * eager["pytorch_error"] + 0.01 for each in (ours, eager) if "us" in each)
     compiled = f"{ours['us']:12.0f}{peers[peer]:10.0f}{peers[peer] / ours['us']:10.2f}  {peer.partition('-')[0]:14}"
-    enabled = f"{eager['us']:12.0f}{eager['pytorch_us']:10.0f}{eager['pytorch_us'] / eager['us']:10.2f}"
+    enabled = " " * 32
+    if "us" in eager:
+        enabled = f"{eager['us']:12.0f}{eager['pytorch_us']:10.0f}{eager['pytorch_us'] / eager['us']:10.2f}"
     return f"{name:20}{compiled}{enabled}  {'yes' if matches else 'NO'}", matches
 
 
 def main() -> int:
     options = read_options()
-    os.environ["BY_CLOCK"] = "1" * options.by_clock
+    os.environ.update(BY_CLOCK="1" * options.by_clock, COMPILED_ONLY="1" * options.compiled_only)
     kinds = ["hipfind", "eager", "inductor", *["inductor-other"] * (not options.one_layout)]
     jobs = [(name, kind) for name in options.models for kind in kinds]
     jobs = [job for job in jobs if job[1] != "inductor-other" or len(zoo.case_named(job[0]).lengths) > 3]

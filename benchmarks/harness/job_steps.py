@@ -96,15 +96,12 @@ def detection() -> Step:
 
 def pictures() -> Step:
     """diffusers' AutoencoderKL decoder, in bf16 at 1024x1024."""
-    from diffusers import AutoencoderKL
-
-    blocks = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
     with torch.device(DEVICE):
-        model = AutoencoderKL(**blocks, block_out_channels=(128, 256, 512, 512), layers_per_block=2).bfloat16().eval()
+        model = zoo.build("diffusers:image-decoder").bfloat16().eval()
 
     @torch.inference_mode()
     def step(_: int) -> float:
-        return float(model.decode(torch.randn(1, 4, 128, 128, device=DEVICE, dtype=torch.bfloat16)).sample.max())
+        return float(model(torch.randn(1, 4, 128, 128, device=DEVICE, dtype=torch.bfloat16)).max())
 
     return step
 
@@ -136,7 +133,7 @@ def classifying(backend: str | None = None) -> Step:
 JOBS = {
     "speech": Job(speech, 100),
     "detection": Job(detection, 60, "torchvision"),
-    "pictures": Job(pictures, 20, "diffusers.models.autoencoders"),
+    "pictures": Job(pictures, 20, "harness.diffusion"),
     "training": Job(lambda: _training("torchvision:mobilenet_v2", 256, 3, 224, 224), 150, "torchvision"),
     "classifying": Job(classifying, 500, "torchvision"),
     "segmenting": Job(lambda: _training("unet", 2, 4, 96, 96, 96), 100),

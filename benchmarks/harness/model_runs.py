@@ -22,6 +22,8 @@ Work = Callable[[], list[Tensor]]
 Results = dict[str, Any]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _BY_CLOCK = bool(os.environ.get("BY_CLOCK"))
+_COMPILED_ONLY = bool(os.environ.get("COMPILED_ONLY"))
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _CHECKED_SAMPLES = 4
 _TIMED_S, _ROUNDS = 0.12, 3
 
@@ -56,8 +58,9 @@ class Model:
         """Inference in bf16, or a forward and a backward pass under autocast."""
         module, x = copy.deepcopy(self._module), self._x
         if channels_last:
-            layout = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
-            module, x = module.to(memory_format=layout), x.contiguous(memory_format=layout)
+            for tensor in (*module.parameters(), x := x.clone()):  # a video model has both 2D and 3D filters
+                if layout := _CHANNELS_LAST.get(tensor.dim()):
+                    tensor.data = tensor.data.to(memory_format=layout)
         if not self.case.training:
             module, x = module.bfloat16(), x.bfloat16()
         return self._work(wrap(module, x), list(module.parameters()), x, self.case.training)
@@ -106,13 +109,15 @@ def prepare(name: str, kind: str) -> Callable[[], Results]:
 def _eager(model: Model) -> Callable[[], Results]:
     peers = {f"eager-{layout}": model.work(layout) for layout in model.layouts()}
     work = next(iter(peers.values()))
+    errors = {"pytorch_error": model.error(work)}
+    if _COMPILED_ONLY:
+        return lambda: errors | {"peers_us": {name: _replay_us(each) for name, each in peers.items()}}
     for layout in () if model.case.training or _BY_CLOCK else model.layouts():  # TorchScript's is frozen
         with suppress(Exception), torch.no_grad():  # TorchScript does not take every model
             scripted = model.work(layout, _scripted)
             for _ in range(3):
                 scripted()
             peers[f"script-{layout}"] = scripted
-    errors = {"pytorch_error": model.error(work)}
     for each in peers.values():
         each()
     with hipfind.torch.enable():

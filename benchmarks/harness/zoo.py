@@ -1,9 +1,8 @@
-"""The models of the whole-model benchmarks, with random weights. All but three come from torchvision and timm."""
+"""The models of the whole-model benchmarks, with random weights. Most come from torchvision, timm and diffusers."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +12,7 @@ from torch.nn import functional
 @dataclass(frozen=True)
 class ModelCase:
     source: str
-    """torchvision:NAME, timm:NAME, or one of this file's."""
+    """torchvision:NAME, timm:NAME, diffusers:NAME, or one of this file's."""
     lengths: tuple[int, ...] = (64, 3, 224, 224)
     channels_last: bool = True
     training: bool = False
@@ -23,9 +22,14 @@ HEADLINE = {
     "resnet50": ModelCase("torchvision:resnet50"),
     "resnet50-batch1": ModelCase("torchvision:resnet50", (1, 3, 224, 224)),
     "efficientnet_b0": ModelCase("torchvision:efficientnet_b0"),
+    "googlenet": ModelCase("torchvision:googlenet"),
+    "densenet121": ModelCase("torchvision:densenet121"),
     "convnext_tiny": ModelCase("torchvision:convnext_tiny"),
-    "vae-decoder": ModelCase("decoder", (1, 4, 128, 128), channels_last=False),
-    "resnet50-training": ModelCase("torchvision:resnet50", (128, 3, 224, 224), training=True),
+    "swin_t": ModelCase("torchvision:swin_t"),
+    "image-decoder": ModelCase("diffusers:image-decoder", (1, 4, 128, 128), channels_last=False),
+    "video-decoder": ModelCase("diffusers:video-decoder", (1, 16, 2, 60, 104), channels_last=False),
+    "denoiser": ModelCase("diffusers:denoiser", (2, 4, 64, 64)),
+    "resnet50-training": ModelCase("torchvision:resnet50", training=True),
 }
 _TORCHVISION = (
     "resnet18 resnet34 resnet101 wide_resnet50_2 resnext50_32x4d vgg16 vgg11_bn alexnet squeezenet1_1 mobilenet_v2"
@@ -51,12 +55,17 @@ def build(source: str) -> nn.Module:
     if library == "torchvision":
         import torchvision
 
-        return torchvision.models.get_model(name)
+        options = {"aux_logits": False, "init_weights": True} if name == "googlenet" else {}
+        return torchvision.models.get_model(name, **options)
+    if library == "diffusers":
+        from harness import diffusion
+
+        return diffusion.MODELS[name]()
     if library == "timm":
         import timm
 
         return timm.create_model(name)
-    return {"decoder": _decoder, "unet": UNet, "vocoder": _vocoder, "tiny": _tiny}[source]()
+    return {"unet": UNet, "vocoder": _vocoder, "tiny": _tiny}[source]()
 
 
 class NormBlock(nn.Module):  # type: ignore[misc]
@@ -71,16 +80,6 @@ class NormBlock(nn.Module):  # type: ignore[misc]
 
 def _normed_conv(given: int, channels: int) -> list[nn.Module]:
     return [nn.GroupNorm(32, given, 1e-6), nn.SiLU(), nn.Conv2d(given, channels, 3, padding=1)]
-
-
-def _decoder() -> nn.Module:
-    """Stable Diffusion's VAE decoder, without its attention."""
-    layers = [nn.Conv2d(4, 512, 3, padding=1), NormBlock(512, 512), NormBlock(512, 512)]
-    for given, channels in pairwise((512, 512, 512, 256, 128)):
-        layers += [NormBlock(given, channels), NormBlock(channels, channels), NormBlock(channels, channels)]
-        if channels > 128:
-            layers += [nn.Upsample(scale_factor=2.0), nn.Conv2d(channels, channels, 3, padding=1)]
-    return nn.Sequential(*layers, *_normed_conv(128, 3))
 
 
 class UNet(nn.Module):  # type: ignore[misc]
