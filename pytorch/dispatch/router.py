@@ -1,4 +1,4 @@
-"""One device's routes in one session: what a call waits for, and the job's side of the talk with its tuner."""
+"""One device's routes in one session: choosing what runs a call, and the job's side of the talk with its tuner."""
 
 from __future__ import annotations
 
@@ -6,10 +6,8 @@ import itertools
 import math
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from statistics import median
 from typing import Any
 
 import torch
@@ -21,18 +19,18 @@ from hipfind.torch.dispatch import hooks, native, standing_aside, tally, timing
 from hipfind.torch.dispatch.launching import Kernel, is_capturing
 from hipfind.torch.dispatch.link import TunerLink
 from hipfind.torch.dispatch.route import SAMPLES, TICK_S, Patience, Route, Size
+from hipfind.torch.dispatch.timed_calls import TimedCall
+from hipfind.torch.dispatch.waiting import WaitingRules, with_baseline
 from hipfind.torch.operations.binding import Part, Sizes
 from hipfind.torch.operations.forms import NoProblemError
 from hipfind.torch.settings import TorchSettings
 from hipfind.torch.tuning import messages
-from hipfind.torch.tuning.messages import StoredBaseline, Terms, Want
+from hipfind.torch.tuning.messages import Terms, Want
 
 _MOST_ROUTES = 4096
 _LOOKUP_S = {Contents.BUNDLE: 30.0, Contents.RESULTS: 5.0}
 """How long a call waits for a file on this machine to be read."""
 _ASKED_FOR_LOOKUP_S = 3.0
-_FIRST_FIND_S = 1.0
-"""What a family's find is taken to last, until some have."""
 _LONGEST_PAUSE_S, _QUEUE_TIMEOUT_S, _HURRIED_QUEUE_TIMEOUT_S = 0.3, 1.0, 30.0
 _RESTART_S = 10.0
 _MEMORY_TICKS = 5
@@ -62,10 +60,9 @@ class Router:
         self._began_s = time.monotonic()
         self._tickets: set[int] = set()
         self._lookups_are_late = self._is_closed = self._slice_is_wanted = self._is_paused = False
-        self._samples: list[tuple[timing.Sample, Route, Sizes, Size | Kernel]] = []
+        self._samples: list[TimedCall] = []
         self._free_bytes = timing.free_bytes(device)
-        self._first_calls_s: deque[float] = deque(maxlen=2)
-        self._find_s, self._vendor_is_slow = _FIRST_FIND_S, False
+        self._rules = WaitingRules(settings, device, self.may_find)
         tally.routers.append(self)
         threading.Thread(target=self._tick_until_closed, name="hipfind-tick", daemon=True).start()
 
@@ -78,8 +75,8 @@ class Router:
                 if len(self.routes) >= _MOST_ROUTES:
                     raise NoProblemError(f"the job has called over {_MOST_ROUTES} kinds of layer")
                 route = self.routes[key] = Route(next(tally.numbers), part, terms, is_compiled)
-                route.patience = self._patience(route)
-                route.may_time_pytorch &= not self._is_slow(route)
+                route.patience = self._rules.patience(route)
+                route.may_time_pytorch &= not self._rules.is_slow(route)
                 tally.routes[route.number] = self, route
                 if terms.deterministic and route.patience is Patience.NOTHING and self._contents is not Contents.BUNDLE:
                     route.refusal = "with deterministic algorithms on, what runs must not depend on what has been timed"
@@ -97,8 +94,11 @@ class Router:
             if not (route.refusal or route.candidate(sizes)):
                 source = without_secrets(self.settings.url or self.settings.db or "the perf db")
                 raise HipfindError(f"the job is strict, and {source} has no answer for {route.part.title(sizes)}")
-        elif want := self._to_wait_for(route, sizes):
-            self.hurry([want])
+        else:
+            with tally.changed:
+                want = self._rules.find_to_wait_for(route, sizes)
+            if want:
+                self.hurry([want])
         with tally.changed:
             self._publish(route)
             target = route.what_to_time(sizes)
@@ -113,7 +113,7 @@ class Router:
         began_s = time.perf_counter()
         result, sample = timing.timed(work, self.device)
         with tally.changed:
-            self._samples.append((sample, route, sizes, target))
+            self._samples.append(TimedCall(sample, route, sizes, target))
             self.tuning_s += time.perf_counter() - began_s - sample.host_us / 1e6
             if isinstance(target, Kernel):
                 self._read_samples()
@@ -121,16 +121,13 @@ class Router:
         return result
 
     def count(self, route: Route, count: native.Count, tick: int) -> None:
-        if route.count(count, tick) and route.part.operation == "conv":
-            self._first_calls_s.append(count.first_us / 1e6)
-            # A library's very first call also loads it, so one slow call says nothing.
-            if len(self._first_calls_s) == 2 and min(self._first_calls_s) > self._find_s and not self._vendor_is_slow:
-                self._vendor_is_slow = True
-                for each in filter(self._is_slow, self.routes.values()):
-                    each.may_time_pytorch, each.is_changed = False, True
-                    if each.patience is not Patience.A_WINNER and self.may_find:
-                        each.patience = Patience.A_VARIANT
-                    self._publish(each)
+        is_first_convolution = route.count(count, tick) and route.part.operation == "conv"
+        if is_first_convolution and self._rules.note_first_call(count.first_us / 1e6):
+            for each in filter(self._rules.is_slow, self.routes.values()):
+                each.may_time_pytorch, each.is_changed = False, True
+                if each.patience is not Patience.A_WINNER and self.may_find:
+                    each.patience = Patience.A_VARIANT
+                self._publish(each)
 
     def attend(self) -> None:
         """Does what needs the job's own thread: reading events and free memory, and pausing for a slice."""
@@ -200,9 +197,8 @@ class Router:
             tally.changed.wait_for(
                 lambda: not self._link or all(it.is_met or it.refusal for it in self.routes.values())
             )
-            wants = (
-                [self._with_baseline(want) for want in self._wants()] if self._contents is not Contents.BUNDLE else []
-            )
+            wants = [] if self._contents is Contents.BUNDLE else self._wants()
+            wants = [with_baseline(tally.routes[want.route][1], want) for want in wants]
         if self.settings.mode == "fast":
             wants = [want for want in wants if not want.is_family]
         if wants:
@@ -222,7 +218,7 @@ class Router:
                 route.keep_steady(sizes)
             untuned = [(route, sizes) for route, sizes in problems if not (route.refusal or route.is_tuned(sizes))]
             wants = [
-                self._with_baseline(route.want(sizes)) for route, sizes in untuned if not route.terms.deterministic
+                with_baseline(route, route.want(sizes)) for route, sizes in untuned if not route.terms.deterministic
             ]
             if not (wait and self.may_find):  # a vendor that is ruled out leaves only our kernels
                 uncovered = [
@@ -254,40 +250,6 @@ class Router:
     @property
     def may_find(self) -> bool:
         return self.settings.mode != "fast" and self._contents is not Contents.BUNDLE
-
-    def _is_slow(self, route: Route) -> bool:
-        return self._vendor_is_slow and route.part.operation == "conv"
-
-    def _patience(self, route: Route) -> Patience:
-        terms, is_off = route.terms, route.part.operation == "conv" and not torch._C._get_cudnn_enabled()
-        if self.settings.strict:
-            return Patience.A_LOOKUP
-        if self.settings.mode == "hybrid" and self.may_find and not terms.deterministic:
-            return Patience.A_WINNER
-        if not terms.compares or (self.may_find and (is_off or (self._is_slow(route) and not terms.deterministic))):
-            return Patience.A_VARIANT
-        if route.is_compiled and self.may_find and not terms.deterministic:
-            return Patience.A_WINNER_IN_A_CAPTURE
-        return Patience.NOTHING
-
-    def _to_wait_for(self, route: Route, sizes: Sizes) -> Want | None:
-        with tally.changed:
-            if route.patience is Patience.NOTHING or route.refusal or time.monotonic() < route.retry_s:
-                return None
-            if route.patience is Patience.A_WINNER_IN_A_CAPTURE:
-                needs_winner = is_capturing(self.device)  # the graph would replay today's choice for good
-            else:
-                needs_winner = route.patience is Patience.A_WINNER and not is_capturing(self.device)
-            if needs_winner:
-                return None if route.is_tuned(sizes) else self._with_baseline(route.want(sizes))
-            needs_variant = route.patience is Patience.A_VARIANT or not route.terms.compares
-            return Want(route.number, sizes, is_family=True) if needs_variant and not route.candidate(sizes) else None
-
-    def _with_baseline(self, want: Want) -> Want:
-        """The job cannot time PyTorch while it waits, so the tuner does."""
-        route = tally.routes[want.route][1]
-        is_missing = not want.is_family and route.terms.compares and not route.size(want.sizes).baseline
-        return want._replace(needs_baseline=is_missing)
 
     @contextmanager
     def _losing_time(self) -> Iterator[None]:
@@ -343,7 +305,8 @@ class Router:
                 route.is_met, route.refusal, self._lookups_are_late = True, refusal, False
                 route.stored = set(stored_sizes) - route.settled
             case messages.Variants(_, variants, took_s):
-                self._find_s = min(_FIRST_FIND_S, (self._find_s + took_s) / 2) if took_s else self._find_s
+                if took_s:
+                    self._rules.note_find(took_s)
                 for found in variants:
                     route.add_variant(variant := Kernel.of(found, self.device))
                     if variant.pytorch_us and not found.pytorch_us:
@@ -433,22 +396,10 @@ class Router:
             native.library.set_route(route.number, route.table())
 
     def _read_samples(self) -> None:
-        waiting, self._samples = self._samples, []
-        for each in waiting:
-            sample, route, sizes, target = each
-            if not sample.is_ready:
+        unread, self._samples = self._samples, []
+        for each in unread:
+            if not each.sample.is_ready:
                 self._samples.append(each)
-            elif isinstance(target, Size):
-                target.samples_us.append(sample.device_us)
-                if len(target.samples_us) == SAMPLES:  # the least, since the first may have loaded PyTorch's kernel
-                    bare_us = target.baseline and target.baseline.bare_time_us
-                    target.baseline = StoredBaseline(min(target.samples_us), bare_us, route.terms.library)
-                    self._send(messages.OwnBaseline(route.number, sizes, target.baseline.time_us))
-                    route.is_changed = True
-            elif target.pytorch_us is None:
-                target.samples_us.append(max(sample.device_us, sample.host_us) / target.scale(sizes))
-                if len(target.samples_us) == SAMPLES:
-                    target.pytorch_us = median(target.samples_us)
-                    self._send(messages.VariantBaseline(route.number, target.id, target.pytorch_us))
-                    route.weigh_variants()
-            self._publish(route)
+            elif news := each.record():
+                self._send(news)
+            self._publish(each.route)
