@@ -52,9 +52,9 @@ class Operation(Generic[P]):
         return tuple(each for each in self._module("solvers").SOLVERS if each.operation == self.name)
 
     def with_fused_form(self, plug_in: Solver[P]) -> list[Solver[P]]:
-        """A plug-in and, if it takes no fused problems, the operation's wrapper that lets it serve them."""
+        """A plug-in and the operation's wrapper, which lets it serve the steps that it does not compute."""
         wrapper = getattr(self._module("solvers"), "FUSING_WRAPPER", None)
-        return [plug_in, wrapper(plug_in)] if wrapper and not plug_in.takes_fused else [plug_in]
+        return [plug_in, wrapper(plug_in)] if wrapper else [plug_in]
 
     @property
     def examples(self) -> Sequence[str]:

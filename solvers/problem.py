@@ -71,12 +71,12 @@ class Problem(ABC):
 
     @property
     def is_fused(self) -> bool:
-        """Whether it adds element-wise steps, such as an activation. A solver must opt in to such problems."""
+        """Whether it has load or store steps, such as an activation. A solver must opt in to such problems."""
         return False
 
     @property
     def bare(self) -> Problem:
-        """The problem without its element-wise steps. A fused problem starts from this one's best configs."""
+        """The problem without its steps. A fused problem starts from this one's best configs."""
         return self
 
     def unsupported(self) -> str | None:

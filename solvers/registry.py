@@ -20,8 +20,8 @@ _log = logging.getLogger(__name__)
 
 
 def solvers_for(problem: Problem) -> list[Solver[Any]]:
-    """The solvers of the problem's operation, whether they apply to it or not."""
-    return list(_solvers(problem.operation).values())
+    """The solvers of the problem's operation, whether they apply to it or not, less those of no use without steps."""
+    return [each for each in _solvers(problem.operation).values() if problem.is_fused or not each.only_fused]
 
 
 def solver_for(problem: Problem, solver_id: str) -> Solver[Any] | None:

@@ -13,6 +13,8 @@ from hipfind.kernels.build import source_hash
 from hipfind.kernels.device import Device
 from hipfind.solvers.plan import Plan
 from hipfind.solvers.problem import Problem
+from hipfind.solvers.steps import ELEMENT_WISE_STORES, StepKinds
+from hipfind.solvers.steps.problem import FusedProblem
 
 Config = Mapping[str, int]
 Space = Mapping[str, Sequence[int]]
@@ -40,14 +42,34 @@ class Solver(ABC, Generic[P]):
     files: Sequence[Path]
     """The kernel files that its plans use."""
     takes_fused: bool = False
-    """Whether it computes the element-wise steps of a fused problem. Without this it is never handed one."""
+    """Whether it computes a scale, a bias, a residual and an activation. Without this it is handed no fused problem."""
+    steps: StepKinds = frozenset()
+    """The further load and store steps that it computes, if it `takes_fused`.
+
+    A built-in convolution stores through steps/epilogue.h, so by default it has the element-wise store steps.
+    """
+    only_fused: bool = False
+    """Whether a bare problem is none of its business, so that it is not even listed as rejected."""
     examples: Sequence[str] = ()
     """Small problems that it applies to, in any spelling, for `hipfind selftest`."""
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        is_built_in_conv = cls.__module__.startswith("hipfind.solvers.conv.")
+        if is_built_in_conv and cls.takes_fused and not cls.steps:
+            cls.steps = ELEMENT_WISE_STORES
+
+    def computes(self, problem: P) -> bool:
+        """Whether it computes all of the problem's steps. Override it if that depends on more than their kinds."""
+        if not problem.is_fused:
+            return True
+        is_usual = not isinstance(problem, FusedProblem) or problem.has_short_steps or problem.step_kinds <= self.steps
+        return self.takes_fused and is_usual
+
     def why_inapplicable(self, problem: P, device: Device) -> str | None:
-        """What callers ask: `reject`, after the check that a fused problem goes only to a solver that takes one."""
-        if problem.is_fused and not self.takes_fused:
-            return "it does not take fused problems"
+        """What callers ask: `reject`, after the check that a fused problem goes only to a solver that takes it."""
+        if not self.computes(problem):
+            return "it does not compute all of these steps" if self.takes_fused else "it does not take fused problems"
         return self.reject(problem, device)
 
     def reject(self, problem: P, device: Device) -> str | None:

@@ -92,7 +92,7 @@ def traffic_bytes(problem: Problem) -> int:
 def _share_under_windows(problem: Problem, tensor: Tensor) -> float:
     """Windows that are smaller than their stride skip part of the image. Counting it would overstate the bandwidth."""
     if isinstance(problem, ConvProblem):
-        image, output = (problem.y, problem.x) if problem.transposed else (problem.x, problem.y)
+        image, output = (problem.y, problem.x) if problem.transposed else (problem.x, problem.bare.y)
         window = problem.w.lengths[2:]
     elif isinstance(problem, PoolingProblem):
         image, output, window = problem.x, problem.y, problem.largest_window

@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict
 from hipfind.perfdb.browse.census import Cell, census
 from hipfind.perfdb.browse.words import TF32, Fusion, WordSearch
 from hipfind.perfdb.db.tables import OWN_LIBRARY, devices, problems, results
-from hipfind.solvers.conv.problem import Math
+from hipfind.solvers.steps.problem import Math
 
 FACETS = ("operation", "direction", "device", "dtype", "layout", "solver", "library", "effort")
 Sort = Literal["updated", "time", "rate", "flops", "workspace", "solver"]

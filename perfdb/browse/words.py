@@ -18,8 +18,9 @@ from hipfind.perfdb.db.tables import OWN_LIBRARY, devices, problems, results
 from hipfind.solvers.common.activation import Activation
 
 Condition = sa.ColumnElement[bool]
-Fusion = Literal["any", "scale", "bias", "residual"] | Activation
-"""An element-wise step. `any` stands for at least one, and `none` for no step at all."""
+_Step = Literal["scale", "bias", "residual", "batchnorm", "factor", "gate", "pad", "glu", "max_pool", "statistics"]
+Fusion = Literal["any"] | _Step | Activation
+"""A load step or a store step. `any` stands for at least one, and `none` for no step at all."""
 
 TF32 = "-math:tf32"
 """The part of a network config that allows TF32."""
@@ -53,6 +54,7 @@ class WordSearch:
     def __init__(self, connection: sa.Connection) -> None:
         self._connection = connection
         self._phrases: dict[str, Callable[..., Condition]] = {
+            r"(loads|stores) \(([^()]+)\)": self._among,
             rf"({'|'.join(_SIZE_FIELDS)}) ({_SIZES})": self._sizes,
             rf"{_ARROW} ({_SIZES})": lambda sizes: self._matches(rf"-y:(?:\d+x)*{sizes}(?!\d)"),
             rf"(\w+) (type|cast) ({_TYPE})": lambda name, role, dtype: self.has(f"-{name}_{role}:{dtype}"),
@@ -85,14 +87,19 @@ class WordSearch:
         return (text.contains if self._connection.dialect.name == "sqlite" else text.icontains)(part, autoescape=True)
 
     def fusion(self, step: Fusion) -> Condition:
-        if step in _SWITCHED_STEPS:
-            return self.has(f"-{step}:1")
         if step not in ("any", "none"):
-            return self._field("activation", step)
+            own = self.has(f"-{step}:1") if step in _SWITCHED_STEPS else self._field("activation", step)
+            return own | (self.has(step) & self._matches(rf"-(?:loads|stores):(?:[^-]*,)?{step}(?![a-z_0-9])"))
         activated = self.has("-activation:") & ~self.has("-activation:none")
-        steps = sa.or_(activated, *(self.has(f"-{each}:1") for each in _SWITCHED_STEPS))
+        fields = ("-loads:", "-stores:", *(f"-{each}:1" for each in _SWITCHED_STEPS))
+        steps = sa.or_(activated, *map(self.has, fields))
         fused = (results.c.library == OWN_LIBRARY) & steps  # it spares the scan MIOpen's records, which are never fused
         return fused if step == "any" else ~fused
+
+    def _among(self, lists: str, words: str) -> Condition:
+        """Whether each word is part of the spelling of one of those lists of steps."""
+        parts = (self.has(word) & self._matches(rf"-(?:{lists}):[^-]*{re.escape(word)}") for word in words.split())
+        return sa.and_(sa.true(), *parts)
 
     def _word(self, word: str, cells: Sequence[Cell]) -> Condition:
         """An operation or a direction means just that, although a solver for backward data may have Fwd in its name."""
@@ -112,7 +119,7 @@ class WordSearch:
         elif ":" in word or "-" in word:
             found.append(self.has(word))
         else:
-            found.append(self._option(word))
+            found += [self._option(word), self._among("loads|stores", word)]
         if keys := [key for key in {cell.device for cell in cells} if key.lower().startswith(word)]:
             found.append(results.c.device_id.in_(sa.select(devices.c.id).where(devices.c.key.in_(keys))))
         return sa.or_(*found)

@@ -104,6 +104,13 @@ class Reference(ABC):
         """Further inputs, chosen for the operation's weak points. Each costs every trial one more run."""
         return [HardData("other random values")]
 
+    def follows_outputs(self, name: str) -> bool:
+        """Whether this output is a function of others, as their mean is.
+
+        It is then worked out after each run, and `Inputs.take` gives what that run wrote to the others.
+        """
+        return False
+
     @abstractmethod
     def cost(self, name: str, counts: tuple[int, ...]) -> int:
         """Roughly the element operations that `expected` needs for a selection with these counts per axis."""

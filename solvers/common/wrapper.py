@@ -21,11 +21,15 @@ class Wrapper(Solver[P]):
         self.id, self.version, self.dynamic = id, solver.version, solver.dynamic
         self.operation = solver.operation  # type: ignore[misc]
         self.takes_fused, self.last_resort = solver.takes_fused, solver.last_resort
+        self.steps, self.only_fused = solver.steps, solver.only_fused
         self.files = (*solver.files, file) if file else solver.files
         self._solver, self._listed = solver, listed
 
     @abstractmethod
     def _inner(self, problem: P) -> P: ...
+
+    def computes(self, problem: P) -> bool:
+        return not problem.is_fused or self._solver.computes(self._inner(problem))
 
     def reject(self, problem: P, device: Device) -> str | None:
         return self._solver.why_inapplicable(self._inner(problem), device)

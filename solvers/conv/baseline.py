@@ -7,8 +7,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from hipfind.solvers.common.baseline import Peer, activate, narrowed
+from hipfind.solvers.common.baseline import Peer
 from hipfind.solvers.conv.problem import ConvProblem
+from hipfind.solvers.steps.baseline import forward_peer
 
 
 def peer(problem: ConvProblem, tensors: Mapping[str, Tensor]) -> Peer:
@@ -22,26 +23,14 @@ def peer(problem: ConvProblem, tensors: Mapping[str, Tensor]) -> Peer:
         problem.groups,
     )
 
-    def forward(
-        x: Tensor, w: Tensor, scale: Tensor | None = None, bias: Tensor | None = None, residual: Tensor | None = None
-    ) -> dict[str, Tensor]:
-        y = torch.ops.aten.convolution(x, w, bias if scale is None else None, *options)
-        if scale is not None:
-            y = y * scale if bias is None else torch.addcmul(bias, y, scale)
-        y = y if residual is None else y + residual
-        return {"y": activate(problem.activation, y, problem.scalars.get("slope", 0.0))}
-
     # Each backward also takes the tensor whose gradient it makes, for its shape and layout alone.
-    def backward_data(dy: Tensor, dx: Tensor, w: Tensor) -> dict[str, Tensor]:
-        return {"dx": torch.ops.aten.convolution_backward(dy, dx, w, None, *options, (True, False, False))[0]}
+    def backward_data(dy: Tensor, dx: Tensor, w: Tensor, residual: Tensor | None = None) -> dict[str, Tensor]:
+        dx = torch.ops.aten.convolution_backward(dy, dx, w, None, *options, (True, False, False))[0]
+        return {"dx": dx if residual is None else dx + residual}
 
     def backward_weights(dy: Tensor, x: Tensor, dw: Tensor) -> dict[str, Tensor]:
         return {"dw": torch.ops.aten.convolution_backward(dy, x, dw, None, *options, (False, True, False))[1]}
 
     if problem.direction == "forward":
-        inputs = {name: tensor for name, tensor in tensors.items() if name != "y"}
-        for name in inputs.keys() & {"scale", "bias"}:
-            term = narrowed(tensors[name], tensors["x"].dtype)
-            inputs[name] = term.view(-1, *[1] * (problem.x.rank - 2)) if problem.scale else term
-        return Peer(forward, inputs)
+        return forward_peer(problem, tensors, lambda x, w, bias: torch.ops.aten.convolution(x, w, bias, *options))
     return Peer(backward_data if problem.direction == "backward_data" else backward_weights, tensors)

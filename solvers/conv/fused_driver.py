@@ -18,6 +18,7 @@ from hipfind.solvers.problem import ProblemError
 from hipfind.solvers.spelling.activation_modes import read_activation, write_activation
 from hipfind.solvers.spelling.driver_line import DriverLine, Flag, FlagTable, cut_off
 from hipfind.solvers.spelling.values import one_of, read_number, read_switch
+from hipfind.solvers.steps.problem import ShortEpilogue
 
 
 class _Fusion(NamedTuple):
@@ -63,8 +64,8 @@ def read_line(line: DriverLine) -> list[Any]:
         raise ProblemError("a fused batchnorm must be spatial (-M 1): hipfind scales each channel, not each pixel")
     activation = read_activation(flags["activMode"], flags["alpha"], flags["beta"]) if fusion.activates else "none"
     fields = driver.problem_fields(flags, dtype, dtype, logged=bool(line.tag))
-    bias = fusion.bias or fusion.normalises
-    return [ConvProblem("forward", **fields, scale=fusion.normalises, bias=bias, activation=activation)]
+    epilogue = ShortEpilogue(scale=fusion.normalises, bias=fusion.bias or fusion.normalises, activation=activation)
+    return [ConvProblem("forward", **fields, stores=epilogue.steps)]
 
 
 def _without_variance_switch(line: DriverLine) -> DriverLine:

@@ -18,7 +18,7 @@ class Geometry:
     """y[n, k, o] is the sum over c and f of x[n, g * c_per_group + c, o * stride - pad + f * dilation] * w[k, c, f].
 
     Here g is k // k_per_group. Forward writes y, backward_data writes x and backward_weights writes w. On each axis y
-    has the length (i + 2 * pad - dilation * (f - 1) - 1) // stride + 1, so the last few x may reach no y at all.
+    has the length (i + pad + end_pad - dilation * (f - 1) - 1) // stride + 1, so the last few x may reach no y at all.
     """
 
     direction: Direction
@@ -36,6 +36,13 @@ class Geometry:
     strides: Triple
     dilations: Triple
     groups: int
+    end_pads: Triple
+    """The zeros after the image. They differ from `pads`, those before it, only with the load step `Pad`."""
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each pixel of y meets just that pixel of x."""
+        return self.taps == 1 and not any(self.pads + self.end_pads) and prod(self.strides) == 1
 
     @property
     def batch(self) -> int:

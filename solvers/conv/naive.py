@@ -12,11 +12,14 @@ from hipfind.kernels.invoker import Arg
 from hipfind.kernels.tensor import Tensor
 from hipfind.solvers import roofline
 from hipfind.solvers.conv.definition import convolution_fields
-from hipfind.solvers.conv.epilogue import epilogue_args, epilogue_params
-from hipfind.solvers.conv.geometry import Geometry
+from hipfind.solvers.conv.geometry import Geometry, with_spatial_axes
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.plan import Plan, Step, ceil_div, index_type, integers, tensor_arg
 from hipfind.solvers.solver import Config, Solver
+from hipfind.solvers.steps import ALL_STEPS, Statistics
+from hipfind.solvers.steps.arguments import epilogue_args, epilogue_params, prologue_args, prologue_params
+from hipfind.solvers.steps.launches import STATISTICS_FILE, Stored, statistics_steps
+from hipfind.solvers.steps.problem import combining_step, step_of
 
 _FILE = SOURCE_ROOT / "conv" / "naive.hip"
 _THREADS = 256
@@ -32,12 +35,13 @@ class ConvNaive(Solver[ConvProblem]):
     operation = "conv"
     dynamic = True
     last_resort = True
-    files = (_FILE,)
+    files = (_FILE, STATISTICS_FILE)
     takes_fused = True
+    steps = ALL_STEPS
 
     def estimate_us(self, problem: ConvProblem, device: Device, config: Config) -> float:
         g = problem.geometry
-        outputs = _output(g).elements
+        outputs = _output(problem).elements
         # Two loads feed each multiply-add, and they cost far more where neighbouring threads' loads lie apart.
         instructions = (12 if _loads_coalesce(g) else 64) * g.macs + 200 * outputs
         longest_loop_us = roofline.cycles_us(device, 8 * g.macs / (outputs * prod(_team(g))))
@@ -46,21 +50,27 @@ class ConvNaive(Solver[ConvProblem]):
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
         g = problem.geometry
-        tensors, output, team = (g.x, g.w, g.y), _output(g), _team(g)
-        shape = (*convolution_fields(g), *_steps(output), output.elements)
-        padded = (length + 2 * pad for length, pad in zip(g.x.lengths[2:], g.pads, strict=True))
-        index = index_type(*shape, *padded, *(most(tensor.span, tensor.elements) for tensor in tensors))
+        output, team = _output(problem), _team(g)
+        shape = (*convolution_fields(g), *_steps(output), *output.lengths, *output.strides, output.elements)
+        padded = map(sum, zip(g.x.lengths[2:], g.pads, g.end_pads, strict=True))
+        index = index_type(*shape, *padded, *(most(each.span, each.elements) for each in (g.x, g.w, g.y, output)))
         args: list[Arg] = [*map(tensor_arg, (g.x_name, g.w_name, g.y_name)), integers(index, *shape)]
         if g.direction == "backward_weights":
             args += [integers(DType.INT32, lanes) for lanes in team]
-        args += epilogue_args(problem)
-        program = Program(_FILE, BuildParams(T=g.x.dtype, INDEX=index, THREADS=_THREADS, **epilogue_params(problem)))
+        args += [*prologue_args(problem), *epilogue_args(problem)]
+        combining, statistics = combining_step(problem.stores), step_of(Statistics, problem.stores)
+        fused = prologue_params(problem) | epilogue_params(problem) | (combining.build_params if combining else {})
+        program = Program(_FILE, BuildParams(T=g.x.dtype, INDEX=index, THREADS=_THREADS, **fused))
         blocks = least(ceil_div(output.elements * prod(team), _THREADS), _MOST_BLOCKS)
-        return Plan([Step(program, f"conv_naive_{g.direction}", (blocks,), _THREADS, args)], alignment_bytes=1)
+        launches = [Step(program, f"conv_naive_{g.direction}", (blocks,), _THREADS, args)]
+        if statistics:
+            launches += statistics_steps(statistics, Stored(problem.y, tensor_arg("y"), "none"), device, None)
+        return Plan(launches, alignment_bytes=1)
 
 
-def _output(g: Geometry) -> Tensor:
-    return {"forward": g.y, "backward_data": g.x, "backward_weights": g.w}[g.direction]
+def _output(problem: ConvProblem) -> Tensor:
+    written = {"forward": problem.y, "backward_data": problem.x, "backward_weights": problem.w}[problem.direction]
+    return with_spatial_axes(written, 3)
 
 
 def _steps(output: Tensor) -> list[int]:

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import log2, prod
-from typing import Annotated, Any, ClassVar, Literal, get_args
+from operator import add
+from typing import Annotated, Any, ClassVar, get_args
 
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.tensor import Tensor, axis_order, channels_last
-from hipfind.solvers.common.activation import Activation, activation_scalars
 from hipfind.solvers.conv.geometry import (
     Direction,
     Geometry,
@@ -20,14 +20,12 @@ from hipfind.solvers.conv.geometry import (
     with_spatial_axes,
 )
 from hipfind.solvers.problem import Operand, ProblemError
-from hipfind.solvers.spelling.declared import INFERRED, DeclaredProblem, JsonDefault, Written
-from hipfind.solvers.spelling.values import (
-    joined,
-    make_tensor,
-    shown,
-)
+from hipfind.solvers.spelling.declared import INFERRED, JsonDefault, Written
+from hipfind.solvers.spelling.values import joined, make_tensor, shown
+from hipfind.solvers.steps import MaxPool, Pad, StepList
+from hipfind.solvers.steps.problem import FusedProblem, lengths_after, step_of
+from hipfind.solvers.steps.reshaping import with_height
 
-Math = Literal["exact", "tf32"]
 DIRECTIONS: tuple[Direction, ...] = get_args(Direction)
 SUPPORTED_TYPES = (DType.FP32, DType.FP16, DType.BF16)
 _NAMES = {"forward": ("x", "w", "y"), "backward_data": ("dx", "w", "dy"), "backward_weights": ("x", "dw", "dy")}
@@ -36,7 +34,7 @@ _MIRRORED: dict[Direction, Direction] = {"forward": "backward_data", "backward_d
 
 
 @dataclass(frozen=True)
-class ConvProblem(DeclaredProblem):
+class ConvProblem(FusedProblem):
     """A 2D or 3D convolution. `x`, `w` and `y` are those of the forward operation, whatever the direction."""
 
     operation: ClassVar[str] = "conv"
@@ -56,24 +54,16 @@ class ConvProblem(DeclaredProblem):
     x_cast: Annotated[DType | None, Written.WHEN_SET] = None
     w_cast: Annotated[DType | None, Written.WHEN_SET] = None
     y_cast: Annotated[DType | None, Written.WHEN_SET] = None
-    scale: Annotated[bool, Written.WHEN_SET] = False
-    bias: Annotated[bool, Written.WHEN_SET] = False
-    residual: Annotated[bool, Written.WHEN_SET] = False
-    activation: Annotated[Activation, Written.WHEN_SET] = "none"
-    """With the three above, the epilogue: y = activation(scale * conv + bias + residual), in fp32, rounded once."""
-    bias_type: Annotated[DType, Written.WHEN_SET] = DType.FP32
-    """It may also be the type of y, as in a model whose weights are 16-bit."""
-    math: Annotated[Math, Written.WHEN_SET] = "exact"
-    """With `tf32`, the operands of each product may be rounded to TF32."""
     stated_layout: Annotated[str | None, Written.NEVER] = field(default=None, compare=False)
     """The layout as the user named it. Where axes of length 1 let several fit, MIOpen's keys still tell them apart."""
 
     def __post_init__(self) -> None:
         if self.direction not in DIRECTIONS:
             raise ProblemError(f"the direction must be one of {', '.join(DIRECTIONS)}, not {shown(self.direction)}")
-        least = output_lengths(
-            self.x.lengths, self.w.lengths, self.pads, self.strides, self.dilations, self.groups, self.transposed
-        )
+        self._check_steps(self.x.dtype, self.y.dtype)
+        if self.transposed and (step := step_of(Pad, self.loads) or step_of(MaxPool, self.stores)):
+            raise ProblemError(f"a transposed convolution cannot have the step {step.name}")
+        least = self.least_y_lengths(self.x.lengths)
         slack = (1, 1, *self.strides) if self.transposed else (1,) * len(least)
         if self.y.rank != len(least) or any(
             not 0 <= length - low < room for length, low, room in zip(self.y.lengths, least, slack, strict=True)
@@ -82,10 +72,6 @@ class ConvProblem(DeclaredProblem):
             raise ProblemError(f"y must have the lengths {joined(least)}{extra}, not {joined(self.y.lengths)}")
         if self.vector_length < 1:
             raise ProblemError(f"the vector length must be at least 1, not {self.vector_length}")
-        if self.is_fused and self.direction != "forward":
-            raise ProblemError(f"scale, bias, residual and activation belong to forward, not to {self.direction}")
-        if self.bias_type != DType.FP32 and not (self.bias and self.bias_type == self.y.dtype):
-            raise ProblemError(f"bias_type {self.bias_type} needs a bias, and must be fp32 or the type of y")
         if self.math == "tf32" and self.x.dtype != DType.FP32:
             raise ProblemError(f"math tf32 is for fp32 tensors, not {self.x.dtype}")
         output = _OUTPUT[self.direction]
@@ -95,42 +81,54 @@ class ConvProblem(DeclaredProblem):
     @cached_property
     def operands(self) -> Mapping[str, Operand]:
         tensors = zip(_NAMES[self.direction], (self.x, self.w, self.y), strict=True)
-        scale, bias = (Tensor.packed(self.y.lengths[1:2], dtype) for dtype in (DType.FP32, self.bias_type))
-        epilogue = {"scale": scale, "bias": bias, "residual": self.y}
-        given = dict(tensors) | {name: tensor for name, tensor in epilogue.items() if getattr(self, name)}
         output = _OUTPUT[self.direction]
-        return {name: Operand(tensor, "out" if name == output else "in") for name, tensor in given.items()}
+        own = {name: Operand(tensor, "out" if name == output else "in") for name, tensor in tensors}
+        return own | dict(self._step_operands(self.x, self._sums if self.direction == "forward" else self.x))
 
-    @property
-    def scalars(self) -> Mapping[str, float]:
-        return activation_scalars(self.activation)
+    def _least_sum_lengths(self, x: tuple[int, ...]) -> tuple[int, ...]:
+        options = (self.pads, self.strides, self.dilations, self.groups, self.transposed)
+        return output_lengths(lengths_after(self.loads, x), self.w.lengths, *options)
 
-    @property
-    def is_fused(self) -> bool:
-        return self.scale or self.bias or self.residual or self.activation != "none"
+    def least_y_lengths(self, x: tuple[int, ...]) -> tuple[int, ...]:
+        """For an x of those lengths, and before any output padding."""
+        return lengths_after(self.stores, self._least_sum_lengths(x))
 
     @cached_property
-    def bare(self) -> ConvProblem:
-        if not self.is_fused:
-            return self
-        return replace(self, scale=False, bias=False, residual=False, activation="none", bias_type=DType.FP32)
+    def sum_lengths(self) -> tuple[int, ...]:
+        """Those of the convolution's own result, which the store steps are given."""
+        least = self._least_sum_lengths(self.x.lengths)
+        return (*least[:2], *self.y.lengths[2:]) if self.transposed else least
+
+    @cached_property
+    def _sums(self) -> Tensor:
+        """y itself, unless a store step changes the lengths."""
+        if not self.stores or self.sum_lengths == self.y.lengths:
+            return self.y
+        return Tensor.packed(self.sum_lengths, self.y.dtype, self.layouts[2])
+
+    def with_steps(self, loads: StepList, stores: StepList) -> ConvProblem:
+        x, padded = self.x, lengths_after(self.loads, self.x.lengths)
+        if loads != self.loads:
+            x = Tensor.packed(x.lengths if step_of(Pad, loads) else padded, x.dtype, self.layouts[0])
+        return replace(self, x=x, y=self.y if stores == self.stores else self._sums, loads=loads, stores=stores)
 
     @cached_property
     def geometry(self) -> Geometry:
-        x, w, y = (with_spatial_axes(tensor, 3) for tensor in (self.x, self.w, self.y))
+        x, w, y = (with_spatial_axes(tensor, 3) for tensor in (self.x, self.w, self._sums))
         x_name, w_name, y_name = _NAMES[self.direction]
         direction = self.direction
         if self.transposed:
             x, y, x_name, y_name, direction = y, x, y_name, x_name, _MIRRORED.get(direction, direction)
-        pads, strides, dilations = triple(self.pads, depth=0), triple(self.strides), triple(self.dilations)
-        return Geometry(direction, x, w, y, x_name, w_name, y_name, pads, strides, dilations, self.groups)
+        pad = step_of(Pad, self.loads)
+        sides = (tuple(map(add, self.pads, side)) for side in (pad.before, pad.after)) if pad else (self.pads,) * 2
+        pads, end_pads = (triple(side, depth=0) for side in sides)
+        options = (pads, triple(self.strides), triple(self.dilations), self.groups, end_pads)
+        return Geometry(direction, x, w, y, x_name, w_name, y_name, *options)
 
     @property
     def output_pads(self) -> tuple[int, ...]:
         """How far a transposed convolution's y passes its least size on each axis. Zeros for an ordinary one."""
-        least = output_lengths(
-            self.x.lengths, self.w.lengths, self.pads, self.strides, self.dilations, self.groups, self.transposed
-        )
+        least = self.least_y_lengths(self.x.lengths)
         return tuple(length - low for length, low in zip(self.y.lengths[2:], least[2:], strict=True))
 
     @cached_property
@@ -200,12 +198,13 @@ class ConvProblem(DeclaredProblem):
         if x.rank == w.rank == 3 and all(len(each) == 1 for each in axes.values()):
             x, w, y = with_spatial_axes(x, 2), with_spatial_axes(w, 2), y and with_spatial_axes(y, 2)
             axes = {name: (usual[name], *each) for name, each in axes.items()}
+            given |= {name: tuple(map(with_height, given[name])) for name in ("loads", "stores")}
         stated = given["x"].layout and given["x"].layout.upper()
         if y is None:
-            lengths = output_lengths(
-                x.lengths, w.lengths, **axes, groups=given["groups"], transposed=given["transposed"]
-            )
-            y = make_tensor("y", lengths, x.dtype, stated if stated and len(stated) == x.rank else x.layout)
+            read = lengths_after(given["loads"], x.lengths)
+            sums = output_lengths(read, w.lengths, **axes, groups=given["groups"], transposed=given["transposed"])
+            layout = stated if stated and len(stated) == x.rank else x.layout
+            y = make_tensor("y", lengths_after(given["stores"], sums), x.dtype, layout)
         return given | axes | {"x": x, "w": w, "y": y, "stated_layout": stated}
 
 

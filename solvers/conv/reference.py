@@ -11,24 +11,23 @@ right too: PyTorch's own kernels differ in whether they multiply those.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from math import prod, sqrt
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hipfind.kernels.dtypes import DType
-from hipfind.solvers.common.activation_reference import activated
 from hipfind.solvers.common.reference import Expected, HardData, Inputs, Reference, Selection, Values
 from hipfind.solvers.conv.hard_data import hard_data
 from hipfind.solvers.conv.problem import ConvProblem
+from hipfind.solvers.steps.problem import element_wise
+from hipfind.solvers.steps.reference import FusedReference
 
 Indices = NDArray[np.int64]
 
 _FP32_ROUNDING = 2.0**-24
 _TF32_ERROR = 2.0**-8
 """Cutting both factors to TF32 shrinks a product by up to 2^-9. A short sum can be off by somewhat more of its size."""
-_HALF_ROUNDING = {DType.FP16: 2.0**-11, DType.BF16: 2.0**-8}
 _FP16_SUBNORMALS = 2.0**-13
 """gfx90a's matrix cores read fp16 inputs below 2^-14 as zero. As in MIOpen, only a forward pass may let them."""
 _MACS_PER_OPERATION = 8
@@ -36,6 +35,8 @@ _MACS_PER_OPERATION = 8
 
 
 class ConvReference(Reference):
+    """Of the sums alone."""
+
     def __init__(self, problem: ConvProblem) -> None:
         self._problem = problem
         self._geometry = g = problem.geometry
@@ -64,26 +65,9 @@ class ConvReference(Reference):
             sums = self._data_sums(first, second, links, inputs)
         values, squares, with_padding = sums.reshape(3, *map(len, selection))
         size = np.sqrt(squares) + np.abs(values)
-        bare = Expected(values, self._tolerance(np.where(np.isfinite(size), size, 0.0)))
-        whole = self._after_epilogue(bare, selection, inputs) if self._problem.is_fused else bare
         spoilt = np.isnan(with_padding)
-        return replace(whole, also_right=[np.where(spoilt, np.nan, whole.values)]) if spoilt.any() else whole
-
-    def _after_epilogue(self, bare: Expected, selection: Selection, inputs: Inputs) -> Expected:
-        problem = self._problem
-
-        def per_channel(name: str) -> Values:
-            return inputs.take(name, selection[1:2]).reshape(-1, *[1] * (len(selection) - 2))
-
-        scale = per_channel("scale") if problem.scale else 1.0
-        bias = per_channel("bias") if problem.bias else 0.0
-        residual = inputs.take("residual", selection) if problem.residual else 0.0
-        scaled = scale * bare.values
-        # A solver without an epilogue of its own is followed by a separate launch, and has rounded its sums by then.
-        tolerance = np.abs(scale) * bare.tolerance + _HALF_ROUNDING.get(problem.dtype, 0.0) * np.abs(scaled)
-        tolerance += 4 * _FP32_ROUNDING * (np.abs(scaled) + np.abs(bias) + np.abs(residual))
-        before = Expected(scaled + bias + residual, tolerance)
-        return activated(problem.activation, before, problem.dtype, inputs.scalars.get("slope", 0.0))
+        also_right = [np.where(spoilt, np.nan, values)] if spoilt.any() else []
+        return Expected(values, self._tolerance(np.where(np.isfinite(size), size, 0.0)), also_right)
 
     def _tolerance(self, size: Values) -> Values:
         """The error allowed where partial sums are about `size`.
@@ -183,4 +167,11 @@ def _sums(data: Values, links: list[Indices], columns: Values) -> Values:
     return sums.reshape(3, len(data), -1, len(columns)).swapaxes(2, 3)
 
 
-REFERENCE = ConvReference
+def conv_reference(problem: ConvProblem) -> Reference:
+    if not problem.is_fused:
+        return ConvReference(problem)
+    padding = problem.loads[len(element_wise(problem.loads)) :]
+    return FusedReference(problem, ConvReference(problem.with_steps(padding, ())))
+
+
+REFERENCE = conv_reference

@@ -11,11 +11,11 @@ from hipfind.solvers.conv.igemm.solver import ConvIgemm, ConvIgemm3xTf32, ConvIg
 from hipfind.solvers.conv.naive import ConvNaive
 from hipfind.solvers.conv.patch.solver import ConvPatch
 from hipfind.solvers.conv.problem import ConvProblem
-from hipfind.solvers.conv.then_epilogue import ThenEpilogue
 from hipfind.solvers.conv.tma.data import ConvTma
 from hipfind.solvers.conv.tma.planes import ConvTmaPlanes
 from hipfind.solvers.conv.tma.weights import ConvTmaWeights
 from hipfind.solvers.conv.winograd import ConvWinograd
+from hipfind.solvers.steps.then_epilogue import ThenEpilogue
 
 
 @lru_cache(maxsize=256)
@@ -25,22 +25,27 @@ def with_channels_last(problem: ConvProblem) -> ConvProblem:
     return replace(problem, x=x, w=w, y=y)
 
 
-SOLVERS = (
+_DATA_SOLVERS = (
     ConvIgemm(),
     ConvIgemmDynamic(),
     ConvIgemm3xTf32(),
     ConvPatch(),
     ConvTma(),
     ConvTmaPlanes(),
-    ConvTmaWeights(),
     ConvDirect(),
-    ConvDirectWeights(),
     ConvDirectDynamic(),
     ConvWinograd("conv_winograd", ConvIgemm(), listed=2),
     ConvWinograd("conv_winograd_3xtf32", ConvIgemm3xTf32(), listed=2),
     Transposing("conv_igemm_transposed", ConvIgemm(), with_channels_last, listed=2),
     Transposing("conv_boxes_transposed", ConvTma(), with_channels_last, listed=2),
+)
+"""Those that compute forward and backward data, whatever else they do."""
+SOLVERS = (
+    *_DATA_SOLVERS,
+    ConvTmaWeights(),
+    ConvDirectWeights(),
     Transposing("conv_boxes_weights_transposed", ConvTmaWeights(), with_channels_last, listed=2),
     ConvNaive(),
+    *map(ThenEpilogue, _DATA_SOLVERS),
 )
 FUSING_WRAPPER = ThenEpilogue

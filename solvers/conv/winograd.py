@@ -22,12 +22,13 @@ from hipfind.kernels.invoker import Arg
 from hipfind.kernels.tensor import Tensor
 from hipfind.solvers import roofline
 from hipfind.solvers.common.wrapper import Wrapper, redirected
-from hipfind.solvers.conv.epilogue import epilogue_args, epilogue_params
 from hipfind.solvers.conv.gemm_view import Operands, dimensions_of
 from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.plan import Plan, Step, Workspace, ceil_div, divisor, index_type, integers, tensor_arg
 from hipfind.solvers.solver import Config, Solver
+from hipfind.solvers.steps import ELEMENT_WISE_STORES
+from hipfind.solvers.steps.arguments import epilogue_args, epilogue_params
 
 _FILE = SOURCE_ROOT / "conv" / "winograd.hip"
 _THREADS = 128
@@ -45,6 +46,10 @@ class ConvWinograd(Wrapper[ConvProblem]):
 
     def __init__(self, id: str, solver: Solver[ConvProblem], listed: int) -> None:
         super().__init__(id, solver, _FILE, listed)
+        self.steps = ELEMENT_WISE_STORES
+
+    def computes(self, problem: ConvProblem) -> bool:
+        return problem.step_kinds <= self.steps
 
     def stands_by(self, version: int, problem: ConvProblem, device: Device) -> bool:
         """Version 1 spread outliers."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from hipfind.kernels.tensor import AXIS_LETTERS, Tensor
-from hipfind.solvers.conv.problem import ConvProblem, output_lengths
+from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.linear.problem import LinearProblem, linear_lengths
 from hipfind.solvers.norm.problem import RowNormProblem
 from hipfind.solvers.pooling.problem import PoolingProblem, output_sizes
@@ -136,22 +136,14 @@ class Family:
 def _output_rule(problem: Any) -> tuple[Callable[[Sequence[int]], Sequence[int]], str]:
     """How the lengths of y follow from those of x, and what the key must add to say so."""
     if isinstance(problem, ConvProblem):
-        options = (
-            problem.w.lengths,
-            problem.pads,
-            problem.strides,
-            problem.dilations,
-            problem.groups,
-            problem.transposed,
-        )
         extra = (0, 0, *problem.output_pads)
 
         def convolved(x: Sequence[int]) -> list[int]:
-            return [length + pad for length, pad in zip(output_lengths(x, *options), extra, strict=True)]
+            return [length + pad for length, pad in zip(problem.least_y_lengths(tuple(x)), extra, strict=True)]
 
         return convolved, f"-output_pads:{joined(extra[2:])}" if any(extra) else ""
     if isinstance(problem, LinearProblem):
-        return lambda x: linear_lengths(x, problem.w.lengths), ""
+        return lambda x: linear_lengths(x, problem.w.lengths, stores=problem.stores), ""
     if isinstance(problem, PoolingProblem) and problem.adaptive:
         return lambda x: [*x[:2], *problem.y.lengths[2:]], ""
     if isinstance(problem, PoolingProblem):

@@ -66,7 +66,7 @@ class BaselineHandler:
         tensors = random_tensors(problem, self._place)
         peer = operation_of(problem).baseline(problem, tensors)
         given = {name: each.clone() for name, each in tensors.items() if problem.operands[name].access != "out"}
-        error = _error(problem, peer, _TorchInputs(given, problem.scalars))
+        error = _error(problem, peer, given)
         if not error <= max(_TOLERANCES.get(tensor.dtype, 0.0) for tensor, _ in problem.operands.values()):
             return {"reason": f"PyTorch's result is wrong: it is off by {error:.3g} of its size", "max_error": None}
         times = self._times(peer) | {"max_error": error}
@@ -112,14 +112,16 @@ def _selected(tensor: torch.Tensor, selection: Selection) -> Values:
     return values
 
 
-def _error(problem: Problem, peer: Peer, inputs: _TorchInputs) -> float:
+def _error(problem: Problem, peer: Peer, given: Mapping[str, torch.Tensor]) -> float:
     """Runs the peer once, and compares its floating-point outputs with the reference."""
     reference, random, errors = reference_for(problem), np.random.default_rng(0), [0.0]
-    for name, result in peer.run(**peer.inputs).items():
+    operands = problem.operands
+    results = {name: each.reshape(operands[name].tensor.lengths) for name, each in peer.run(**peer.inputs).items()}
+    inputs = _TorchInputs({**results, **given}, problem.scalars)
+    for name, result in results.items():
         if result.is_floating_point():
-            lengths = problem.operands[name].tensor.lengths
-            selection = select(reference, name, lengths, random, _REFERENCE_SHARE)
-            got = _selected(result.reshape(lengths), selection).ravel()
+            selection = select(reference, name, operands[name].tensor.lengths, random, _REFERENCE_SHARE)
+            got = _selected(result, selection).ravel()
             right = np.ravel(reference.expected(name, selection, inputs).values)
             fits = np.abs(right) < torch.finfo(result.dtype).max
             errors.append(float(np.linalg.norm((got - right)[fits]) / (np.linalg.norm(right[fits]) or 1.0)))

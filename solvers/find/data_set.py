@@ -130,7 +130,10 @@ def hard_views(tensors: DeviceTensors, plain: Mapping[str, View], data: HardData
 
 
 class DataSet:
-    """It is the reference's `Inputs` too. The reference is computed once, here, however many runs follow."""
+    """It is the reference's `Inputs` too. The reference is computed once, here, however many runs follow.
+
+    Only the probes of outputs that follow others are made anew for each run, by `follow_outputs`.
+    """
 
     def __init__(
         self,
@@ -143,16 +146,25 @@ class DataSet:
         self.views, self.scalars = views, scalars
         self._tensors, self._reference = tensors, reference
         self._elements: dict[tuple[str, int], Probe] = {}
-        self.probes = {
-            name: Probe.of(reference, self, name, tensor, selections[name]) for name, tensor in tensors.outputs.items()
-        }
+        self._selections = selections
+        self.followers = [name for name in tensors.outputs if reference.follows_outputs(name)]
+        self.probes = {name: self._probe(name) for name in tensors.outputs if name not in self.followers}
+
+    def _probe(self, name: str) -> Probe:
+        return Probe.of(self._reference, self, name, self._tensors.outputs[name], self._selections[name])
+
+    def follow_outputs(self) -> None:
+        self.probes |= {name: self._probe(name) for name in self.followers}
+        self._elements = {key: probe for key, probe in self._elements.items() if key[0] not in self.followers}
 
     def take(self, name: str, selection: Selection) -> Values:
+        if self._tensors.operands[name].access == "out":
+            return self._tensors.read(name, selection)
         return self._tensors.gather(name, self.views[name], selection, as_made=True)
 
     def is_sampled(self, name: str) -> bool:
         """Whether the output's probe leaves some of its elements out."""
-        return self.probes[name].values.size < self._tensors.outputs[name].elements
+        return prod(map(len, self._selections[name])) < self._tensors.outputs[name].elements
 
     def element(self, name: str, offset: int) -> Probe:
         """The probe for the one element of an output at that offset."""

@@ -116,6 +116,9 @@ class Verifier:
         return None
 
     def _launch_fault(self, name: str, audit: Audit) -> str | None:
+        if name in self.plain.followers:  # what it follows is gone, and may differ from the agreed result
+            is_finite = np.isfinite(self.plain.probes[name].values).all()
+            return f"{name} has a NaN, or was not written" if audit.unwritten.elements and is_finite else None
         if audit.unwritten.elements and rounding(self.tensors.outputs[name].dtype):
             probe = self.plain.element(name, audit.unwritten.last_offset)
             if wrong := probe.mismatch(np.full_like(probe.values, np.nan)):
@@ -129,6 +132,7 @@ class Verifier:
     def _against_reference(self, data: DataSet, audits: Mapping[str, Audit]) -> tuple[str | None, float]:
         """What is wrong in the selections or with an element that looks unwritten, and the largest error."""
         max_error = 0.0
+        data.follow_outputs()
         for name, probe in data.probes.items():
             got = self.tensors.read(name, probe.selection)
             max_error, wrong = max(max_error, probe.error(got)), probe.mismatch(got)
@@ -145,10 +149,10 @@ class Verifier:
             yield from ((name, offset) for size, offset in differences if size > probe.tolerance)
 
     def _is_agreed_right(self, name: str, offset: int) -> bool:
+        if name not in self._agreed or name in self.plain.followers:
+            return True
         probe = self.plain.element(name, offset)
-        return name not in self._agreed or not probe.mismatch(
-            self.tensors.read(name, probe.selection, self._agreed[name])
-        )
+        return not probe.mismatch(self.tensors.read(name, probe.selection, self._agreed[name]))
 
 
 def damage(audits: Mapping[str, Audit]) -> str | None:

@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, NamedTuple
 
-from hipfind.kernels.dtypes import DType
 from hipfind.kernels.tensor import Tensor
-from hipfind.solvers.common.activation import Activation, activation_scalars
 from hipfind.solvers.conv.geometry import Direction
-from hipfind.solvers.conv.problem import SUPPORTED_TYPES, ConvProblem, Math
+from hipfind.solvers.conv.problem import SUPPORTED_TYPES, ConvProblem
 from hipfind.solvers.problem import Operand, ProblemError
-from hipfind.solvers.spelling.declared import INFERRED, DeclaredProblem, JsonDefault, Written
+from hipfind.solvers.spelling.declared import INFERRED, JsonDefault
 from hipfind.solvers.spelling.values import joined, make_tensor
+from hipfind.solvers.steps import Gate, MaxPool, Pad, Statistics, StepList
+from hipfind.solvers.steps.problem import FusedProblem, lengths_after
 
 _MOST_ROW_AXES = 4
 """A convolution's batch, depth, height and width."""
@@ -29,8 +29,11 @@ class RowAxis(NamedTuple):
 
 
 @dataclass(frozen=True)
-class LinearProblem(DeclaredProblem):
-    """y[..., k] is the sum over c of x[..., c] * w[k, c]. The tensors are the forward pass's, in every direction."""
+class LinearProblem(FusedProblem):
+    """y[..., k] is the sum over c of x[..., c] * w[k, c]. The tensors are the forward pass's, in every direction.
+
+    The channels of its steps are the last axis.
+    """
 
     operation: ClassVar[str] = "linear"
     _names_axes: ClassVar[bool] = False
@@ -40,16 +43,10 @@ class LinearProblem(DeclaredProblem):
     w: Tensor
     """Output features by input features."""
     y: Annotated[Tensor, INFERRED]
-    scale: Annotated[bool, Written.WHEN_SET] = False
-    bias: Annotated[bool, Written.WHEN_SET] = False
-    residual: Annotated[bool, Written.WHEN_SET] = False
-    activation: Annotated[Activation, Written.WHEN_SET] = "none"
-    """With the three above, a convolution's epilogue. The scale and the bias run along the last axis of y."""
-    bias_type: Annotated[DType, Written.WHEN_SET] = DType.FP32
-    math: Annotated[Math, Written.WHEN_SET] = "exact"
 
     def __post_init__(self) -> None:
-        lengths = linear_lengths(self.x.lengths, self.w.lengths)
+        self._check_steps(self.x.dtype, self.y.dtype)
+        lengths = linear_lengths(self.x.lengths, self.w.lengths, self.loads, self.stores)
         if self.y.lengths != lengths:
             raise ProblemError(f"y must have the lengths {joined(lengths)}, not {joined(self.y.lengths)}")
         for name, (tensor, access) in self.operands.items():
@@ -84,21 +81,8 @@ class LinearProblem(DeclaredProblem):
     def _convolution_of(self, x: Tensor, y: Tensor) -> ConvProblem:
         ones = (1,) * (x.rank - 2)
         w = Tensor(self.w.lengths + ones, self.w.strides + ones, self.w.dtype)
-        return ConvProblem(
-            self.direction,
-            x,
-            w,
-            y,
-            pads=(0,) * len(ones),
-            strides=ones,
-            dilations=ones,
-            scale=self.scale,
-            bias=self.bias,
-            residual=self.residual,
-            activation=self.activation,
-            bias_type=self.bias_type,
-            math=self.math,
-        )
+        steps: dict[str, Any] = {"loads": self.loads, "stores": self.stores, "math": self.math}
+        return ConvProblem(self.direction, x, w, y, (0,) * len(ones), ones, ones, **steps)
 
     @cached_property
     def _row_axes(self) -> list[RowAxis]:
@@ -120,23 +104,17 @@ class LinearProblem(DeclaredProblem):
 
     @cached_property
     def operands(self) -> Mapping[str, Operand]:
-        own = {"x": self.x, "w": self.w, "y": self.y, "residual": self.y}
+        own = {"x": self.x, "w": self.w, "y": self.y, "residual": self.y if self.direction == "forward" else self.x}
         return {
             name: Operand(own.get(name.removeprefix("d"), tensor), access)
             for name, (tensor, access) in self.convolution.operands.items()
         }
 
-    @property
-    def scalars(self) -> Mapping[str, float]:
-        return activation_scalars(self.activation)
-
-    @property
-    def is_fused(self) -> bool:
-        return self.convolution.is_fused
-
-    @cached_property
-    def bare(self) -> LinearProblem:
-        return replace(self, scale=False, bias=False, residual=False, activation="none", bias_type=DType.FP32)
+    def with_steps(self, loads: StepList, stores: StepList) -> LinearProblem:
+        x = self.x if loads == self.loads else Tensor.packed(self.x.lengths, self.x.dtype)
+        lengths = linear_lengths(x.lengths, self.w.lengths, loads, stores)
+        y = self.y if lengths == self.y.lengths else Tensor.packed(lengths, self.y.dtype)
+        return replace(self, x=x, y=y, loads=loads, stores=stores)
 
     @property
     def flops(self) -> int:
@@ -156,13 +134,17 @@ class LinearProblem(DeclaredProblem):
     @classmethod
     def _completed(cls, given: dict[str, Any]) -> dict[str, Any]:
         x, w, y = (given[name] and given[name].tensor(name) for name in "xwy")
-        return given | {"x": x, "w": w, "y": y or make_tensor("y", linear_lengths(x.lengths, w.lengths), x.dtype)}
+        lengths = linear_lengths(x.lengths, w.lengths, given["loads"], given["stores"])
+        return given | {"x": x, "w": w, "y": y or make_tensor("y", lengths, x.dtype)}
 
 
-def linear_lengths(x: Sequence[int], w: Sequence[int]) -> tuple[int, ...]:
+def linear_lengths(x: Sequence[int], w: Sequence[int], loads: StepList = (), stores: StepList = ()) -> tuple[int, ...]:
     """The lengths of y, from those of x and w. It checks that they agree."""
+    for step in (*loads, *stores):
+        if isinstance(step, Gate | Pad | MaxPool | Statistics):
+            raise ProblemError(f"the step {step.name} works on images, which a Linear layer does not have")
     if len(w) != 2:
         raise ProblemError(f"w must have 2 axes, the output features and the input features, not {len(w)}")
     if x[-1] != w[1]:
         raise ProblemError(f"the last axis of x has {x[-1]} features, but w ({joined(w)}) takes {w[1]}")
-    return *x[:-1], w[0]
+    return *x[:-1], lengths_after(stores, (1, w[0]))[1]

@@ -11,8 +11,8 @@ from math import prod
 
 import numpy as np
 
-from hipfind.solvers.common.reference import Expected, HardData, Inputs, Placed, Reference, Selection, Values
-from hipfind.solvers.conv.reference import ConvReference
+from hipfind.solvers.common.reference import Expected, HardData, Inputs, Placed, Reference, Selection, Uniform, Values
+from hipfind.solvers.conv.reference import conv_reference
 from hipfind.solvers.linear.problem import LinearProblem
 
 _WEIGHTS = ("w", "dw")
@@ -22,7 +22,10 @@ _PIXEL = (np.zeros(1, np.int64),) * 2
 class LinearReference(Reference):
     def __init__(self, problem: LinearProblem) -> None:
         self._problem = problem
-        self._convolution = ConvReference(problem.packed_convolution)
+        self._convolution = conv_reference(problem.packed_convolution)
+
+    def distribution(self, name: str) -> Uniform:
+        return self._convolution.distribution(name)
 
     def hard_data(self, random: np.random.Generator) -> Sequence[HardData]:
         """The convolution's. Where it has chosen elements to compare, those are the ends of each axis here."""
@@ -73,7 +76,7 @@ class _RowsAsImages:
         self._inputs, self._leading, self.scalars = inputs, leading, inputs.scalars
 
     def take(self, name: str, selection: Selection) -> Values:
-        if name in ("scale", "bias"):
+        if len(selection) == 1:  # a vector of a step
             return self._inputs.take(name, selection)
         first, features, *_ = selection
         if name in _WEIGHTS:

@@ -12,6 +12,7 @@ from hipfind.solvers.conv.solvers import SOLVERS as CONV_SOLVERS
 from hipfind.solvers.linear.problem import LinearProblem
 from hipfind.solvers.plan import Plan
 from hipfind.solvers.solver import Config, Solver
+from hipfind.solvers.steps.then_epilogue import ID_SUFFIX
 
 _SUITABLE = ("conv_igemm", "conv_igemm_dynamic", "conv_igemm_3xtf32", "conv_boxes", "conv_boxes_weights", "conv_naive")
 
@@ -37,4 +38,4 @@ class AsConvolution(Wrapper[Any]):
         return self._solver.plan(problem.convolution, device, config)
 
 
-SOLVERS = tuple(AsConvolution(solver) for solver in CONV_SOLVERS if solver.id in _SUITABLE)
+SOLVERS = tuple(AsConvolution(solver) for solver in CONV_SOLVERS if solver.id.removesuffix(ID_SUFFIX) in _SUITABLE)

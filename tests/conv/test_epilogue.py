@@ -12,10 +12,10 @@ from hipfind.solvers.common.activation import ACTIVATIONS
 from hipfind.solvers.common.baseline import activate
 from hipfind.solvers.conv.naive import ConvNaive
 from hipfind.solvers.conv.solvers import SOLVERS
-from hipfind.solvers.conv.then_epilogue import ThenEpilogue
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.problem import ProblemError
 from hipfind.solvers.registry import registered, solvers_for
+from hipfind.solvers.steps.then_epilogue import ThenEpilogue
 from support.conv_shapes import random_conv, small_filter_in_fp32, with_random_epilogue
 from support.norm_cases import run
 from support.solver_checks import assert_right, assert_right_on_random, finder

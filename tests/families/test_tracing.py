@@ -20,6 +20,7 @@ from support.family_cases import conv, of_x, usual_problems
 from support.linear_cases import random_linear
 from support.norm_cases import random_batchnorm, random_groupnorm, random_reduce, random_row_norm
 from support.pooling_shapes import random_pooling
+from support.step_cases import with_random_steps
 from support.tools import THOROUGH
 
 DEVICES = [Device(cpu_target(form), 48, "", 2**40, 2**23, "", "any") for form in CPU_FORMS]
@@ -55,6 +56,8 @@ def test_at_any_size_that_meets_the_conditions_the_invoker_is_the_solvers_own(so
     rng, compared = random.Random(solver.id), 0
     for device in DEVICES * (20 if THOROUGH else 2):
         problems = (RANDOM[solver.operation](rng) for _ in range(1000))
+        if solver.only_fused or (solver.last_resort and solver.steps and rng.random() < 0.5):
+            problems = (with_random_steps(rng, each.bare) for each in problems)
         problem = next(
             each
             for each in problems

@@ -26,6 +26,8 @@ def usual_problems():
         yield conv(
             (1, 8, 1, 40), (8, 4, 1, 16), layout, "fp32", transposed=True, strides=[1, 8], pads=[0, 4], bias=True
         )
+        statistics, padding = {"step": "statistics", "per": "image"}, {"step": "pad", "before": [2, 0], "after": [0, 1]}
+        yield conv((2, 16, 12, 10), (32, 16, 3, 3), layout, loads=["gate", padding], stores=["batchnorm", statistics])
         for direction in ("inference", "training", "backward"):
             yield of_x("batchnorm", (4, 16, 12, 10), layout, direction=direction)
         yield of_x("batchnorm", (1, 16, 12, 10), layout, direction="training", residual=True, activation="relu")

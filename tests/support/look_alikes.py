@@ -25,6 +25,13 @@ _FAMILIES = [
         {"x_cast": "fp8"},
         *({"transposed": True, "strides": [2, 2], "y": _x(2, 4, size, size)} for size in (17, 18)),
     ),
+    (
+        {"operation": "conv", "x": _IMAGE, "w": _x(4, 4, 3, 3), "stores": ["batchnorm", "hardswish"]},
+        {"stores": ["hardswish", "batchnorm"]},
+        {"stores": [], "loads": ["batchnorm", "hardswish"]},
+        *({"stores": ["gelu", {"step": "statistics", "per": per}]} for per in ("channel", "image")),
+        {"stores": [{"step": "glu", "activation": "gelu_tanh"}]},
+    ),
     ({"operation": "conv", "x": _HALVES, "w": _x(4, 4, 1, 1, dtype="fp16"), "bias": True}, {"bias_type": "fp16"}),
     (
         {"operation": "linear", "x": _IMAGE, "w": _x(6, 8)},

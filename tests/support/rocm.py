@@ -29,7 +29,7 @@ LAYERS = (
     "reducefp16 -D 8192,2048 -R 0 -O 0",
 )
 # These need TMA, or matrix cores that have TF32 and lack fp32. No AMD GPU has either.
-NVIDIA_SOLVERS = [solver for solver in all_solvers() if re.search("_boxes|3xtf32$", solver.id)]
+NVIDIA_SOLVERS = [solver for solver in all_solvers() if re.search("_boxes|3xtf32", solver.id)]
 # A Linear layer's solvers build the convolutions' kernels.
 AMD_SOLVERS = [solver for solver in all_solvers() if solver not in NVIDIA_SOLVERS and solver.operation != "linear"]
 

@@ -63,6 +63,9 @@ class Altered(Solver):
     def __init__(self, solver, alter):
         self.solver, self.alter, self.files, self.operation = solver, alter, solver.files, solver.operation
 
+    def computes(self, problem):
+        return self.solver.computes(problem)
+
     def estimate_us(self, problem, device, config):
         return 1.0
 

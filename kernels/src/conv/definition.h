@@ -8,6 +8,7 @@ template <class Index>
 struct Convolution {
     struct Axes { Index at[5]; };
     struct Spatial { Index at[3]; };
+    struct AsItIs { HF_DEVICE T operator()(T element, Index) const { return element; } };
 
     Axes x_lengths, x_strides, w_lengths, w_strides, y_lengths, y_strides;
     Spatial pads, strides, dilations;
@@ -33,8 +34,9 @@ struct Convolution {
 
     // One element of y from x if `Forward`, and else one of x from y.
     // `Mending` is for a kernel's rare path. It keeps the code small, and ends at the first NaN, since all may be NaNs.
-    template <bool Forward, bool Mending>
-    HF_DEVICE float data_sum(const T* in, const T* w, const Axes& at) const {
+    // read(element, channel) is what an element of the input counts as.
+    template <bool Forward, bool Mending, class Read = AsItIs>
+    HF_DEVICE float data_sum(const T* in, const T* w, const Axes& at, Read read = {}) const {
         const Axes& in_strides = Forward ? x_strides : y_strides;
         const Index written = Forward ? k_per_group : w_lengths.at[1], summed = Forward ? w_lengths.at[1] : k_per_group;
         const Index in_step = in_strides.at[1], w_step = w_strides.at[Forward ? 1 : 0];
@@ -54,7 +56,7 @@ struct Convolution {
                     const T* data = in + offset_of({{at.at[0], first_read, d, h, column}}, in_strides);
                     const T* weights = w + offset_of({{k, c, tap_d, tap_h, tap_w}}, w_strides);
                     const auto term = [&](Index i) {
-                        return hf::convert<float>(data[i * in_step]) * hf::convert<float>(weights[i * w_step]);
+                        return hf::convert<float>(read(data[i * in_step], first_read + i)) * hf::convert<float>(weights[i * w_step]);
                     };
                     float part = 0;
                     if constexpr (Mending) {

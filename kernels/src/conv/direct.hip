@@ -1,7 +1,7 @@
 // Forward and backward-data convolution for few channels per group, in any packed layout.
 // A block copies its box of the source to LDS, and each thread computes one register tile of the target from there.
 #include "direct_products.h"
-#include "epilogue.h"
+#include "steps/epilogue.h"
 
 constexpr int PART_PITCH = (HELD + 3) / 4 * 4;
 

@@ -5,7 +5,7 @@
 // caches, not in LDS. solvers/conv/direct/dynamic.py fills in the structs.
 #include "platform/buffer.h"
 #include "tile/split_k.h"
-#include "epilogue.h"
+#include "steps/epilogue.h"
 
 using hf::u32;
 constexpr int taps_together = 3;  // along an axis: their loads are all issued before the first is used

@@ -1,6 +1,8 @@
 // Any convolution, straight from its definition. Build parameters: T, INDEX and THREADS.
 #include "definition.h"
-#include "epilogue.h"
+#include "steps/epilogue.h"
+#include "steps/prologue.h"
+#include "steps/reshaping.h"
 
 using Index = INDEX;
 using Axes = definition::Convolution<Index>::Axes;
@@ -8,10 +10,11 @@ using Axes = definition::Convolution<Index>::Axes;
 struct Shape : definition::Convolution<Index> {
     // The outputs are numbered in memory order, so that neighbouring threads write neighbouring elements.
     // `steps` tells how far apart in that order two outputs are that differ by one on an axis.
-    Axes steps;
+    // `lengths` and `output_strides` are those of the tensor that is written, which a store step may have made from y.
+    Axes steps, lengths, output_strides;
     Index outputs;
 
-    HF_DEVICE Axes place_of(Index number, const Axes& lengths) const {
+    HF_DEVICE Axes place_of(Index number) const {
         Axes place;
         HF_UNROLL for (int axis = 0; axis < 5; ++axis) place.at[axis] = number / steps.at[axis] % lengths.at[axis];
         return place;
@@ -20,22 +23,30 @@ struct Shape : definition::Convolution<Index> {
 
 // One thread per output. Forward reads x and writes y, and backward data does the reverse.
 template <bool Forward>
-HF_DEVICE void convolve(const T* in, const T* w, T* out, const Shape& s, const Epilogue& epilogue) {
+HF_DEVICE void convolve(const T* in, const T* w, T* out, const Shape& s, const Prologue& prologue, const Epilogue& epilogue) {
     for (Index number = Index(blockIdx.x) * THREADS + threadIdx.x; number < s.outputs; number += gridDim.x * THREADS) {
-        const Axes at = s.place_of(number, Forward ? s.y_lengths : s.x_lengths);
-        const hf::Vec<float, 1> sum{{s.data_sum<Forward, false>(in, w, at)}};
-        epilogue.store<1>(out, s.offset_of(at, Forward ? s.y_strides : s.x_strides), int(at.at[1]), sum);
+        const Axes place = s.place_of(number);
+        const Index offset = s.offset_of(place, s.output_strides);
+        const auto loaded = [&](T element, Index channel) {
+            if constexpr (Prologue::is_empty) return element;
+            const auto gate = prologue.gates_at<1>(place.at[0] * (Forward ? s.x_lengths : s.y_lengths).at[1] + channel);
+            return prologue.finish(hf::Vec<float, 1>{{hf::convert<float>(element)}}, prologue.terms<1>(int(channel)), gate)[0];
+        };
+        hf::store(out + offset, hf::convert<T>(fused::combined(place, Forward ? s.y_lengths : s.x_lengths, [&](const Axes& at) {
+            const hf::Vec<float, 1> sum{{s.data_sum<Forward, false>(in, w, at, loaded)}};
+            return epilogue.apply(sum, epilogue.terms<1>(int(at.at[1])), epilogue.residual_at<1>(offset));
+        })));
     }
 }
 
 HF_KERNEL(conv_naive_forward, THREADS, const T* __restrict__ x, const T* __restrict__ w, T* __restrict__ y,
-          Shape shape EPILOGUE_PARAMETERS) {
-    convolve<true>(x, w, y, shape, GIVEN_EPILOGUE);
+          Shape shape PROLOGUE_PARAMETERS EPILOGUE_PARAMETERS) {
+    convolve<true>(x, w, y, shape, GIVEN_PROLOGUE, GIVEN_EPILOGUE);
 }
 
 HF_KERNEL(conv_naive_backward_data, THREADS, T* __restrict__ x, const T* __restrict__ w, const T* __restrict__ y,
-          Shape shape EPILOGUE_PARAMETERS) {
-    convolve<false>(y, w, x, shape, GIVEN_EPILOGUE);
+          Shape shape PROLOGUE_PARAMETERS EPILOGUE_PARAMETERS) {
+    convolve<false>(y, w, x, shape, GIVEN_PROLOGUE, GIVEN_EPILOGUE);
 }
 
 // A team of threads shares each weight: `row_lanes` of them across the rows of y, times `column_lanes` along a row.
@@ -46,7 +57,7 @@ HF_KERNEL(conv_naive_backward_weights, THREADS, const T* __restrict__ x, T* __re
     for (Index first = Index(blockIdx.x) * teams; first < s.outputs; first += gridDim.x * teams) {
         const Index number = first + threadIdx.x / team;
         const bool wanted = number < s.outputs;
-        const Axes at = s.place_of(number, s.w_lengths);
+        const Axes at = s.place_of(number);
         double sum = wanted ? s.weight_sum(x, y, at, member / column_lanes, row_lanes, member % column_lanes, column_lanes) : 0;
         if (team > 1) {
             parts[threadIdx.x] = sum;

@@ -226,7 +226,7 @@ HF_DEVICE void multiply_tiles(Writer writer, const Epilogue& epilogue) {
 }
 
 HF_KERNEL(conv_boxes, threads, HF_TENSOR_MAP image, HF_TENSOR_MAP filter, HF_TENSOR_MAP result
-          EPILOGUE_IF(WITH_RESIDUAL)(, HF_TENSOR_MAP residual_map) EPILOGUE_PARAMETERS) {
+          STEP_IF(WITH_RESIDUAL)(, HF_TENSOR_MAP residual_map) EPILOGUE_PARAMETERS) {
     const int wave = own_wave(), loader = wave - 4 * multiplying_groups;
     if (loader >= 0 && loader < 3 && hf::lane() == 0) hf::tma::prefetch_map(loader == 0 ? image : loader == 1 ? filter : result);
     constexpr int reading_waves = ALTERNATE ? 4 : 4 * multiplying_groups;
@@ -245,7 +245,7 @@ HF_KERNEL(conv_boxes, threads, HF_TENSOR_MAP image, HF_TENSOR_MAP filter, HF_TEN
         if (loader == 1 && hf::lane() == 0) load_weights(filter);
     } else {
         hf::tma::take_registers();
-        const TensorMap* maps[] = {&result EPILOGUE_IF(WITH_RESIDUAL)(, &residual_map)};
+        const TensorMap* maps[] = {&result STEP_IF(WITH_RESIDUAL)(, &residual_map)};
         multiply_tiles({result, *maps[WITH_RESIDUAL], barriers().residuals, wave / 4}, GIVEN_EPILOGUE);
     }
 }

@@ -2,7 +2,7 @@
 //
 // A thread takes one window, multiplies it by DOWN from the left and by ACROSS (transposed) from the right, and so
 // goes from the tensor to the planes or, if INVERSE, back. solvers/conv/winograd.py works out the matrices.
-#include "epilogue.h"
+#include "steps/epilogue.h"
 
 constexpr int window_rows = WINDOW_ROWS, window_columns = WINDOW_COLUMNS;
 constexpr int in_rows = INVERSE ? PLANE_ROWS : window_rows, in_columns = INVERSE ? PLANE_COLUMNS : window_columns;

@@ -2,8 +2,8 @@
 //
 // A block has two groups of four waves that multiply, and four loading waves, each of which has one thread that copies
 // whole boxes. They meet at the barriers of each buffer, so that neither waits for the whole block.
-#include "conv/epilogue.h"
 #include "platform/tma.h"
+#include "steps/epilogue.h"
 #include "product.h"
 #include "schedule.h"
 

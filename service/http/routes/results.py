@@ -22,8 +22,8 @@ from hipfind.service.dashboard.caveats import CaveatKind, NotedResult, caveats_o
 from hipfind.service.dashboard.details import ResultDetails, result_details
 from hipfind.service.dashboard.families import FamilyPage, family_page
 from hipfind.service.http.routing import Service, api_router
-from hipfind.solvers.conv.problem import Math
 from hipfind.solvers.parse import MAX_TEXT_CHARS
+from hipfind.solvers.steps.problem import Math
 
 router = api_router("results")
 

@@ -14,7 +14,6 @@ from hipfind.kernels.invoker import Arg
 from hipfind.solvers import roofline
 from hipfind.solvers.common.shape import power_of_two
 from hipfind.solvers.common.tiling import helper_us, overlapped_us
-from hipfind.solvers.conv.epilogue import epilogue_args, epilogue_params
 from hipfind.solvers.conv.gemm_view import Operands, Strides, dimensions_of, is_buffered
 from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.conv.problem import ConvProblem
@@ -31,6 +30,8 @@ from hipfind.solvers.plan import (
     tensor_arg,
 )
 from hipfind.solvers.solver import Config, Solver
+from hipfind.solvers.steps import ELEMENT_WISE_STORES, PADDING
+from hipfind.solvers.steps.arguments import epilogue_args, epilogue_params
 
 _FILE = SOURCE_ROOT / "conv" / "direct_dynamic.hip"
 _THREADS, _RUN, _VECTOR, _TAPS_TOGETHER = 256, 4, 4, 3
@@ -49,12 +50,13 @@ class ConvDirectDynamic(Solver[ConvProblem]):
     dynamic = True
     files = (_FILE,)
     takes_fused = True
+    steps = ELEMENT_WISE_STORES | PADDING
 
     def reject(self, problem: ConvProblem, device: Device) -> str | None:
         g = problem.geometry
         if g.groups == 1 or g.c_per_group * g.k_per_group > _MOST_CHANNEL_PAIRS:
             return f"it needs groups whose input channels times output channels are at most {_MOST_CHANNEL_PAIRS}"
-        axes = zip(g.x.lengths[2:], g.pads, g.strides, g.dilations, strict=True)
+        axes = zip(g.x.lengths[2:], map(max, g.pads, g.end_pads), g.strides, g.dilations, strict=True)
         reaches = (
             2 * (length + 2 * pad + stride + _TAPS_TOGETHER * dilation) for length, pad, stride, dilation in axes
         )

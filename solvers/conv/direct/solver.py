@@ -15,11 +15,12 @@ from hipfind.solvers import roofline
 from hipfind.solvers.conv.direct.block import Block, best_block, few_waves_cost, smallest_block
 from hipfind.solvers.conv.direct.box import memory_order
 from hipfind.solvers.conv.direct.stencil import C, D, H, Stencil, StencilAxis, Tile, W, stencil_of
-from hipfind.solvers.conv.epilogue import epilogue_args, epilogue_params
 from hipfind.solvers.conv.gemm_view import Operands, is_buffered
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.plan import Plan, Step, Workspace, ceil_div, index_type, tensor_arg
 from hipfind.solvers.solver import Config, Solver, Space, points
+from hipfind.solvers.steps import ELEMENT_WISE_STORES, PADDING
+from hipfind.solvers.steps.arguments import epilogue_args, epilogue_params
 
 MOST_CHANNEL_PAIRS = 256
 MOST_FILTER_WIDTH = 128
@@ -156,6 +157,7 @@ class ConvDirect(_DirectSolver):
     files = (SOURCE_ROOT / "conv/direct.hip",)
     for_weights = False
     takes_fused = True
+    steps = ELEMENT_WISE_STORES | PADDING
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
         geometry, block = problem.geometry, self._block(problem, device, config)

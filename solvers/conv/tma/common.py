@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
-from math import prod
 
 from hipfind.kernels.device import Device
 from hipfind.kernels.invoker import TensorMap
@@ -42,7 +41,7 @@ def why_not_at_all(problem: ConvProblem, device: Device) -> str | None:
         return "it needs the TMA of an NVIDIA Hopper GPU"
     if problem.dtype.size != 2:
         return "it needs a 16-bit type"
-    if max(g.x.elements, g.y.elements) // _ALIGNED >= 2**30 or max(*g.pads, *g.dilations) > 2**16:
+    if max(g.x.elements, g.y.elements) // _ALIGNED >= 2**30 or max(*g.pads, *g.end_pads, *g.dilations) > 2**16:
         return "its places cannot be counted in 31 bits"
     return None
 
@@ -73,7 +72,7 @@ def even_stride(tensor: Tensor, axes: Sequence[int]) -> int:
 def flattened(g: Geometry) -> Geometry:
     """A pointwise convolution with all its pixels in one row, if they are evenly spaced in both tensors."""
     steps = [even_stride(tensor, _PIXEL_AXES) for tensor in (g.x, g.y)]
-    if g.taps > 1 or any(g.pads) or prod(g.strides) > 1 or not all(steps):
+    if not g.is_pointwise or not all(steps):
         return g
     x, y = (
         Tensor((1, each.lengths[1], 1, 1, each.elements // each.lengths[1]), (1, 1, 1, 1, step), each.dtype)

@@ -12,7 +12,6 @@ from hipfind.kernels.device import Device
 from hipfind.kernels.invoker import TensorMap
 from hipfind.solvers.common.pipeline import TiledLaunch, TiledSolver
 from hipfind.solvers.common.tiling import best_of_each
-from hipfind.solvers.conv.epilogue import epilogue_args, epilogue_params
 from hipfind.solvers.conv.gemm_view import Operands
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.conv.tma import common
@@ -20,6 +19,8 @@ from hipfind.solvers.conv.tma.common import BARRIER_BYTES, MOST_SUMS, PANEL, ROW
 from hipfind.solvers.conv.tma.pixels import MOST_COLUMNS, MOST_PHASES, PhaseTaps, PixelBox, Pixels, pixels_of
 from hipfind.solvers.plan import Plan, Step, ceil_div, round_up, tensor_arg
 from hipfind.solvers.solver import Config, Space, points
+from hipfind.solvers.steps import ELEMENT_WISE_STORES, PADDING
+from hipfind.solvers.steps.arguments import epilogue_args, epilogue_params
 
 _FILE = SOURCE_ROOT / "conv" / "tma_data.hip"
 _MOST_PATCHES, _MOST_WEIGHT_BUFFERS = 16, 40
@@ -38,6 +39,7 @@ class ConvTma(TiledSolver[ConvProblem]):
     operation = "conv"
     files = (_FILE,)
     takes_fused = True
+    steps = ELEMENT_WISE_STORES | PADDING
 
     def reject(self, problem: ConvProblem, device: Device) -> str | None:
         g = problem.geometry
@@ -62,14 +64,12 @@ class ConvTma(TiledSolver[ConvProblem]):
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
         launch = self._launch(problem, device, config)
-        maps = launch.maps
-        maps |= {"residual": maps[Operands.of(problem.geometry).result_name]} if problem.residual else {}
-        program, args = (
-            Program(_FILE, BuildParams(**launch.build_params)),
-            [*map(tensor_arg, maps), *epilogue_args(problem)],
-        )
+        result = Operands.of(problem.geometry).result_name
+        maps = [*launch.maps.items(), *[("residual", launch.maps[result])] * problem.residual]
+        program = Program(_FILE, BuildParams(**launch.build_params))
+        args = [*(tensor_arg(name) for name, _ in maps), *epilogue_args(problem)]
         sizes = ((launch.blocks,), THREADS, args, launch.lds_bytes(launch.buffers))
-        return Plan([Step(program, "conv_boxes", *sizes, tensor_maps=tuple(maps.values()))])
+        return Plan([Step(program, "conv_boxes", *sizes, tensor_maps=tuple(each for _, each in maps))])
 
     def _launch(self, problem: ConvProblem, device: Device, config: Config) -> TmaLaunch:
         return TmaLaunch(problem, device, config)
@@ -208,6 +208,7 @@ class TmaLaunch(TiledLaunch[ConvProblem]):
         return dict(
             **epilogue_params(self.problem),
             T=self.problem.dtype,
+            WITH_RESIDUAL=self.problem.residual,
             PANELS=self.config["slabs"],
             ALTERNATE=self.config["alternate"],
             PRODUCT_COLUMNS=self.config["columns"],

@@ -33,7 +33,7 @@ class ConvTmaPlanes(ConvTma):
         g = problem.geometry
         if g.direction == "backward_weights":
             return "it computes forward and backward data only"
-        if g.taps > 1 or any(g.pads) or prod(g.strides) > 1 or g.groups > 1:
+        if not g.is_pointwise or g.groups > 1:
             return "it needs a 1x1 filter with no padding, stride or groups"
         if not (_has_whole_planes(g.x) and _has_whole_planes(g.y)):
             return "it needs channels first, with planes of a multiple of 8 positions"

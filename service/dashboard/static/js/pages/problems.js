@@ -24,10 +24,11 @@ const FILTERS = {
   library: "Library",
   effort: "Effort",
 };
+const STEPS = ["scale", "bias", "residual", "batchnorm", "factor", "gate", "pad", "glu", "max_pool", "statistics"];
 const ACTIVATIONS = ["relu", "relu6", "leaky_relu", "silu", "gelu", "gelu_tanh", "hardswish", "sigmoid"];
 /** The service does not count these filters' values. */
 const UNCOUNTED_FILTERS = {
-  fusion: ["Fused steps", ["none", "any", "scale", "bias", "residual", ...ACTIVATIONS]],
+  fusion: ["Fused steps", ["none", "any", ...STEPS, ...ACTIVATIONS]],
   math: ["Math", ["exact", "tf32"]],
   caveat: ["Caveat", CAVEATS],
 };

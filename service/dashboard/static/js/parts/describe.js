@@ -13,6 +13,7 @@ const SWITCHES = {
 };
 /** Fields whose value speaks for itself, and the value that goes unsaid. */
 const CHOICES = { mode: "spatial", op: null, activation: "none", math: "exact" };
+const STEP_LISTS = ["loads", "stores"];
 /** Types that go unsaid while they are the usual one for sums. */
 const SUM_TYPES = ["scale_type", "compute"];
 
@@ -42,6 +43,7 @@ export function describe(networkConfig) {
 /** A family's open lengths stay as they are. */
 const numbers = (text) => text.split("x").map((each) => (each === "*" ? each : Number(each)));
 const times = (values) => values.join("×");
+const stepTitle = (text) => words(text.replace(/[.=]/g, " ").replace(/(?<=\d)x(?=\d)/g, "×"));
 
 function tensorOf(text) {
   const parts = text.split(":");
@@ -60,6 +62,7 @@ function option(name, value, fields, x) {
     const text = new Set(sizes).size === 1 && name !== "window" ? sizes[0] : times(sizes);
     return text !== usual && `${label} ${text}`;
   }
+  if (STEP_LISTS.includes(name)) return `${name} (${value.split(",").map(stepTitle).join(", ")})`;
   if (name in SWITCHES) return value === "1" && SWITCHES[name];
   if (name in CHOICES) return value !== CHOICES[name] && words(value);
   if (SUM_TYPES.includes(name) && value === (x.dtype === "fp64" ? "fp64" : "fp32")) return null;

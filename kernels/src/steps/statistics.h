@@ -1,0 +1,82 @@
+// The mean and, WITH_VARIANCE, the variance of a channel's outputs, as they are stored.
+//
+// A kernel gives each share of the elements a `Moments`, and writes it to partials[image][part][channel]. There is one
+// image unless PER_IMAGE. Every part is written, with a count of 0 if it is empty. `merging_step` in
+// solvers/steps/launches.py then merges the parts in a fixed order, so the bits do not depend on timing.
+#include "platform/reciprocal.h"
+
+#ifdef WITH_VARIANCE
+#define STATISTICS_PARAMETERS , fused::Moments* __restrict__ partials
+#define GIVEN_PARTIALS partials
+#else
+#define WITH_VARIANCE 0
+#define PER_IMAGE 0
+#define NO_STATISTICS
+#define STATISTICS_PARAMETERS
+#define GIVEN_PARTIALS nullptr
+#endif
+
+namespace fused {
+
+#ifdef NO_STATISTICS
+constexpr bool has_statistics = false;
+#else
+constexpr bool has_statistics = true;
+#endif
+
+// Deviations are taken from the mean so far, so nothing large is subtracted from something large. A mean that is
+// wanted alone is a plain sum, in which an infinity stays one.
+struct alignas(16) Moments {
+    float count, first, squares;  // `first` is the mean WITH_VARIANCE, and else the sum. `squares` sums (value - mean)^2.
+
+    // What the deviations of the next values are taken from. `value` is one of them.
+    HF_DEVICE float pivot(float value) const { return !WITH_VARIANCE ? 0 : count == 0 ? value : first; }
+
+    // Takes in so many more values, by the sum of their deviations from the pivot and the sum of those squared.
+    HF_DEVICE void add(float more, float pivot, float deviations, float squared) {
+        count += more;
+        if constexpr (WITH_VARIANCE) {
+            const float step = deviations * hf::reciprocal(hf::max(count, 1.0f));
+            first = pivot + step;
+            squares += squared - step * deviations;
+        } else {
+            first += deviations;
+        }
+    }
+
+    HF_DEVICE void merge(const Moments& other) {
+        if constexpr (WITH_VARIANCE) {
+            const float gap = other.first - first, step = gap * (other.count * hf::reciprocal(count + other.count));
+            if (count == 0) first = other.first, squares = other.squares;
+            else if (other.count != 0) first += step, squares += other.squares + step * count * gap;
+        } else {
+            first += other.first;
+        }
+        count += other.count;
+    }
+
+    // Merges with the lane whose number differs by `mask`. All lanes of the wave must call it.
+    HF_DEVICE void merge_lane(int mask) {
+        merge({hf::shuffle_xor(count, mask), hf::shuffle_xor(first, mask), WITH_VARIANCE ? hf::shuffle_xor(squares, mask) : 0});
+    }
+
+    HF_DEVICE float mean() const { return WITH_VARIANCE ? first : first / count; }
+
+    // Rounding can leave a constant's squares just below zero.
+    HF_DEVICE float variance() const { return (squares < 0 ? 0 : squares) / count; }
+};
+
+// Merges the values of all threads that are a multiple of `Lanes` apart, for the first `Lanes` threads.
+// `shared` is LDS for one value of each thread. All of the block's threads must call it.
+template <int Threads, int Lanes>
+HF_DEVICE Moments merged_in_block(Moments own, Moments* shared) {
+    HF_UNROLL for (int mask = Lanes; mask < HF_WAVE; mask *= 2) own.merge_lane(mask);
+    __syncthreads();
+    shared[threadIdx.x] = own;
+    __syncthreads();
+    if (threadIdx.x < Lanes)
+        HF_UNROLL for (int other = HF_WAVE; other < Threads; other += HF_WAVE) own.merge(shared[threadIdx.x + other]);
+    return own;
+}
+
+}  // namespace fused

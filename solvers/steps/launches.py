@@ -1,0 +1,146 @@
+"""Steps as launches of their own. All take the shape as arguments, and tensors whose second axis is the channels."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Literal, NamedTuple
+
+from hipfind.kernels.build import SOURCE_ROOT, BuildParams, BuildValue, Program
+from hipfind.kernels.device import Device
+from hipfind.kernels.dtypes import DType
+from hipfind.kernels.formulas import gcd, least, most
+from hipfind.kernels.invoker import Arg
+from hipfind.kernels.tensor import Tensor
+from hipfind.solvers.plan import ACCESS_BYTES, Step, Workspace, ceil_div, index_type, integers, tensor_arg
+from hipfind.solvers.steps.arguments import list_args, list_params
+from hipfind.solvers.steps.problem import combining_step, step_of
+from hipfind.solvers.steps.reshaping import MaxPool, Pad
+from hipfind.solvers.steps.statistics import Statistics
+from hipfind.solvers.steps.step import StepList
+
+APPLY_FILE = SOURCE_ROOT / "steps" / "apply.hip"
+STATISTICS_FILE = SOURCE_ROOT / "steps" / "statistics.hip"
+MOMENTS_BYTES = 16
+"""Of one `Moments` of steps/statistics.h in memory."""
+_THREADS = 256
+_MOST_BLOCKS = 2**16
+_LEAST_RUNS_PER_THREAD = 8
+_BLOCKS_PER_CU = 4
+_MERGING_THREADS, _MERGED_CHANNELS = 512, 8
+
+
+class Stored(NamedTuple):
+    """A tensor, and the argument that gives its address."""
+
+    tensor: Tensor
+    arg: Arg
+    vectors: Literal["any", "along_channels", "none"] = "any"
+    """The wide accesses that are allowed. They need an aligned address, and along the width they suit few sizes."""
+
+
+def _in_3d(values: tuple[int, ...], filler: int) -> tuple[int, ...]:
+    return (*values[:2], *(filler,) * (5 - len(values)), *values[2:])
+
+
+def _steps_of(tensor: Tensor) -> tuple[int, ...]:
+    """Its five strides, with 0 for an axis of length 1."""
+    pairs = zip(tensor.lengths, tensor.strides, strict=True)
+    return _in_3d(tuple(stride if length > 1 else 0 for length, stride in pairs), 0)
+
+
+def _lies_along_channels(tensor: Tensor) -> bool:
+    return tensor.lengths[1] > 1 and tensor.strides[1] == 1
+
+
+def _width(stored: Stored, axis: int) -> int:
+    """The most elements along one of its five axes that an aligned access can take."""
+    if stored.vectors == "none" or (stored.vectors == "along_channels" and axis != 1):
+        return 1
+    tensor = stored.tensor
+    lengths, strides = _in_3d(tensor.lengths, 1), _steps_of(tensor)
+    others = (stride for other, stride in enumerate(strides) if other != axis)
+    return gcd(ACCESS_BYTES // tensor.dtype.size, lengths[axis], *others) if strides[axis] == 1 else 1
+
+
+def apply_step(steps: StepList, prefix: str, source: Stored, target: Stored) -> Step:
+    """A list's steps, all but the statistics, from one tensor to another, which may be the same.
+
+    `prefix` goes before the names of the steps' tensors.
+    """
+    tensors, pad, combining = (source.tensor, target.tensor), step_of(Pad, steps), combining_step(steps)
+    along_channels = _lies_along_channels(target.tensor)
+    shifts = not along_channels and (isinstance(combining, MaxPool) or bool(pad and pad.before[-1]))
+    width = 1 if shifts else gcd(*(_width(each, 1 if along_channels else 4) for each in (source, target)))
+    runs = target.tensor.elements // width
+    shape = [number for each in tensors for number in (*_in_3d(each.lengths, 1), *_steps_of(each))]
+    index = index_type(*(most(each.span, each.elements) for each in tensors))
+    params = BuildParams(
+        **list_params(steps),
+        **(combining.build_params if combining else {}),
+        T=target.tensor.dtype,
+        INDEX=index,
+        THREADS=_THREADS,
+        WIDTH=width,
+        ALONG_CHANNELS=along_channels,
+        PADDED=bool(pad),
+    )
+    before = (0, 0, 0, *(pad.before if pad else ()))[-3:]
+    args = [source.arg, target.arg, integers(index, *shape, *before, runs), *list_args(steps, prefix)]
+    blocks = least(ceil_div(runs, _THREADS), _MOST_BLOCKS)
+    return Step(Program(APPLY_FILE, params), "apply_steps", (blocks,), _THREADS, args)
+
+
+def statistics_params(step: Statistics) -> dict[str, BuildValue]:
+    """The build parameters of a program that includes steps/statistics.h."""
+    return {"WITH_VARIANCE": step.variance, "PER_IMAGE": step.per == "image"}
+
+
+def _outputs(step: Statistics) -> list[Arg]:
+    """The kernels take both, and write no variance unless the step has one."""
+    return [tensor_arg("mean"), tensor_arg("variance" if step.variance else "mean")]
+
+
+def _images(step: Statistics, output: Tensor) -> int:
+    return output.lengths[0] if step.per == "image" else 1
+
+
+def take_partials(workspace: Workspace, step: Statistics, output: Tensor, parts: int) -> Arg:
+    """Room for `Moments` [image][part][channel]. Statistics per channel have one image."""
+    return workspace.take(MOMENTS_BYTES * _images(step, output) * parts * output.lengths[1])
+
+
+def merging_step(step: Statistics, output: Tensor, partials: Arg, parts: int) -> Step:
+    """The launch that merges the parts in a fixed order, and writes the step's tensors. Each part must be written."""
+    channels = output.lengths[1]
+    params = BuildParams(**statistics_params(step), THREADS=_MERGING_THREADS, MERGED_CHANNELS=_MERGED_CHANNELS)
+    args = [partials, *_outputs(step), *(integers(DType.INT32, count) for count in (parts, channels))]
+    blocks = _images(step, output) * ceil_div(channels, _MERGED_CHANNELS)
+    return Step(Program(STATISTICS_FILE, params), "merge_statistics", (blocks,), _MERGING_THREADS, args)
+
+
+def statistics_steps(step: Statistics, output: Stored, device: Device, workspace: Workspace | None) -> list[Step]:
+    """The launches that read the output again. With no workspace, one block takes all of a statistic's elements."""
+    tensor, lengths = output.tensor, _in_3d(output.tensor.lengths, 1)
+    along_channels = _lies_along_channels(tensor)
+    width = _width(output, 1 if along_channels else 4)
+    columns = lengths[1] // width if along_channels else lengths[1]
+    lanes = min(1 << (int(columns) - 1).bit_length(), 32 if workspace else 8) if along_channels else 1
+    runs = prod(lengths) // lengths[1] // _images(step, tensor) // (1 if along_channels else width)
+    blocks = _images(step, tensor) * ceil_div(columns, lanes)
+    filling = ceil_div(_BLOCKS_PER_CU * device.compute_units, blocks)
+    parts = least(filling, ceil_div(runs * lanes, _THREADS * _LEAST_RUNS_PER_THREAD)) if workspace else 1
+    place = take_partials(workspace, step, tensor, parts) if workspace else integers(DType.UINT64, 0)
+    index = index_type(tensor.span, tensor.elements)
+    params = BuildParams(
+        **statistics_params(step),
+        T=tensor.dtype,
+        INDEX=index,
+        THREADS=_THREADS,
+        WIDTH=width,
+        ALONG_CHANNELS=along_channels,
+        CHANNEL_LANES=lanes,
+        IN_PARTS=bool(workspace),
+    )
+    args = [output.arg, place, *_outputs(step), integers(index, *lengths, *_steps_of(tensor), runs)]
+    gathering = Step(Program(STATISTICS_FILE, params), "gather_statistics", (blocks, parts), _THREADS, args)
+    return [gathering, merging_step(step, tensor, place, parts)] if workspace else [gathering]

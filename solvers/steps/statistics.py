@@ -1,0 +1,79 @@
+"""The step that also gives the statistics of the output. Its device code is in kernels/src/steps/statistics.h."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import prod
+from typing import TYPE_CHECKING, Literal
+
+from hipfind.kernels.dtypes import DType
+from hipfind.solvers.problem import ProblemError
+from hipfind.solvers.spelling.values import shown
+from hipfind.solvers.steps.step import FP32_ROUNDING, FusedStep, Given, Lengths, Term
+
+if TYPE_CHECKING:
+    import torch
+
+    from hipfind.solvers.common.reference import Expected, Inputs, Selection
+
+
+@dataclass(frozen=True)
+class Statistics(FusedStep):
+    """Writes the `mean` and the biased `variance` of the output as it is stored, in fp32.
+
+    They are those of each channel over the whole batch or, `per` image, of each channel of each image.
+    """
+
+    name, lists = "statistics", ("stores",)
+    per: Literal["channel", "image"] = "channel"
+    variance: bool = True
+
+    def lengths_after(self, lengths: Lengths) -> Lengths:
+        if self.per not in ("channel", "image"):
+            raise ProblemError(f"statistics are per channel or per image, not per {shown(self.per)}")
+        return lengths
+
+    @property
+    def terms(self) -> Mapping[str, Term]:
+        return dict.fromkeys(("mean", "variance")[: 1 + self.variance], Term(self.per, DType.FP32, "out"))
+
+    def axes(self, rank: int) -> tuple[int, ...]:
+        """Those that a statistic covers."""
+        return (0, *range(2, rank))[self.per == "image" :]
+
+    def count(self, lengths: Lengths) -> int:
+        """The elements behind each statistic."""
+        return prod(lengths[axis] for axis in self.axes(len(lengths)))
+
+    def expected(self, name: str, selection: Selection, inputs: Inputs, output: str, lengths: Lengths) -> Expected:
+        """One of its tensors in float64, from what the run wrote to `output`."""
+        import numpy as np
+
+        from hipfind.solvers.common.reference import Expected
+        from hipfind.solvers.common.summing import slabs, summing_error
+
+        axes, count = self.axes(len(lengths)), self.count(lengths)
+        whole = (*(selection[:1] * 2)[len(selection) :], *selection, *selection[:1] * (len(lengths) - 2))
+        pieces = [inputs.take(output, part) for part in slabs(whole, lengths, axes)]
+        mean = sum(piece.sum(axes, keepdims=True) for piece in pieces) / count
+        variance = np.asarray(sum(np.square(piece - mean).sum(axes) for piece in pieces) / count)
+        mean = np.reshape(mean, variance.shape)
+        share, spread = summing_error(DType.FP32, count), np.sqrt(variance)
+        if name == "mean":  # a running mean makes a NaN of an infinity, as PyTorch's var_mean does
+            others = [np.where(np.isinf(mean), np.nan, mean)] if self.variance else []
+            return Expected(mean, share * (abs(mean) + spread), others)
+        # The means of the parts are rounded. A sum of the squares themselves would be off by a share of mean^2.
+        mean_error = 32 * FP32_ROUNDING * abs(mean)
+        return Expected(variance, share * variance + mean_error * (spread + mean_error))
+
+    def pytorch(self, value: torch.Tensor, given: Given) -> torch.Tensor:
+        return value
+
+    def pytorch_outputs(self, value: torch.Tensor) -> dict[str, torch.Tensor]:
+        import torch
+
+        if not self.variance:
+            return {"mean": value.mean(self.axes(value.dim()))}
+        variance, mean = torch.var_mean(value, self.axes(value.dim()), correction=0)
+        return {"mean": mean, "variance": variance}
