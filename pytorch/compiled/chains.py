@@ -1,4 +1,4 @@
-"""Finding, in a graph of PyTorch's aten operators, the runs of nodes that make one fused problem."""
+"""A norm's chain: the residual and the activation after it, and that activation's gradient."""
 
 from __future__ import annotations
 
@@ -6,9 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
-from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx import Node
 
 from hipfind.torch.compiled.nodes import (
     CAST,
@@ -23,7 +21,6 @@ from hipfind.torch.compiled.nodes import (
     readers,
     result,
     unwidened,
-    value,
 )
 
 BATCH_NORMS = {
@@ -59,21 +56,16 @@ _GRADIENTS = {
     "hardswish": _Gradient("hardswish_backward"),
     "sigmoid": _Gradient("sigmoid_backward", of_input=False, of_output=True),
 }
+ACTIVATION_OPERATORS = {*_GRADIENTS, "hardtanh"}
 
 
 @dataclass
 class Chain:
-    """A layer, and the element-wise nodes after it that nothing else needs the inputs of."""
+    """A norm, and the element-wise nodes after it that nothing else needs the inputs of."""
 
     first: Node
     last: Node
     """Its value is the chain's."""
-    scale: Node | None = None
-    """A convolution's factor for each channel."""
-    bias: Node | None = None
-    """The layer's own, or else a term for each channel that is added after the scale."""
-    norm: Node | None = None
-    """An inference batchnorm after the convolution and its bias. There is then no scale."""
     residual: Node | None = None
     activation: Activation = Activation()  # noqa: RUF009
     backward: Node | None = None
@@ -96,46 +88,12 @@ def has_constant_scalars(norm: Node) -> bool:
     return not any(isinstance(arguments(norm).get(name), Node) for name in ("eps", "momentum", "group"))
 
 
-def find_chains(graph: Graph, taken: set[Node]) -> list[Chain]:
-    """One for every convolution, batchnorm and group norm, but for the batchnorms that become part of a convolution's.
-
-    `taken` gets the nodes that no other chain may then have.
-    """
-    chains = []
-    for node in graph.nodes:
-        if name_of(node) == "convolution":
-            chains.append(_conv_chain(node, taken))
-        elif name_of(node) in (*BATCH_NORMS, "native_group_norm") and node not in taken and (y := result(node, 0)):
-            x = unwidened(node.args[0]) if name_of(node) == "native_group_norm" else None
-            chains.append(norm_chain(node, (x and narrowed(y, like=x)) or y, taken))
-    return chains
-
-
-def _conv_chain(conv: Node, taken: set[Node]) -> Chain:
-    """The kernel computes `scale * sum + bias`, and steps are taken only in that order.
-
-    To regroup them would change values: `(sum + bias) * inf` is infinite where `sum * inf + bias * inf` is NaN, and two
-    factors can overflow, or two terms cancel, where one after the other does not. Only a batchnorm is regrouped, into
-    the scale and the bias that PyTorch's own kernel for the cpu also makes of it.
-    """
-    chain = Chain(conv, conv, bias=arguments(conv)["bias"])
-    while user := only_user(chain.last, taken):
-        name, last = name_of(user), user
-        term = other_operand(user, chain.last) if name in ("mul", "add") else None
-        may_add = _is_per_channel(term, chain.last) and not (chain.bias or chain.norm)
-        if name in BATCH_NORMS and not (chain.scale or chain.norm) and (y := _inference_result(user, chain.last)):
-            chain.norm, last = user, y
-        elif name == "mul" and may_add and not chain.scale:
-            chain.scale = term
-        elif name == "add" and may_add:
-            chain.bias = term
-        elif not is_identity(user):
-            break
-        chain.last = last
-        taken.add(user)
-    take_residual(chain, taken)
-    take_activation(chain, only_user(chain.last, taken))
-    return chain
+def training_norm_chain(norm: Node, taken: set[Node]) -> Chain | None:
+    """For a group norm, or a batchnorm in training. `taken` gets the nodes that no other layer may then have."""
+    if name_of(norm) not in (*BATCH_NORMS, "native_group_norm") or not is_training(norm) or not (y := result(norm, 0)):
+        return None
+    x = unwidened(norm.args[0]) if name_of(norm) == "native_group_norm" else None
+    return norm_chain(norm, (x and narrowed(y, like=x)) or y, taken)
 
 
 def norm_chain(norm: Node, y: Node, taken: set[Node]) -> Chain:
@@ -194,8 +152,12 @@ def take_residual(chain: Chain, taken: set[Node]) -> None:
 
 
 def take_activation(chain: Chain, node: Node | None) -> None:
-    if node and name_of(node) and (activation := _activation(name_of(node), arguments(node))):
+    if node and (activation := activation_of(node)):
         chain.activation, chain.last = activation, node
+
+
+def activation_of(node: Node) -> Activation | None:
+    return _activation(name_of(node), arguments(node)) if name_of(node) in ACTIVATION_OPERATORS else None
 
 
 def _activation(name: str, call: dict[str, Any]) -> Activation | None:
@@ -208,20 +170,3 @@ def _activation(name: str, call: dict[str, Any]) -> Activation | None:
     if name not in _GRADIENTS or call.get("threshold", 0) != 0 or not isinstance(slope, int | float):
         return None
     return Activation(name, float(slope)) if math.isfinite(slope) else None
-
-
-def _inference_result(norm: Node, x: Node) -> Node | None:
-    """y, if the norm is of x, uses its running statistics, and no backward pass needs more of it."""
-    call, y = arguments(norm), result(norm, 0)
-    if is_training(norm) or origin(call["input"]) is not origin(x) or not has_constant_scalars(norm):
-        return None
-    return y if all(user is y or not user.users for user in norm.users) else None
-
-
-def _is_per_channel(term: Any, of: Node) -> bool:
-    if not isinstance(term, Node) or not isinstance(tensor := value(term), torch.Tensor):
-        return False
-    like = value(of)
-    lengths = (1,) * (like.dim() - tensor.dim()) + tuple(tensor.shape)
-    wanted = (1, like.shape[1], *[1] * (like.dim() - 2))
-    return bool(tensor.device == like.device and statically_known_true(sym_eq(lengths, wanted)))

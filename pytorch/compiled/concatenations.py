@@ -24,11 +24,13 @@ from hipfind.torch.compiled.buffers import in_buffer
 from hipfind.torch.compiled.editing import Builder
 from hipfind.torch.compiled.layouts import example, laid_out
 from hipfind.torch.compiled.nodes import arguments, base_of, is_elementwise, name_of, origin, value
-from hipfind.torch.compiled.offers import Offer, bytes_of
+from hipfind.torch.compiled.offers import Offer, bytes_of, has_backward_pass
 from hipfind.torch.compiled.storing import final_readers, needs_memory, source_of
 from hipfind.torch.operations.forms import Form, blank
 
 _ALIGNMENT_BYTES = 16
+_LAID_OUT = {*ops.CONVS, *ops.INTO}
+"""The operations that name their layout."""
 
 
 @dataclass(eq=False)
@@ -78,8 +80,8 @@ class Concatenations:
         self._buffers: list[_Buffer] = []
         for offer in offers:
             offer.x_slice = offer.y_slice = None
-        cats = [node for node in traced if _is_plain_cat(node)]
-        if not cats or any(name_of(node).endswith("backward") or "tangents" in node.name for node in traced):
+        cats = [node for node in traced if is_plain_cat(node)]
+        if not cats or has_backward_pass(traced):
             return
         self._writers = {end: it for it in offers if len(it.replacements) == 1 for end in it.replacements}
         self._layers = {offer.layer for offer in offers}
@@ -87,13 +89,16 @@ class Concatenations:
         """For each tensor in memory, the offers that read it, each with the view that it takes."""
         for offer in offers:
             for given in map(_traced_input, offer.call.all_input_nodes):
-                self._readers.setdefault(source_of(given), []).append((offer, given))
+                self._readers.setdefault(_traced_source(given), []).append((offer, given))
         for buffer in self._grouped(cats):
             self._place(buffer)
             if not self._pays(buffer):
                 self._release(buffer)
             else:
                 self._buffers.append(buffer)
+
+    def holds(self, cat: Node) -> bool:
+        return any(cat in buffer.spans for buffer in self._buffers)
 
     def share_buffers(self, offers: list[Offer], before: dict[Node, Tensor]) -> None:
         """Puts the plan into the graph, before the offers replace their layers. `before` is as for `propagate`."""
@@ -129,7 +134,7 @@ class Concatenations:
     def _is_channels_last(self, cat: Node, parts: list[Node]) -> bool:
         """As our layers round it work, or else as it was traced."""
         near = [*filter(None, map(self._writers.get, parts)), *(offer for offer, _ in self._readers.get(cat, []))]
-        layouts = [arguments(offer.call).get("channels_last") for offer in near if offer.call.target in ops.INTO]
+        layouts = [arguments(offer.call).get("channels_last") for offer in near if offer.call.target in _LAID_OUT]
         return bool(layouts[0] if layouts else Form.of(example(value(cat))).suggests_channels_last)
 
     def _place(self, buffer: _Buffer) -> None:
@@ -154,10 +159,9 @@ class Concatenations:
     def _can_write(self, offer: Offer, where: Tensor) -> bool:
         if offer in self._unsliced or offer.call.target not in ops.INTO or not _is_aligned(where):
             return False
-        call = arguments(offer.call)
-        if Form.of(where).order is None:  # a residual would need the same gaps
-            return call.get("residual") is None and _suits(offer, where, "y_slice")
-        return Form.of(where).order == Form.packed(where.shape, where.dtype, call["channels_last"]).order
+        if (order := Form.of(where).order) is None:
+            return _suits(offer, where, "y_slice")
+        return order == Form.packed(where.shape, where.dtype, arguments(offer.call)["channels_last"]).order
 
     def _give_to_readers(self, node: Node, where: Tensor) -> bool:
         """False, with nothing changed, if one of them would need a copy of that slice."""
@@ -206,7 +210,7 @@ class Concatenations:
         return bool(buffer.spans) and (not copied or copied < sum(map(bytes_of, filter(is_stored, buffer.spans))))
 
 
-def _is_plain_cat(node: Node) -> bool:
+def is_plain_cat(node: Node) -> bool:
     """Whether it joins several tensors of one type and of fixed lengths."""
     if name_of(node) != "cat" or len(node.args[0]) < 2:
         return False
@@ -222,11 +226,18 @@ def _axis_of(cat: Node) -> int:
 
 def _parts_of(cat: Node) -> Iterator[Node]:
     for part in map(origin, cat.args[0]):
-        yield from _parts_of(part) if _is_plain_cat(part) and _axis_of(part) == _axis_of(cat) else [part]
+        yield from _parts_of(part) if is_plain_cat(part) and _axis_of(part) == _axis_of(cat) else [part]
 
 
 def _traced_input(given: Node) -> Node:
     return given.args[0] if given.target is laid_out else given
+
+
+def _traced_source(given: Node) -> Node:
+    """The node that computes what an offer reads, through the views and the copies that the offer has added."""
+    while (source := source_of(given)).target is laid_out:
+        given = source.args[0]
+    return source
 
 
 def _is_aligned(where: Tensor) -> bool:
@@ -242,7 +253,7 @@ def _suits(offer: Offer, where: Tensor, role: str) -> bool:
     from hipfind.solvers.parse import parse_problem
 
     whole = Form.of(where).whole
-    if not whole or offer.call.target not in (ops.conv, ops.pool):
+    if not whole or offer.call.target not in (*ops.CONVS, ops.pool):
         return False
     if whole.order != Form.packed(whole.lengths, whole.dtype, arguments(offer.call)["channels_last"]).order:
         return False

@@ -24,6 +24,7 @@ from hipfind.torch.compiled.chains import CONV_OPTIONS
 from hipfind.torch.compiled.editing import Builder
 from hipfind.torch.compiled.layouts import example, hint
 from hipfind.torch.compiled.nodes import CAST, arguments, name_of, value
+from hipfind.torch.compiled.patterns import zero_padding
 from hipfind.torch.operations.conv import ConvOptions
 from hipfind.torch.operations.forms import Form
 
@@ -92,16 +93,10 @@ def _convolve(
 
 
 def _without_padding(conv: Node, step: Node, options: ConvOptions, decompositions: Mapping[Any, Any]) -> Node | None:
-    """What only one side of an axis has stays a padding."""
-    if name_of(step) != "constant_pad_nd":
+    """What only one side of an axis has stays a padding, which may become a load step."""
+    if name_of(step) != "constant_pad_nd" or not (sides := zero_padding(step)):
         return None
-    call, axes = arguments(step), len(options.pads)
-    amounts = [*call["pad"], *[0] * (2 * axes - len(call["pad"]))]  # in pairs, from the last axis on
-    if call["value"] != 0 or not all(isinstance(each, int) and each >= 0 for each in amounts):
-        return None
-    if any(amounts[2 * axes :]):
-        return None
-    before, after = (amounts[side : 2 * axes : 2][::-1] for side in (0, 1))
+    (before, after), axes = sides, len(options.pads)
     dead = _dead_taps(conv, options, before[0] - after[0]) if before[0] > after[0] else 0
     before[0] -= dead * options.dilations[0]
     shared = list(map(min, before, after))

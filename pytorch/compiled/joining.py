@@ -17,10 +17,13 @@ from hipfind.torch.compiled.layouts import hint
 from hipfind.torch.compiled.nodes import value
 from hipfind.torch.compiled.sequences import MOST_RESULTS, Kind, OperatorCall, as_text, sequence, writing_sequence
 
+aten = torch.ops.aten
 MOST_HELD_BYTES = 2**27
 """A sequence holds its inputs from its start to its end. This limits those that could otherwise be free meanwhile."""
 _KINDS = {"BoolType": Kind.BOOL, "IntType": Kind.INTEGER, "SymIntType": Kind.INTEGER, "FloatType": Kind.REAL}
-_KINDS |= {"StringType": Kind.TEXT, "ListType": Kind.INTEGERS}
+_KINDS |= {"StringType": Kind.TEXT}
+_LIST_KINDS = {"TensorType": Kind.SLOTS, "FloatType": Kind.REALS}
+_VIEWS = (aten.permute.default, aten.reshape.default, aten.squeeze.dims, aten.unsqueeze.default)
 
 
 def is_layer(node: Node) -> bool:
@@ -31,7 +34,7 @@ def is_layer(node: Node) -> bool:
 
 def join_layers(graph: Graph, slices: Collection[Node]) -> None:
     """Each of `slices` has one user. If that is a layer, the slice goes into its sequence."""
-    slices = {each for each in slices if all(map(is_layer, each.users))}
+    slices = {each for each in slices if all(map(is_layer, each.users))} | _own_views(graph)
     group = _Group(slices)
     for node in list(graph.nodes):
         if node in slices or (node.target is operator.getitem and node.args[0] in group.calls):
@@ -43,7 +46,32 @@ def join_layers(graph: Graph, slices: Collection[Node]) -> None:
             group.add(node)
 
 
-def join(calls: Sequence[Node]) -> None:
+def _own_views(graph: Graph) -> set[Node]:
+    """Gives each layer views of its own of other layers' results, and returns those.
+
+    They can then be inside a sequence and never among its results, which Inductor takes to share no memory.
+    """
+    views: set[Node] = set()
+
+    def is_of_a_layer(node: Node) -> bool:
+        if node.target in _VIEWS and len(node.all_input_nodes) == 1:
+            return is_of_a_layer(node.args[0])
+        return is_layer(node.args[0] if node.target is operator.getitem else node)
+
+    def own(node: Node, layer: Node) -> Node:
+        if node.target not in _VIEWS:
+            return node
+        views.add(view := Builder(layer)(node.target, own(node.args[0], layer), *node.args[1:]))
+        return view
+
+    for layer in list(filter(is_layer, graph.nodes)):
+        for given in [each for each in layer.all_input_nodes if each.target in _VIEWS and is_of_a_layer(each)]:
+            layer.replace_input_with(given, own(given, layer))
+    graph.eliminate_dead_code()
+    return views
+
+
+def _join(calls: Sequence[Node]) -> None:
     """Puts one sequence in the place of these nodes. Nothing else may read a result before the last of them."""
     graph = calls[-1].graph
     items = {item for call in calls for item in call.users if isinstance(value(call), tuple)}
@@ -68,8 +96,8 @@ def join(calls: Sequence[Node]) -> None:
     if written and len(outputs) > MOST_RESULTS:
         ends = [number + 1 for number, call in enumerate(calls) if is_layer(call)]
         middle = ends[len(ends) // 2 - 1]
-        join(calls[:middle])
-        join(calls[middle:])
+        _join(calls[:middle])
+        _join(calls[middle:])
         return
     last_uses: list[list[int]] = [[] for _ in calls]
     for slot in sorted(last_use.keys() - outputs):
@@ -114,18 +142,22 @@ class _Group:
     def add(self, layer: Node) -> None:
         self._held |= self._inputs_of(layer)
         self._written.add(_written_by(layer))
-        self.calls |= dict.fromkeys([*(each for each in layer.all_input_nodes if each in self._slices), layer])
+        self.calls |= dict.fromkeys(self._with_views(layer))
 
     def join(self) -> None:
         if len(self.calls) > 1:
-            join(list(self.calls))
+            _join(list(self.calls))
+
+    def _with_views(self, node: Node) -> list[Node]:
+        views = (each for each in node.all_input_nodes if each in self._slices)
+        return [*(each for view in views for each in self._with_views(view)), node]
 
     def _gives(self, node: Node) -> bool:
         return (node.args[0] if node.target is operator.getitem else node) in self.calls
 
     def _inputs_of(self, layer: Node) -> set[Node]:
-        inputs = (each.args[0] if each in self._slices else each for each in layer.all_input_nodes)
-        return {each for each in inputs if not self._gives(each)}
+        inputs = (each for call in self._with_views(layer) for each in call.all_input_nodes)
+        return {each for each in inputs if not (each in self._slices or self._gives(each))}
 
 
 def _written_by(call: Node) -> Node | None:
@@ -152,9 +184,11 @@ def _arguments(call: Node, slots: dict[Node, int]) -> list[tuple[Kind, Any]]:
             return Kind.NONE, None
         if isinstance(given, Node):
             return Kind.SLOT, [slots[given]]
-        if isinstance(given, list | tuple) and given and isinstance(given[0], Node):
-            return Kind.SLOTS, [slots[each] for each in given]
-        kind = _KINDS[_without_optional(parameter.type).kind()]
+        declared = _without_optional(parameter.type)
+        if isinstance(declared, torch.ListType):
+            kind = _LIST_KINDS.get(declared.getElementType().kind(), Kind.INTEGERS)
+            return kind, [slots[each] for each in given] if kind is Kind.SLOTS else given
+        kind = _KINDS[declared.kind()]
         return kind, float(given) if kind is Kind.REAL else given
 
     return [described(*pair) for pair in zip(call.target._schema.arguments, call.args, strict=True)]

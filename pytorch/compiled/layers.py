@@ -2,67 +2,114 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
+from functools import partial
 
 from torch.fx import Graph, Node
 
 from hipfind.torch.compiled import chains, linears, row_norms
-from hipfind.torch.compiled.nodes import name_of
+from hipfind.torch.compiled.concatenations import is_plain_cat
+from hipfind.torch.compiled.fusions import FusedLayer, add_conv_stores, add_loads, add_statistics, with_own_bias
+from hipfind.torch.compiled.layouts import example
+from hipfind.torch.compiled.nodes import arguments, name_of, value
 from hipfind.torch.compiled.norm_offers import norm_backward_offers, norm_offers
 from hipfind.torch.compiled.offers import Offer, OfferContext
-from hipfind.torch.compiled.pooling import POOLINGS, pooling_offers
-from hipfind.torch.compiled.product_offers import conv_backward_offers, conv_offers, linear_offers
+from hipfind.torch.compiled.pooling import POOLINGS, pooled_result, pooling_offer
+from hipfind.torch.compiled.product_offers import conv_backward_offers, conv_offer, linear_offers, sum_of_gradients
 from hipfind.torch.compiled.row_norm_offers import row_norm_backward_offers, row_norm_offers
-from hipfind.torch.compiled.storing import source_of
+from hipfind.torch.compiled.storing import needs_memory, source_of
+from hipfind.torch.operations.forms import Form
 
 
 class GraphLayers:
+    """For a graph that holds no offers yet."""
+
     def __init__(self, graph: Graph, context: OfferContext) -> None:
-        self.context = context
         self.traced: list[Node] = list(graph.nodes)
-        """The graph's nodes before any offer was made."""
-        taken: set[Node] = set()
-        found = chains.find_chains(graph, taken)
-        self._chains = {chain.first: chain for chain in found}
-        self._by_backward = {chain.backward: chain for chain in found}
-        self._linears = {each.chain.first: each for each in linears.find_linears(graph, taken)}
-        found += [each.chain for each in self._linears.values()]
-        self._row_norms = {each.chain.first: each for each in row_norms.find_row_norms(graph, found, taken)}
+        self.convolutions: dict[Node, FusedLayer] = {}
+        self._context = context
+        self._taken: set[Node] = set()
+        """The nodes that are some layer's steps."""
+        self._norms: dict[Node, chains.Chain] = {}
+        self._giving: dict[Node, Node] = {}
+        """For each norm or mean whose statistics a convolution gives, that convolution."""
+        self._poolings: dict[Node, Node] = {}
+        self._sums: dict[Node, Node | None] = {}
+        """For a convolution's backward node, the sum of gradients that it takes in."""
+        for node in self.traced:
+            self._find(node)
+        self._linears = {it.fusion.layer: it for it in linears.find_linears(graph, context, self._taken)}
+        fusions = [*self.convolutions.values(), *(each.fusion for each in self._linears.values())]
+        self._ends = {fusion.last for fusion in fusions} | set(self._poolings.values())
+        """The results of our layers."""
+        self._ends |= {chain.last for norm, chain in self._norms.items() if norm not in self._giving}
+        self._row_norms = {it.chain.first: it for it in row_norms.find_row_norms(graph, self._ends, self._taken)}
+        self._ends |= {each.chain.last for each in self._row_norms.values()}
+        for conv, fusion in self.convolutions.items():
+            if conv not in context.plain:
+                add_loads(fusion, self._ends, self._giving, partial(self._is_stored_for, conv))
 
-    @property
-    def convolutions(self) -> list[Node]:
-        """The forward ones that get an offer."""
-        return [node for node in self.traced if name_of(node) == "convolution" and self.context.takes(node)]
-
-    def offers(self, channels_last: Collection[Node]) -> list[Offer]:
-        context = replace(self.context, channels_last=channels_last)
-        made: dict[Node | None, list[Offer]] = {}
+    def offers(self) -> list[Offer]:
+        affines: dict[Node, tuple[Node, Node]] = {}
+        made = {conv: [conv_offer(self._context, fusion, affines)] for conv, fusion in self.convolutions.items()}
+        by_backward = {chain.backward: chain for chain in self._norms.values()}
         for node in reversed(self.traced):  # a norm's offer depends on that of its backward node
-            made[node] = list(self._offers_for(node, context, made))
-        offers = [offer for node in self.traced for offer in made[node]]
+            if node not in made:
+                made[node] = list(self._offers_for(node, by_backward.get(node), made))
+        for conv, fusion in self.convolutions.items():
+            norms = (link.end.args[0] for link in fusion.loads if link.end in affines)
+            made[conv][0].needs = [made[self._giving[norm]][0] for norm in norms]
         # Where the vendor keeps a Linear layer, Inductor adds the layer's steps to the norm that follows.
-        linear_of = {end: offer for offer in offers if offer.is_linear for end in offer.replacements}
+        linear_of = {end: offer for layer in self._linears for offer in made[layer] for end in offer.replacements}
         for layer, norm in self._row_norms.items():
             if made[layer] and (linear := linear_of.get(source_of(norm.x))):
                 made[layer][0].needs = [*made[layer][0].needs, linear]
-        return offers
+        return [offer for node in self.traced for offer in made[node]]
 
-    def _offers_for(self, node: Node, context: OfferContext, later: dict[Node | None, list[Offer]]) -> Iterator[Offer]:
-        name, chain = name_of(node), self._chains.get(node)
+    def _find(self, node: Node) -> None:
+        context = self._context
+        if name_of(node) == "convolution" and context.takes(node):
+            call = arguments(node)
+            if call["bias"] and value(call["bias"]).dtype != value(node).dtype:  # PyTorch has an error for that
+                return
+            fusion = with_own_bias(node, call["input"], call["bias"], context.has_only_short_steps)
+            self.convolutions[node] = fusion
+            if node not in context.given_up:
+                fusion.has_only_short_steps |= node in context.plain
+                add_conv_stores(fusion, self._taken)
+                add_statistics(fusion)
+                self._giving |= {fusion.statistics.end: node} if fusion.statistics else {}
+        elif name_of(node) == "convolution_backward" and node not in context.plain:
+            self._sums[node] = sum_of_gradients(node, self._taken)
+        elif name_of(node) in POOLINGS and context.takes(node, node.args[0]) and (y := pooled_result(node)):
+            self._poolings[node] = y
+        elif chain := chains.training_norm_chain(node, self._taken):
+            self._norms[node] = chain
+
+    def _is_stored_for(self, conv: Node, x: Node) -> bool:
+        """Whether x is in memory whatever reads it, and in the layout of that convolution."""
+        if x in self._ends or is_plain_cat(x):  # these follow the graph's layout
+            return True
+        source, call, form = source_of(x), arguments(conv), Form.of(example(value(x)))
+        channels_last = self._context.is_channels_last(conv, call["input"], call["weight"])
+        is_stored = source in self._ends or needs_memory(source)
+        return is_stored and (form.is_channels_last if channels_last else form.is_contiguous)
+
+    def _offers_for(
+        self, node: Node, of_backward: chains.Chain | None, later: dict[Node, list[Offer]]
+    ) -> Iterator[Offer]:
+        name, context = name_of(node), self._context
         if name == "convolution_backward" and context.takes(node):
-            yield from conv_backward_offers(context, node)
+            yield from conv_backward_offers(context, node, self._sums.get(node))
         elif name in chains.NORM_BACKWARDS and context.takes(node):
-            yield from norm_backward_offers(context, node, self._by_backward.get(node))
+            yield from norm_backward_offers(context, node, of_backward)
         elif name in chains.ROW_NORM_BACKWARDS and (norm := self._row_norms.get(row_norms.forward_of(node))):
             yield from row_norm_backward_offers(context, node, norm)
         elif norm := self._row_norms.get(node):
             yield from row_norm_offers(context, norm, later.get(norm.chain.backward, []))
-        elif (linear := self._linears.get(node)) and context.takes(node, linear.x):
+        elif linear := self._linears.get(node):
             yield from linear_offers(context, linear)
-        elif name in POOLINGS and context.takes(node, node.args[0]):
-            yield from pooling_offers(context, node)
-        elif chain and name == "convolution" and context.takes(node):
-            yield from conv_offers(context, chain)
-        elif chain and name != "convolution" and chains.is_training(node) and context.takes(node):
+        elif y := self._poolings.get(node):
+            yield pooling_offer(context, node, y)
+        elif (chain := self._norms.get(node)) and node not in self._giving and context.takes(node):
             yield from norm_offers(context, chain, later.get(chain.backward, []))

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 
-from hipfind.torch.compiled.layers import GraphLayers
 from hipfind.torch.compiled.layouts import vendor_takes_channels_last
-from hipfind.torch.compiled.nodes import value
-from hipfind.torch.compiled.offers import Offer, Taken, bytes_of
+from hipfind.torch.compiled.nodes import name_of, value
+from hipfind.torch.compiled.offers import Offer, OfferContext, Taken, bytes_of
 
 _GAIN = 0.5
 """What channels last is assumed to save a convolution, as a share of the time to copy its input and its output.
@@ -19,10 +18,10 @@ In another layout, the slowest solvers make both of those copies, and the best m
 """
 
 
-def wants_channels_last(layers: GraphLayers) -> bool:
+def wants_channels_last(graph: Graph, context: OfferContext) -> bool:
     """The matrix cores do. For a lone convolution, changing there and back costs more than it gains."""
-    inputs = [value(node.args[0]) for node in layers.convolutions]
-    return len(inputs) > 1 and all(x.element_size() == 2 or layers.context.allows_tf32(x) for x in inputs)
+    inputs = [value(node.args[0]) for node in graph.nodes if name_of(node) == "convolution" and context.takes(node)]
+    return len(inputs) > 1 and all(x.element_size() == 2 or context.allows_tf32(x) for x in inputs)
 
 
 def paying_nodes(nodes: list[Node], offers: list[Offer], taken: Taken) -> set[Node]:

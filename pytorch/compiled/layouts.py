@@ -25,7 +25,7 @@ aten = torch.ops.aten
 
 def laid_out(tensor: Tensor, order: Sequence[int]) -> Tensor:
     """A copy without gaps, whose axes lie in this order, the outermost first. As a node, it lasts until `propagate`."""
-    return tensor.permute(order).clone(memory_format=torch.contiguous_format).permute(_inverse(order))
+    return tensor.permute(order).clone(memory_format=torch.contiguous_format).permute(inverse_of(order))
 
 
 def axis_order(rank: int, channels_last: bool) -> list[int]:
@@ -155,10 +155,10 @@ def _restore(node: Node, traced: Tensor) -> Node:
 
 def _copy(build: Builder, node: Node, order: Sequence[int]) -> Node:
     dense = build(aten.clone.default, build(aten.permute.default, node, order), memory_format=torch.contiguous_format)
-    return build(aten.permute.default, dense, _inverse(order))
+    return build(aten.permute.default, dense, inverse_of(order))
 
 
-def _inverse(order: Sequence[int]) -> list[int]:
+def inverse_of(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 
 

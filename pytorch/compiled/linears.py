@@ -6,17 +6,19 @@ A traced Linear layer is a product of two matrices, with views before and after 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_known_true
 
-from hipfind.torch.compiled import chains
-from hipfind.torch.compiled.chains import Chain
-from hipfind.torch.compiled.layouts import example, hint
-from hipfind.torch.compiled.nodes import arguments, is_alike, is_identity, name_of, only_user, other_operand, value
+from hipfind.solvers.steps import Activate, Glu, Residual
+from hipfind.torch.compiled.fusions import FusedLayer, with_own_bias
+from hipfind.torch.compiled.layouts import example, hint, inverse_of
+from hipfind.torch.compiled.nodes import arguments, is_identity, name_of, only_user, value
+from hipfind.torch.compiled.offers import OfferContext
+from hipfind.torch.compiled.patterns import Site
 from hipfind.torch.compiled.storing import final_readers, needs_memory, source_of
 from hipfind.torch.operations.forms import Form
 
@@ -26,36 +28,37 @@ _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
 
 @dataclass
 class LinearLayer:
-    """`x @ transposed_w`, and then its chain's bias, residual and activation."""
+    """`fusion.x @ transposed_w`, and then its store steps."""
 
-    chain: Chain
-    x: Node
+    fusion: FusedLayer
     transposed_w: Node
     shape: list[Any] | None = None
-    """What the chain views the product as, if it does."""
+    """What its steps view the product as, if they do."""
+    order: list[int] | None = None
+    """How they then permute it, as to put an image's channels second."""
 
     @property
     def saves_a_kernel(self) -> bool:
         """Whether the steps would have a kernel to themselves, and not join that of a norm, say, which reads them."""
-        is_only_a_sum = not self.chain.bias and self.chain.activation.name == "none" and self.shape is None
-        # The vendor's library takes a matrix to add in the place of a bias.
-        return not is_only_a_sum and all(map(needs_memory, final_readers(self.chain.last)))
+        if [link.step for link in self.fusion.stores] == [Residual()] and self.shape is None:
+            return False  # the vendor's library takes a matrix to add in the place of a bias
+        readers = list(final_readers(self.fusion.last))  # a sum among them is a later layer's residual
+        return any(map(needs_memory, readers)) and all(needs_memory(it) or name_of(it) == "add" for it in readers)
 
 
-def find_linears(graph: Graph, taken: set[Node]) -> list[LinearLayer]:
-    """`taken` has the nodes of other chains, and gets those of these."""
+def find_linears(graph: Graph, context: OfferContext, taken: set[Node]) -> list[LinearLayer]:
+    """`taken` has the nodes of other layers' steps, and gets those of these."""
     layers = []
     for node in graph.nodes:
-        if node.target in (aten.mm.default, aten.addmm.default) and (layer := _product(node)):
-            claimed = set(taken)
-            _take_steps(layer, claimed)
+        if node.target in (aten.mm.default, aten.addmm.default) and (layer := _product(node, context)):
+            claimed = _take_steps(layer, context, taken)
             if _is_worth_fusing(layer):
                 layers.append(layer)
                 taken |= claimed
     return layers
 
 
-def _product(node: Node) -> LinearLayer | None:
+def _product(node: Node, context: OfferContext) -> LinearLayer | None:
     """None where PyTorch has an error, or where we would have to copy a matrix that the vendor reads in place."""
     call = arguments(node)
     *own_bias, x, transposed_w = node.args
@@ -63,36 +66,44 @@ def _product(node: Node) -> LinearLayer | None:
         return None
     w = value(transposed_w)
     has_dense_weights = not has_free_symbols(w.shape) and Form.of(example(w)).order is not None
-    if not (has_dense_weights and _is_contiguous(x) and value(x).dtype == w.dtype):
+    if not (has_dense_weights and _is_contiguous(x) and value(x).dtype == w.dtype and context.takes(node, x)):
         return None
     if own_bias and not _is_bias(own_bias[0], node):
         return None
-    return LinearLayer(Chain(node, node, bias=own_bias[0] if own_bias else None), x, transposed_w)
+    return LinearLayer(with_own_bias(node, x, next(iter(own_bias), None), context.has_only_short_steps), transposed_w)
 
 
-def _take_steps(layer: LinearLayer, taken: set[Node]) -> None:
-    """In the kernel's order, as for a convolution. A view that no step follows is left out."""
-    chain, last, shape = layer.chain, layer.chain.last, None
-    while (user := only_user(last, taken)) and _is_contiguous(user):
-        if user.target in _RESHAPES:
+def _take_steps(layer: LinearLayer, context: OfferContext, taken: set[Node]) -> set[Node]:
+    """Returns their nodes. A view that no step follows is left out."""
+    fusion, claimed = layer.fusion, set()
+    last, shape, order, channel_axis = fusion.last, None, None, cast(int | None, 1)
+    while user := only_user(last, taken):
+        if user.target in _RESHAPES and order is None and not fusion.link(Glu):
             last, shape = user, list(user.args[1])
+            channel_axis = value(user).dim() - 1 if _keeps_features(user, fusion.layer) else None
             continue
-        term = other_operand(user, last) if name_of(user) == "add" and not chain.residual else None
-        if not chain.bias and _is_bias(term, chain.first) and _keeps_features(last, chain.first):
-            chain.bias = term
-        elif is_alike(term, last) and _is_stored_anyway(term):
-            chain.residual = term
-        elif not is_identity(user):
-            chains.take_activation(chain, user)
-            layer.shape = shape if chain.last is user else layer.shape
-            return
-        chain.last, layer.shape, last = user, shape, user
-        taken.add(user)
+        if user.target is aten.permute.default and order is None and not fusion.link(Glu):
+            last, order = user, [axis % value(user).dim() for axis in user.args[1]]
+            channel_axis = None if channel_axis is None else order.index(channel_axis)
+            continue
+        link = None if is_identity(user) else fusion.next_store(Site(user, last, channel_axis), taken)
+        end, residual = (link.end, link.tensors.get("residual")) if link else (user, None)
+        if not (link or is_identity(user)) or not _is_contiguous(end, order):
+            break
+        if residual and not _is_stored_anyway(residual, order, context):
+            break
+        if link and isinstance(link.step, Glu) and shape:
+            shape = [*shape[:-1], value(fusion.layer).shape[1] // 2]
+        fusion.stores += [link] if link else []
+        fusion.last, layer.shape, layer.order, last = end, shape, order, end
+        claimed |= {user, end}
+    return claimed
 
 
 def _is_worth_fusing(layer: LinearLayer) -> bool:
     """The vendor adds a bias itself, and an activation costs nothing in a kernel that has to run anyway."""
-    return bool(layer.chain.residual or (layer.chain.activation.name != "none" and layer.saves_a_kernel))
+    fusion = layer.fusion
+    return bool(fusion.link(Residual) or ((fusion.link(Activate) or fusion.link(Glu)) and layer.saves_a_kernel))
 
 
 def _is_known(node: Any) -> bool:
@@ -101,8 +112,14 @@ def _is_known(node: Any) -> bool:
     return isinstance(tensor, Tensor) and all(map(hint, tensor.shape)) and None not in map(hint, tensor.stride())
 
 
-def _is_contiguous(node: Node) -> bool:
-    return _is_known(node) and bool(example(value(node)).is_contiguous())
+def _is_contiguous(node: Node, order: list[int] | None = None) -> bool:
+    """Once a permutation into that order is undone."""
+    if not _is_known(node):
+        return False
+    form = Form.of(example(value(node)))
+    axes = inverse_of(order or range(form.rank))
+    lengths, strides = (tuple(each[axis] for axis in axes) for each in (form.lengths, form.strides))
+    return Form(lengths, strides, form.dtype).is_contiguous
 
 
 def _is_bias(term: Any, product: Node) -> bool:
@@ -116,8 +133,14 @@ def _keeps_features(node: Node, product: Node) -> bool:
     return bool(value(node).dim() and statically_known_true(value(node).shape[-1] == value(product).shape[-1]))
 
 
-def _is_stored_anyway(residual: Node) -> bool:
+def _is_stored_anyway(residual: Node, order: list[int] | None, context: OfferContext) -> bool:
     """Inductor would compute one that nothing else reads inside the kernel that adds it, and never write it."""
     source = source_of(residual)
     is_stored = needs_memory(source) or len(set(final_readers(source))) > 1
-    return is_stored and _is_contiguous(residual)
+    # An image whose pixels are the rows lies right once its convolution works channels last.
+    is_image = name_of(source) == "convolution" and source in context.channels_last and source is not residual
+    return is_stored and (_is_contiguous(residual, order) or (is_image and _has_channels_last(residual, source)))
+
+
+def _has_channels_last(rows: Node, image: Node) -> bool:
+    return _is_known(rows) and example(value(rows)).stride(-1) == example(value(image)).stride(1)

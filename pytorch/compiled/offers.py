@@ -5,14 +5,15 @@ An offer's nodes are added to the graph with no users, so one that is not taken 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._inductor import config
 from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.fx import Node, map_arg
+from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from hipfind.torch.compiled import chains, ops
@@ -40,6 +41,8 @@ class Offer:
     """It is worth taking only together with these."""
     saves_a_kernel: bool = True
     """False for a Linear layer whose steps Inductor would add to a kernel that runs anyway."""
+    has_extras: bool = False
+    """Whether it has steps that its layer gives up before it is left to the vendor, such as load steps."""
     x_slice: Tensor | None = None
     y_slice: Tensor | None = None
     """Meta tensors, if x or y is a slice of a buffer that a concatenation shares."""
@@ -91,8 +94,18 @@ class OfferContext:
     """Takes the type of a device."""
     decompositions: Mapping[Any, Any]
     is_frozen: bool = False
+    has_only_short_steps: bool = False
+    """As for a package, which can run no others through PyTorch. Its weights are constants too."""
     channels_last: Collection[Node] = ()
     """The layers among these nodes work channels last, and the others in the layout that they were traced with."""
+    plain: Collection[Node] = ()
+    """The layers that have lost with their extra steps, and so go without them."""
+    given_up: Collection[Node] = ()
+    """The convolutions that the vendor runs, and whose store steps are free to be the next layer's load steps."""
+
+    @property
+    def folds_norms(self) -> bool:
+        return self.is_frozen or self.has_only_short_steps
 
     def allows_tf32(self, x: Tensor) -> bool:
         return x.dtype == torch.float32 and Flags.now().allows_tf32(self.settings, x.is_cuda)
@@ -112,6 +125,15 @@ class OfferContext:
             return True
         is_suggested = any(Form.of(example(value(node))).suggests_channels_last for node in deciding)
         return is_suggested and ("convolution" not in name_of(layer) or vendor_takes_channels_last(layer))
+
+
+def is_frozen(graph: Graph) -> bool:
+    """Whether Inductor will make constants of its weights."""
+    return bool(config.freezing) and not has_backward_pass(graph.nodes)
+
+
+def has_backward_pass(nodes: Iterable[Node]) -> bool:
+    return any(name_of(node).endswith("backward") or "tangents" in node.name for node in nodes)
 
 
 def bytes_of(node: Node) -> int:

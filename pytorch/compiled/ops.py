@@ -12,16 +12,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._meta_registrations import pooling_output_shape
+from torch.nn import functional
 
 from hipfind.solvers.common.baseline import activate, activation_gradient
+from hipfind.solvers.steps.problem import lengths_after
 from hipfind.torch.dispatch import calls, hooks
 from hipfind.torch.operations.binding import Binding
 from hipfind.torch.operations.conv import ConvOptions, output_lengths
 from hipfind.torch.operations.forms import blank
-from hipfind.torch.operations.fused import FUSED_BINDINGS, ConvSteps, NormOptions, conv_arguments, writing_into
-from hipfind.torch.operations.linear import LinearOptions
+from hipfind.torch.operations.fused import FUSED_BINDINGS, ConvSwitches, NormOptions, conv_arguments, writing_into
 from hipfind.torch.operations.pooling import PoolOptions
 from hipfind.torch.operations.row_norms import RowNormOptions, rms_norm_gradients
+from hipfind.torch.operations.steps import PARAMETERS, CallSteps, term_lengths
 from hipfind.torch.session import session_named
 
 aten = torch.ops.aten
@@ -84,30 +86,25 @@ def _has_form(tensor: Tensor, wanted: Tensor) -> bool:
     return bool(tensor.dtype == wanted.dtype and tensor.stride() == wanted.stride())
 
 
-def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
-    return vector.view(-1, *[1] * (x.dim() - 2))
+def _conv_empty(x: Tensor, w: Tensor, _terms: object, _numbers: object, text: str, *rest: Any) -> list[Tensor]:
+    (options, switches), steps = conv_arguments(rest), CallSteps.read(text)
+    lengths = lengths_after(steps.stores, output_lengths(lengths_after(steps.loads, tuple(x.shape)), w.shape, options))
+    statistics = [x.new_empty(term_lengths(term, lengths), dtype=torch.float32) for term in steps.outputs.values()]
+    return [blank(lengths, x.dtype, ConvSwitches(*switches).channels_last, x.device), *statistics]
 
 
-def _conv_empty(x: Tensor, w: Tensor, scale: object, bias: object, residual: object, *rest: Any) -> list[Tensor]:
-    options, steps = conv_arguments(rest)
-    return [blank(output_lengths(x.shape, w.shape, options), x.dtype, ConvSteps(*steps).channels_last, x.device)]
+def _conv_pytorch(x: Tensor, w: Tensor, terms: Any, numbers: Any, text: str, *rest: Any) -> list[Tensor]:
+    options = conv_arguments(rest)[0]
+    return CallSteps.read(text).in_pytorch(lambda x, bias: aten.convolution(x, w, bias, *options), x, terms, numbers)
 
 
-def _conv_pytorch(x: Tensor, w: Tensor, scale: Any, bias: Any, residual: Any, *rest: Any) -> list[Tensor]:
-    options, steps = conv_arguments(rest)
-    y, steps = aten.convolution(x, w, None, *options), ConvSteps(*steps)
-    if scale is not None and bias is not None:
-        torch.addcmul(_per_channel(bias, y), y, _per_channel(scale, y), out=y)
-    elif scale is not None:
-        y *= _per_channel(scale, y)
-    elif bias is not None:
-        y += _per_channel(bias, y)
-    return [activate(steps.activation, y if residual is None else y.add_(residual), steps.slope)]
+def _with_variance(way: Callable[..., list[Tensor]], *arguments: Any) -> list[Tensor]:
+    y, mean, *variance = way(*arguments)
+    return [y, mean, variance[0] if variance else mean.new_empty(0)]
 
 
 def _gradient_empty(index: int, dy: Tensor, x: Tensor, w: Tensor, *rest: Any) -> list[Tensor]:
-    _tf32, channels_last = conv_arguments(rest)[1]
-    return [blank((x, w)[index].shape, dy.dtype, channels_last, dy.device)]
+    return [blank((x, w)[index].shape, dy.dtype, channels_last=rest[-1], device=dy.device)]
 
 
 def _gradient_pytorch(index: int, dy: Tensor, x: Tensor, w: Tensor, *rest: Any) -> list[Tensor]:
@@ -115,13 +112,17 @@ def _gradient_pytorch(index: int, dy: Tensor, x: Tensor, w: Tensor, *rest: Any) 
     return [aten.convolution_backward(dy, x, w, None, *options, [index == 0, index == 1, False])[index]]
 
 
-def _linear_empty(x: Tensor, w: Tensor, *_: Any) -> list[Tensor]:
-    return [x.new_empty((x.shape[0], w.shape[0]))]
+def _data_gradient_pytorch(dy: Tensor, x: Tensor, w: Tensor, residual: Tensor | None, *rest: Any) -> list[Tensor]:
+    (dx,) = _gradient_pytorch(0, dy, x, w, *rest)
+    return [dx if residual is None else dx.add_(residual)]
 
 
-def _linear_pytorch(x: Tensor, w: Tensor, bias: Tensor | None, residual: Tensor | None, *rest: Any) -> list[Tensor]:
-    y, options = torch.nn.functional.linear(x, w, bias), LinearOptions(*rest)
-    return [activate(options.activation, y if residual is None else y.add_(residual), options.slope)]
+def _linear_empty(x: Tensor, w: Tensor, _terms: object, _numbers: object, text: str, _tf32: bool) -> list[Tensor]:
+    return [x.new_empty(lengths_after(CallSteps.read(text).stores, (x.shape[0], w.shape[0])))]
+
+
+def _linear_pytorch(x: Tensor, w: Tensor, terms: Any, numbers: Any, text: str, _tf32: bool) -> list[Tensor]:
+    return CallSteps.read(text).in_pytorch(lambda x, bias: functional.linear(x, w, bias), x, terms, numbers)
 
 
 def _pool_empty(x: Tensor, *rest: Any) -> list[Tensor]:
@@ -239,28 +240,29 @@ def _sizes(x: Tensor) -> tuple[int, int, int]:
     return x.shape[0], x.shape[1], x.shape[2:].numel()
 
 
-conv = _define(
-    "conv",
-    f"Tensor x, Tensor w, Tensor? scale, Tensor? bias, Tensor? residual, {_CONV},"
-    " bool tf32, str activation, float slope, bool channels_last, bool constant_weights",
+_FORWARD = f"Tensor x, Tensor w, {PARAMETERS}, {_CONV}, bool tf32, bool channels_last, bool constant_weights"
+conv = _define("conv", _FORWARD, 1, _Ways(_conv_empty, _conv_pytorch))
+conv_with_statistics = _define(
+    "conv_with_statistics",
+    _FORWARD,
+    3,
+    _Ways(partial(_with_variance, _conv_empty), partial(_with_variance, _conv_pytorch)),
+)
+"""It also gives the mean and the variance of its last step."""
+CONVS = (conv, conv_with_statistics)
+conv_backward_data = _define(
+    "conv_backward_data",
+    f"Tensor dy, Tensor x, Tensor w, Tensor? residual, {_CONV}, bool tf32, bool channels_last",
     1,
-    _Ways(_conv_empty, _conv_pytorch),
+    _Ways(partial(_gradient_empty, 0), _data_gradient_pytorch),
 )
-conv_backward_data, conv_backward_weights = (
-    _define(
-        name,
-        f"Tensor dy, Tensor x, Tensor w, {_CONV}, bool tf32, bool channels_last",
-        1,
-        _Ways(partial(_gradient_empty, index), partial(_gradient_pytorch, index)),
-    )
-    for index, name in enumerate(("conv_backward_data", "conv_backward_weights"))
-)
-linear = _define(
-    "linear",
-    "Tensor x, Tensor w, Tensor? bias, Tensor? residual, bool tf32, str activation, float slope",
+conv_backward_weights = _define(
+    "conv_backward_weights",
+    f"Tensor dy, Tensor x, Tensor w, {_CONV}, bool tf32, bool channels_last",
     1,
-    _Ways(_linear_empty, _linear_pytorch),
+    _Ways(partial(_gradient_empty, 1), partial(_gradient_pytorch, 1)),
 )
+linear = _define("linear", f"Tensor x, Tensor w, {PARAMETERS}, bool tf32", 1, _Ways(_linear_empty, _linear_pytorch))
 pool = _define(
     "pool",
     "Tensor x, bool is_max, int[] window, int[] strides, int[] pads, bool ceil_mode, bool counts_pads,"

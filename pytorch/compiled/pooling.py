@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
@@ -19,20 +17,24 @@ POOLINGS = {"max_pool2d_with_indices": 2, "max_pool3d_with_indices": 3, "avg_poo
 """With their counts of image axes."""
 
 
-def pooling_offers(context: OfferContext, node: Node) -> Iterator[Offer]:
+def pooled_result(node: Node) -> Node | None:
     """None where the indices are read, as in training, or where only element-wise steps follow, which Inductor adds."""
-    call, axes, is_max = arguments(node), POOLINGS[name_of(node)], "max" in name_of(node)
+    call, is_max = arguments(node), "max" in name_of(node)
     x, y = call["self"], result(node, 0) if is_max else node
-    if y is None or node.all_input_nodes != [x] or value(x).dim() != axes + 2:
-        return
+    if y is None or node.all_input_nodes != [x] or value(x).dim() != POOLINGS[name_of(node)] + 2:
+        return None
     has_read_indices = is_max and any(user is not y and user.users for user in node.users)
     is_unusual = set(tree_leaves(call.get("dilation", 1))) != {1} or call.get("divisor_override") is not None
-    if has_read_indices or is_unusual or all(is_elementwise(reader.target) for reader in final_readers(y)):
-        return
+    is_fusable = all(is_elementwise(reader.target) for reader in final_readers(y))
+    return None if has_read_indices or is_unusual or is_fusable else y
+
+
+def pooling_offer(context: OfferContext, node: Node, y: Node) -> Offer:
+    call, axes, is_max, x = arguments(node), POOLINGS[name_of(node)], "max" in name_of(node), node.args[0]
     lists = (call["kernel_size"], call["stride"] or call["kernel_size"], call["padding"])
     window, strides, pads = (list(per_axis(tree_leaves(each), axes)) for each in lists)
     channels_last, counts_pads = context.is_channels_last(node, x), call.get("count_include_pad", False)
     options = PoolOptions(is_max, window, strides, pads, call["ceil_mode"], counts_pads, channels_last)
     build = Builder(node)
     ours = build(ops.pool, arranged(build, x, channels_last), *options, context.settings.name)
-    yield Offer(ours, node, {y: ours})
+    return Offer(ours, node, {y: ours})

@@ -22,10 +22,8 @@ from hipfind.torch.compiled.decompositions import Decompositions
 from hipfind.torch.compiled.editing import Builder, decompose, editing, evaluate, operation_of
 from hipfind.torch.compiled.group_norm_layout import drop_corrections
 from hipfind.torch.compiled.joining import is_layer, join_layers
-from hipfind.torch.compiled.layers import GraphLayers
 from hipfind.torch.compiled.nodes import result, value
-from hipfind.torch.compiled.offers import Offer, OfferContext, Taken
-from hipfind.torch.compiled.vectors import compute_together
+from hipfind.torch.compiled.offers import Offer, OfferContext, Taken, is_frozen
 from hipfind.torch.compiled.winning import worth_taking
 from hipfind.torch.session import Session
 
@@ -68,6 +66,9 @@ class FusingPass(SharedPass):
             self._rewrite(graph)
         super().__call__(graph)
 
+    def context(self, graph: Graph) -> OfferContext:
+        return OfferContext(self._session.settings, self._session.serves, self._decompositions, is_frozen(graph))
+
     def take(self, offers: list[Offer]) -> Taken:
         return worth_taking(self._session, offers)
 
@@ -76,9 +77,7 @@ class FusingPass(SharedPass):
         drop_corrections(graph)
         fold_conv_inputs(graph, self._decompositions)
         before = layouts.strides_of(graph)
-        is_frozen = config.freezing and not any("tangents" in node.name for node in graph.find_nodes(op="placeholder"))
-        context = OfferContext(self._session.settings, self._session.serves, self._decompositions, is_frozen)
-        chosen = offers_to_take(graph, GraphLayers(graph, context), self.take)
+        chosen = offers_to_take(graph, self.context(graph), self.take)
         chosen.concatenations.share_buffers(chosen.offers, before)
         for offer in chosen.offers:
             for old, new in offer.replacements.items():
@@ -101,8 +100,8 @@ class ConstantsPass(SharedPass):
     """Runs after freezing, when it is known which weights really became constants."""
 
     def __call__(self, graph: Graph) -> None:
-        for node in graph.find_nodes(op="call_function", target=ops.conv):
-            if node.args[1].op != "get_attr":
+        for node in graph.nodes:
+            if node.target in ops.CONVS and node.args[1].op != "get_attr":
                 node.update_arg([each.name for each in ops.conv._schema.arguments].index("constant_weights"), False)
         super().__call__(graph)
 
@@ -127,7 +126,7 @@ class HostTimePass(SharedPass):
             with editing(graph):
                 slices = write_in_place(graph)
                 if not config.cpp_wrapper:
-                    join_layers(graph, slices | compute_together(graph))
+                    join_layers(graph, slices)
         except Exception as error:
             graph.owning_module.graph = untouched
             cause = f"{type(error).__name__}: {error}".partition("\n")[0]

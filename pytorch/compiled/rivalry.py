@@ -20,8 +20,9 @@ from hipfind.kernels.cache import CodeCache
 from hipfind.perfdb.db.peeking import summary_of_results
 from hipfind.torch.dispatch import native
 from hipfind.torch.dispatch.route import Route
-from hipfind.torch.operations.binding import Sizes
+from hipfind.torch.operations.binding import Part, Sizes
 from hipfind.torch.settings import TorchSettings
+from hipfind.torch.tuning.messages import StoredBaseline
 
 _LAUNCH_US = 1.5
 """What one more small kernel adds to a graph's time."""
@@ -45,7 +46,7 @@ def inductor_us(route: Route, sizes: Sizes) -> float | None:
     if not (size and size.baseline):
         return None
     tensor_us = _output_us(route, sizes)
-    residual, activation = bool(part.fields.get("residual")), part.fields.get("activation", "none") != "none"
+    residual = bool(part.fields.get("residual"))
     if part.operation == "pooling":
         x = part.tensors["x"]
         moved_us = tensor_us * (1 + x.elements / part.tensors["y"].elements)
@@ -57,14 +58,23 @@ def inductor_us(route: Route, sizes: Sizes) -> float | None:
     if "w" not in part.tensors:  # it reads its inputs once to sum them, and again to write the result
         tensors = 5 if part.direction == "backward" else 3 + residual
         return min(size.baseline.time_us, tensors * tensor_us / _NORM_SHARE_OF_BANDWIDTH + 3 * _LAUNCH_US)
-    # It calls the vendor's convolution or matrix product, and does the other steps in one pass. A scale and a bias
-    # alone cost it nothing, since it adds them to whatever reads the result.
-    affine = bool(part.fields.get("scale") or part.fields.get("bias"))
-    eager_passes_us = (2 * affine + 3 * residual + 2 * activation) * tensor_us + (
-        affine + residual + activation
-    ) * _LAUNCH_US
-    bare_us = size.baseline.bare_time_us or max(size.baseline.time_us - eager_passes_us, size.baseline.time_us / 3)
-    return bare_us + ((2 + residual) * tensor_us + _LAUNCH_US if residual or activation else 0.0)
+    return _product_us(route, sizes, size.baseline)
+
+
+def _product_us(route: Route, sizes: Sizes, baseline: StoredBaseline) -> float:
+    """Inductor calls the vendor's convolution or matrix product, with one pass before it and one after it."""
+    part, y_us = route.part, _output_us(route, sizes)
+    x_us = y_us * part.tensors["x"].elements / part.tensors["y"].elements
+    stores = {step.name for step in part.stores}
+    residual, glu, statistics = ("residual" in stores), ("glu" in stores), ("statistics" in stores)
+    store_passes = len(stores) - ({"scale", "bias"} <= stores)
+    eager_us = len(part.loads) * (2 * x_us + _LAUNCH_US) + store_passes * (2 * y_us + _LAUNCH_US)
+    eager_us += (residual + 3 * glu) * y_us
+    bare_us = baseline.bare_time_us or max(baseline.time_us - eager_us, baseline.time_us / 3)
+    before_us = 2 * x_us + _LAUNCH_US if part.loads else 0.0
+    # Steps that only scale and shift cost it nothing, since it adds them to whatever reads the result.
+    after_us = (2 + residual + glu) * y_us + _LAUNCH_US if residual or glu or "activation" in stores else 0.0
+    return before_us + bare_us + after_us + statistics * (y_us / _NORM_SHARE_OF_BANDWIDTH + 2 * _LAUNCH_US)
 
 
 def loss_us(route: Route, sizes: Sizes) -> float:
@@ -74,7 +84,21 @@ def loss_us(route: Route, sizes: Sizes) -> float:
         return 0.0
     if route.choose(sizes) is None:  # PyTorch's own operators, which Inductor would run with less of the host's time
         return max(size.baseline.time_us - theirs_us, _LAUNCH_US)
-    return max((size.winner.time_us or 0.0) - theirs_us, 0.0)
+    return max((size.winner.time_us or 0.0) - theirs_us, _LAUNCH_US * _reads_y_again(route.part, size.winner.solver))
+
+
+def _reads_y_again(part: Part, solver: str) -> bool:
+    """Whether its statistics are a pass of their own, which a batchnorm or a mean would make with fewer launches.
+
+    A group norm's still pay, since they let the next layer apply that norm as it loads.
+    """
+    step = part.stores[-1] if part.stores else None
+    if not step or step.name != "statistics" or part.loads:
+        return False
+    from hipfind.solvers.steps import Statistics  # eager mode never loads the solvers
+    from hipfind.solvers.steps.then_epilogue import ID_SUFFIX
+
+    return solver.endswith(ID_SUFFIX) and step != Statistics("image")
 
 
 def linear_wins(route: Route, sizes: Sizes, saves_a_kernel: bool) -> bool:
@@ -91,7 +115,7 @@ def linear_wins(route: Route, sizes: Sizes, saves_a_kernel: bool) -> bool:
 def _output_us(route: Route, sizes: Sizes) -> float:
     """The time to read or write the result once."""
     part = route.part
-    output = part.tensors.get("y") or part.tensors["x"]
+    output = part.tensors["x"] if part.direction == "backward_data" else part.tensors.get("y") or part.tensors["x"]
     return float(output.elements * output.dtype.itemsize * route.us_per_byte * prod(sizes) / prod(part.sizes))
 
 

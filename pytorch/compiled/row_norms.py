@@ -50,12 +50,12 @@ class RowNorm:
         return [int(value(self.x).shape[axis]) for axis in self.axes]
 
 
-def find_row_norms(graph: Graph, others: Collection[Chain], taken: set[Node]) -> list[RowNorm]:
-    """Those that Inductor would run as a kernel of their own.
+def find_row_norms(graph: Graph, ends: Collection[Node], taken: set[Node]) -> list[RowNorm]:
+    """Those that Inductor would run as a kernel of their own. `ends` has the results of our other layers.
 
     It fuses element-wise neighbours into a norm, such as the sum before a transformer's. Apart, they would cost a pass.
     """
-    written, norms = {chain.last for chain in others}, []
+    written, norms = set(ends), []
     for node in graph.nodes:
         claimed = set(taken)
         found = _operator(node, claimed) if name_of(node) in OPERATORS else _formula(node, claimed)

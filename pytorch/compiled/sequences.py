@@ -33,6 +33,7 @@ class Kind(IntEnum):
     INTEGERS = 5
     SLOT = 6
     SLOTS = 7
+    REALS = 8
 
 
 class OperatorCall(NamedTuple):

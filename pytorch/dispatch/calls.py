@@ -19,7 +19,7 @@ from hipfind.torch.dispatch.launching import Kernel, Launching
 from hipfind.torch.dispatch.recipes import recipe
 from hipfind.torch.dispatch.route import Patience, Route, Size
 from hipfind.torch.dispatch.router import Router
-from hipfind.torch.operations.binding import Binding, Call, Part, TooSmallError
+from hipfind.torch.operations.binding import Binding, Call, Part, TooSmallError, by_slot
 from hipfind.torch.operations.flags import Flags
 from hipfind.torch.operations.forms import NoProblemError
 from hipfind.torch.session import Session
@@ -59,7 +59,7 @@ def run(binding: Binding, session: Session, pytorch: Callable[..., Any], argumen
 def _run(binding: Binding, session: Session, pytorch: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     if not _this_thread.is_timing:
         session.attend()
-    tensors = [each for each in arguments if isinstance(each, Tensor)]
+    tensors = [each for each in by_slot(arguments) if isinstance(each, Tensor)]
     wants_recipe = native.library and native.library.wants_recipe()
     if binding.is_too_small and binding.is_too_small(tensors[0].numel()) and not wants_recipe:
         return pytorch(*arguments)
@@ -109,7 +109,9 @@ def _known(binding: Binding, session: Session, arguments: Sequence[Any], device:
 def _form_of(argument: Any) -> Hashable:
     if isinstance(argument, Tensor):
         return argument.shape, argument.stride(), argument.dtype
-    return tuple(argument) if isinstance(argument, list) else float if isinstance(argument, float) else argument
+    if isinstance(argument, list):
+        return tuple(argument) if argument and isinstance(argument[0], int) else tuple(map(_form_of, argument))
+    return float if isinstance(argument, float) else argument
 
 
 def _leave_recipe(

@@ -47,7 +47,7 @@ Sizes read_sizes(Reader& in) {
     return sizes;
 }
 
-// ---- Recipes. A slot is one of the call's arguments or, counting on from those, one of its new tensors. ----
+// ---- Recipes. The slots are a call's arguments, the items of its lists of tensors or floats, and its new tensors. ----
 
 struct NewTensor {
     int64_t dtype, copy_of, constant_address;
@@ -300,13 +300,25 @@ struct Hook {
         std::string key;
         Values values;
         const std::string* unknown = nullptr;
-        if (!python_is_wanted.load(std::memory_order_relaxed) && describe(session, arguments, key, values)) {
+        const Stack with_items = is_eager ? Stack() : by_slot(arguments);
+        const Arguments given = is_eager ? arguments : Arguments(with_items);
+        if (!python_is_wanted.load(std::memory_order_relaxed) && describe(session, given, key, values)) {
             const auto recipe = find_recipe(key, values);
-            if (recipe && follow(*recipe, values, pytorch_can, op, keys, arguments, stack)) return;
+            if (recipe && follow(*recipe, values, pytorch_can, op, keys, given, stack)) return;
             if (!recipe) unknown = &key;
         }
         const Scoped wanting(key_without_recipe, unknown);
         python->callBoxed(op, keys, stack);
+    }
+
+    // Only the operators of compiled graphs have such lists.
+    static Stack by_slot(Arguments arguments) {
+        Stack slots;
+        slots.reserve(2 * arguments.size());
+        slots.assign(arguments.begin(), arguments.end());
+        for (const IValue& each : arguments)
+            if (each.isTensorList() || each.isDoubleList()) slots.insert(slots.end(), each.toListRef().begin(), each.toListRef().end());
+        return slots;
     }
 
     // False if that kernel was another library's, which has since taken it back. Python then finds the one below it.
@@ -398,7 +410,7 @@ struct Hook {
                 results.push_back(left.back() || result.slot == none ? at::Tensor() : launching.tensor(result.slot));
             }
         }
-        const size_t first = stack->size() - arguments.size();
+        const size_t first = stack->size() - op.schema().arguments().size();
         int64_t host_ns = 0;
         if (!has_ours || std::count(left.begin(), left.end(), true)) {
             // An operator that can leave some results to PyTorch ends its arguments with the mask of the wanted ones.

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from hipfind.kernels.runtime import NativeInvoker, Prepared
 from hipfind.torch.dispatch import native
-from hipfind.torch.operations.binding import Call, Part, Sizes
+from hipfind.torch.operations.binding import Call, Part, Sizes, by_slot
 from hipfind.torch.operations.forms import NoProblemError
 from hipfind.torch.tuning.messages import Verified
 
@@ -87,8 +87,8 @@ class Launching:
     """The tensors of one call, by slot."""
 
     def __init__(self, call: Call, arguments: Sequence[Any], device: torch.device) -> None:
-        self._call, self._arguments, self._device = call, arguments, device
-        self._slots: list[Any] = [*arguments, *[None] * len(call.new_tensors)]
+        self._call, self._arguments, self._device = call, by_slot(arguments), device
+        self._slots: list[Any] = [*self._arguments, *[None] * len(call.new_tensors)]
 
     def tensor(self, slot: int) -> Tensor:
         if self._slots[slot] is None:

@@ -12,7 +12,7 @@ from hipfind.kernels.formulas import OPERATORS, Trace, example
 from hipfind.torch.dispatch import native
 from hipfind.torch.dispatch.launching import constant
 from hipfind.torch.dispatch.native import NONE, PYTORCH
-from hipfind.torch.operations.binding import Binding, Call, Part
+from hipfind.torch.operations.binding import Binding, Call, Part, by_slot
 from hipfind.torch.operations.forms import Form, NoProblemError
 
 _OPERATOR_NUMBERS = {name: number for number, name in enumerate(OPERATORS)}
@@ -74,24 +74,27 @@ def recipe(
 
 
 def _traced(binding: Binding, arguments: Sequence[Any]) -> tuple[Trace, list[Any]]:
-    """The inputs are in the order of the arguments: a tensor's lengths and then its strides, or an open integer."""
-    given = binding.forms(arguments)
+    """The inputs are in the order of the slots: a tensor's lengths and then its strides, or an open integer."""
     values: list[int] = []
-    for slot, each in enumerate(arguments):
+    starts: dict[int, int] = {}
+    for slot, each in enumerate(by_slot(arguments)):
+        starts[slot] = len(values)
         if isinstance(each, Tensor):
             values += [*each.shape, *each.stride()]
         elif slot in binding.open_integers:
             values.append(each)
     trace = Trace(values)
-    inputs = iter(trace.inputs)
-    for slot, form in enumerate(given):
-        if isinstance(form, Form):
-            lengths, strides = (tuple(next(inputs) for _ in form.lengths) for _ in range(2))
-            # The dispatcher tells calls apart by the lengths of their weights, so those need no conditions.
-            given[slot] = Form(form.lengths if slot in binding.weights else lengths, strides, form.dtype, slot)
-        elif slot in binding.open_integers:
-            given[slot] = next(inputs)
-    return trace, given
+
+    def traced(form: Any) -> Any:
+        if not isinstance(form, Form):
+            return list(map(traced, form)) if isinstance(form, list) else form
+        inputs = tuple(trace.inputs[starts[form.slot] : starts[form.slot] + 2 * form.rank])
+        # The dispatcher tells calls apart by the lengths of their weights, so those need no conditions.
+        lengths = form.lengths if form.slot in binding.weights else inputs[: form.rank]
+        return Form(lengths, inputs[form.rank :], form.dtype, form.slot)
+
+    forms = enumerate(binding.forms(arguments))
+    return trace, [trace.inputs[starts[slot]] if slot in binding.open_integers else traced(it) for slot, it in forms]
 
 
 def _by_name(values: dict[str, int]) -> list[int]:

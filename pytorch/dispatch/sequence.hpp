@@ -36,7 +36,7 @@ public:
     }
 
 private:
-    enum Kind : int64_t { None, Bool, Integer, Real, Text, Integers, Slot, Slots };
+    enum Kind : int64_t { None, Bool, Integer, Real, Text, Integers, Slot, Slots, Reals };
     struct Argument { Kind kind; c10::IValue constant; Numbers slots; };
     struct Call { c10::OperatorHandle op; std::vector<Argument> arguments; Numbers last_uses; };
 
@@ -56,6 +56,7 @@ private:
             case Real: return {kind, in.real()};
             case Text: return {kind, text(in)};
             case Integers: return {kind, in.numbers()};
+            case Reals: return {kind, in.list<double>([&] { return in.real(); })};
             default: return {kind, {}, in.numbers()};
         }
     }

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
+from torch.utils._pytree import tree_map_only
 
 from hipfind.torch.compiled import ops, rivalry
 from hipfind.torch.compiled.layouts import example
@@ -84,11 +85,14 @@ class ExportedLayer:
         return is_brief or bool(route.choose(sizes) and not rivalry.loss_us(route, sizes))
 
     def _case(self, batch: int | None = None) -> _Case:
+        def at_batch(tensor: Tensor) -> Any:
+            lengths = (batch or tensor.shape[0], *tensor.shape[1:])
+            return blank(lengths, tensor.dtype, given.get("channels_last", False)) if tensor.dim() > 1 else tensor
+
         given = dict(self._given)
         with unset_fake_temporarily():
-            for name in ("x", "residual"):
-                if batch and (tensor := given[name]) is not None:
-                    given[name] = blank((batch, *tensor.shape[1:]), tensor.dtype, given.get("channels_last", False))
+            for name in ("x", "residual", "terms") if batch else ():
+                given |= {name: tree_map_only(Tensor, at_batch, given[name])} if name in given else {}
         part = part_of(self._operation, list(given.values()), self.router.device)
         return _Case(route_of(self.router, ops.BINDINGS[self._operation], part, Flags.now()), part.sizes)
 

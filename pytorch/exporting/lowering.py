@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch._inductor import ir
 from torch._inductor.virtualized import V
-from torch.fx import Graph, has_side_effect
+from torch.fx import Graph, Node, has_side_effect
 
+from hipfind.solvers.steps.problem import ShortEpilogue
 from hipfind.torch.compiled import ops
 from hipfind.torch.compiled.layouts import example
 from hipfind.torch.compiled.nodes import arguments, result, value
@@ -21,6 +22,7 @@ from hipfind.torch.dispatch import tally
 from hipfind.torch.exporting.contents import PackageContents
 from hipfind.torch.exporting.layers import OPERANDS, ExportedLayer
 from hipfind.torch.operations.forms import Form, packed_strides
+from hipfind.torch.operations.steps import CallSteps
 from hipfind.torch.session import Session
 
 _FUNCTION = "aoti_torch_hipfind_layer"
@@ -81,7 +83,7 @@ class _LayerCallInto(ir.ExternKernel):  # type: ignore[misc]
 
 def lower_layers(graph: Graph, session: Session, contents: PackageContents) -> None:
     for node in [node for node in graph.nodes if node.target in ops.BINDINGS]:
-        call, y = arguments(node), result(node, 0) if node.target is ops.norm else node
+        call, y = _by_name(node), result(node, 0) if node.target is ops.norm else node
         assert y is not None
         with tally.changed:
             layer = ExportedLayer(session, value(call["x"]), node.target, example_arguments(node.args))
@@ -99,6 +101,16 @@ def lower_layers(graph: Graph, session: Session, contents: PackageContents) -> N
             has_side_effect(lowering)
             graph.erase_node(node)
     graph.eliminate_dead_code()
+
+
+def _by_name(node: Node) -> dict[str, Any]:
+    """The operation's arguments, with a product's steps spelt out as a norm's are."""
+    call = arguments(node)
+    if "steps" not in call:
+        return call
+    steps = CallSteps.read(call["steps"])
+    usual = {"activation": ShortEpilogue.among(steps.stores).activation, "slope": 0.0}
+    return call | usual | steps.named(call["terms"], call["numbers"])
 
 
 def _lowering(like: Tensor | None, channels_last: bool, is_sliced: bool, entry: _TableRow) -> Callable[..., Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tempfile
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -20,7 +21,7 @@ from hipfind.torch.compiled.decompositions import Decompositions
 from hipfind.torch.compiled.editing import editing
 from hipfind.torch.compiled.instance_norms import is_group_norm
 from hipfind.torch.compiled.nodes import arguments, value
-from hipfind.torch.compiled.offers import Offer, Taken
+from hipfind.torch.compiled.offers import Offer, OfferContext, Taken
 from hipfind.torch.compiled.rewriting import FusingPass, SharedPass
 from hipfind.torch.exporting.constants import fold_operands
 from hipfind.torch.exporting.contents import PackageContents
@@ -41,6 +42,9 @@ class _TuningPass(FusingPass):
     def __call__(self, graph: Graph) -> None:
         super().__call__(graph)
         fold_operands(graph)
+
+    def context(self, graph: Graph) -> OfferContext:
+        return replace(super().context(graph), has_only_short_steps=True)
 
     def take(self, offers: list[Offer]) -> Taken:
         return Taken(tune_and_choose(self._session, offers), untuned=())

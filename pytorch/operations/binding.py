@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import index
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
 from hipfind.torch.operations.forms import Form, NoProblemError, packed_strides, type_name
+
+if TYPE_CHECKING:
+    from hipfind.solvers.steps import StepList
 
 Json = dict[str, Any]
 Sizes = tuple[int, ...]
@@ -52,6 +55,9 @@ class Part:
     results: tuple[int, ...] = ()
     """Where an operator has several parts, the results that this one gives."""
     constant_weights: bool = False
+    loads: StepList = ()
+    stores: StepList = ()
+    """The steps of a compiled graph's product. Eager mode has only a bias, which is among the fields."""
 
     @property
     def sizes(self) -> Sizes:
@@ -75,7 +81,7 @@ class Part:
             (form.dtype, _arrangement(form), name == "w" and tuple(map(index, form.lengths)))
             for name, form in self.tensors.items()
         ]
-        return self.operation, self.direction, *fixed, *forms, *self.fields.items()
+        return self.operation, self.direction, *fixed, *forms, *self.fields.items(), self.loads, self.stores
 
     def title(self, sizes: Sizes | None = None) -> str:
         """A short name for a report. Without sizes it is the family's."""
@@ -88,6 +94,8 @@ class Part:
         words += [f"{fields['groups']} groups"] if fields.get("groups", 1) > 1 else []
         words += [f"+{name}" for name in ("scale", "bias", "residual") if fields.get(name)]
         words += [f"+{fields['activation']}"] if fields.get("activation", "none") != "none" else []
+        words += [f"+{step.spelling[0]}" for step in self.stores]
+        words += [f"after {'+'.join(step.spelling[0] for step in self.loads)}"] if self.loads else []
         words += [self.direction.replace("_", " ")] if self.direction != "forward" else []
         fixed = fields["axes"] if "axes" in fields and self.operation != "reduce" else [1]
         lengths = sizes or [length if axis in fixed or length == 1 else "*" for axis, length in enumerate(x.lengths)]
@@ -102,6 +110,10 @@ class Part:
     def to_json(self) -> Json:
         fields = {name: list(it) if isinstance(it, tuple) else it for name, it in self.fields.items() if name[0] != "_"}
         tensors = {name: form.to_json() for name, form in self.tensors.items()}
+        if self.loads or self.stores:
+            from hipfind.solvers.steps.spelling import steps_json  # eager mode never loads the solvers
+
+            fields |= {"loads": steps_json(self.loads), "stores": steps_json(self.stores)}
         return {"operation": self.operation, "direction": self.direction, **tensors, **fields}
 
 
@@ -110,7 +122,7 @@ class Call:
 
     def __init__(self, arguments: Sequence[Any], is_gpu: bool, tf32: bool) -> None:
         self.arguments = arguments
-        """As they were given, for a binding that must ask PyTorch about them."""
+        """By slot, for a binding that must ask PyTorch about them."""
         self.is_gpu = is_gpu
         self.tf32 = tf32
         """Whether an fp32 convolution may round its products to TF32."""
@@ -211,16 +223,18 @@ class Binding:
     @staticmethod
     def forms(arguments: Sequence[Any]) -> list[Any]:
         """The arguments as `describe` takes them."""
-        return [
+        slots = [
             Form.of(each, slot) if isinstance(each, Tensor) else Number(slot) if isinstance(each, float) else each
-            for slot, each in enumerate(arguments)
+            for slot, each in enumerate(by_slot(arguments))
         ]
+        items = iter(slots[len(arguments) :])
+        return [[next(items) for _ in it] if _has_slots(it) else slots[slot] for slot, it in enumerate(arguments)]
 
     def read(self, arguments: Sequence[Any], given: Sequence[Any], is_gpu: bool, tf32: bool) -> Call:
         """`given` is what `forms` makes of the arguments, perhaps with traced integers."""
         if self.is_too_small and self.is_too_small(given[0].elements):
             raise TooSmallError
-        call = Call(arguments, is_gpu, tf32)
+        call = Call(by_slot(arguments), is_gpu, tf32)
         self.describe(call, *(given[:-1] if self.is_compiled else given))
         for form in (form for part in call.parts for form in part.tensors.values()):
             if not form.dtype.is_floating_point:
@@ -232,6 +246,15 @@ class Binding:
     def left_to_pytorch(self, call: Call, arguments: Sequence[Any]) -> list[bool]:
         """For each result, whether it is wanted although no part gives it."""
         return [self.has_mask and form is None and arguments[-1][number] for number, form in enumerate(call.results)]
+
+
+def by_slot(arguments: Sequence[Any]) -> list[Any]:
+    """The arguments, and then the items of those that are lists of tensors or of floats."""
+    return [*arguments, *(item for each in arguments if _has_slots(each) for item in each)]
+
+
+def _has_slots(argument: Any) -> bool:
+    return isinstance(argument, list) and bool(argument) and isinstance(argument[0], Tensor | float)
 
 
 def _arrangement(form: Form) -> Hashable:

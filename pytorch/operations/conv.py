@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hipfind.torch.operations.binding import Binding, Call, Json, Number, Part, require_elements
+from hipfind.torch.operations.binding import Binding, Call, Json, Part, require_elements
 from hipfind.torch.operations.flags import miopen_wants_channels_first
 from hipfind.torch.operations.forms import Form, NoProblemError, per_axis, type_name
 
@@ -63,8 +63,7 @@ def conv_part(
     operands: Mapping[str, Form],
     options: ConvOptions,
     tf32: bool,
-    epilogue: Json | None = None,
-    scalars: Mapping[str, Number] | None = None,
+    bias: Form | None = None,
 ) -> Part:
     """`tensors` has the x, w and y of the forward operation. One axis becomes two, with a height of 1."""
     axes = tensors["x"].rank - 2
@@ -81,11 +80,9 @@ def conv_part(
     }
     if tf32 and tensors["x"].dtype == torch.float32:
         fields["math"] = "tf32"
-    return Part("conv", direction, tensors, fields | (epilogue or {}), operands, scalars or {})
-
-
-def bias_fields(bias: Form | None) -> Json:
-    return {} if bias is None else {"bias": True, "bias_type": type_name(bias.dtype)}
+    if bias is not None:
+        fields |= {"bias": True, "bias_type": type_name(bias.dtype)}
+    return Part("conv", direction, tensors, fields, operands, {})
 
 
 def _forward(call: Call, x: Form, w: Form, bias: Form | None, *rest: Any) -> None:
@@ -97,7 +94,7 @@ def _forward(call: Call, x: Form, w: Form, bias: Form | None, *rest: Any) -> Non
     y = call.new(lengths, x.dtype, channels_last)
     tensors = {"x": call.packed(x, channels_last), "w": call.packed(w, channels_last), "y": y}
     operands = tensors if bias is None else tensors | {"bias": call.vector(bias, lengths[1])}
-    call.parts.append(conv_part("forward", tensors, operands, options, call.tf32, bias_fields(bias)))
+    call.parts.append(conv_part("forward", tensors, operands, options, call.tf32, bias))
     call.results = (y,)
 
 

@@ -31,7 +31,7 @@ class Form:
     strides: tuple[int, ...]
     dtype: Any
     slot: int = -1
-    """Which of a call's tensors it is: one of the arguments or, counting on from those, one that the call makes."""
+    """Which of a call's tensors it is: one that it is given or, counting on from those, one that it makes."""
 
     @classmethod
     def of(cls, tensor: Any, slot: int = -1) -> Form:

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
+
+from hipfind.solvers.steps import Residual
+from hipfind.solvers.steps.problem import lengths_after
+from hipfind.solvers.steps.reshaping import with_height
 from hipfind.torch.operations.binding import Binding, Call, Number, require_elements
-from hipfind.torch.operations.conv import ConvOptions, bias_fields, checked_lengths, conv_part, gradient_part
+from hipfind.torch.operations.conv import ConvOptions, checked_lengths, conv_part, gradient_part
 from hipfind.torch.operations.forms import Form, NoProblemError
 from hipfind.torch.operations.linear import fused_linear
 from hipfind.torch.operations.norms import backward_part, norm_part, running_fields, saved_statistics
 from hipfind.torch.operations.pooling import fused_pool
 from hipfind.torch.operations.row_norms import fused_row_norm, fused_row_norm_backward
+from hipfind.torch.operations.steps import CallSteps
 
 
-class ConvSteps(NamedTuple):
+class ConvSwitches(NamedTuple):
     """The last arguments of `conv`."""
 
     tf32: bool
-    activation: Any
-    slope: Any
     channels_last: bool
     constant_weights: bool
 
@@ -41,24 +46,36 @@ def conv_arguments(after_the_tensors: Sequence[Any]) -> tuple[ConvOptions, Seque
     return ConvOptions(*after_the_tensors[:count]), after_the_tensors[count:]
 
 
-def _conv(
-    call: Call, x: Form, w: Form, scale: Form | None, bias: Form | None, residual: Form | None, *rest: Any
-) -> None:
-    options, (tf32, activation, slope, channels_last, constant_weights) = conv_arguments(rest)
-    y = call.output(checked_lengths(x, w, options), x.dtype, channels_last)
+def _conv(call: Call, x: Form, w: Form, terms: list[Form], numbers: list[Number], text: str, *rest: Any) -> None:
+    options, (tf32, channels_last, constant_weights) = conv_arguments(rest)
+    steps = CallSteps.read(text)
+    sums = checked_lengths(replace(x, lengths=lengths_after(steps.loads, x.lengths)), w, options)
+    y = call.output(lengths_after(steps.stores, sums), x.dtype, channels_last)
     tensors = {"x": call.packed_or_sliced(x, channels_last), "w": call.packed(w, channels_last), "y": y}
-    operands = tensors | {name: call.vector(it, y.lengths[1]) for name, it in (("scale", scale), ("bias", bias)) if it}
-    operands |= {"residual": call.laid_out_like(residual, y)} if residual else {}
-    epilogue = bias_fields(bias) | {"scale": bool(scale), "residual": bool(residual), "activation": activation}
-    part = conv_part("forward", tensors, operands, options, tf32, epilogue, {"slope": slope})
+    part = conv_part("forward", tensors, tensors, options, tf32)
+    call.parts, call.results = [part], [y, *steps.add_to(part, call, terms, numbers, replace(y, lengths=sums))]
     part.constant_weights = constant_weights and tensors["w"] is w
-    call.parts, call.results = [part], [y]
+    if x.rank == 3:
+        part.loads, part.stores = (tuple(map(with_height, each)) for each in (part.loads, part.stores))
+
+
+def _conv_with_statistics(call: Call, *arguments: Any) -> None:
+    """A variance that the step does not ask for is empty."""
+    _conv(call, *arguments)
+    call.results = [*call.results, *[call.new((0,), torch.float32) for _ in range(3 - len(call.results))]]
 
 
 def _conv_gradient(name: str, call: Call, dy: Form, x: Form, w: Form, *rest: Any) -> None:
     options, (tf32, channels_last) = conv_arguments(rest)
     part = gradient_part(call, name, call.packed(dy, channels_last), x, w, options, channels_last, tf32)
     call.parts, call.results = [part], [part.operands[name]]
+
+
+def _conv_backward_data(call: Call, dy: Form, x: Form, w: Form, residual: Form | None, *rest: Any) -> None:
+    _conv_gradient("dx", call, dy, x, w, *rest)
+    if residual:
+        (part,) = call.parts
+        CallSteps(stores=(Residual(),)).add_to(part, call, [residual], [], part.operands["dx"])
 
 
 def _norm(call: Call, *arguments: Any, running: tuple[Form, Form, Number] | None = None) -> None:
@@ -110,7 +127,8 @@ FUSED_BINDINGS = {
     binding.title: binding
     for binding in (
         Binding("hipfind::conv", _conv, weights=(1,)),
-        Binding("hipfind::conv_backward_data", partial(_conv_gradient, "dx"), weights=(2,)),
+        Binding("hipfind::conv_with_statistics", _conv_with_statistics, weights=(1,)),
+        Binding("hipfind::conv_backward_data", _conv_backward_data, weights=(2,)),
         Binding("hipfind::conv_backward_weights", partial(_conv_gradient, "dw"), weights=(2,)),
         Binding("hipfind::linear", fused_linear, weights=(1,)),
         Binding("hipfind::pool", fused_pool),

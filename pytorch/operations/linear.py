@@ -2,31 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from dataclasses import replace
 
-from hipfind.torch.operations.binding import Call, Json, Part, require_elements
-from hipfind.torch.operations.conv import bias_fields
+from hipfind.solvers.steps.problem import lengths_after
+from hipfind.torch.operations.binding import Call, Number, Part, require_elements
 from hipfind.torch.operations.forms import Form, NoProblemError
+from hipfind.torch.operations.steps import CallSteps
 
 
-class LinearOptions(NamedTuple):
-    """The last arguments of `linear`."""
-
-    tf32: bool
-    activation: Any
-    slope: Any
-
-
-def fused_linear(call: Call, x: Form, w: Form, bias: Form | None, residual: Form | None, *rest: Any) -> None:
-    """x and the residual are matrices: the graph has joined their leading axes."""
-    options = LinearOptions(*rest)
+def fused_linear(call: Call, x: Form, w: Form, terms: list[Form], numbers: list[Number], text: str, tf32: bool) -> None:
+    """x and a residual are matrices: the graph has joined their leading axes."""
     if (x.rank, w.rank) != (2, 2) or x.lengths[1] != w.lengths[1] or x.dtype != w.dtype:
         raise NoProblemError("x and w do not fit each other")
     require_elements(x, w)
-    y = call.new((x.lengths[0], w.lengths[0]), x.dtype)
+    steps, sums = CallSteps.read(text), (x.lengths[0], w.lengths[0])
+    y = call.new(lengths_after(steps.stores, sums), x.dtype)
     tensors = {"x": call.packed(x), "w": call.packed(w), "y": y}
-    operands = tensors | ({"bias": call.vector(bias, y.lengths[1])} if bias else {})
-    operands |= {"residual": call.laid_out_like(residual, y)} if residual else {}
-    fields: Json = bias_fields(bias) | {"residual": bool(residual), "activation": options.activation}
-    fields |= {"math": "tf32"} if options.tf32 else {}
-    call.parts, call.results = [Part("linear", "forward", tensors, fields, operands, {"slope": options.slope})], [y]
+    part = Part("linear", "forward", tensors, {"math": "tf32"} if tf32 else {}, tensors, {})
+    call.parts, call.results = [part], [y, *steps.add_to(part, call, terms, numbers, replace(y, lengths=sums))]

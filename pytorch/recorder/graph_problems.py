@@ -17,8 +17,7 @@ from hipfind.torch.compiled.decompositions import Decompositions
 from hipfind.torch.compiled.editing import editing
 from hipfind.torch.compiled.group_norm_layout import drop_corrections
 from hipfind.torch.compiled.instance_norms import as_group_norms
-from hipfind.torch.compiled.layers import GraphLayers
-from hipfind.torch.compiled.offers import Offer, OfferContext, Taken
+from hipfind.torch.compiled.offers import Offer, OfferContext, Taken, is_frozen
 from hipfind.torch.operations.binding import Json
 from hipfind.torch.settings import TorchSettings
 
@@ -51,8 +50,8 @@ def problems_of_graph(graph: Graph) -> list[Json]:
         drop_corrections(graph)
         decompositions = Decompositions().everything
         fold_conv_inputs(graph, decompositions)
-        layers = GraphLayers(graph, OfferContext(TorchSettings.current(), lambda _: True, decompositions))
-        return [offer.part().to_json() for offer in offers_to_take(graph, layers, _all_that_can_run).offers]
+        context = OfferContext(TorchSettings.current(), lambda _: True, decompositions, is_frozen(graph))
+        return [offer.part().to_json() for offer in offers_to_take(graph, context, _all_that_can_run).offers]
 
 
 def _all_that_can_run(offers: list[Offer]) -> Taken:

@@ -29,7 +29,7 @@ def test_inference_fuses_whole_layers_and_sees_new_weights():
     fast = compiled(model)
     assert_same(fast(x), model(x))
     assert steps_of("conv") == {("forward", False, "relu"), ("forward", True, "relu")}
-    assert all(problem.scale and problem.bias for problem in ran() if problem.operation == "conv")
+    assert all("batchnorm" in problem.network_config for problem in ran() if problem.operation == "conv")
 
     model.load_state_dict(Residual().state_dict())
     assert_same(fast(x), model(x))

@@ -41,7 +41,6 @@ NEAR_MISSES = [
     lambda x, w: conv2d(interpolate(x, (64, 99)), w, padding=1),
     lambda x, w: conv2d(doubled(x[:, :, :8]), w, padding=1),  # summing the weights would not be repaid
     lambda x, w: conv2d(y := doubled(x), w, padding=1) + y,
-    lambda x, w: conv2d(pad(x, [0, 1, 0, 1]), w),
     lambda x, w: conv2d(pad(x, [-1, -1]), w),
     lambda x, w: conv2d(pad(x, [1] * 4, value=1.0), w),
     lambda x, w: conv2d(pad(x, [1] * 4, mode="reflect"), w),

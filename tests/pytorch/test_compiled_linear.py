@@ -36,10 +36,10 @@ FUSED = {
     lambda x, w, b: functional.layer_norm(linear(x, w, b) / 1.0 + x, [8]): (True, True, "none"),
     lambda x, w, b: linear(x.transpose(0, 1), w, b).sigmoid(): (True, False, "sigmoid"),
     lambda x, w, b: linear(x, w, b).view(10, 2, 4).relu(): (True, False, "relu"),
+    lambda x, w, b: linear(x, w).relu() + b: (True, False, "relu"),
 }
 LEFT_ALONE = [
     linear,
-    lambda x, w, b: linear(x, w).relu() + b,
     lambda x, w, b: functional.silu(linear(x, w)) * linear(x, w, b),  # the activation joins the product's kernel
     lambda x, w, b: linear(x, w) + 2 * x,  # the residual would have to be written first
     lambda x, w, b: linear(x, w, b) + x[:1],
@@ -126,7 +126,7 @@ def test_training_fuses_an_activation_whose_gradient_needs_only_its_result(activ
 def test_a_win_is_over_the_vendors_product_and_only_the_passes_that_fusing_saves(scale, ours_us, saves_a_kernel, wins):
     """The times are made up: 100 us for the bare product, and 10 us to read or write its result, times `scale`."""
     x, w = torch.empty(10, 8), torch.empty(25, 8)
-    given = [x, w, None, torch.empty(10, 25), False, "none", 0.0, "session"]
+    given = [x, w, [torch.empty(10, 25)], [], ";residual", False, "session"]
     binding = FUSED_BINDINGS["linear"]
     (part,) = binding.read(given, binding.forms(given), True, False).parts
     route = Route(0, part, Flags.now().terms(TorchSettings.read(baseline=True), part), is_compiled=True)

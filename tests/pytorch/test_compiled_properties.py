@@ -25,6 +25,7 @@ pytestmark = [
 ]
 SEEDS = range(100) if THOROUGH else (0, 1, 2, 3, 75)  # in the last, an output with open sizes has axes of length 1
 LINEAR_SEEDS = range(60) if THOROUGH else [1]
+FUSED_SEEDS = range(100) if THOROUGH else [0]
 AUTOCAST_SEEDS = range(60) if THOROUGH else [0]
 SMOOTH = [functional.silu, functional.gelu, partial(functional.gelu, approximate="tanh"), torch.sigmoid]
 KINKED = [
@@ -187,6 +188,93 @@ def draw_autocast_model(rng):
     return draw_model(rng, is_autocast=True)
 
 
+def add_factor(model, _):
+    number, combine = model.rng.choice([0.2, -3, 1]), model.rng.choice([torch.mul, torch.div])
+    model.steps.append(lambda y, _: combine(y, number))
+
+
+def add_gate(model, lengths):
+    """From the image's own means, or given."""
+    gate, axes = model.tensor([*lengths[:2], *[1] * (len(lengths) - 2)]), tuple(range(2, len(lengths)))
+    is_squeezed = model.rng.random() < 0.5
+    model.steps.append(lambda y, tensors: y * (y.mean(axes, keepdim=True).sigmoid() if is_squeezed else gate(tensors)))
+
+
+def add_padding(model, lengths):
+    amounts = [model.rng.choice([0, 0, 1, 2]) for _ in range(2 * (len(lengths) - 2))]
+    if model.flaw != "value":  # as for a convolution's own
+        model.steps.append(lambda y, _: functional.pad(y, amounts))
+
+
+def add_gated_activation(model, lengths, axis=1):
+    activation, order = model.rng.choice(SMOOTH), model.rng.choice([1, -1])
+
+    def gated(y, _):
+        plain, gate = y.chunk(2, axis)[::order]
+        return plain * activation(gate)
+
+    if lengths[axis] % 2 == 0:
+        model.steps.append(gated)
+
+
+def add_pooling(model, lengths):
+    kind = model.rng.choice(["avg"] if model.is_training else ["max", "max", "avg"])  # a tie may go either way
+    pool, ceil_mode = getattr(functional, f"{kind}_pool{len(lengths) - 2}d"), model.rng.random() < 0.5
+    options = model.rng.choice([(2, 2, 0), (3, 1, 1), (3, 2, 1)])
+    if min(lengths[2:]) >= 3 and (kind, len(lengths)) != ("avg", 5):  # the cpu has no such kernel for 16 bits
+        model.steps.append(lambda y, _: pool(y, *options, ceil_mode=ceil_mode))
+
+
+def add_concatenations(model, lengths):
+    """Layers that each read what has been joined so far, or else the block's input."""
+    rng, ones = model.rng, [1] * (len(lengths) - 2)
+    axis, grows, is_nested = rng.choice([1, 1, 1, 0, 2]), rng.random() < 0.5, rng.random() < 0.5
+    channels = [lengths[1], *(rng.choice([4, 8]) if axis == 1 else lengths[1] for _ in range(rng.choice([2, 3])))]
+    grows &= axis == 1
+    weights = [
+        model.tensor([k, sum(channels[:at]) if grows else lengths[1], *ones]) for at, k in enumerate(channels) if at
+    ]
+    before = [rng.choice([functional.silu, torch.clone]) for _ in weights]
+    options, reads_a_part = (ones, [0] * len(ones), ones, False, [0] * len(ones), 1), rng.random() < 0.3
+
+    def block(x, tensors):
+        parts = [x]
+        for w, first in zip(weights, before, strict=True):
+            joined = torch.cat(parts, axis) if grows else x
+            y = torch.convolution(first(joined), w(tensors), None, *options)
+            parts = [joined, y] if grows and is_nested else [*parts, y]
+        return torch.cat(parts, axis) + y.mean() if reads_a_part else torch.cat(parts, axis)
+
+    model.has_convolution = True
+    model.steps.append(block)
+
+
+LOADS = [
+    (0.3, partial(add_batch_norm, training=False)),
+    (0.15, partial(add_term, combine=torch.mul, per_channel=True)),
+    (0.25, add_gate),
+    (0.4, add_activation),
+    (0.3, add_padding),
+]
+STORES = [*FOLLOWERS, (0.3, add_factor), (0.2, add_gated_activation)]
+READERS = [add_batch_norm, add_group_norm, add_pooling, add_concatenations, add_concatenations]
+
+
+def draw_fused_model(rng):
+    """Steps before and after its convolutions in any order, and the layers that read those."""
+    dtype = rng.choice([torch.float32, torch.float32, torch.bfloat16, torch.float16])
+    model = Model(rng, dtype, is_training=rng.random() < 0.25, flaw=rng.choice(FLAWS), is_dynamic=rng.random() < 0.15)
+    model.tensor(
+        [rng.choice([1, 2]), rng.choice([4, 8]), *(rng.choice([3, 4]) for _ in range(rng.choice([1, 2, 2, 3])))]
+    )
+    for _ in range(rng.choice([1, 2])):
+        layers = [(1.0, add_convolution), *rng.sample(STORES, 4), (0.8, rng.choice(READERS))]
+        for chance, add in [*LOADS, *layers]:
+            if rng.random() < chance:
+                add(model, model.lengths())
+    return model
+
+
 def add_linear(model, lengths):
     outputs = model.rng.choice([1, 4, 8, lengths[-1]])
     if model.rng.random() < 0.2:
@@ -212,6 +300,8 @@ LINEAR_FOLLOWERS = [
     (0.25, add_bias),
     (0.5, partial(add_term, combine=torch.add, per_channel=False)),
     (0.7, add_activation),
+    (0.15, add_factor),
+    (0.2, partial(add_gated_activation, axis=-1)),
 ]
 
 
@@ -274,10 +364,13 @@ def are_close(got, expected, exact, precision):
 
 
 DRAWS = {draw_model: SEEDS, draw_autocast_model: AUTOCAST_SEEDS, draw_linear_model: LINEAR_SEEDS}
+DRAWS[draw_fused_model] = FUSED_SEEDS
 
 
 @pytest.mark.parametrize(("draw", "seed"), [(draw, seed) for draw, seeds in DRAWS.items() for seed in seeds])
-def test_a_random_model_behaves_as_in_pytorch(draw, seed, recwarn):
+def test_a_random_model_behaves_as_in_pytorch(draw, seed, recwarn, monkeypatch):
+    if draw is draw_fused_model:
+        monkeypatch.setattr("hipfind.torch.compiled.fusions.LEAST_STATISTICS_BYTES", 0)
     torch.manual_seed(seed)
     model = draw(random.Random(seed))
     dy, function = model.form(model.lengths()), model.function()

@@ -37,7 +37,6 @@ def layer(given, channels, epsilon=1e-5):
 
 
 def stack():
-    """The fourth layer's formula has another epsilon, and the vectors of the last are no multiple of 16 bytes."""
     return nn.Sequential(layer(4, 8), layer(8, 8), layer(8, 4), layer(4, 8, 0.5), layer(8, 8), layer(8, 3)).eval()
 
 
@@ -46,16 +45,26 @@ def test_layers_run_without_python_and_see_new_weights(joined, monkeypatch):
     model, x = stack(), image()
     fast = compiled(model, dynamic=True)
     assert_same([fast(x), fast(x)], [model(x)] * 2)
-    assert [(names.count("cat"), names.count("slice.Tensor"), names.count("conv")) for names in joined] == [
-        (4, 0, 0),
-        (0, 8, 6),
-    ]
+    assert joined == [["conv"] * 6]
 
     monkeypatch.setattr(sequences, "_read", None)
     model.load_state_dict(stack().state_dict())
     other = image(3, 4, 7, 9)
     assert_same([fast(x), fast(other)], [model(x), model(other)])
     assert sum(row.calls for row in rows()) == 4 * 6
+
+
+@torch.no_grad()
+def test_views_between_layers_are_inside_their_sequence(joined):
+    class Block(nn.Sequential):
+        def forward(self, x):
+            y = self[0](x)
+            return y, self[1](y.permute(0, 1, 3, 2).unsqueeze(2))
+
+    model, x = Block(nn.Conv2d(4, 8, 3, padding=1), nn.Conv3d(8, 4, 1)), image(2, 4, 1, 6)
+    fast = compiled(model)
+    assert_same([fast(x), fast(x)], [model(x)] * 2)
+    assert joined == [["conv", "permute", "unsqueeze", "conv"]]
 
 
 class Branching(nn.Module):

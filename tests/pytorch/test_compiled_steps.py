@@ -1,0 +1,195 @@
+"""The table of patterns: which steps each spelling gives, and that they compute what PyTorch does."""
+
+from collections import Counter
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from torch import nn  # noqa: E402
+from torch.nn import functional  # noqa: E402
+
+from hipfind.client.record import record_fused_workload  # noqa: E402
+from hipfind.solvers.parse import parse_problem  # noqa: E402
+from hipfind.torch.compiled import fusions, rewriting  # noqa: E402
+from support.compiling import compiled  # noqa: E402
+from support.tools import thorough  # noqa: E402
+from support.torch_models import Decoder, Residual, assert_same, image, ran, rows, step  # noqa: E402
+
+pytestmark = [pytest.mark.usefixtures("unmeasured", "no_compiled_graphs"), pytest.mark.filterwarnings("error:hipfind")]
+silu, gelu, pad = functional.silu, functional.gelu, functional.pad
+
+
+@pytest.fixture(autouse=True)
+def statistics_at_any_size(monkeypatch):
+    monkeypatch.setattr(fusions, "LEAST_STATISTICS_BYTES", 0)
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        yield
+
+
+@pytest.fixture
+def fallback(monkeypatch):
+    """Every operation runs PyTorch's operators, and no kernel is compiled."""
+    monkeypatch.setattr("hipfind.torch.dispatch.calls.run", lambda _, __, pytorch, arguments: pytorch(*arguments))
+    monkeypatch.setattr("hipfind.torch.dispatch.route.Route.table", lambda _: None)
+    monkeypatch.setattr(rewriting.FusingPass, "take", lambda _, offers: rewriting.Taken({it.call for it in offers}, ()))
+
+
+class Parts(nn.Module):
+    def __init__(self, functions):
+        super().__init__()
+        self.functions = list(functions)
+        self.conv, self.wide = nn.Conv2d(8, 8, 3, padding=1, bias=False), nn.Conv2d(8, 16, 1)
+        self.linear, self.up = nn.Linear(8, 8), nn.Linear(8, 16)
+        self.norm, self.bare, self.group = nn.BatchNorm2d(8), nn.BatchNorm2d(8, affine=False), nn.GroupNorm(2, 8)
+        self.scale, self.gate = nn.Parameter(torch.randn(8, 1, 1)), nn.Parameter(torch.randn(2, 8, 1, 1))
+        for vector in (*self.norm.parameters(), *self.group.parameters(), self.norm.running_mean):
+            nn.init.uniform_(vector, 0.5, 1.5)
+        self.eval()
+
+    def frozen_norm(self, x):
+        """As torchvision's FrozenBatchNorm2d."""
+        vectors = (self.norm.weight, self.norm.bias, self.norm.running_mean, self.norm.running_var)
+        weight, bias, mean, variance = (each.reshape(1, -1, 1, 1) for each in vectors)
+        scale = weight * (variance + 0.1).rsqrt()
+        return x * scale + (bias - mean * scale)
+
+    def forward(self, x):
+        return [function(self, x) for function in self.functions]
+
+
+def geglu(y, dim):
+    plain, gate = y.chunk(2, dim)
+    return plain * gelu(gate)
+
+
+def swiglu(y, dim):
+    gate, plain = y.chunk(2, dim)
+    return silu(gate) * plain
+
+
+def rows_of(x):
+    return x.permute(0, 2, 3, 1)
+
+
+SPELLINGS = {
+    lambda m, x: m.conv(m.norm(x).relu()) * 0.2 + x: ["batchnorm relu > factor residual"],
+    lambda m, x: m.wide(m.gate * x).mean((2, 3)): ["gate > bias statistics"],
+    lambda m, x: geglu(m.up(rows_of(x)), -1): ["> bias glu"],
+    lambda m, x: m.conv(pad(functional.leaky_relu(x, 0.3), [2, 0, 0, 1])): ["leaky_relu pad >"],
+    lambda m, x: m.norm(m.conv(x).relu()) + x: ["> relu batchnorm residual"],
+    lambda m, x: m.frozen_norm(m.conv(x)).relu(): ["> batchnorm relu"],
+    lambda m, x: m.bare(m.conv(x)) / 4: ["> scale bias factor"],
+    lambda m, x: m.conv(silu(x * m.scale + m.scale)): ["scale bias silu >"],
+    lambda m, x: swiglu(m.wide(x), 1): ["> bias glu"],
+    lambda m, x: functional.glu(m.wide(x), 1): ["> bias glu"],
+    lambda m, x: m.scale * m.linear(rows_of(x)).permute(0, 3, 1, 2) + x: ["> bias scale residual"],
+    lambda m, x: silu(m.group(m.conv(x))): ["> statistics"],
+    lambda m, x: m.wide(silu(m.group(m.conv(x[:1])))): ["> statistics", "scale bias silu > bias"],
+    lambda m, x: m.wide(m.norm(m.conv(x)).relu()): ["> batchnorm relu", "> bias"],
+    # Near misses.
+    lambda m, x: m.conv(x.sin().relu()): [">"],  # Inductor's kernel for the sine also does the ReLU
+    lambda m, x: (m.conv(y := x.relu()), y): [">"],
+    lambda m, x: m.conv(pad(x, [1, 0], value=1.0)): [">"],
+    lambda m, x: m.conv(x * m.gate.sum(1, keepdim=True)): [">"],
+    lambda m, x: 2 / m.conv(x).exp(): [">"],
+    lambda m, x: torch.div(m.conv(x) * 64, 2, rounding_mode="floor") * 0: ["> factor"],
+    lambda m, x: geglu(m.conv(x), 2): [">"],
+    lambda m, x: m.conv(x).mean((1, 2)): [">"],
+    lambda m, x: m.norm(m.conv(x) * m.scale): ["> scale"],
+}
+
+
+def steps_in(workload):
+    products = (it for it in map(parse_problem, workload.splitlines()) if it.operation in ("conv", "linear"))
+    names = (
+        [*(it.spelling[0] for it in each.loads), ">", *(it.spelling[0] for it in each.stores)] for each in products
+    )
+    return list(map(" ".join, names))
+
+
+def channels_last(*lengths):
+    return image(*lengths).contiguous(memory_format=torch.channels_last)
+
+
+def assert_ran(workload, passes=1):
+    recorded = Counter(parse_problem(line).network_config for line in workload.splitlines() * passes)
+    assert recorded == Counter({row.network_config: row.calls for row in rows() if row.ran != "pytorch" and row.calls})
+
+
+@torch.no_grad()
+def test_each_spelling_gives_its_steps_and_falls_back_to_pytorchs_values(fallback):
+    model, x = Parts(SPELLINGS), channels_last(2, 8, 4, 6)
+    assert steps_in(record_fused_workload(model, x)) == [each for steps in SPELLINGS.values() for each in steps]
+    assert_same(compiled(model)(x), model(x))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("count", "dtype", "frozen"),
+    [
+        (3, torch.float32, False),
+        pytest.param(14, torch.bfloat16, False, marks=thorough),
+        pytest.param(14, torch.float32, True, marks=thorough),
+    ],
+)
+def test_the_kernels_give_pytorchs_values_from_python_and_natively(count, dtype, frozen):
+    model, x = Parts(list(SPELLINGS)[:count]).to(dtype), channels_last(2, 8, 4, 6).to(dtype)
+    with torch._inductor.config.patch(freezing=frozen):
+        workload, fast = record_fused_workload(model, x), compiled(model)
+        for _ in range(3):
+            assert_same(fast(x := -x), model(x), 1e-4 if dtype == torch.float32 else 4e-2)
+    assert_ran(workload, passes=3)
+    assert any("batchnorm" in each for each in steps_in(workload)) != frozen
+
+
+def test_in_training_a_norm_gets_its_statistics_and_gradients_are_added_in_the_kernel(fallback):
+    model, x = nn.Sequential(Residual(), nn.Conv2d(8, 4, 1), Decoder()), image()
+    assert_same(step(model, x, compiled), step(model, x))
+    steps = Counter(steps_in(record_fused_workload(model, x.requires_grad_())))
+    assert (steps["> statistics"], steps["> bias statistics"]) == (1, 2)
+
+    model = Parts([lambda m, x: m.conv(y := m.conv(x)) + y])
+    assert steps_in(record_fused_workload(model, image(2, 8, 4, 6))).count("> residual") == 2  # forward and backward
+
+
+@thorough
+def test_a_training_step_runs_those_steps():
+    class Skipping(Residual):
+        def forward(self, x):
+            y = self.stem[0](x)
+            return self.body(y) + y
+
+    model, x = Skipping(), image()
+    workload = record_fused_workload(model, x.clone().requires_grad_())
+    assert_same(step(model, x, compiled), step(model, x))
+    assert_ran(workload)
+    assert {(it.direction, step.name) for it in ran() if it.operation == "conv" for step in it.stores} == {
+        ("forward", "bias"),
+        ("forward", "statistics"),
+        ("backward_data", "residual"),
+    }
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("loses", "kept"),
+    [
+        (lambda part: part.loads, ["> batchnorm relu", "> bias", ">"]),
+        (lambda part: any(it.name == "batchnorm" for it in part.stores), ["batchnorm relu > bias", "silu >"]),
+    ],
+    ids=["a layer gives up its load steps", "the vendor's layer hands its steps to the next"],
+)
+def test_what_loses_is_given_up(loses, kept, fallback, monkeypatch):
+    workload = []
+
+    def take(_, offers):
+        taken = [offer for offer in offers if not loses(offer.part())]
+        workload[:] = [parse_problem(offer.part().to_json()).network_config for offer in taken]
+        return rewriting.Taken({offer.call for offer in taken}, ())
+
+    monkeypatch.setattr(rewriting.FusingPass, "take", take)
+    model = Parts([lambda m, x: m.wide(m.norm(m.conv(x)).relu()), lambda m, x: m.conv(silu(x))])
+    x = image(2, 8, 4, 6)
+    assert_same(compiled(model)(x), model(x))
+    assert steps_in("\n".join(workload)) == kept
