@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Literal, NamedTuple
 
@@ -11,6 +12,7 @@ from hipfind.kernels.dtypes import DType
 from hipfind.kernels.formulas import gcd, least, most
 from hipfind.kernels.invoker import Arg
 from hipfind.kernels.tensor import Tensor
+from hipfind.solvers.common.shape import power_of_two
 from hipfind.solvers.plan import ACCESS_BYTES, Step, Workspace, ceil_div, index_type, integers, tensor_arg
 from hipfind.solvers.steps.arguments import list_args, list_params
 from hipfind.solvers.steps.problem import combining_step, step_of
@@ -26,7 +28,7 @@ _THREADS = 256
 _MOST_BLOCKS = 2**16
 _LEAST_RUNS_PER_THREAD = 8
 _BLOCKS_PER_CU = 4
-_MERGING_THREADS, _MERGED_CHANNELS = 512, 8
+_MERGING_THREADS, _PARTS_PER_THREAD = 512, 4
 
 
 class Stored(NamedTuple):
@@ -111,11 +113,34 @@ def take_partials(workspace: Workspace, step: Statistics, output: Tensor, parts:
 
 def merging_step(step: Statistics, output: Tensor, partials: Arg, parts: int) -> Step:
     """The launch that merges the parts in a fixed order, and writes the step's tensors. Each part must be written."""
-    channels = output.lengths[1]
-    params = BuildParams(**statistics_params(step), THREADS=_MERGING_THREADS, MERGED_CHANNELS=_MERGED_CHANNELS)
-    args = [partials, *_outputs(step), *(integers(DType.INT32, count) for count in (parts, channels))]
-    blocks = _images(step, output) * ceil_div(channels, _MERGED_CHANNELS)
-    return Step(Program(STATISTICS_FILE, params), "merge_statistics", (blocks,), _MERGING_THREADS, args)
+    channels, count = output.lengths[1], _images(step, output) * output.lengths[1]
+    lanes = most(2, _MERGING_THREADS // power_of_two(ceil_div(parts, _PARTS_PER_THREAD)))
+    program = Program(STATISTICS_FILE, BuildParams(**statistics_params(step), THREADS=_MERGING_THREADS))
+    args = [partials, *_outputs(step), *(integers(DType.INT32, each) for each in (parts, channels, count, lanes))]
+    return Step(program, "merge_statistics", (ceil_div(count, lanes),), _MERGING_THREADS, args)
+
+
+class StatisticsOutput(NamedTuple):
+    """For a kernel that ends with STATISTICS_OUTPUT_PARAMETERS."""
+
+    params: Mapping[str, BuildValue] = {}
+    args: Sequence[Arg] = ()
+    after: Sequence[Step] = ()
+    """The launches that must follow it."""
+
+
+def statistics_output(step: Statistics, output: Tensor, parts: int, workspace: Workspace | None) -> StatisticsOutput:
+    """With no workspace there must be one part, and the kernel writes the statistics themselves."""
+    params = statistics_params(step) | {"IN_PARTS": workspace is not None}
+    if workspace is None:
+        return StatisticsOutput(params, [integers(DType.UINT64, 0), *_outputs(step)])
+    partials = take_partials(workspace, step, output, parts)
+    return StatisticsOutput(params, [partials, *_outputs(step)], [merging_step(step, output, partials, parts)])
+
+
+def table_bytes(step: Statistics, threads: int, channels: int) -> int:
+    """At least the LDS of `merge_sets` in steps/statistics_in_tiles.h, where a thread has so many channels."""
+    return 4 * threads * (2 + (1 + step.variance) * channels)
 
 
 def statistics_steps(step: Statistics, output: Stored, device: Device, workspace: Workspace | None) -> list[Step]:
@@ -124,23 +149,24 @@ def statistics_steps(step: Statistics, output: Stored, device: Device, workspace
     along_channels = _lies_along_channels(tensor)
     width = _width(output, 1 if along_channels else 4)
     columns = lengths[1] // width if along_channels else lengths[1]
-    lanes = min(1 << (int(columns) - 1).bit_length(), 32 if workspace else 8) if along_channels else 1
+    lanes = min(power_of_two(columns), 32 if workspace else 8) if along_channels else 1
     runs = prod(lengths) // lengths[1] // _images(step, tensor) // (1 if along_channels else width)
     blocks = _images(step, tensor) * ceil_div(columns, lanes)
     filling = ceil_div(_BLOCKS_PER_CU * device.compute_units, blocks)
     parts = least(filling, ceil_div(runs * lanes, _THREADS * _LEAST_RUNS_PER_THREAD)) if workspace else 1
-    place = take_partials(workspace, step, tensor, parts) if workspace else integers(DType.UINT64, 0)
+    written = statistics_output(step, tensor, parts, workspace)
     index = index_type(tensor.span, tensor.elements)
     params = BuildParams(
-        **statistics_params(step),
+        **written.params,
         T=tensor.dtype,
         INDEX=index,
         THREADS=_THREADS,
         WIDTH=width,
         ALONG_CHANNELS=along_channels,
         CHANNEL_LANES=lanes,
-        IN_PARTS=bool(workspace),
     )
-    args = [output.arg, place, *_outputs(step), integers(index, *lengths, *_steps_of(tensor), runs)]
-    gathering = Step(Program(STATISTICS_FILE, params), "gather_statistics", (blocks, parts), _THREADS, args)
-    return [gathering, merging_step(step, tensor, place, parts)] if workspace else [gathering]
+    args = [output.arg, integers(index, *lengths, *_steps_of(tensor), runs), *written.args]
+    return [
+        Step(Program(STATISTICS_FILE, params), "gather_statistics", (blocks, parts), _THREADS, args),
+        *written.after,
+    ]

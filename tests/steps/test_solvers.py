@@ -6,11 +6,12 @@ import pytest
 
 from hipfind.solvers import steps
 from hipfind.solvers.conv.naive import ConvNaive
+from hipfind.solvers.conv.problem import DIRECTIONS
 from hipfind.solvers.registry import all_solvers, registered, solvers_for
 from hipfind.solvers.solver import Solver
 from support.conv_shapes import random_conv
 from support.solver_checks import assert_right, assert_right_on_random, finder
-from support.step_cases import conv, with_random_steps
+from support.step_cases import as_slice, conv, with_random_steps, with_steps
 
 BY_ID = {solver.id: solver for solver in all_solvers()}
 X, W = [2, 16, 7, 9], [24, 16, 3, 3]
@@ -35,6 +36,48 @@ def test_any_config_is_right_with_the_steps_that_its_solver_declares(solver):
 )
 def test_backward_data_adds_a_residual(solver, form):
     assert_right(conv(X, W, direction="backward_data", strides=[2, 2], residual=True), BY_ID[solver], form=form)
+
+
+def depthwise(rng):
+    channels, taps = rng.choice((3, 8, 20, 48)), rng.choice((3, 5))
+    x = [rng.randint(1, 5), channels, rng.randint(3, 30), rng.choice((7, 16, 29))]
+    options = {"groups": channels, "pads": [taps // 2] * 2, "strides": [rng.choice((1, 1, 2))] * 2}
+    return conv(x, [channels, 1, taps, taps], rng.choice(("fp32", "bf16")), rng.choice(("NCHW", "NHWC")), **options)
+
+
+def test_the_direct_kernel_gathers_statistics_in_any_block():
+    def with_statistics(rng):
+        return with_steps(
+            depthwise(rng), stores=[steps.Statistics(rng.choice(("channel", "image")), rng.random() < 0.7)]
+        )
+
+    assert_right_on_random(with_statistics, BY_ID["conv_direct"], 12)
+
+
+def in_slices(rng, problem):
+    extra = rng.choice((1, 3, 8, 8, 16))
+    return replace(problem, x=as_slice(problem.x, extra, rng.choice((0, 8))), y=as_slice(problem.y, 0, extra))
+
+
+@pytest.mark.parametrize(("solver", "cases"), [("conv_direct", 12), ("conv_direct_weights", 4)])
+def test_the_direct_kernels_take_any_slices_of_concatenations(solver, cases):
+    def sliced(rng):
+        problem = depthwise(rng) if rng.random() < 0.6 else random_conv(rng, usual=True)
+        return in_slices(rng, replace(problem, direction=rng.choice(DIRECTIONS)))
+
+    assert_right_on_random(sliced, BY_ID[solver], cases)
+
+
+@pytest.mark.parametrize(
+    ("solver", "layout"),
+    [(each, layout) for each in ("conv_igemm", "conv_patch", "conv_direct") for layout in ("NCHW", "NHWC")]
+    + [("conv_boxes", "NHWC"), ("conv_boxes_planes", "NCHW")],
+)
+def test_each_fast_solver_reads_and_writes_a_slice_of_a_concatenation(solver, layout):
+    taps = 1 if solver == "conv_boxes_planes" else 3
+    packed = conv([2, 16, 6, 8], [8, 16, taps, taps], layout=layout, pads=[taps // 2] * 2, residual=True)
+    problem = replace(packed, x=as_slice(packed.x, 8, 16), y=as_slice(packed.y, 24, 8))
+    assert_right(problem, BY_ID[solver], form="sm90")
 
 
 class FusingPlugIn(Solver):

@@ -1,7 +1,8 @@
-// Forward and backward-data convolution for few channels per group, in any packed layout.
+// Forward and backward-data convolution for few channels per group, with channels first or last.
 // A block copies its box of the source to LDS, and each thread computes one register tile of the target from there.
 #include "direct_products.h"
 #include "steps/epilogue.h"
+#include "steps/statistics_in_tiles.h"
 
 constexpr int PART_PITCH = (HELD + 3) / 4 * 4;
 
@@ -54,9 +55,9 @@ HF_DEVICE void for_each_piece(const Point& start, Visit visit) {
 }
 
 // Writes the tile to LDS or to the tensor itself: `steps` are the pitches of the one or the strides of the other.
-// The epilogue starts at the tile's first element.
+// The epilogue starts at the tile's first element. For the statistics, the tile is left with what was written.
 template <class Step>
-HF_DEVICE void write_tile(T* to, PerAxis<Step> steps, const Point& start, const Tile& tile, const Epilogue& epilogue) {
+HF_DEVICE void write_tile(T* to, PerAxis<Step> steps, const Point& start, Tile& tile, const Epilogue& epilogue) {
     constexpr int across = Target::box().vector_w, deep = Target::box().vector_c;
     ChannelTerms<deep> terms[TARGET_CHANNELS / deep];
     HF_UNROLL for (int i = 0; i < TARGET_CHANNELS / deep; ++i) terms[i] = epilogue.terms<deep>(i * deep);
@@ -78,12 +79,40 @@ HF_DEVICE void write_tile(T* to, PerAxis<Step> steps, const Point& start, const 
         hf::Vec<float, across * deep> piece;
         HF_UNROLL for (int i = 0; i < across * deep; ++i) piece[i] = tile[y][x + i % across][channel + i / across];
         const auto residual = loads_first ? hf::bit_cast<Piece>(residuals[y][x / across][channel / deep]) : residual_at(y, x, channel);
-        hf::store(to + y * steps[H] + x * steps[W] + channel * steps[C], epilogue.finish(piece, terms[channel / deep], residual));
+        const Piece finished = epilogue.finish(piece, terms[channel / deep], residual);
+        hf::store(to + y * steps[H] + x * steps[W] + channel * steps[C], finished);
+        if constexpr (fused::has_statistics) {
+            piece = hf::convert<float>(finished);
+            HF_UNROLL for (int i = 0; i < across * deep; ++i) tile[y][x + i % across][channel + i / across] = piece[i];
+        }
     });
 }
 
+// A block is a part of the statistics. Where that is the only one, it writes them.
+HF_DEVICE void write_statistics(const Tile& tile, const Point& block, const Point& mine, bool active, fused::StatisticsOutput out) {
+    constexpr PerAxis<int> count = block_spread().count, blocks = grid_spread().count, length = Target::box().length;
+    constexpr int across = Target::box().vector_w, deep = Target::box().vector_c, images = PER_IMAGE ? count.n : 1;
+    constexpr int plane = count.d * count.h * count.w, parts = blocks.d * blocks.h * blocks.w;
+    fused::Moments own[TARGET_CHANNELS] = {};
+    if (active) fused::gather_moments(own, [&](auto visit) {
+        for_each_piece(tile_start(block, mine), [&](int y, int x, int channel) {
+            HF_UNROLL for (int i = 0; i < across * deep; ++i) visit(channel + i / across, tile[y][x + i % across][channel + i / across]);
+        });
+    });
+    const int set = PER_IMAGE * mine.at[N] * count.c + mine.at[C];
+    const int member = ((!PER_IMAGE * mine.at[N] * count.d + mine.at[D]) * count.h + mine.at[H]) * count.w + mine.at[W];
+    const int part = (block.at[D] * blocks.h + block.at[H]) * blocks.w + block.at[W];
+    fused::merge_sets<THREADS, images * count.c, count.n / images * plane>(
+        hf::lds<float>(), own, set, threadIdx.x < block_spread().total() ? member : -1, [&](int set, int c, const fused::Moments& all) {
+            const int image = block.at[N] * images + set / count.c, channel = (block.at[C] * count.c + set % count.c) * TARGET_CHANNELS + c;
+            if (image < length.n && channel < length.c)
+                out.write(all, (hf::i64(image) * parts + part) * length.c + channel);
+        });
+}
+
 HF_KERNEL_FITTING(conv_direct, THREADS, RESIDENT_BLOCKS,
-                  const T* __restrict__ source, const T* __restrict__ weights, T* __restrict__ target EPILOGUE_PARAMETERS) {
+                  const T* __restrict__ source, const T* __restrict__ weights, T* __restrict__ target EPILOGUE_PARAMETERS
+                  STATISTICS_OUTPUT_PARAMETERS) {
     constexpr Spread spread = block_spread(), grid = grid_spread();
     constexpr Box box = Target::box();
     const Point block = grid.locate(blockIdx.x), block_start = tile_start(block, {});
@@ -124,4 +153,5 @@ HF_KERNEL_FITTING(conv_direct, THREADS, RESIDENT_BLOCKS,
     } else if (active) {
         write_tile(target + offset, box.stride, start, tile, epilogue);
     }
+    if constexpr (fused::has_statistics) write_statistics(tile, block, mine, active, GIVEN_STATISTICS_OUTPUT);
 }

@@ -1,4 +1,4 @@
-// Moves a box of a packed 5-axis tensor between global memory and LDS in 16-byte chunks, whatever its layout and
+// Moves a box of a 5-axis tensor between global memory and LDS in 16-byte chunks, whatever its layout and
 // however odd its lengths.
 //
 // A box is a set of runs: stretches that are contiguous in the tensor. Each element's LDS address equals its global
@@ -21,7 +21,7 @@ struct PerAxis {
 
 // Laid out by `Box` in solvers/conv/direct/box.py, which describes the fields.
 struct Box {
-    Index elements;
+    Index span;
     PerAxis<Index> stride;
     PerAxis<int> length, extent, pitch, whole, order, count;
     int run, even, sweep_axis, sweep, vector_c, vector_w;
@@ -91,7 +91,7 @@ struct Staged {
             constexpr Box box = Shape::box();
             bool full[box.sweep], written[box.sweep];
             HF_UNROLL for (int i = 0; i < box.sweep; ++i) {
-                full[i] = chunks[i].wanted && (box.elements % CHUNK == 0 || chunks[i].global + CHUNK <= box.elements);
+                full[i] = chunks[i].wanted && (box.span % CHUNK == 0 || chunks[i].global + CHUNK <= box.span);
                 written[i] = box.even ? chunks[i].in_box : full[i];
             }
             hf::Copy<T, CHUNK> copies[box.sweep];
@@ -147,7 +147,7 @@ private:
             bool full[box.sweep];
             hf::Copy<T, CHUNK> copies[box.sweep];
             HF_UNROLL for (int i = 0; i < box.sweep; ++i) {
-                full[i] = has && chunks[i].wanted && (box.elements % CHUNK == 0 || chunks[i].global + CHUNK <= box.elements);
+                full[i] = has && chunks[i].wanted && (box.span % CHUNK == 0 || chunks[i].global + CHUNK <= box.span);
                 copies[i].start(image + chunks[i].lds, hf::readable<BUFFERED>(tensor) + chunks[i].global, full[i]);
             }
             if constexpr (Round + 1 < rounds()) fetch_around<Round + 1>(tensor, next);

@@ -10,20 +10,27 @@
 //
 // PLANES is a 1x1 filter with channels first (solvers/conv/tma/planes.py), where the tensors change roles. The "groups" all
 // have the same "image", and the "pixels" are the PLANE_COUNT channels that are written.
+//
+// With a gated activation, a group's two panels are the same channels of the two halves, and it writes one.
 #include "tile/tma.h"
+#include "steps/prologue_in_rows.h"
+#include "steps/reshaping.h"
+#include "steps/statistics_in_panel.h"
 
 constexpr int most_phases = 4;
 
 // In each phase, tap j reads the image at pixel * image_step + origin + j * tap_step, and the filter at
 // first_tap + j * filter_step.
 struct Taps { int count, origin, first_tap; };
-struct Axis { int box, tiles, image_step, tap_step, filter_step, phases; Taps taps[most_phases]; };
+// The lengths are those of the image and the result. The batch's index is a place over `per_image`, unless that is 0.
+struct Axis { int box, tiles, image_step, tap_step, filter_step, phases, image_length, result_length, per_image; Taps taps[most_phases]; };
 
 constexpr int tile_channels = (ALTERNATE ? 1 : multiplying_groups) * PANELS * panel_width, panel_bytes = panel_width * row_bytes;
 constexpr int channel_tiles = (WRITTEN + tile_channels - 1) / tile_channels, chunks = (REDUCED + panel_width - 1) / panel_width;
 constexpr int weight_bytes = tile_channels * row_bytes;
 constexpr int weights_at = PATCHES * PATCH_BYTES, slots_at = weights_at + WEIGHT_BUFFERS * weight_bytes;
 using Writer = TmaWriter<SLOTS, slots_at, BOX_ROWS * row_bytes>;
+constexpr int barriers_at = slots_at + multiplying_groups * SLOTS * Writer::slot_bytes, halves = 1 + fused::has_glu;
 
 struct Barriers {
     Ring<PATCHES> patches;
@@ -31,9 +38,7 @@ struct Barriers {
     Barrier turns[multiplying_groups], residuals[multiplying_groups][SLOTS];
 };
 
-HF_DEVICE Barriers& barriers() {
-    return *reinterpret_cast<Barriers*>(hf::lds<hf::u8>() + slots_at + multiplying_groups * SLOTS * Writer::slot_bytes);
-}
+HF_DEVICE Barriers& barriers() { return *reinterpret_cast<Barriers*>(hf::lds<hf::u8>() + barriers_at); }
 HF_DEVICE hf::u8* patch_buffer(unsigned number) { return hf::lds<hf::u8>() + number % PATCHES * PATCH_BYTES; }
 HF_DEVICE hf::u8* weight_buffer(unsigned number) { return hf::lds<hf::u8>() + weights_at + number % WEIGHT_BUFFERS * weight_bytes; }
 
@@ -83,10 +88,41 @@ struct Tile {
 
     HF_DEVICE Corner in_result(int more_channels) const {
         constexpr Axis axes[4] = {AXES};
-        Corner corner{{first_channel(WRITTEN) + channel + more_channels}};
+        Corner corner{{first_channel(WRITTEN) + (channel + more_channels) / halves}};
         HF_UNROLL for (int j = 0; j < 4; ++j) corner.at[1 + j] = pixel[j] * axes[j].phases + phase[j];
         corner.at[3] += PLANES * group;
         return corner;
+    }
+
+    HF_DEVICE Corner in_image(int chunk, const int* tap) const {
+        constexpr Axis axes[4] = {AXES};
+        Corner corner{{first_channel(REDUCED) + chunk * panel_width}};
+        HF_UNROLL for (int j = 0; j < 4; ++j) corner.at[1 + j] = pixel[j] * axes[j].image_step + taps[j].origin + tap[j] * axes[j].tap_step;
+        return corner;
+    }
+
+    // The columns that lie in the result. The box's slowest axis only limits their count.
+    HF_DEVICE fused::OwnColumns own_columns() const {
+        constexpr Axis axes[4] = {AXES};
+        auto own = fused::OwnColumns::below(BOX_ROWS);
+        int inner = BOX_ROWS;
+        HF_UNROLL for (int j = 3; j >= 0; --j) {
+            const int box = axes[j].box, left = hf::ceil_div(axes[j].result_length - phase[j], axes[j].phases) - pixel[j];
+            inner /= box;
+            if (axes[j].result_length % (box * axes[j].phases) == 0 || left >= box) continue;
+            if (inner * box == BOX_ROWS) own = fused::OwnColumns::below(own.count ? left * inner : 0);
+            else own.keep([&](int column) { return column / inner % box < left; });
+        }
+        return own;
+    }
+
+    // Its number among the parts of the statistics. The batch is the slowest digit.
+    HF_DEVICE int part() const {
+        constexpr Axis axes[4] = {AXES};
+        int number = pixel[2] / axes[2].box;
+        HF_UNROLL for (int j = 0; j < 4; ++j)
+            if (j != 2) number = (number * axes[j].tiles + pixel[j] / axes[j].box) * axes[j].phases + phase[j];
+        return number;
     }
 };
 
@@ -94,10 +130,7 @@ HF_DEVICE void load_patches(const TensorMap& image) {
     unsigned number = 0;
     for_each_tile(TILES, BLOCKS, [&](const Tile tile) {
         tile.for_each_patch([&](int chunk, const int* tap) {
-            constexpr Axis axes[4] = {AXES};
-            Corner corner{{tile.first_channel(REDUCED) + chunk * panel_width}};
-            HF_UNROLL for (int j = 0; j < 4; ++j)
-                corner.at[1 + j] = tile.pixel[j] * axes[j].image_step + tile.taps[j].origin + tap[j] * axes[j].tap_step;
+            const Corner corner = tile.in_image(chunk, tap);
             Barrier& barrier = barriers().patches.acquire(number, PATCH_ROWS * row_bytes);
             if (!SECOND_MN_MAJOR) hf::tma::load_box(patch_buffer(number), image, corner, barrier);
             HF_UNROLL for (int first = 0; first < SECOND_MN_MAJOR * PATCH_ROWS; first += panel_width)
@@ -117,8 +150,9 @@ HF_DEVICE void load_weights(const TensorMap& filter) {
             const auto at = [&](int j, int own, int step) { return tile.taps[j].first_tap + own * step; };
             HF_NO_UNROLL for (int last = tap[3]; last < tile.taps[3].count; last += PERIOD, ++number) {
                 Barrier& barrier = barriers().weights.acquire(number, weight_bytes);
-                HF_UNROLL for (int first = 0; first < tile_channels; first += FIRST_MN_MAJOR ? panel_width : tile_channels) {
-                    const int written = tile.channel + first, reduced = chunk * panel_width;
+                HF_UNROLL for (int first = 0; first < tile_channels; first += FIRST_MN_MAJOR || fused::has_glu ? panel_width : tile_channels) {
+                    const int half = first / panel_width % halves, reduced = chunk * panel_width;
+                    const int written = (tile.channel + first - half * panel_width + half * WRITTEN) / halves;
                     const int c = FIRST_MN_MAJOR ? written : reduced;
                     const int k = FIRST_MN_MAJOR ? tile.first_channel(REDUCED) + reduced : tile.first_channel(WRITTEN) + written;
                     const Corner corner{{c, at(0, tap[0], axes[0].filter_step), at(1, tap[1], axes[1].filter_step),
@@ -128,6 +162,30 @@ HF_DEVICE void load_weights(const TensorMap& filter) {
             }
         });
     });
+}
+
+// The groups that multiply a patch first run the load steps on it, while their last product goes on.
+// `outer` counts the chunks and the taps of the first three axes, and `last_tap` is that of the fourth.
+template <int Depth>
+HF_DEVICE void prepare_patch(const Prologue& prologue, hf::u8* rows, const Tile& tile, int outer, int last_tap) {
+    int tap[4] = {0, 0, 0, last_tap};
+    HF_UNROLL for (int j = 0; j < 3; ++j) tap[j] = outer % tile.taps[j].count, outer /= tile.taps[j].count;
+    const Corner corner = tile.in_image(outer, tap);
+    constexpr int sharing = (ALTERNATE ? 1 : multiplying_groups) * group_threads;
+    fused::load_steps_in_rows<PATCH_ROWS, Depth, sharing>(prologue, rows, corner.at[0], GROUPS * REDUCED, [&](unsigned row) {
+        constexpr Axis axes[4] = {AXES};
+        fused::RowOrigin origin{};
+        HF_UNROLL for (int j = 0; j < 4; row /= axes[j++].box) {
+            const unsigned at = corner.at[1 + j] + (j < 3 ? row % axes[j].box : row) * axes[j].image_step, last = axes[j].image_length - 1;
+            origin.is_padding |= READS_PADDING && at > last;
+            if (axes[j].per_image) origin.image = hf::min(at, last) / hf::max(axes[j].per_image, 1);
+        }
+        return origin;
+    });
+    hf::tma::publish_lds();
+    hf::sync_wave();
+    if (ALTERNATE) hf::tma::sync_group(threadIdx.x / group_threads);
+    else hf::tma::sync_both_groups();
 }
 
 // A multiplying group's place in the two rings. A buffer is released one step late, while the next product runs.
@@ -150,12 +208,14 @@ struct Reader {
         if (holds_patch) barriers().patches.release(patch - 1);
     }
 
-    // So many chunks of channels, each `Depth` deep. The group's share starts at `channel` of the weights.
+    // So many chunks of channels from `first_chunk` on, each `Depth` deep. The group's share starts at `channel` of the weights.
     template <int Depth>
-    HF_DEVICE void multiply(GroupSums& sums, const Tile& tile, int chunk_count, int channel) {
+    HF_DEVICE void multiply(GroupSums& sums, const Tile& tile, const Prologue& prologue, int first_chunk, int chunk_count, int channel) {
         HF_NO_UNROLL for (int outer = 0; outer < chunk_count * tile.outer_taps(); ++outer) {
             HF_NO_UNROLL for (int first = 0; first < tile.inner_patches(); ++first, ++patch) {
                 barriers().patches.wait(patch);
+                if constexpr (!Prologue::is_empty)
+                    prepare_patch<Depth>(prologue, patch_buffer(patch), tile, first_chunk * tile.outer_taps() + outer, first);
                 const hf::u8* pixels = patch_buffer(patch);
                 HF_NO_UNROLL for (int tap = first; tap < tile.taps[3].count; tap += PERIOD, ++weights) {
                     barriers().weights.wait(weights);
@@ -191,7 +251,13 @@ HF_DEVICE ChannelTerms<4> column_terms(const Epilogue& epilogue, int first_colum
     return terms;
 }
 
-HF_DEVICE void multiply_tiles(Writer writer, const Epilogue& epilogue) {
+HF_DEVICE void multiply_tiles(Writer writer, Prologue prologue, const Epilogue& epilogue, fused::Moments* partials) {
+    if constexpr (Prologue::has_terms) {
+        float* terms = reinterpret_cast<float*>(hf::lds<hf::u8>() + barriers_at + BARRIER_BYTES);
+        prologue = prologue.in_lds(terms, 0, GROUPS * REDUCED, GROUPS * REDUCED, multiplying_groups * group_threads);
+        hf::sync_wave();
+        hf::tma::sync_both_groups();
+    }
     const int group = writer.group, channel = ALTERNATE ? 0 : group * PANELS * panel_width;
     Reader reader;
     unsigned round = 0;
@@ -204,29 +270,40 @@ HF_DEVICE void multiply_tiles(Writer writer, const Epilogue& epilogue) {
         const auto corner_of = [&](int set) { return tile.in_result(channel + set * panel_width); };
         writer.begin_tile(corner_of);
         ChannelTerms<2> terms[PANELS];
-        HF_UNROLL for (int set = 0; set < PANELS * !PLANES; ++set) terms[set] = own_terms(epilogue, corner_of(set).at[0]);
+        HF_UNROLL for (int set = 0; set < PANELS * !PLANES; ++set)
+            terms[set] = own_terms(epilogue, fused::has_glu ? corner_of(0).at[0] + set * WRITTEN / 2 : corner_of(set).at[0]);
 
         // A group that waited on a ring ahead of its turn could not tell one round of the ring from the next.
         if (ALTERNATE) barriers().turns[group].wait((round / 2 + 1 - group) % 2);
         hf::sync_wave();
         GroupSums sums;
         reader.begin_tile();
-        if (REDUCED >= panel_width) reader.multiply<panel_width>(sums, tile, REDUCED / panel_width, channel);
-        if (REDUCED % panel_width) reader.multiply<REDUCED % panel_width>(sums, tile, 1, channel);
+        if (REDUCED >= panel_width) reader.multiply<panel_width>(sums, tile, prologue, 0, REDUCED / panel_width, channel);
+        if (REDUCED % panel_width) reader.multiply<REDUCED % panel_width>(sums, tile, prologue, REDUCED / panel_width, 1, channel);
         if (ALTERNATE && hf::lane() == 0) barriers().turns[1 - group].arrive();
         sums.settle();
         reader.release_last();
-        HF_UNROLL for (int set = 0; set < PANELS; ++set)
-            writer.write(sums, set, corner_of(set), epilogue, [&](int i) {
-                if constexpr (PLANES) return column_terms(epilogue, tile.pixel[3] + 8 * i);
-                else return terms[set];
+        HF_UNROLL for (int set = 0; set < PANELS / halves; ++set) {
+            const Corner corner = corner_of(set);
+            hf::Vec<T, 4> outputs[eighths];
+            writer.write(set, corner, [&](int i, const hf::Vec<T, 4>& residuals) {
+                hf::Vec<float, 4> values = sums.four(set, i);
+                if constexpr (PLANES) values = epilogue.apply(values, column_terms(epilogue, tile.pixel[3] + 8 * i), residuals);
+                else values = epilogue.apply(values, terms[set], residuals);
+                if constexpr (fused::has_glu) values = fused::glu(values, epilogue.apply(sums.four(1, i), terms[PANELS - 1], residuals));
+                return outputs[i] = hf::convert<T>(values);
             });
+            if constexpr (fused::has_statistics) {
+                fused::Moments* own = partials + hf::i64(tile.part()) * (GROUPS * WRITTEN) + corner.at[0];
+                fused::write_panel_moments(own, GROUPS * WRITTEN - corner.at[0], outputs, tile.own_columns());
+            }
+        }
     }
     if (writer.leads()) hf::tma::wait_stores<0>();
 }
 
 HF_KERNEL(conv_boxes, threads, HF_TENSOR_MAP image, HF_TENSOR_MAP filter, HF_TENSOR_MAP result
-          STEP_IF(WITH_RESIDUAL)(, HF_TENSOR_MAP residual_map) EPILOGUE_PARAMETERS) {
+          STEP_IF(WITH_RESIDUAL)(, HF_TENSOR_MAP residual_map) PROLOGUE_PARAMETERS EPILOGUE_PARAMETERS STATISTICS_PARAMETERS) {
     const int wave = own_wave(), loader = wave - 4 * multiplying_groups;
     if (loader >= 0 && loader < 3 && hf::lane() == 0) hf::tma::prefetch_map(loader == 0 ? image : loader == 1 ? filter : result);
     constexpr int reading_waves = ALTERNATE ? 4 : 4 * multiplying_groups;
@@ -246,6 +323,6 @@ HF_KERNEL(conv_boxes, threads, HF_TENSOR_MAP image, HF_TENSOR_MAP filter, HF_TEN
     } else {
         hf::tma::take_registers();
         const TensorMap* maps[] = {&result STEP_IF(WITH_RESIDUAL)(, &residual_map)};
-        multiply_tiles({result, *maps[WITH_RESIDUAL], barriers().residuals, wave / 4}, GIVEN_EPILOGUE);
+        multiply_tiles({result, *maps[WITH_RESIDUAL], barriers().residuals, wave / 4}, GIVEN_PROLOGUE, GIVEN_EPILOGUE, GIVEN_PARTIALS);
     }
 }

@@ -22,6 +22,10 @@
 //     multiply_rows<Half>(sums, first, second, panel_bytes)    between the batch calls of matrix_group.h
 //     store_columns(row, four)    load_columns<Half>(row)      a wave's 16 x 8 sums, each column a row in
 //                                                              LDS; lane l names half l / 8 % 2 of column l % 8
+//
+//     sync_group(group)    sync_both_groups()    a barrier of the block's first or second group, or of the two
+//     prefetch_near(address)                     asks the compute unit's own cache for it
+//     times(left, right)                         eight 16-bit products, each rounded once
 #include "matrix_group.h"
 
 namespace hf::tma {

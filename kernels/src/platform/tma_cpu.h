@@ -83,9 +83,22 @@ inline void sync_group(int group) {
     fibers::meet(meetings[group]);
 }
 
+inline void sync_both_groups() {
+    static fibers::Meeting meeting;
+    meeting.live = 2 * group_threads;
+    fibers::meet(meeting);
+}
+
+template <class Half>
+inline Vec<Half, 8> times(Vec<Half, 8> left, const Vec<Half, 8>& right) {
+    for (int i = 0; i < 8; ++i) left[i] = convert<Half>(widen(left[i]) * widen(right[i]));
+    return left;
+}
+
 inline void publish_lds() {}
 inline void prefetch_map(const TensorMap&) {}
 inline void prefetch_box(const TensorMap&, const Corner&) {}
+inline void prefetch_near(const void*) {}
 inline void give_registers() {}
 inline void take_registers() {}
 

@@ -23,6 +23,7 @@ struct Barrier {
 
 HF_DEVICE void publish_lds() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 HF_DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map) : "memory"); }
+HF_DEVICE void prefetch_near(const void* at) { asm volatile("prefetch.global.L1 [%0];" :: "l"(at)); }
 
 #define HF_BOX "l"(&map), "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3]), "r"(corner.at[4])
 
@@ -44,6 +45,17 @@ template <int Pending>
 HF_DEVICE void wait_stores() { asm volatile("cp.async.bulk.wait_group.read %0;" :: "n"(Pending) : "memory"); }
 
 HF_DEVICE void sync_group(int group) { asm volatile("bar.sync %0, 128;" :: "r"(group + 1) : "memory"); }
+HF_DEVICE void sync_both_groups() { asm volatile("bar.sync 3, 256;" ::: "memory"); }
+
+template <class Half>
+HF_DEVICE Vec<Half, 8> times(const Vec<Half, 8>& left, const Vec<Half, 8>& right) {
+    auto pairs = bit_cast<Vec<u32, 4>>(left), others = bit_cast<Vec<u32, 4>>(right);
+    HF_UNROLL for (int i = 0; i < 4; ++i) {
+        if constexpr (same<Half, f16>) asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pairs[i]) : "r"(others[i]));
+        else asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pairs[i]) : "r"(others[i]));
+    }
+    return bit_cast<Vec<Half, 8>>(pairs);
+}
 
 // The loading group gives its registers to the two that multiply.
 HF_DEVICE void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }

@@ -40,7 +40,7 @@ struct ElementWise {
     using NormType = NormT;
     template <int Kind> static constexpr bool has = ((Kinds == Kind) || ...);
     static constexpr bool is_empty = sizeof...(Kinds) == 0, has_residual = has<Residual>, has_gate = has<Gate>;
-    static constexpr bool has_terms = has<Scale> || has<Bias> || has<Batchnorm>;
+    static constexpr bool has_terms = has<Scale> || has<Bias> || has<Batchnorm>, is_gate_alone = has_gate && sizeof...(Kinds) == 1;
 
     const ScaleT* scale;
     const BiasT* bias;
@@ -68,11 +68,11 @@ struct ElementWise {
     }
 
     // The same steps with the terms of `count` channels from `first` on in LDS, which has 8 bytes for each of `most`.
-    // A barrier must follow.
-    HF_DEVICE ElementWise in_lds(float* lds, int first, int count, int most) const {
+    // The block's first so many `threads` call it, and a barrier must follow.
+    HF_DEVICE ElementWise in_lds(float* lds, int first, int count, int most, unsigned threads = blockDim.x) const {
         ScaleT* scales = reinterpret_cast<ScaleT*>(lds);
         BiasT* biases = reinterpret_cast<BiasT*>(lds + most);
-        for (int i = threadIdx.x; i < count; i += blockDim.x) {
+        for (int i = threadIdx.x; i < count; i += threads) {
             if constexpr (has<Batchnorm>) {
                 const auto folded = terms<1>(first + i);
                 lds[i] = folded.scale[0], lds[most + i] = folded.bias[0];

@@ -6,23 +6,27 @@ namespace fused {
 
 #ifdef GLU_ACTIVATION
 constexpr bool has_glu = true;
-
-// From a channel of the first half and its like in the second.
-HF_DEVICE float glu(float first, float second) {
-    return (GLU_GATE_FIRST ? second : first) * activation::value<GLU_ACTIVATION, T>(GLU_GATE_FIRST ? first : second);
-}
 #else
 constexpr bool has_glu = false;
-HF_DEVICE float glu(float first, float) { return first; }
+#define GLU_ACTIVATION 0
+#define GLU_GATE_FIRST 0
 #endif
+
+// From channels of the first half, and their likes in the second.
+template <int Count>
+HF_DEVICE hf::Vec<float, Count> glu(const hf::Vec<float, Count>& first, const hf::Vec<float, Count>& second) {
+    hf::Vec<float, Count> product = GLU_GATE_FIRST ? second : first;
+    HF_UNROLL for (int i = 0; i < Count; ++i) product[i] *= activation::value<GLU_ACTIVATION, T>(GLU_GATE_FIRST ? first[i] : second[i]);
+    return product;
+}
 
 // The run of the output at a place, whose five axes are N, C, D, H and W. value(place) gives a run of the step's
 // input, which has those `lengths`. With neither step, that is the output.
 template <class Place, class Value>
 HF_DEVICE auto combined(Place place, const Place& lengths, Value value) {
     using Run = decltype(value(place));
-    constexpr int count = sizeof(Run) / sizeof(float);
 #ifdef POOL_WINDOW
+    constexpr int count = sizeof(Run) / sizeof(float);
     constexpr int window[3] = {POOL_WINDOW}, strides[3] = {POOL_STRIDES}, pads[3] = {POOL_PADS};
     Run run;
     HF_UNROLL for (int i = 0; i < count; ++i) run[i] = -hf::infinity();
@@ -41,8 +45,7 @@ HF_DEVICE auto combined(Place place, const Place& lengths, Value value) {
     Run run = value(place);
     if constexpr (has_glu) {
         place.at[1] += lengths.at[1] / 2;
-        const Run second = value(place);
-        HF_UNROLL for (int i = 0; i < count; ++i) run[i] = glu(run[i], second[i]);
+        run = glu(run, value(place));
     }
 #endif
     return run;

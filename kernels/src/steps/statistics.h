@@ -3,17 +3,28 @@
 // A kernel gives each share of the elements a `Moments`, and writes it to partials[image][part][channel]. There is one
 // image unless PER_IMAGE. Every part is written, with a count of 0 if it is empty. `merging_step` in
 // solvers/steps/launches.py then merges the parts in a fixed order, so the bits do not depend on timing.
+//
+// A kernel ends its parameters with STATISTICS_PARAMETERS, and gets them as GIVEN_PARTIALS. One that may have a single
+// part, and then needs no merging, takes STATISTICS_OUTPUT_PARAMETERS instead, from `statistics_output`.
 #include "platform/reciprocal.h"
+
+#ifndef IN_PARTS
+#define IN_PARTS 1
+#endif
 
 #ifdef WITH_VARIANCE
 #define STATISTICS_PARAMETERS , fused::Moments* __restrict__ partials
 #define GIVEN_PARTIALS partials
+#define STATISTICS_OUTPUT_PARAMETERS STATISTICS_PARAMETERS, float* mean, float* variance
+#define GIVEN_STATISTICS_OUTPUT {partials, mean, variance}
 #else
 #define WITH_VARIANCE 0
 #define PER_IMAGE 0
 #define NO_STATISTICS
 #define STATISTICS_PARAMETERS
 #define GIVEN_PARTIALS nullptr
+#define STATISTICS_OUTPUT_PARAMETERS
+#define GIVEN_STATISTICS_OUTPUT {}
 #endif
 
 namespace fused {
@@ -60,10 +71,21 @@ struct alignas(16) Moments {
         merge({hf::shuffle_xor(count, mask), hf::shuffle_xor(first, mask), WITH_VARIANCE ? hf::shuffle_xor(squares, mask) : 0});
     }
 
-    HF_DEVICE float mean() const { return WITH_VARIANCE ? first : first / count; }
-
     // Rounding can leave a constant's squares just below zero.
-    HF_DEVICE float variance() const { return (squares < 0 ? 0 : squares) / count; }
+    HF_DEVICE void write(float* mean, float* variance, hf::i64 place) const {
+        mean[place] = WITH_VARIANCE ? first : first / count;
+        if (WITH_VARIANCE) variance[place] = (squares < 0 ? 0 : squares) / count;
+    }
+};
+
+struct StatisticsOutput {
+    Moments* partials;
+    float *mean, *variance;
+
+    HF_DEVICE void write(const Moments& moments, hf::i64 place) const {
+        if (IN_PARTS) partials[place] = moments;
+        else moments.write(mean, variance, place);
+    }
 };
 
 // Merges the values of all threads that are a multiple of `Lanes` apart, for the first `Lanes` threads.

@@ -3,29 +3,28 @@
 
 using fused::Moments;
 
-HF_DEVICE void write(const Moments& moments, float* mean, float* variance, hf::i64 place) {
-    mean[place] = moments.mean();
-    if (WITH_VARIANCE) variance[place] = moments.variance();
-}
+#ifndef CHANNEL_LANES
 
-#ifdef MERGED_CHANNELS
-
-// A block takes so many channels of one image.
-HF_KERNEL(merge_statistics, THREADS, const Moments* __restrict__ partials, float* mean, float* variance, int parts, int channels) {
+// A block takes so many neighbouring statistics, a power of two, of the `count` that all images have.
+HF_KERNEL(merge_statistics, THREADS, const Moments* __restrict__ partials, float* mean, float* variance, int parts, int channels,
+          int count, int lanes) {
     __shared__ Moments shared[THREADS];
-    constexpr int rows = THREADS / MERGED_CHANNELS, together = 4;
-    const int columns = hf::ceil_div(channels, MERGED_CHANNELS);
-    const int channel = blockIdx.x % columns * MERGED_CHANNELS + threadIdx.x % MERGED_CHANNELS;
-    const hf::i64 image = blockIdx.x / columns;
+    constexpr int together = 4;
+    const int rows = THREADS / lanes, row = threadIdx.x / lanes, place = blockIdx.x * lanes + threadIdx.x % lanes;
+    partials += hf::i64(place / channels) * parts * channels + place % channels;
     Moments own{};
-    for (int first = threadIdx.x / MERGED_CHANNELS; first < parts && channel < channels; first += rows * together) {
+    for (int first = row; first < parts && place < count; first += rows * together) {
         Moments some[together];
         HF_UNROLL for (int i = 0; i < together; ++i)
-            some[i] = hf::load_if<1>(first + i * rows < parts, partials + (image * parts + first + i * rows) * channels + channel)[0];
+            some[i] = hf::load_if<1>(first + i * rows < parts, partials + hf::i64(first + i * rows) * channels)[0];
         HF_UNROLL for (int i = 0; i < together; ++i) own.merge(some[i]);
     }
-    own = fused::merged_in_block<THREADS, MERGED_CHANNELS>(own, shared);
-    if (threadIdx.x < MERGED_CHANNELS && channel < channels) write(own, mean, variance, image * channels + channel);
+    for (int half = rows / 2; half > 0; half /= 2) {
+        if (row >= half && row < 2 * half) shared[threadIdx.x] = own;
+        __syncthreads();
+        if (row < half) own.merge(shared[threadIdx.x + half * lanes]);
+    }
+    if (row == 0 && place < count) own.write(mean, variance, place);
 }
 
 #else
@@ -50,8 +49,7 @@ struct Shape {
 };
 
 // CHANNEL_LANES neighbouring threads take neighbouring channels, and the grid's second side is the parts.
-// Without IN_PARTS there is one, and the kernel writes the statistics themselves.
-HF_KERNEL(gather_statistics, THREADS, const T* __restrict__ data, Moments* __restrict__ partials, float* mean, float* variance, Shape shape) {
+HF_KERNEL(gather_statistics, THREADS, const T* __restrict__ data, Shape shape STATISTICS_OUTPUT_PARAMETERS) {
     __shared__ Moments shared[THREADS];
     constexpr int rows = THREADS / CHANNEL_LANES, together = 4;
     const int channels = shape.lengths[1], columns = hf::ceil_div(channels, CHANNEL_LANES * run_channels);
@@ -59,6 +57,7 @@ HF_KERNEL(gather_statistics, THREADS, const T* __restrict__ data, Moments* __res
     const Index image = blockIdx.x / columns, step = gridDim.y * rows;
     const T* start = data + image * shape.strides[0] + Index(hf::min(channel, channels - run_channels)) * shape.strides[1];
 
+    const fused::StatisticsOutput output GIVEN_STATISTICS_OUTPUT;
     Moments own[run_channels] = {};
     for (Index first = blockIdx.y * rows + threadIdx.x / CHANNEL_LANES; first < shape.runs; first += step * together) {
         hf::Vec<float, WIDTH> runs[together];
@@ -80,10 +79,8 @@ HF_KERNEL(gather_statistics, THREADS, const T* __restrict__ data, Moments* __res
     }
     HF_UNROLL for (int c = 0; c < run_channels; ++c) {
         const Moments all = fused::merged_in_block<THREADS, CHANNEL_LANES>(own[c], shared);
-        if (threadIdx.x >= CHANNEL_LANES || channel >= channels) continue;
-        const hf::i64 place = (hf::i64(image) * gridDim.y + blockIdx.y) * channels + channel + c;
-        if (IN_PARTS) partials[place] = all;
-        else write(all, mean, variance, place);
+        if (threadIdx.x < CHANNEL_LANES && channel < channels)
+            output.write(all, (hf::i64(image) * gridDim.y + blockIdx.y) * channels + channel + c);
     }
 }
 

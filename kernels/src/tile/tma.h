@@ -87,9 +87,9 @@ struct TmaWriter {
         }
     }
 
-    // terms(i) gives those of this lane's four sums in the i-th eight columns.
-    template <class Terms>
-    HF_DEVICE void write(const GroupSums& sums, int set, const Corner& corner, const Epilogue& epilogue, Terms terms) {
+    // finished(i, residuals) gives this lane's four outputs in the i-th eight columns.
+    template <class Finished>
+    HF_DEVICE void write(int set, const Corner& corner, Finished finished) {
         if (leads() && (!Epilogue::has_residual || set >= Slots)) {
             hf::tma::wait_stores<Slots - 1>();
             if (Epilogue::has_residual) load_residual(set, corner);
@@ -106,7 +106,7 @@ struct TmaWriter {
             HF_UNROLL for (int i = first; i < hf::min(first + together, eighths); ++i)
                 if (Epilogue::has_residual) residuals[i - first] = hf::tma::load_columns<T>(rows + i * 8 * row_bytes);
             HF_UNROLL for (int i = first; i < hf::min(first + together, eighths); ++i)
-                hf::tma::store_columns(rows + i * 8 * row_bytes, epilogue.finish(sums.four(set, i), terms(i), residuals[i - first]));
+                hf::tma::store_columns(rows + i * 8 * row_bytes, finished(i, residuals[i - first]));
         }
         hf::tma::publish_lds();
         hf::tma::sync_group(group);

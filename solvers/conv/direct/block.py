@@ -13,8 +13,8 @@ from hipfind.kernels.chips import SIMDS_PER_CU, Feature
 from hipfind.kernels.device import Device, Target
 from hipfind.solvers import roofline
 from hipfind.solvers.common.tiling import resident_blocks
-from hipfind.solvers.conv.direct.box import Box, box_of, memory_order
-from hipfind.solvers.conv.direct.stencil import AXES, C, D, H, N, Tile, W
+from hipfind.solvers.conv.direct.box import Box, box_of
+from hipfind.solvers.conv.direct.stencil import AXES, C, D, H, N, Tile, W, memory_order
 from hipfind.solvers.plan import ACCESS_BYTES, ceil_div, round_up
 
 _SECTOR_BYTES = 32
@@ -128,7 +128,7 @@ class Block:
         blocks = prod(self.grid)
         compute_us = roofline.vector_us(device, issued * round_up(blocks, device.compute_units))
 
-        needed = stencil.source.span_bytes + stencil.target.span_bytes
+        needed = (stencil.source.elements + stencil.target.elements) * stencil.source.dtype.size
         # A pixel's other channels go to neighbouring blocks at the same time, which other planes' runs do not.
         overhead = _SECTOR_BYTES if stencil.channels_last else 4 * _SECTOR_BYTES
         copied = blocks * sum(box.chunks * ACCESS_BYTES + box.runs * overhead for box in boxes)

@@ -4,21 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from math import gcd, prod
 
 from hipfind.kernels.tensor import Tensor
-from hipfind.solvers.conv.direct.stencil import AXES, C, D, H, N, Vector, W
+from hipfind.solvers.conv.direct.stencil import AXES, C, D, N, Vector, W, memory_order
 from hipfind.solvers.plan import ACCESS_BYTES, ceil_div, round_up
 
 _LONGEST_SWEEP = 8  # without asynchronous copies, each chunk of a sweep waits in four registers
 _SWEEP_INSTRUCTIONS, _CHUNK_INSTRUCTIONS = 30, 6
-
-
-@lru_cache(maxsize=256)
-def memory_order(tensor: Tensor) -> tuple[int, ...]:
-    """The axes of a packed tensor from fastest to slowest."""
-    return (W, H, D, C, N) if tensor.is_channels_first else (C, W, H, D, N)
 
 
 @dataclass(frozen=True)
@@ -69,7 +62,7 @@ class Box:
         tensor = self.tensor
         per_axis = (*tensor.strides, *tensor.lengths, *self.extents, *self.pitches, *self.whole)
         copying = (*memory_order(tensor), *self.counts, self.run, self.even, *self.sweep(threads))
-        return (tensor.elements, *per_axis, *copying, *vector)
+        return (tensor.span, *per_axis, *copying, *vector)
 
 
 def box_of(tensor: Tensor, spans: Sequence[int], steps: Sequence[int], firsts: Sequence[int]) -> Box:
@@ -81,7 +74,8 @@ def box_of(tensor: Tensor, spans: Sequence[int], steps: Sequence[int], firsts: S
     whole = tuple(not steps[axis] or spans[axis] >= lengths[axis] for axis in AXES)
     extents = tuple(lengths[axis] if whole[axis] else spans[axis] for axis in AXES)
     order = memory_order(tensor)
-    run = next((axis for axis in order if not whole[axis]), N)
+    has_gaps = tensor.span > tensor.elements  # after each pixel's or each image's channels
+    run = next((axis for axis in order if not whole[axis] or (has_gaps and axis == C)), N)
     # Threads on neighbouring planes would meet in the same banks if planes lay an even number of chunks apart.
     padded = order[0] == W and run in (C, N) and extents[C] > 1 and strides[C] % (2 * chunk) == 0
     run = D if padded else run

@@ -13,14 +13,15 @@ from hipfind.kernels.chips import Feature
 from hipfind.kernels.device import Device
 from hipfind.solvers import roofline
 from hipfind.solvers.conv.direct.block import Block, best_block, few_waves_cost, smallest_block
-from hipfind.solvers.conv.direct.box import memory_order
-from hipfind.solvers.conv.direct.stencil import C, D, H, Stencil, StencilAxis, Tile, W, stencil_of
+from hipfind.solvers.conv.direct.stencil import C, D, H, Stencil, StencilAxis, Tile, W, memory_order, stencil_of
 from hipfind.solvers.conv.gemm_view import Operands, is_buffered
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.plan import Plan, Step, Workspace, ceil_div, index_type, tensor_arg
 from hipfind.solvers.solver import Config, Solver, Space, points
-from hipfind.solvers.steps import ELEMENT_WISE_STORES, PADDING
+from hipfind.solvers.steps import ELEMENT_WISE_STORES, PADDING, STATISTICS, Statistics
 from hipfind.solvers.steps.arguments import epilogue_args, epilogue_params
+from hipfind.solvers.steps.launches import STATISTICS_FILE, StatisticsOutput, statistics_output, table_bytes
+from hipfind.solvers.steps.problem import step_of
 
 MOST_CHANNEL_PAIRS = 256
 MOST_FILTER_WIDTH = 128
@@ -64,9 +65,9 @@ class _DirectSolver(Solver[ConvProblem]):
             return f"the filter must not be wider than {MOST_FILTER_WIDTH}"
         if max(geometry.strides) > _MOST_STRIDE:
             return f"no stride may pass {_MOST_STRIDE}"
-        packed = (geometry.x, geometry.y, geometry.w) if self.for_weights else (geometry.x, geometry.y)
-        if not all(tensor.is_channels_first or tensor.is_channels_last for tensor in packed):
-            return "tensors must be packed, with channels first or last"
+        is_w_packed = geometry.w.is_channels_first or geometry.w.is_channels_last
+        if not (memory_order(geometry.x) and memory_order(geometry.y)) or (self.for_weights and not is_w_packed):
+            return "tensors must be packed or some channels of a packed one, with channels first or last"
         if max(*geometry.x.lengths, *geometry.y.lengths, *geometry.pads) * max(geometry.strides) >= 2**28:
             return "an axis is too long"
         if next(self.configs(problem, device), None) is None:
@@ -154,20 +155,27 @@ class ConvDirect(_DirectSolver):
     """
 
     id = "conv_direct"
-    files = (SOURCE_ROOT / "conv/direct.hip",)
+    files = (SOURCE_ROOT / "conv/direct.hip", STATISTICS_FILE)
     for_weights = False
     takes_fused = True
-    steps = ELEMENT_WISE_STORES | PADDING
+    steps = ELEMENT_WISE_STORES | PADDING | STATISTICS
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
         geometry, block = problem.geometry, self._block(problem, device, config)
-        params = BuildParams(
-            **_params(block), **epilogue_params(problem), SLOT_PITCH=block.slot_pitch, STAGE_TARGET=block.stages
+        workspace, written, lds_bytes = Workspace(), StatisticsOutput(), block.lds_bytes
+        if statistics := step_of(Statistics, problem.stores):
+            parts = prod(block.grid[axis] for axis in statistics.axes(len(block.grid)))
+            written = statistics_output(statistics, problem.y, parts, workspace if parts > 1 else None)
+            lds_bytes = max(lds_bytes, table_bytes(statistics, block.threads, block.tile.channels))
+        staging = {"SLOT_PITCH": block.slot_pitch, "STAGE_TARGET": block.stages}
+        program = Program(
+            self.files[0], BuildParams(**_params(block), **staging, **epilogue_params(problem), **written.params)
         )
         operands = Operands.of(geometry)
-        args = [*map(tensor_arg, (operands.image_name, geometry.w_name, operands.result_name)), *epilogue_args(problem)]
-        program = Program(self.files[0], params)
-        return Plan([Step(program, "conv_direct", (prod(block.grid),), block.threads, args, block.lds_bytes)])
+        tensors = map(tensor_arg, (operands.image_name, geometry.w_name, operands.result_name))
+        args = [*tensors, *epilogue_args(problem), *written.args]
+        main = Step(program, "conv_direct", (prod(block.grid),), block.threads, args, lds_bytes)
+        return Plan([main, *written.after], workspace.size_bytes)
 
     def _stages(self, config: Config) -> int:
         return config["staged"]
@@ -250,7 +258,7 @@ def _space(stencil: Stencil, wave_size: int) -> Space:
         pixel_bytes = stencil.target.lengths[C] * stencil.target.dtype.size
         space["run_bytes"] = [32, *(run for run in (64, 128, 256, 512) if run // 2 < pixel_bytes)]
     if not stencil.for_weights:
-        return space | {"staged": [0] if stencil.channels_last and stencil.target.is_channels_last else [0, 1]}
+        return space | {"staged": [0] if stencil.channels_last and stencil.target.strides[C] == 1 else [0, 1]}
     walks = _tile_lengths(stencil.axes[H], (1, 2, 4, 7, 8, 14, 16) if geometry.taps > 49 else (1, 2))
     return space | {"walk": sorted({1, *walks}), "stages": [1, 2], "quarter_fills": [0, 2, 4, 8]}
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from math import gcd, prod
 from typing import NamedTuple
@@ -18,6 +18,20 @@ N, C, D, H, W = AXES = range(5)
 _HELD_WEIGHTS = 80  # a thread takes further source channels at once while its weights stay under this
 _STREAMED = 48
 _ROLLED_ABOVE = 40  # a tile of one row gains nothing from holding more weights than this
+
+
+@lru_cache(maxsize=256)
+def memory_order(tensor: Tensor) -> tuple[int, ...]:
+    """The axes from fastest to slowest. None at all unless it is packed, or some channels of a packed tensor."""
+    images, channels, *image = tensor.lengths
+    long_axes = [axis for axis in (W, H, D) if tensor.lengths[axis] > 1]
+    per_image = tensor.strides[N] // prod(image) if images > 1 else channels
+    per_pixel = tensor.strides[long_axes[0]] if long_axes and channels > 1 else channels
+    for layout, all_channels, order in (("NCDHW", per_image, (W, H, D, C, N)), ("NDHWC", per_pixel, (C, W, H, D, N))):
+        whole = Tensor.packed((images, max(channels, all_channels), *image), tensor.dtype, layout)
+        if tensor == replace(whole, lengths=tensor.lengths):
+            return order
+    return ()
 
 
 class StencilAxis(NamedTuple):
@@ -69,7 +83,7 @@ class Stencil:
 
     @cached_property
     def channels_last(self) -> bool:
-        return not self.source.is_channels_first
+        return memory_order(self.source)[0] == C
 
     @property
     def chunk(self) -> int:
@@ -168,9 +182,12 @@ class Tile:
         return self._vector(self.stencil.target, self.channels, self.columns)
 
     def _vector(self, tensor: Tensor, channels: int, step: int) -> Vector:
-        if tensor.strides[C] == 1 and tensor.lengths[C] > 1:
-            return Vector(gcd(channels, self.stencil.chunk), 1)
-        return Vector(1, gcd(tensor.lengths[W], step if self.counts[W] > 1 else 0, self.stencil.chunk))
+        along = C if tensor.strides[C] == 1 and tensor.lengths[C] > 1 else W
+        others = (tensor.strides[axis] for axis in AXES if axis != along and tensor.lengths[axis] > 1)
+        widest = gcd(self.stencil.chunk, *others)
+        if along == C:
+            return Vector(gcd(channels, widest), 1)
+        return Vector(1, gcd(tensor.lengths[W], step if self.counts[W] > 1 else 0, widest))
 
     @cached_property
     def _meetings(self) -> tuple[list[int], list[int]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
+from math import prod
 
 from hipfind.kernels.device import Device
 from hipfind.kernels.invoker import TensorMap
@@ -69,16 +70,17 @@ def even_stride(tensor: Tensor, axes: Sequence[int]) -> int:
     return is_even * tensor.strides[long[-1]] if long else 1
 
 
-def flattened(g: Geometry) -> Geometry:
-    """A pointwise convolution with all its pixels in one row, if they are evenly spaced in both tensors."""
-    steps = [even_stride(tensor, _PIXEL_AXES) for tensor in (g.x, g.y)]
-    if not g.is_pointwise or not all(steps):
+def flattened(g: Geometry, by_image: bool = False) -> Geometry:
+    """A pointwise convolution with all its pixels in one row, or each image's, if they are evenly spaced."""
+    axes = _PIXEL_AXES[by_image:]
+    if not g.is_pointwise or not all(even_stride(tensor, axes) for tensor in (g.x, g.y)):
         return g
-    x, y = (
-        Tensor((1, each.lengths[1], 1, 1, each.elements // each.lengths[1]), (1, 1, 1, 1, step), each.dtype)
-        for each, step in zip((g.x, g.y), steps, strict=True)
-    )
-    return replace(g, x=x, y=y)
+
+    def in_rows(tensor: Tensor) -> Tensor:
+        lengths = (g.batch if by_image else 1, tensor.lengths[1], 1, 1, prod(tensor.lengths[axis] for axis in axes))
+        return Tensor(lengths, (tensor.strides[0], 1, 1, 1, even_stride(tensor, axes)), tensor.dtype)
+
+    return replace(g, x=in_rows(g.x), y=in_rows(g.y))
 
 
 def tensor_map(tensor: Tensor, axes: Sequence[int], box: Sequence[int], steps: Sequence[int] = (1,) * 4) -> TensorMap:

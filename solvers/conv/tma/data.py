@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 from math import prod
@@ -10,21 +11,29 @@ from typing import NamedTuple
 from hipfind.kernels.build import SOURCE_ROOT, BuildParams, BuildValue, Program
 from hipfind.kernels.device import Device
 from hipfind.kernels.invoker import TensorMap
+from hipfind.kernels.tensor import Tensor
+from hipfind.solvers import roofline
 from hipfind.solvers.common.pipeline import TiledLaunch, TiledSolver
 from hipfind.solvers.common.tiling import best_of_each
 from hipfind.solvers.conv.gemm_view import Operands
+from hipfind.solvers.conv.geometry import with_spatial_axes
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.conv.tma import common
 from hipfind.solvers.conv.tma.common import BARRIER_BYTES, MOST_SUMS, PANEL, ROW_BYTES, THREADS, tensor_map
 from hipfind.solvers.conv.tma.pixels import MOST_COLUMNS, MOST_PHASES, PhaseTaps, PixelBox, Pixels, pixels_of
-from hipfind.solvers.plan import Plan, Step, ceil_div, round_up, tensor_arg
+from hipfind.solvers.plan import Plan, Step, Workspace, ceil_div, round_up, tensor_arg
 from hipfind.solvers.solver import Config, Space, points
-from hipfind.solvers.steps import ELEMENT_WISE_STORES, PADDING
-from hipfind.solvers.steps.arguments import epilogue_args, epilogue_params
+from hipfind.solvers.steps import ALL_STEPS, POOLING, Gate, Glu, Statistics, StepList
+from hipfind.solvers.steps.arguments import epilogue_args, epilogue_params, prologue_args, prologue_params
+from hipfind.solvers.steps.launches import STATISTICS_FILE, merging_step, statistics_params, take_partials
+from hipfind.solvers.steps.problem import element_wise, step_of
 
 _FILE = SOURCE_ROOT / "conv" / "tma_data.hip"
 _MOST_PATCHES, _MOST_WEIGHT_BUFFERS = 16, 40
+_MOST_SUMS_WITH_LOADS = 320
 _STEP_CYCLES, _PANEL_CYCLES = 60, 400
+_LOAD_STEP_CYCLES = 2
+"""For each row of a patch, what the load steps add to its products. A guess."""
 _SIMPLE_ACTIVATIONS = ("none", "relu", "relu6", "leaky_relu")
 
 
@@ -37,9 +46,13 @@ class ConvTma(TiledSolver[ConvProblem]):
 
     id = "conv_boxes"
     operation = "conv"
-    files = (_FILE,)
+    files = (_FILE, STATISTICS_FILE)
     takes_fused = True
-    steps = ELEMENT_WISE_STORES | PADDING
+    steps = ALL_STEPS - POOLING
+
+    def computes(self, problem: ConvProblem) -> bool:
+        has_halves_apart = step_of(Glu, problem.stores) and (problem.groups > 1 or problem.transposed)
+        return super().computes(problem) and not has_halves_apart
 
     def reject(self, problem: ConvProblem, device: Device) -> str | None:
         g = problem.geometry
@@ -47,6 +60,8 @@ class ConvTma(TiledSolver[ConvProblem]):
             return "it computes forward and backward data only"
         if reason := common.why_not(problem, device):
             return reason
+        if step_of(Glu, problem.stores) and (problem.y.lengths[1] % 8 or not common.has_aligned_rows(_y(problem))):
+            return "it needs channels last, in multiples of 8"
         if not common.has_aligned_rows(g.w):
             return "it needs a filter with channels last"
         if g.direction == "backward_data" and max(g.strides) > MOST_PHASES:
@@ -67,12 +82,22 @@ class ConvTma(TiledSolver[ConvProblem]):
         result = Operands.of(problem.geometry).result_name
         maps = [*launch.maps.items(), *[("residual", launch.maps[result])] * problem.residual]
         program = Program(_FILE, BuildParams(**launch.build_params))
-        args = [*(tensor_arg(name) for name, _ in maps), *epilogue_args(problem)]
+        args = [*(tensor_arg(name) for name, _ in maps), *prologue_args(problem), *epilogue_args(problem)]
+        workspace, after = Workspace(), []
+        if statistics := launch.statistics:
+            parts = launch.box.tiles * launch.pixels.phases // (problem.y.lengths[0] if launch.pixels.by_image else 1)
+            args.append(take_partials(workspace, statistics, problem.y, parts))
+            after.append(merging_step(statistics, problem.y, args[-1], parts))
         sizes = ((launch.blocks,), THREADS, args, launch.lds_bytes(launch.buffers))
-        return Plan([Step(program, "conv_boxes", *sizes, tensor_maps=tuple(each for _, each in maps))])
+        main = Step(program, "conv_boxes", *sizes, tensor_maps=tuple(each for _, each in maps))
+        return Plan([main, *after], workspace.size_bytes)
 
     def _launch(self, problem: ConvProblem, device: Device, config: Config) -> TmaLaunch:
         return TmaLaunch(problem, device, config)
+
+
+def _y(problem: ConvProblem) -> Tensor:
+    return with_spatial_axes(problem.y, 3)
 
 
 class _Buffers(NamedTuple):
@@ -87,15 +112,34 @@ class TmaLaunch(TiledLaunch[ConvProblem]):
 
     @cached_property
     def pixels(self) -> Pixels:
-        return pixels_of(self.problem.geometry)
+        g = replace(self.problem.geometry, y=_y(self.problem)) if self.glu else self.problem.geometry
+        return pixels_of(g, self.statistics is not None and self.statistics.per == "image")
+
+    @cached_property
+    def glu(self) -> Glu | None:
+        return step_of(Glu, self.problem.stores)
+
+    @cached_property
+    def statistics(self) -> Statistics | None:
+        return step_of(Statistics, self.problem.stores)
+
+    @cached_property
+    def _loads(self) -> StepList:
+        return element_wise(self.problem.loads)
+
+    @property
+    def _written_panels(self) -> int:
+        return 1 if self.glu else self.config["slabs"]
 
     def misfit(self) -> str | None:
         if self.config["columns"] not in self.pixels.boxes:
             return "a narrower product needs no more boxes"
-        if self.config["slabs"] * self.config["columns"] > MOST_SUMS:
+        if self.config["slabs"] * self.config["columns"] > (_MOST_SUMS_WITH_LOADS if self._loads else MOST_SUMS):
             return "its sums do not fit the registers"
+        if self.glu and self.config["slabs"] != 2:
+            return "a gated activation needs a slab for each half"
         written, tile = self.pixels.operands.channels, self.tile_channels
-        if tile >= max(2 * written, PANEL + 1) or (self.problem.groups > 1 and written % tile):
+        if tile >= max(2 * written, PANEL * (2 if self.glu else 1) + 1) or (self.problem.groups > 1 and written % tile):
             return "the tile does not suit the channels"
         return None if self.buffers.slots else "its buffers do not fit LDS"
 
@@ -138,7 +182,8 @@ class TmaLaunch(TiledLaunch[ConvProblem]):
 
     def lds_bytes(self, buffers: _Buffers) -> int:
         rows = buffers.weights * self.tile_channels + 2 * buffers.slots * self.config["columns"]
-        return buffers.patches * self._patch_bytes + rows * ROW_BYTES + BARRIER_BYTES
+        terms_bytes = 8 * self.problem.x.lengths[1] * any(step.terms and step != Gate() for step in self._loads)
+        return buffers.patches * self._patch_bytes + rows * ROW_BYTES + BARRIER_BYTES + terms_bytes
 
     def _fits(self, buffers: _Buffers) -> bool:
         is_counted = buffers.patches <= _MOST_PATCHES and buffers.weights <= _MOST_WEIGHT_BUFFERS
@@ -147,7 +192,7 @@ class TmaLaunch(TiledLaunch[ConvProblem]):
     @cached_property
     def buffers(self) -> _Buffers:
         """As many as fit or can be used, in both rings for about as many steps ahead. None at all if too few fit."""
-        units, panels, sharing = self.device.compute_units, self.config["slabs"], self._steps_per_patch
+        units, panels, sharing = self.device.compute_units, self._written_panels, self._steps_per_patch
         rounds, least = ceil_div(self.tiles, units), 2 if sharing > 1 else 3
         starts = [_Buffers(least + 1, 4, panels), _Buffers(least, 3, 1)]
         if rounds > 1 and self.pixels.phases == 1 and self.may_keep_weights:
@@ -176,22 +221,25 @@ class TmaLaunch(TiledLaunch[ConvProblem]):
         rounds, reduced = ceil_div(self.tiles, self.blocks), self.pixels.operands.reduced
         products = self._steps / ceil_div(reduced, PANEL) * ceil_div(reduced, 16) * self.tile_channels // PANEL
         multiplying = products * common.product_cycles(columns) + self._steps * _STEP_CYCLES
+        multiplying += bool(self._loads) * self._steps / self._steps_per_patch * self.patch_rows * _LOAD_STEP_CYCLES
         weight_rows = self.tile_channels / (rounds if buffers.keeps_weights else 1)
         loaded = self._steps * (weight_rows + self.patch_rows / self._steps_per_patch) * ROW_BYTES
         ahead = min((buffers.patches - 1) * self._steps_per_patch, 64 if buffers.keeps_weights else buffers.weights - 1)
         busy = common.busy_cycles(self.device, self.blocks, multiplying, loaded, (self._steps - 1) / ahead)
         per_column = 2 + self.problem.residual + 4 * (self.problem.activation not in _SIMPLE_ACTIVATIONS)
-        writing = panels * (_PANEL_CYCLES + columns * per_column) * (1.5 if buffers.slots < panels else 1)
+        per_column += bool(self.glu) + (1 + self.statistics.variance if self.statistics else 0)
+        writing = panels * (_PANEL_CYCLES + columns * per_column) * (1.5 if buffers.slots < self._written_panels else 1)
         in_turns = (rounds - 1) * max(busy, (busy + writing) / 2) + busy + writing
         cycles = in_turns if self.config["alternate"] else rounds * (busy + 1.5 * writing)
-        return common.launch_us(self.device, common.START_CYCLES + cycles, self.problem.moved_bytes)
+        merging_us = roofline.LAUNCH_US * bool(self.statistics)
+        return common.launch_us(self.device, common.START_CYCLES + cycles, self.problem.moved_bytes) + merging_us
 
     @property
     def maps(self) -> dict[str, TensorMap]:
         """The kernel's image, filter and result, by the names of their tensors."""
         g, operands, axes, sizes = self.pixels.geometry, self.pixels.operands, self.pixels.axes, self.box.sizes
         order, patch = [each.axis for each in axes], (*sizes[:3], self.box.patch_length)
-        rows = PANEL if g.direction == "backward_data" else self.tile_channels
+        rows = PANEL if g.direction == "backward_data" or self.glu else self.tile_channels
         return {
             operands.image_name: tensor_map(operands.image_tensor, order, patch, [it.image_step for it in axes]),
             g.w_name: tensor_map(g.w, [*order[:2], order[3], 0], (1, 1, 1, rows)),
@@ -200,22 +248,31 @@ class TmaLaunch(TiledLaunch[ConvProblem]):
 
     @property
     def build_params(self) -> dict[str, BuildValue]:
-        box, buffers, tables = self.box, self.buffers, []
+        box, buffers, tables, operands = self.box, self.buffers, [], self.pixels.operands
+        g, merged = self.pixels.geometry, self.problem.geometry.batch // self.pixels.geometry.batch
+        per_image = {0: 1} if merged == 1 else {4: g.x.lengths[4] // merged}
         for each, size in zip(self.pixels.axes, box.sizes, strict=True):
             phases = [*each.phases, *[PhaseTaps(0, 0, 0)] * MOST_PHASES][:MOST_PHASES]
-            steps = (each.image_step, each.tap_step, each.filter_step)
-            tables += [size, ceil_div(each.pixels, size), *steps, len(each.phases), *chain(*phases)]
+            steps = (each.image_step, each.tap_step, each.filter_step, len(each.phases))
+            lengths = (tensor.lengths[each.axis] for tensor in (operands.image_tensor, operands.result_tensor))
+            tables += [size, ceil_div(each.pixels, size), *steps, *lengths, per_image.get(each.axis, 0)]
+            tables += chain(*phases)
         return dict(
+            **prologue_params(self.problem),
             **epilogue_params(self.problem),
+            **(self.glu.build_params if self.glu else {}),
+            **(statistics_params(self.statistics) if self.statistics else {}),
+            READS_PADDING=any(g.pads + g.end_pads) or (g.direction == "backward_data" and not g.is_pointwise),
+            BARRIER_BYTES=BARRIER_BYTES,
             T=self.problem.dtype,
             WITH_RESIDUAL=self.problem.residual,
             PANELS=self.config["slabs"],
             ALTERNATE=self.config["alternate"],
             PRODUCT_COLUMNS=self.config["columns"],
-            FIRST_MN_MAJOR=self.pixels.geometry.direction == "backward_data",
+            FIRST_MN_MAJOR=g.direction == "backward_data",
             SECOND_MN_MAJOR=False,
-            WRITTEN=self.pixels.operands.channels,
-            REDUCED=self.pixels.operands.reduced,
+            WRITTEN=operands.channels,
+            REDUCED=operands.reduced,
             GROUPS=self.groups,
             PLANES=False,
             PLANE_COUNT=0,

@@ -74,6 +74,8 @@ class PixelBox(NamedTuple):
 @dataclass(frozen=True)
 class Pixels:
     geometry: Geometry
+    by_image: bool = False
+    """Whether a box must lie in one image."""
 
     @cached_property
     def operands(self) -> Operands:
@@ -118,6 +120,7 @@ class Pixels:
         partial: list[tuple[tuple[int, ...], int, int]] = [((), 1, 1)]
         for each in self.axes:
             choices = even_sizes(each.pixels, MOST_SPAN // max(each.image_step, len(each.phases)))
+            choices = [1] if self.by_image and each.axis == 0 else choices
             partial = [
                 ((*sizes, size), rows * size, count * ceil_div(each.pixels, size))
                 for sizes, rows, count in partial
@@ -137,5 +140,5 @@ class Pixels:
 
 
 @lru_cache(maxsize=256)
-def pixels_of(g: Geometry) -> Pixels:
-    return Pixels(flattened(g))
+def pixels_of(g: Geometry, by_image: bool = False) -> Pixels:
+    return Pixels(flattened(g, by_image), by_image)

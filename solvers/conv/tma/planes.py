@@ -22,12 +22,14 @@ from hipfind.solvers.conv.tma.data import ConvTma, TmaLaunch
 from hipfind.solvers.conv.tma.pixels import MOST_COLUMNS, PixelBox, Pixels
 from hipfind.solvers.plan import ceil_div, round_up
 from hipfind.solvers.solver import Config
+from hipfind.solvers.steps import ELEMENT_WISE_STORES
 
 
 class ConvTmaPlanes(ConvTma):
     """conv_boxes for 1x1 filters with channels first, where a tile is positions of one image by `columns` channels."""
 
     id = "conv_boxes_planes"
+    steps = ELEMENT_WISE_STORES
 
     def reject(self, problem: ConvProblem, device: Device) -> str | None:
         g = problem.geometry

@@ -1,0 +1,78 @@
+"""The steps that the TMA solver computes itself, on the cpu device in Hopper's form and through NVIDIA's compiler."""
+
+import pytest
+
+from hipfind.kernels.backends.cuda import compile_source
+from hipfind.kernels.device import Device, nvidia_target
+from hipfind.kernels.resources import read_resources
+from hipfind.solvers import steps
+from hipfind.solvers.conv.tma.data import ConvTma
+from support.solver_checks import assert_right, assert_right_on_random, finder
+from support.step_cases import conv, with_random_steps
+
+SOLVER = ConvTma()
+PER_IMAGE, GEGLU = {"step": "statistics", "per": "image"}, {"step": "glu", "activation": "gelu"}
+
+
+def aligned_conv(rng):
+    axes, groups, transposed = rng.choice([2, 2, 2, 3]), rng.choice([1, 1, 1, 2]), rng.random() < 0.2
+    c, k = (rng.choice([8, 24, 48, 64, 80, 144] if groups == 1 else [64]) for _ in range(2))
+    taps = [1] * axes if rng.random() < 0.4 else [rng.randint(1, 5 - axes) for _ in range(axes)]
+    x = [rng.randint(1, 5), c * groups, *(count + rng.randint(0, 22 // axes) for count in taps)]
+    options = {
+        "pads": [rng.randint(0, (count - 1) // 2) for count in taps],
+        "strides": [rng.choice([1, 1, 1, 2]) for _ in taps],
+    }
+    w = [c * groups, k, *taps] if transposed else [k * groups, c, *taps]
+    layout = ["NHWC", "NDHWC"][axes - 2]
+    return conv(x, w, rng.choice(["fp16", "bf16"]), layout, **options, groups=groups, transposed=transposed)
+
+
+@pytest.mark.parametrize(
+    ("kinds", "cases"),
+    [
+        (SOLVER.steps, 10),
+        (steps.STATISTICS, 6),
+        (steps.ELEMENT_WISE_LOADS | steps.PADDING, 8),
+        (steps.GATED_ACTIVATION | steps.ELEMENT_WISE_STORES, 4),
+    ],
+    ids=["all", "statistics", "loads", "glu"],
+)
+def test_any_config_is_right_with_any_steps(kinds, cases):
+    def fused(rng):
+        return with_random_steps(rng, aligned_conv(rng), kinds)
+
+    assert_right_on_random(fused, SOLVER, cases, forms=["sm90"], seed=len(kinds))
+
+
+@pytest.mark.parametrize("alternate", [0, 1])
+@pytest.mark.parametrize(
+    "fields",
+    [{"loads": ["gate"], "stores": ["residual", "statistics"]}, {"loads": ["bias"], "stores": ["bias", GEGLU]}],
+)
+def test_a_block_that_takes_many_tiles_is_right(fields, alternate):
+    problem, device = conv([5, 72, 9, 7], [176, 72, 1, 1], **fields), finder("sm90").device
+    config = {"slabs": 2, "alternate": alternate, "columns": 8}
+    assert SOLVER.plan(problem, device, config).steps[0].grid[0] * 3 < 5 * 9 * 7 / 8
+    assert_right(problem, SOLVER, config, "sm90")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"stores": ["bias", "residual", PER_IMAGE]},
+        {"stores": ["bias", GEGLU]},
+        {"loads": ["batchnorm", "relu"], "stores": ["batchnorm", "relu"]},
+        {"loads": ["gate"], "stores": ["batchnorm", "residual"]},
+    ],
+)
+def test_the_largest_tile_builds_for_hopper_without_spills(fields):
+    pytest.importorskip("cuda.bindings")
+    device = Device(nvidia_target(90), 132, "any", 2**37, 2**25, "", "")
+    problem = conv([8, 256, 100, 100], [512, 256, 3, 3], "bf16", pads=[1, 1], **fields)
+    config = max(SOLVER.configs(problem, device), key=lambda each: each["slabs"] * each["columns"])
+    plan = SOLVER.plan(problem, device, config)
+    assert plan.fault(device) is None
+    for step in plan.steps:
+        code = compile_source(step.program.source(device.target), device.target)
+        assert read_resources(code)[step.kernel].scratch_bytes == 0
