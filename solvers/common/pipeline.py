@@ -7,22 +7,28 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property, partial
+from operator import itemgetter
 from typing import Generic
 
+from hipfind.kernels.build import BuildValue
 from hipfind.kernels.chips import SIMDS_PER_CU, Feature
 from hipfind.kernels.device import Device
 from hipfind.solvers import roofline
+from hipfind.solvers.common.tile_steps import TILE_STEPS, TileSteps
 from hipfind.solvers.common.tiling import (
     BASE_REGISTERS,
     FRAGMENT,
     StageLoad,
     Tiling,
     best_of_each,
+    helper_us,
+    is_buffered,
     overlapped_us,
     resident_blocks,
 )
-from hipfind.solvers.plan import ceil_div
+from hipfind.solvers.plan import ceil_div, index_type
 from hipfind.solvers.solver import Config, P, Solver, Space, points
+from hipfind.solvers.steps.launches import MOMENTS_BYTES
 
 # In cycles, or per cycle of one compute unit. They were fitted to trials on an H100, and only order candidates.
 _STORE_BYTES_PER_CYCLE, _BARRIER_CYCLES, _START_CYCLES = 16, 20, 1430
@@ -41,6 +47,9 @@ _CONFLICT_STALL = 0.15
 _UNPROVEN_COST = 1.02
 """Of a choice that only a measurement can judge. It just breaks the tie."""
 
+Trade = Callable[[Config], Hashable]
+"""It sorts configs into two kinds."""
+
 
 class Pipeline(IntEnum):
     """The values of a config's `pipeline`. All but the first have persistent blocks."""
@@ -55,13 +64,12 @@ class Pipeline(IntEnum):
 def pipeline_space(device: Device, deepest: int, last: Pipeline) -> Space:
     """The buffers in LDS, whether each of several dies takes one range of the tiles, and the pipelines up to `last`.
 
-    Without asynchronous copies one more stage waits in registers, so a single buffer works too. A device that uses TMA
-    has its persistent blocks in the TMA solvers.
+    Without asynchronous copies one more stage waits in registers, so a single buffer works too.
     """
     space = {"stages": tuple(range(2, deepest + 1)) if device.target.has(Feature.ASYNC_COPY) else (1, 2)}
     space |= {"by_die": (0, 1)} if device.dies > 1 else {}
     last = last if device.target.has(Feature.DIRECT_LOAD) else min(last, Pipeline.LOADING_WAVES)
-    return space | ({"pipeline": tuple(range(last + 1))} if last and not device.uses_tma else {})
+    return space | ({"pipeline": tuple(range(last + 1))} if last else {})
 
 
 def narrowed(space: Space, **values: int) -> Space:
@@ -70,9 +78,9 @@ def narrowed(space: Space, **values: int) -> Space:
     return {**space, **{name: (value,) for name, value in values.items() if name in space}}
 
 
-def with_both_kinds(ranked: list[Config], chosen: list[Config], *splits: Callable[[Config], Hashable]) -> list[Config]:
-    """Each split sorts configs into two kinds. This adds the best of a kind that the short list lacks."""
-    for kind in splits:
+def with_both_kinds(ranked: list[Config], chosen: list[Config], *trades: Trade) -> list[Config]:
+    """Adds the best config of each kind that the short list lacks."""
+    for kind in trades:
         listed = {kind(config) for config in chosen}
         chosen = chosen + [config for config in best_of_each(ranked, kind, 2) if kind(config) not in listed]
     return chosen
@@ -123,6 +131,11 @@ class PipelineLaunch(TiledLaunch[P]):
 
     @property
     @abstractmethod
+    def rows(self) -> int:
+        """Of the product, in one phase."""
+
+    @property
+    @abstractmethod
     def stages(self) -> int:
         """Of the whole depth."""
 
@@ -153,6 +166,14 @@ class PipelineLaunch(TiledLaunch[P]):
         return 0
 
     @cached_property
+    def steps(self) -> TileSteps:
+        return TileSteps(self.problem)
+
+    @property
+    def tile_channels(self) -> int:
+        return self.config["tile_n"] // self.steps.halves
+
+    @cached_property
     def pipeline(self) -> int:
         return self.config.get("pipeline", 0)
 
@@ -181,9 +202,13 @@ class PipelineLaunch(TiledLaunch[P]):
     def _used_buffers(self) -> int:
         return min(self.buffers, self.stages)
 
+    @property
+    def _pipeline_bytes(self) -> int:
+        return max(self._used_buffers * self.buffer_bytes, self._strips_at + self.strip_bytes)
+
     @cached_property
     def lds_bytes(self) -> int:
-        return max(self._used_buffers * self.buffer_bytes, self._strips_at + self.strip_bytes)
+        return self._pipeline_bytes + self.steps.lds_bytes(self.tiling)
 
     @cached_property
     def registers(self) -> int:
@@ -204,10 +229,14 @@ class PipelineLaunch(TiledLaunch[P]):
         room = self.device.compute_units * self.resident
         return min(self.tiles, max(1, room // self.splits)) if self.pipeline else self.tiles
 
-    @property
-    def pipeline_params(self) -> dict[str, int]:
+    def pipeline_params(self, group_channels: int, reach: int) -> dict[str, BuildValue]:
+        """A group has that many channels of x, and no offset in a tensor passes `reach`."""
         return {
             **self.tiling.build_params,
+            **self.steps.build_params(self.tiling, self._pipeline_bytes, group_channels),
+            "T": self.tiling.dtype,
+            "INDEX": index_type(reach),
+            "BUFFERED": is_buffered(self.device.target, reach * self.tiling.dtype.size),
             "STAGES": self.buffers,
             "DIES": self.device.dies if self.config.get("by_die") else 1,
             "RESIDENT": self.resident,
@@ -223,6 +252,8 @@ class PipelineLaunch(TiledLaunch[P]):
         tiling, target = self.tiling, self.device.target
         if tiling.tile_m % (FRAGMENT * tiling.waves_m) or tiling.tile_n % (FRAGMENT * tiling.waves_n):
             return "a wave's share of the tile is not whole fragments"
+        if reason := self.steps.misfit(tiling, self.rows, bool(self._loading_waves)):
+            return reason
         if self.lds_bytes > target.lds_bytes:
             return f"it needs {self.lds_bytes} bytes of LDS, and a block may have {target.lds_bytes}"
         # HF_MATRIX_KERNEL leaves a thread 256 registers at most.
@@ -238,18 +269,23 @@ class PipelineLaunch(TiledLaunch[P]):
         return replace(self, config={**self.config, "pipeline": 0})
 
     def main_us(self, cost: float = 1) -> float:
-        """The time without the helpers before and after it. `cost` is a factor on the blocks' own time.
+        """The time without the helpers that pack and add up. `cost` is a factor on the blocks' own time.
 
-        No measurement tells yet what a persistent block gains, so it is never expected to beat the same config without.
+        A persistent block won a third of the problems on an H100, but the model cannot tell which. So it is never
+        expected to beat the same config without.
         """
         cycles = self._cycles()
         cycles = max(cycles, self._with_one_tile()._cycles()) * _UNPROVEN_COST if self.pipeline else cycles
-        return overlapped_us(self.device, cost * roofline.cycles_us(self.device, cycles), self.problem.moved_bytes)
+        main_us = overlapped_us(self.device, cost * roofline.cycles_us(self.device, cycles), self.problem.moved_bytes)
+        return main_us + (
+            helper_us(self.device, self.tiles * self.tiling.tile_n * MOMENTS_BYTES) if self.steps.statistics else 0
+        )
 
     def _cycles(self) -> float:
         tiling, load, chip, stages = self.tiling, self.load, self.device.target.chip, self.stages / self.splits
         queued = bool(self._loading_waves) and tiling.grouped  # a stage that still runs keeps its buffer from them
-        busy, ahead = tiling.busy_cycles(load), 1 if load.gathered_elements else max(1, self.buffers - 1 - queued)
+        ahead = 1 if load.gathered_elements or self.steps.loads else max(1, self.buffers - 1 - queued)
+        busy = tiling.busy_cycles(load) + load.x_elements * self.steps.load_instructions / chip.vector_macs_per_cycle
         writing = tiling.layers * tiling.tile_m * tiling.tile_n * tiling.dtype.size / _STORE_BYTES_PER_CYCLE
         loaded = load.copied_bytes + load.gathered_elements * tiling.dtype.size
         latency = (chip.latency_cycles + loaded / chip.load_bytes_per_cycle) / ahead
@@ -271,17 +307,39 @@ class PipelineLaunch(TiledLaunch[P]):
 
 
 class PipelineSolver(TiledSolver[P]):
+    takes_fused = True
+    steps = TILE_STEPS
+
     @abstractmethod
     def _launch(self, problem: P, device: Device, config: Config) -> PipelineLaunch[P]: ...
 
-    def _with_other_sides(self, problem: P, device: Device, ranked: list[Config], chosen: list[Config]) -> list[Config]:
-        """Adds to a short list the other side of each trade that only a measurement on an AMD GPU can settle.
+    def accepts(self, problem: P, device: Device, config: Config) -> bool:
+        """A config that names no pipeline, as an earlier release stored it, has the first."""
+        is_older = "pipeline" not in config and super().accepts(problem, device, {**config, "pipeline": 0})
+        return is_older or super().accepts(problem, device, config)
 
-        Those are one buffer or two, one block on a compute unit or more, and the order of the blocks.
+    def computes(self, problem: P) -> bool:
+        return not problem.is_fused or TileSteps(problem).are_computed
+
+    def _listed(self, problem: P, device: Device, configs: Iterable[Config], *trades: Trade) -> list[Config]:
+        """A short list: the best tiles, both sides of each trade, and each persistent pipeline.
+
+        Only a measurement on an AMD GPU can settle one buffer or two, one block on a compute unit or more, and the
+        order of the blocks.
         """
-        splits = (lambda each: each["stages"] > 1, lambda each: self._launch(problem, device, each).resident > 1)
-        chosen = with_both_kinds(ranked, chosen, *splits)
-        return chosen + [{**config, "by_die": 0} for config in chosen[:1] if config.get("by_die")]
+        ranked, has_async_copy = self._ranked(problem, device, configs), device.target.has(Feature.ASYNC_COPY)
+        chosen = best_of_each(ranked, itemgetter("tile_m", "tile_n", "waves"), 4 if has_async_copy else 3)
+        if has_async_copy:
+            chosen += [each for each in self._variants(ranked) if each not in chosen]
+        else:
+            sides = (lambda each: each["stages"] > 1, lambda each: self._launch(problem, device, each).resident > 1)
+            chosen = with_both_kinds(ranked, chosen, *sides)
+            chosen += [{**config, "by_die": 0} for config in chosen[:1] if config.get("by_die")]
+        return with_both_kinds(ranked, chosen, *trades) + self._persistent(problem, device, ranked)
+
+    @abstractmethod
+    def _variants(self, ranked: list[Config]) -> list[Config]:
+        """What a short list adds to its best tiles where loads are asynchronous."""
 
     def _persistent(self, problem: P, device: Device, ranked: list[Config]) -> list[Config]:
         """For a short list: the best config with each persistent pipeline. On the cpu nothing overlaps, so none."""

@@ -10,8 +10,9 @@ from hipfind.kernels.chips import Feature
 from hipfind.kernels.device import Device, Matrix, Target
 from hipfind.kernels.dtypes import DType
 from hipfind.solvers import roofline
-from hipfind.solvers.plan import ACCESS_BYTES, round_up
+from hipfind.solvers.plan import ACCESS_BYTES, index_type, round_up
 from hipfind.solvers.solver import Config, Space
+from hipfind.solvers.steps.problem import FusedProblem
 
 FRAGMENT = 16
 BASE_REGISTERS = 28
@@ -41,6 +42,11 @@ def flushes(target: Target, dtype: DType) -> bool:
 def has_transposing_read(target: Target) -> bool:
     """Whether a 16-bit fragment can be read from an MN-major tile in LDS."""
     return target.has(Feature.TRANSPOSING_READ) or target.arch.endswith("gfx950")
+
+
+def is_buffered(target: Target, reach_bytes: int) -> bool:
+    """Whether tensors of that size are read through buffer descriptors, as in the platform's buffer.h."""
+    return target.has(Feature.BUFFER_LOAD) and index_type(reach_bytes) == DType.INT32
 
 
 def step_granules(target: Target) -> int:
@@ -76,6 +82,8 @@ class StageLoad:
     depth: int
     copied_bytes: int
     gathered_elements: int
+    x_elements: int
+    """Those that any load steps work on."""
     address_cycles: int = 0
     """For each wave, where the shape is not compiled in."""
     first_reads: float = 1.0
@@ -104,9 +112,19 @@ class Tiling:
     """Whether an operand is a gradient, whose smallest values matter."""
 
     @classmethod
-    def of(cls, target: Target, dtype: DType, config: Config, layers: int = 1, **options: bool) -> Tiling:
+    def of(
+        cls,
+        target: Target,
+        problem: FusedProblem,
+        config: Config,
+        layers: int = 1,
+        *,
+        second_mn_major: bool = False,
+        in_parts: bool = False,
+    ) -> Tiling:
         sizes = (config["tile_m"], config["tile_n"], config["waves"], config["waves_n"])
-        return cls(target, dtype, *sizes, layers, **options)
+        tf32, gradient = problem.math == "tf32" or in_parts, problem.direction != "forward"
+        return cls(target, problem.dtype, *sizes, layers, tf32, second_mn_major, in_parts, gradient)
 
     @cached_property
     def on_cores(self) -> bool:
@@ -184,7 +202,8 @@ class Tiling:
     def writing_registers(self, operands: Container[str]) -> int:
         """Per thread, for the sums and for those of the epilogue's operands that the problem has."""
         sums = self.layers * self.wave_m * self.wave_n // self.target.wave_size
-        terms = sum(name in operands for name in ("scale", "bias")) * self.wave_n * FRAGMENT // self.target.wave_size
+        vectors = 2 if "norm_scale" in operands else sum(name in operands for name in ("scale", "bias"))
+        terms = vectors * self.wave_n * FRAGMENT // self.target.wave_size
         return sums + terms + ("residual" in operands) * min(32, sums) + BASE_REGISTERS
 
     def strip_bytes(self, along_first: bool, interleaved: int = 1) -> int:

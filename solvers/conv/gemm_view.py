@@ -9,13 +9,14 @@ from itertools import chain, pairwise
 from math import prod
 from typing import Literal, NamedTuple
 
-from hipfind.kernels.chips import Feature
-from hipfind.kernels.device import Target
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.formulas import cached_unless_traced, gcd, most
 from hipfind.kernels.tensor import Tensor
-from hipfind.solvers.conv.geometry import Geometry
-from hipfind.solvers.plan import ACCESS_BYTES, ceil_div, divisor, index_type, round_up
+from hipfind.solvers.common.tile_steps import TileSteps
+from hipfind.solvers.common.tiling import is_buffered as is_buffered
+from hipfind.solvers.conv.geometry import Geometry, with_spatial_axes
+from hipfind.solvers.conv.problem import ConvProblem
+from hipfind.solvers.plan import ACCESS_BYTES, ceil_div, divisor, round_up
 
 Role = Literal["image", "filter", "result"]
 Axis = Literal["pixel", "window", "channel"]
@@ -76,15 +77,15 @@ class Dimension(NamedTuple):
 
 def dimensions_of(g: Geometry) -> tuple[Dimension, ...]:
     dimensions = []
-    for x, y, taps, pad, stride, dilation in zip(
-        g.x.lengths[2:], g.y.lengths[2:], g.filter, g.pads, g.strides, g.dilations, strict=True
+    for x, y, taps, pad, end_pad, stride, dilation in zip(
+        g.x.lengths[2:], g.y.lengths[2:], g.filter, g.pads, g.end_pads, g.strides, g.dilations, strict=True
     ):
         if g.direction == "backward_data":
             common, checked = gcd(stride, dilation), stride > 1 or dilation * (taps - 1) > pad
             steps = (stride, stride // common, dilation)
             dimensions.append(Dimension(y, 1, -dilation // common, pad, int(checked), *steps, taps, x))
         else:
-            dimensions.append(Dimension(x, stride, dilation, -pad, int(pad > 0), 1, 1, dilation, taps, y))
+            dimensions.append(Dimension(x, stride, dilation, -pad, int(pad + end_pad > 0), 1, 1, dilation, taps, y))
     return tuple(dimensions)
 
 
@@ -138,9 +139,14 @@ def access_width(dtype: DType, digits: Sequence[tuple[int, int]], multiples: Seq
     return int(gcd(widest, extent, *(stride for _, stride in rest)))
 
 
-def is_buffered(target: Target, reach_bytes: int) -> bool:
-    """Whether tensors of that size are read through buffer descriptors, as in the platform's buffer.h."""
-    return target.has(Feature.BUFFER_LOAD) and index_type(reach_bytes) == DType.INT32
+def written_geometry(problem: ConvProblem) -> Geometry:
+    """With a gated activation, that of the filter's first half. The second half follows it."""
+    g = problem.geometry
+    if not TileSteps(problem).glu:
+        return g
+    y, axis = with_spatial_axes(problem.y, 3), int(problem.transposed)
+    w = replace(g.w, lengths=(*g.w.lengths[:axis], y.lengths[1], *g.w.lengths[axis + 1 :]))
+    return replace(g, x=y, w=w) if problem.transposed else replace(g, y=y, w=w)
 
 
 @dataclass(frozen=True)
@@ -153,6 +159,8 @@ class GemmView:
     """The window's channels, padded where they are gathered."""
     channels_outer: bool = False
     repacked: bool = False
+    stepped: bool = False
+    """Whether the image passes through load steps, for which a run must lie in one image and at one tap."""
 
     @property
     def weight_gradient(self) -> bool:
@@ -201,12 +209,10 @@ class GemmView:
     def reach(self) -> int:
         """No offset in any of the tensors is larger. One is computed before it is known to lie in the padding."""
         g = self.geometry
-        overhang = sum(2 * pad * stride for pad, stride in zip(g.pads, g.x.strides[2:], strict=True))
+        overhang = sum(
+            2 * max(pads) * stride for *pads, stride in zip(g.pads, g.end_pads, g.x.strides[2:], strict=True)
+        )
         return most(g.x.span + overhang, g.y.span, g.w.span, self.repacked_elements)
-
-    @property
-    def index(self) -> DType:
-        return index_type(self.reach)
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:
@@ -255,12 +261,14 @@ class GemmView:
                 multiples.append(dim.origin * stride)
         if self.dynamic and role != "filter":
             multiples.append(strides.outer)
+        multiples += [strides.outer] * (self.stepped and role == "image")
         padded = self.radix != self.operands.reduced and role != "result" and not (role == "filter" and self.repacked)
         choices = []
         for axis, other in (_AXES[role], _AXES[role][::-1]):
             digits = self._digits(role, axis)
             others = [stride for length, stride in self._digits(role, other) if length > 1]
             width = 1 if padded else access_width(self.geometry.x.dtype, digits, [*multiples, *others])
+            width = gcd(width, self.radix) if self.stepped and role == "image" and axis == "window" else width
             nearest = next((abs(stride) for length, stride in reversed(digits) if length > 1), 2**62)
             choices.append((width, -nearest, axis))
         width, _, axis = max(choices)
@@ -282,7 +290,9 @@ class GemmView:
         if role == "image" and self.weight_gradient and self.channels_outer and (shifted := self._shifted):
             return shifted
         widest = ACCESS_BYTES // self.geometry.x.dtype.size
-        width = widest if role == "result" else 1 if self.channels_outer else gcd(widest, self.radix)
+        width = (
+            widest if role == "result" else gcd(widest, self.counts["window"] if self.channels_outer else self.radix)
+        )
         return Access(_AXES[role][0], width, gathered=True)
 
     @cached_property
@@ -299,15 +309,17 @@ class GemmView:
 
 
 @cached_unless_traced
-def gemm_view(geometry: Geometry, dynamic: bool, repacked: bool) -> GemmView:
-    """The view with the widest loads of the image. With `repacked`, the filter is first copied to suit it."""
+def gemm_view(geometry: Geometry, dynamic: bool, repacked: bool, stepped: bool = False) -> GemmView:
+    """The view with the widest loads, of the image above all. With `repacked`, the filter is first copied."""
     operands = Operands.of(geometry)
-    view = GemmView(geometry, operands, dynamic, operands.reduced, repacked=repacked)
+    view = GemmView(geometry, operands, dynamic, operands.reduced, repacked=repacked, stepped=stepped)
     if not view.a.gathered:
         return view
-    if not (dynamic or repacked or view.phases > 1):
+    if not (dynamic or repacked or stepped or view.phases > 1):
         outer = replace(view, channels_outer=True)
-        if not outer.a.gathered:
+        # Where the image is gathered anyway, it may as well be in the order in which the filter lies.
+        spares_filter = geometry.direction == "forward" and view.b.gathered and outer.b.axis == "window"
+        if not outer.a.gathered or (spares_filter and not outer.b.gathered):
             return outer
     channels, widest = operands.reduced, ACCESS_BYTES // geometry.x.dtype.size
     width = min(4 if channels in (9, 10, 11, 12) else widest, 1 << (channels - 1).bit_length())

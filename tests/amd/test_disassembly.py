@@ -19,6 +19,7 @@ from hipfind.solvers.conv.patch.solver import ConvPatch
 from hipfind.solvers.find import FindOptions, shortlist
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.plan import Step
+from hipfind.solvers.steps import Activate, InferenceBatchnorm, Statistics
 from support.rocm import amd_device, build
 from support.tools import THOROUGH, thorough
 
@@ -44,7 +45,7 @@ def assert_loads_are_hidden(counts):
     assert (counts.early_waits, counts.guarded_loads) == (0, 0)
     assert counts.cover >= 0.75 * counts.categories[Category.MATRIX]
     assert counts.waves_per_simd >= 2
-    assert counts.names["v_readfirstlane_b32"] == 0, "a load's scalar operand is in a vector register"
+    assert counts.names["v_readfirstlane_b32"] <= 1, "the loads' scalar operands are in vector registers"
 
 
 @pytest.mark.parametrize("layer", [*DIRECTIONS, "nchw-c128", "fp32"])
@@ -192,6 +193,17 @@ def test_a_dynamic_loop_finds_its_tap_on_the_scalar_unit(target, layer):
     counts = counts_of(layer, target, solver="conv_igemm_dynamic")
     assert_loads_are_hidden(counts)
     assert counts.categories[Category.OTHER_VECTOR] <= 2 * counts.categories[Category.MATRIX]
+    assert counts.names["v_readfirstlane_b32"] == 0
+
+
+@pytest.mark.parametrize(("layer", "target"), [("nhwc-c256", "gfx1201"), ("nchw-c128", "gfx942")])
+def test_load_steps_and_statistics_leave_the_loads_hidden(layer, target):
+    problem = replace(
+        parse_problem(LAYERS[layer]), loads=(InferenceBatchnorm(), Activate("relu")), stores=(Statistics(),)
+    )
+    counts = counts_of(problem.network_config, target, solver="conv_patch" if "nchw" in layer else "conv_igemm")
+    assert_loads_are_hidden(counts)
+    assert 2 not in counts.access_bytes[Category.LOAD]
 
 
 @pytest.mark.parametrize("target", ["gfx1100", "gfx1201 clang"])

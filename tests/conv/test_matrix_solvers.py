@@ -85,6 +85,17 @@ def test_the_transposing_read_of_gfx950_is_right(layer):
     assert_right(f"convbfp16 -n 2 -c 40 -H 8 -W 9 -k 48 {layer}", BY_ID["conv_igemm"], form="gfx950")
 
 
+@pytest.mark.parametrize(("form", "pads"), [("sm90", "-p 1 -q 2"), ("sm90", "-p 0"), ("gfx1201", "-p 1 -q 2")])
+def test_an_nchw_filter_is_read_as_it_lies_while_the_image_gathers_its_taps(form, pads):
+    problem, solver = (
+        parse_problem(f"convfp16 -n 2 -c 24 -H 9 -W 7 -k 40 -y 3 -x 3 -u 2 {pads} -F 1"),
+        BY_ID["conv_igemm"],
+    )
+    view = gemm_view(problem.geometry, False, False)
+    assert view.a.gathered and view.b == ("window", 8, False, 0)
+    assert_right(problem, solver, {**solver.shortlist(problem, finder(form).device)[0], "repack": 0}, form)
+
+
 def test_packed_dot_products_are_right():
     def in_fp16(rng):
         return random_conv(rng, DType.FP16, usual=True)

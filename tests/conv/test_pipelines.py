@@ -71,10 +71,9 @@ def described(target):
     [
         (described(amd_target("gfx1100")), [1, 2]),
         (described(amd_target("gfx942")), [1, 2, 3]),
-        (described(nvidia_target(90)).without_tma(), [1, 2]),
-        (described(nvidia_target(90)), []),
+        (described(nvidia_target(90)), [1, 2]),
     ],
-    ids=["RDNA", "CDNA", "Hopper without TMA", "Hopper"],
+    ids=["RDNA", "CDNA", "Hopper"],
 )
 def test_a_find_tries_each_pipeline_once_and_never_first(device, pipelines):
     problem = parse_problem(LAYERS["nhwc-bf16"])
@@ -89,5 +88,6 @@ def test_a_config_that_was_stored_without_a_pipeline_still_means_one_tile_for_ea
     problem, device = parse_problem(LAYERS["nhwc-bf16"]), described(amd_target("gfx1100"))
     stored = {"tile_m": 128, "tile_n": 128, "tile_k": 32, "stages": 2, "waves": 8, "waves_n": 2, "fill": 0, "repack": 0}
     (proposal,) = fitting(problem, device, [Hint("conv_igemm", stored)], FindOptions())
+    assert IGEMM.accepts(problem, device, stored)
     assert proposal.config == {**stored, "pipeline": Pipeline.ONE_TILE}
     assert proposal.plan.steps[0].grid_xyz == (128 * 128 // 128 * 512 // 128, 1, 1)

@@ -6,9 +6,7 @@
 //
 // A tile is TILE_M x TILE_N sums over one share of the depth. With more than one share (gridDim.y) it leaves fp32 partial
 // sums, which `sum_splits` adds.
-#include "tile/loader.h"
 #include "tile/split_k.h"
-#include "tile/writer.h"
 #include "igemm_view.h"
 
 // An operand that is MN-major stays so in LDS if the tile operation READS_MN_MAJOR, and else is transposed.
@@ -24,17 +22,16 @@ constexpr bool queued = Sums::can_queue && STAGES > 2 && !a_runs.shifted;
 constexpr int step_depth = Sums::Op::depth, steps = TILE_K / step_depth;
 constexpr int tile_rows = TILE_M / Operand<Image>::rows * Operand<Image>::rows;  // those that are used
 
+// The tile's row that is a wave's i-th. Four waves that queue their steps take 16 rows each, in turns.
+HF_DEVICE int own_row(unsigned i) { return queued ? own_m(hf::wave() / 4 * 4) + i / 16 * 64 + hf::wave() % 4 * 16 + i % 16 : own_m() + i; }
+
 HF_DEVICE T* tile_b(int buffer) { return hf::sole_lds<T>() + buffer * (TileA::elements + TileB::elements); }
 HF_DEVICE T* tile_a(int buffer) { return tile_b(buffer) + TileB::elements; }
 
 #if DYNAMIC
-#define PARTIALS_ARGUMENT , void* __restrict__ partial_sums
-#define GIVEN_PARTIALS partial_sums
 #define SHAPE_ARGUMENTS , Sizes sizes, Strides strides
 #define GIVEN_SHAPE Shape{sizes, strides, {}, {}}
 #else
-#define PARTIALS_ARGUMENT
-#define GIVEN_PARTIALS out
 #define SHAPE_ARGUMENTS
 #define GIVEN_SHAPE Shape{Sizes{SIZES}, Strides{STRIDES}, {}, {}}
 #endif
@@ -42,13 +39,14 @@ HF_DEVICE T* tile_a(int buffer) { return tile_b(buffer) + TileB::elements; }
 // Which tile of which group and phase. Tiles that read the same part of the image come together, to meet in L2.
 struct Tile {
     Shape shape;
-    int first, second, group;
+    int first, second, group, part;  // tiles with the same `part` have the same pixels
 
     HF_DEVICE Tile(const Shape& whole, unsigned number) : shape(whole) {
-        const unsigned seconds = hf::ceil_div(shape.channels, TILE_N), phases = shape.phase_count();
-        second = number % seconds * TILE_N;
+        const unsigned seconds = hf::ceil_div(shape.channels, tile_channels), phases = shape.phase_count();
+        second = number % seconds * tile_channels;
         number /= seconds;
         if (PHASED) shape.enter_phase(number % phases);
+        part = number / phases / shape.groups * phases + number % phases;
         number /= phases;
         // A division by an argument runs on the vector unit, and a buffer descriptor cannot lie in its registers.
         group = DYNAMIC || shape.groups > 1 ? hf::uniform(number % shape.groups) : 0;
@@ -86,13 +84,13 @@ HF_DEVICE Share share_of(const Shape& shape, unsigned tile) {
 
 struct Loader {
     Share tile;
-    ThreadLoader<Operand<Image>, TileA, queued ? Sums::rows : 1> a;
+    ThreadLoader<Operand<Image>, TileA> a;
     ThreadLoader<Operand<b_role>, TileB> b;
     int first_stage, stages;
     static constexpr int copies = decltype(a)::mn_slots + decltype(b)::mn_slots;  // in a stage, with DIRECT_LOADS
 
-    HF_DEVICE Loader(const Share& share, const T* tensor_a, const T* tensor_b)
-        : tile(share), a({tile.shape}, tensor_a + tile.group_offset<Image>(), tile.first),
+    HF_DEVICE Loader(const Share& share, const T* tensor_a, const T* tensor_b, const LoadSteps& steps)
+        : tile(share), a({tile.shape}, tensor_a + tile.group_offset<Image>(), tile.first, steps.of_group(tile.group)),
           b({tile.shape}, tensor_b + tile.group_offset<b_role>(), tile.second) {
         const unsigned all = hf::ceil_div(tile.shape.count<depth_axis>(), TILE_K);
         first_stage = hf::uniform(tile.split * (all / tile.splits) + hf::min(tile.split, all % tile.splits));
@@ -110,47 +108,52 @@ struct Loader {
 // A tile of partial sums is contiguous the same way as the output.
 HF_DEVICE int partial_index(int first, int second) { return OUT_ALONG_FIRST ? second * TILE_M + first : first * TILE_N + second; }
 
-HF_MATRIX_KERNEL(igemm, threads, RESIDENT, const T* __restrict__ a, const T* __restrict__ b, void* __restrict__ out
-                 PARTIALS_ARGUMENT SHAPE_ARGUMENTS EPILOGUE_PARAMETERS) {
+HF_MATRIX_KERNEL(igemm, threads, RESIDENT, const T* __restrict__ a, const T* __restrict__ b, T* __restrict__ out,
+                 float* __restrict__ split_sums SHAPE_ARGUMENTS PROLOGUE_PARAMETERS EPILOGUE_PARAMETERS STATISTICS_PARAMETERS) {
     hf::claim_lds();
-    const auto loader_of = [&](unsigned number) HF_INLINE { return Loader(share_of(GIVEN_SHAPE, number), a, b); };
+    const Shape whole = GIVEN_SHAPE;
+    const auto x_steps = LoadSteps::start(GIVEN_PROLOGUE, whole.window.fastest, whole.groups * whole.window.fastest);
+    const auto loader_of = [&](unsigned number) HF_INLINE { return Loader(share_of(GIVEN_SHAPE, number), a, b, x_steps); };
     run_pipeline<steps, queued>(loader_of, [&](const Share tile, auto run) HF_INLINE {
-        const int own_m = hf::wave() % WAVES_M * wave_m, own_n = hf::wave() / WAVES_M % WAVES_N * wave_n;
+        const int own_channel = tile.second + own_n() / halves;
+        const int first_channel = tile.group * tile.shape.channels, channels = hf::min(tile_channels, tile.shape.channels - tile.second);
         const INDEX group_offset = tile.group_offset<out_role>();
-        const Epilogue epilogue = GIVEN_EPILOGUE.from(tile.group * tile.shape.channels, group_offset);
+        const Epilogue epilogue = GIVEN_EPILOGUE.from(first_channel, group_offset);
         const auto writer = sums_writer<Sums, OUT_ALONG_FIRST, OUT_WIDTH, 1>(
-            [&](int i) { return tile.out_spot<first_axis>(tile.first + own_m + i); },
-            [&](int j) { return tile.out_spot<Channel>(tile.second + own_n + j); });
-        epilogue.from(tile.second, 0).prefetch_terms(hf::min(TILE_N, tile.shape.channels - tile.second));
-        if (tile.split == 0) writer.prefetch(epilogue);
+            [&](int i) { return tile.out_spot<first_axis>(tile.first + own_row(i)); },
+            [&](int j) { return tile.out_spot<Channel>(own_channel + j); });
+        epilogue.from(tile.second, 0).prefetch_terms(channels);
+        if (tile.split == 0) writer.template prefetch<queued && OUT_ALONG_FIRST ? 16 : TILE_M + TILE_N>(epilogue);
 
         Sums product;
+        const int wave = Sums::is_grouped && multiplying_waves > 4 ? own_wave() : hf::wave();  // a group's addresses are scalars
         run(product, [&](int buffer, int step) HF_INLINE {
             if constexpr (queued) {
-                product.queue_step<TileA>(tile_a(buffer), own_m / (4 * wave_m) * (4 * wave_m), tile_b(buffer), own_n, step * step_depth);
+                product.queue_step<TileA>(tile_a(buffer), own_m(wave / 4 * 4), tile_b(buffer), own_n(wave), step * step_depth);
             } else {
                 const auto at = [&](int i, int row, int mn, int k) {
-                    return TileA::in_fragment(tile_a(buffer), own_m, row, i * step_depth, mn, k);
+                    return TileA::in_fragment(tile_a(buffer), own_m(), row, i * step_depth, mn, k);
                 };
-                product.step<steps>(step, [](int) { return 0; }, at, tile_b(buffer), own_n);
+                product.step<steps>(step, [](int) { return 0; }, at, tile_b(buffer), own_n(wave));
             }
         });
 
         if (SPLIT && (!DYNAMIC || tile.splits > 1)) {
-            float* partials = static_cast<float*>(GIVEN_PARTIALS) + (hf::i64(tile.number) * tile.splits + tile.split) * (TILE_M * TILE_N);
+            float* own = split_sums + (hf::i64(tile.number) * tile.splits + tile.split) * (TILE_M * TILE_N);
             constexpr int width = OUT_ALONG_FIRST ? 1 : Sums::Op::run;
             HF_UNROLL for (int row = 0; row < Sums::rows; ++row)
                 HF_UNROLL for (int r = 0; r < Sums::columns * Sums::results; r += width) {
-                    const int first = own_m + row * 16 + Sums::Op::first(r % Sums::results);
-                    const int second = own_n + r / Sums::results * 16 + Sums::Op::second(r % Sums::results);
+                    const int first = own_row(row * 16) + Sums::Op::first(r % Sums::results);
+                    const int second = own_n() + r / Sums::results * 16 + Sums::Op::second(r % Sums::results);
                     hf::Vec<float, width> values;
                     HF_UNROLL for (int i = 0; i < width; ++i) values[i] = product.sums[0][row][r + i];
-                    hf::store(partials + partial_index(first, second), values);
+                    hf::store(own + partial_index(first, second), values);
                 }
         } else {
             typename decltype(writer)::Residuals residuals;
-            writer.template write<false>(product, 0, strips(), static_cast<T*>(out) + group_offset, epilogue, tile.second + own_n,
-                                         tile.shape.channels, residuals);
+            TileStatistics::start();
+            writer.template write<false>(product, 0, strips(), out + group_offset, epilogue, own_channel, tile.shape.channels, residuals);
+            TileStatistics::finish(GIVEN_PARTIALS, hf::i64(tile.part) * whole.groups * whole.channels + first_channel + tile.second, channels);
         }
     });
 }

@@ -4,7 +4,8 @@
 //
 // The image is indexed by pixel and window, the filter by channel and window, and the result by pixel and channel.
 // An element's offset is a sum of two parts, one from each of its axes. solvers/conv/gemm_view.py fills in the structs.
-#include "platform/async_copy.h"
+#include "tile/loader.h"
+#include "tile/writer.h"
 
 struct Axis {
     int count;
@@ -46,6 +47,9 @@ struct Place {
     int room;   // how many elements exist from here on along the fastest digit
     int at[3];  // its part of the image's coordinates
     unsigned taps;  // with TAP_MASKS, a bit for each tap along each dimension: a window's own, or those that a pixel lacks
+    int image, channel;  // of a pixel, and of a window
+    int index;           // of a depth
+    bool is_skipped;     // of a tile's row
 };
 
 struct Shape : Sizes {
@@ -108,6 +112,7 @@ struct Shape : Sizes {
 
         constexpr int spatial = Name == Pixel || CHANNELS_OUTER;
         Place place{digits[spatial ? 0 : 3] * (Name == Pixel ? stride.outer : stride.channel), axis.fastest - digits[3], {}};
+        place.image = place.channel = digits[spatial ? 0 : 3];
         HF_UNROLL for (int j = 0, bit = 0; j < 3; bit += dimensions[j++].filter_length) {
             const Dimension& dim = dimensions[j];
             int at = digits[spatial + j];
@@ -147,31 +152,38 @@ struct Operand {
     static constexpr Runs runs = Of == Image ? a_runs : b_runs;
     static constexpr AxisName mn_axis = Of == Image ? first_axis : Channel;
     static constexpr int width = runs.width, rows = hf::max(runs.shifted, 1);
-    static constexpr bool gathered = runs.gathered, shifted = runs.shifted;
+    static constexpr bool gathered = runs.gathered, shifted = runs.shifted, has_steps = Of == Image && !Prologue::is_empty;
+    static constexpr bool is_halved = Of == Filter && fused::has_glu;  // the shape then has the first half's channels
+    static constexpr bool gathers_taps = Of == Image && CHANNELS_OUTER && gathered;
     static constexpr INDEX depth_stride = runs.depth_stride;
     static constexpr Dimension across = Sizes{SIZES}.dimensions[2];
     using Part = Place;
     using Shifted = hf::Shifted<T, width, rows, across.origin & (width - 1), across.image_step, across.tap_step>;
-    using Run = hf::Either<shifted, Shifted, hf::Either<gathered, hf::Gather<T, width>, hf::Copy<T, width>>>;
+    using Run = hf::Either<shifted, Shifted, hf::Either<gathered, hf::Gather<T, width>, hf::Copy<T, width, has_steps>>>;
     const Shape& shape;
 
     // Of an axis's fastest digit, as far as the compiler knows it.
     template <AxisName Name>
     HF_DEVICE int radix() const { return DYNAMIC ? 1 : (Name == Pixel ? shape.pixels : shape.window).radix[2].value; }
 
-    // The `Unit` rows at `first + within` of a tile. Those past the end repeat the last ones: their sums are never written.
-    // If the tile lies within one tap, they all share their checks.
+    // The `Unit` rows at `first + within` of a tile. If the tile lies within one tap, they all share their checks.
+    // Rows past the end repeat the last ones, since their sums are never written. Asynchronous copies skip them instead:
+    // they pass no cache in the compute unit, so every block would queue for one line of L2.
     template <int TileRows, int Unit>
     HF_DEVICE Place at_row(int first, int within) const {
         if (mn_axis == Window && radix<Window>() % TileRows == 0) return shape.place<Of, mn_axis>(first, within);
-        const int index = hf::min(first + within, (shape.count<mn_axis>() - 1) / Unit * Unit);
-        return shape.place<Of, mn_axis>(shifted ? unsigned(index) / rows * rows : index);  // so the compiler knows the tap
+        const int count = shape.count<mn_axis>(), wanted = first + (is_halved ? channel_of_column(within) : within);
+        const int index = hf::min(wanted, (count - 1) / Unit * Unit);
+        Place place = shape.place<Of, mn_axis>(shifted ? unsigned(index) / rows * rows : index);  // so the compiler knows the tap
+        if (is_halved) place.offset += half_of_column(within) * shape.place<Of, Channel>(count).offset;
+        place.is_skipped = hf::has_async_copy && (DYNAMIC || count % TileRows) && wanted >= count;
+        return place;
     }
 
     // The distance between neighbouring rows in every tile, or 0 if it varies.
     template <int TileRows>
     HF_DEVICE INDEX row_stride() const {
-        const int period = DYNAMIC || mn_axis == Pixel ? 1 : mn_axis == Window ? radix<Window>() : shape.channels;
+        const int period = DYNAMIC || mn_axis == Pixel || is_halved ? 1 : mn_axis == Window ? radix<Window>() : shape.channels;
         return period % TileRows ? 0 : shape.place<Of, mn_axis>(0, 1).offset - shape.place<Of, mn_axis>(0).offset;
     }
 
@@ -182,7 +194,9 @@ struct Operand {
         Place place = ONE_TAP_STAGES || fastest % TILE_K == 0
                           ? shape.place<Of, depth_axis>(first, own + more)
                           : shape.place<Of, depth_axis>(first + own + more / together * together, more % together);
-        if (depth_stride) place.offset = shape.place<Of, depth_axis>(0).offset + (own + !shares_offsets * (first + more)) * depth_stride;
+        place.index = first + own + more;
+        if (gathers_taps) place.offset = 0;
+        else if (depth_stride) place.offset = shape.place<Of, depth_axis>(0).offset + (own + !shares_offsets * (first + more)) * depth_stride;
         return place;
     }
 
@@ -200,6 +214,15 @@ struct Operand {
     HF_DEVICE void start(Run& run, Source from, bool exists, const Place& row, const Place& depth) const {
         if constexpr (shifted) {
             run.start(from, [&](int more_columns) { return exists & shape.in_image(row, depth, more_columns); });
+        } else if constexpr (gathers_taps) {
+            // All lanes have the same depths. Without a scalar unit, each works out one place for the others.
+            const Place own = shape.place<Of, Window>(depth.index + hf::lane() % width);
+            HF_UNROLL for (int e = 0; e < width; ++e) {
+                Place tap = shape.place<Of, Window>(depth.index + e);
+                if (!BUFFERED) tap.offset = hf::shuffle(own.offset, e);
+                if (!BUFFERED && TAP_MASKS) tap.taps = hf::shuffle(own.taps, e);
+                run.start(e, from, tap.offset, exists & has(row, tap));
+            }
         } else {
             // These are neighbouring channels. Only the last run can be short, and it has its first `channels % width`.
             constexpr bool of_channels = (runs.along_mn ? mn_axis : depth_axis) == Channel;

@@ -40,7 +40,8 @@ struct Loader {
 // A product of one stage has no loop in which to hide its loads. So a weight-stationary block keeps the weights for every
 // STATIONARY_BLOCKS-th tile of pixels, and loads the next patch meanwhile. LDS holds the weights, two patches, the
 // epilogue's terms and the writer's strips.
-HF_DEVICE void run_weight_stationary(Loader first, const T* image, const T* filter, T* result) {
+HF_DEVICE void run_weight_stationary(Loader first, const T* image, const T* filter, T* result, const LoadSteps& x_steps,
+                                     fused::Moments* partials) {
     const auto planes = [](int buffer) { return patch_in(0) + buffer * (BUFFER_ELEMENTS - Weights::elements); };
     float* terms = reinterpret_cast<float*>(planes(2));
     first.start(0, 0);
@@ -51,7 +52,7 @@ HF_DEVICE void run_weight_stationary(Loader first, const T* image, const T* filt
     SpoiltPixels spoilt;
     HF_NO_UNROLL for (int reading = 0; tile.first_pixel < PIXELS; reading ^= 1) {
         const Tile next{tile.first_pixel + STATIONARY_BLOCKS * TILE_M, tile.column_tile};
-        ImageLoader load_patch = next.loader(image);
+        ImageLoader load_patch = next.loader(image, x_steps);
         const auto positions = tile.own_positions();
         hf::wait_copies<0>();
         hf::sync_lds();
@@ -64,25 +65,26 @@ HF_DEVICE void run_weight_stationary(Loader first, const T* image, const T* filt
             multiply(product, step, planes(reading), positions, hf::sole_lds<T>());
         product.settle();
         spoilt.look_at(tile, product);
-        output.write(product, reinterpret_cast<T*>(terms + 2 * TILE_N), result);
+        output.write(product, reinterpret_cast<T*>(terms + 2 * TILE_N), result, partials);
         load_patch.finish(planes(reading ^ 1));
         tile = next;
     }
     hf::wait_copies<0>();
-    spoilt.mend(tile, image, filter, result, first.epilogue);
+    spoilt.mend(tile, image, filter, result, x_steps.prologue, first.epilogue);
 }
 
 HF_MATRIX_KERNEL(patch, threads, RESIDENT, const T* __restrict__ image, const T* __restrict__ packed, T* __restrict__ result,
-                 const T* __restrict__ filter EPILOGUE_PARAMETERS) {
+                 const T* __restrict__ filter PROLOGUE_PARAMETERS EPILOGUE_PARAMETERS STATISTICS_PARAMETERS) {
     hf::claim_lds();
+    const auto x_steps = LoadSteps::start(GIVEN_PROLOGUE, merged.reduced, GROUPS * merged.reduced);
     const auto offset_of = [](const Tile& tile) { return tile.group() * result_strides.group; };
     const auto epilogue_of = [&](const Tile& tile) { return GIVEN_EPILOGUE.from(tile.group() * merged.written, offset_of(tile)); };
     const auto loader_of = [&](unsigned block) HF_INLINE {
         const Tile tile = tile_of(block);
-        return Loader{tile, epilogue_of(tile), packed, tile.loader(image)};
+        return Loader{tile, epilogue_of(tile), packed, tile.loader(image, x_steps)};
     };
     if constexpr (STATIONARY_BLOCKS)
-        return run_weight_stationary(loader_of(blockIdx.x), image, filter, result + offset_of(tile_of(blockIdx.x)));
+        return run_weight_stationary(loader_of(blockIdx.x), image, filter, result + offset_of(tile_of(blockIdx.x)), x_steps, GIVEN_PARTIALS);
     run_pipeline<STEPS, false>(loader_of, [&](const Tile tile, auto run) HF_INLINE {
         const Epilogue epilogue = epilogue_of(tile);
         const auto positions = tile.own_positions();
@@ -92,8 +94,8 @@ HF_MATRIX_KERNEL(patch, threads, RESIDENT, const T* __restrict__ image, const T*
         run(product, [&](int buffer, int step) { multiply(product, step, patch_in(buffer), positions, weights_in(buffer)); });
         SpoiltPixels spoilt;
         spoilt.look_at(tile, product);
-        output.write(product, strips(), result + offset_of(tile));
-        spoilt.mend(tile, image, filter, result + offset_of(tile), epilogue);
+        output.write(product, strips(), result + offset_of(tile), GIVEN_PARTIALS);
+        spoilt.mend(tile, image, filter, result + offset_of(tile), x_steps.prologue, epilogue);
     });
 }
 
@@ -105,11 +107,12 @@ HF_KERNEL(pack_weights, 256, const T* __restrict__ filter, T* __restrict__ packe
     const unsigned index = blockIdx.x * 256 + threadIdx.x, granule = index % granules, n = index / granules % TILE_N;
     const unsigned tile = index / (granules * TILE_N), stage = tile % stage_count, column_tile = tile / stage_count;
     if (column_tile >= GROUPS * tiles_n) return;
-    const int written = column_tile % tiles_n * TILE_N + n, member = written / original.written;
+    const int written = column_tile % tiles_n * tile_channels + channel_of_column(n), member = written / original.written;
     const int y = granule_taps[3 * granule], first_x = granule_taps[3 * granule + 1];
     const int first_channel = stage % chunks * stage_channels + granule_taps[3 * granule + 2] * granule_channels;
     const T* from = filter + ((column_tile / tiles_n * (merged.written / original.written) + member) * filter_strides.group +
-                              written % original.written * filter_strides.outer + stage / chunks * filter_strides.depth);
+                              (written % original.written + half_of_column(n) * original.written) * filter_strides.outer +
+                              stage / chunks * filter_strides.depth);
     hf::Vec<T, granule_size> values;
     HF_UNROLL for (int e = 0; e < granule_size; ++e) {
         const int x = first_x + folded(e).column * FOLD_DIRECTION;

@@ -29,30 +29,34 @@ struct SpoiltPixels {
     }
 
     // `result` and `epilogue` are those of the tile's group.
-    HF_DEVICE void mend(Tile tile, const T* image, const T* filter, T* result, const Epilogue& epilogue) const {
+    HF_DEVICE void mend(Tile tile, const T* image, const T* filter, T* result, const Prologue& prologue, const Epilogue& epilogue) const {
         if (!GUARDED || __builtin_expect(bits == 0, 1)) return;
         if (STATIONARY_BLOCKS) tile.first_pixel = first_pixel;
         HF_NO_UNROLL do {
             HF_NO_UNROLL for (int i = 0; i < count; ++i)
-                if (bits >> i & 1) mend_pixel(tile, i, image, filter, result, epilogue);
+                if (bits >> i & 1) mend_pixel(tile, i, image, filter, result, prologue, epilogue);
             tile.first_pixel += STATIONARY_BLOCKS * TILE_M;
         } while (STATIONARY_BLOCKS && tile.first_pixel <= last_pixel);
     }
 
-    static HF_DEVICE void mend_pixel(const Tile& tile, int i, const T* image, const T* filter, T* result, const Epilogue& epilogue) {
+    static HF_DEVICE void mend_pixel(const Tile& tile, int i, const T* image, const T* filter, T* result, const Prologue& prologue,
+                                     const Epilogue& epilogue) {
         constexpr definition::Convolution<INDEX> convolution{CONVOLUTION};
         const int layer = i / per_lane / Sums::rows, mn = Op::first(i % per_lane * Op::run);
         const int pixel = tile.pixel_of(i / per_lane % Sums::rows * 16 + mn);
         const Point at(pixel, down.pixels, across.pixels);
         const int h = at.row * down.phases + layer / across.phases, w = at.whole_column() * across.phases + layer % across.phases;
         if (pixel >= PIXELS || h >= down.result_length || w >= across.result_length) return;
-        const INDEX offset = at.image() * result_strides.outer + at.depth() * result_strides.depth +
-                             h * result_strides.height + w * result_strides.width;
+        const INDEX offset = result_strides.at(at.image(), at.depth(), h, w);
+        const auto loaded = [&](T element, INDEX channel) {
+            const auto gate = prologue.gates_at<1>(INDEX(at.image()) * GROUPS * merged.reduced + channel);
+            return Prologue::is_empty ? element : prologue.finish(hf::Vec<float, 1>{{hf::convert<float>(element)}}, prologue.terms<1>(channel), gate)[0];
+        };
         HF_NO_UNROLL for (int r = 0; r < Sums::columns * Sums::results; ++r) {
-            const int channel = tile.first_channel() + tile.own_n() + r / Sums::results * 16 + Op::second(r % Sums::results);
+            const int channel = tile.own_channel() + r / Sums::results * 16 + Op::second(r % Sums::results);
             if (Op::first(r % Sums::results) != mn || channel >= merged.written) continue;
             const float sum = convolution.data_sum<FORWARD, true>(
-                image, filter, {{at.image(), tile.group() * merged.written + channel, at.depth(), h, w}});
+                image, filter, {{at.image(), tile.group() * merged.written + channel, at.depth(), h, w}}, loaded);
             epilogue.store<1>(result, offset + channel * result_strides.channel, channel, hf::Vec<float, 1>{{sum}});
         }
     }

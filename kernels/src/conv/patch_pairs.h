@@ -9,70 +9,59 @@ struct PairLoader {
     static constexpr int items = down.residues * GRANULES * PAIRS, slots = hf::ceil_div(items, loading_threads);
 
     hf::Readable<T, BUFFERED> image;
-    INDEX offsets[slots];
-    unsigned exists[slots];  // bit z: the pair is inside the image at tap z in depth
+    LoadSteps steps;
+    Source sources[slots];
     int places[slots][2];
     bool in_patch[slots][2];
-    hf::u32 held[slots][granule_size];
+    hf::Gather<T, 2 * granule_size, 2> pairs[slots];
+    SteppedRun<granule_size> stepped[slots];
 
     static HF_DEVICE int granule(int slot) { return own_item(slot) / PAIRS % GRANULES; }
 
     // Which of its two columns a thread writes in a turn. Eight neighbours cover every bank if half of them swap.
     static HF_DEVICE int column_in(int turn) { return across.step == 1 ? turn ^ threadIdx.x / 4 % 2 : turn; }
 
-    HF_DEVICE PairLoader(const T* group, unsigned first_position, int last_position) : image(hf::readable<BUFFERED>(group)) {
+    HF_DEVICE PairLoader(const T* group, const LoadSteps& steps, unsigned first_position, int last_position)
+        : image(hf::readable<BUFFERED>(group)), steps(steps) {
         const unsigned first_row = first_position / across.positions;
         const unsigned first_pair = (first_position % across.positions * across.step + lead) / 2;
         HF_UNROLL for (int slot = 0; slot < slots; ++slot) {
-            const bool has = (slot + 1) * loading_threads <= items || own_item(slot) < items;
             const unsigned pair = first_pair + own_item(slot) % PAIRS, row_residue = own_item(slot) / (PAIRS * GRANULES);
             const int row_start = (first_row + pair / row_pairs) * across.positions, left = int(pair % row_pairs * 2) - lead;
+            const bool is_needed = has_item(slot, items) && row_start + hf::max(left, 0) / across.step <= last_position;
             const Point at(hf::min(row_start, last_position) / across.positions, down.positions, 1);
-            const int d = at.depth() * deep.step + deep.origin;
-            const int h = at.row * down.step + down.origin + int(row_residue) * down.residue_step;
-            const int w = at.whole_column() * across.step + across.origin + left;
-            offsets[slot] = at.image() * image_strides.outer + d * image_strides.depth + h * image_strides.height + w +
-                            granule(slot) * granule_size * image_strides.channel;
-
-            unsigned bits = 0;
-            HF_UNROLL for (int z = 0; z < deep.residues; ++z)
-                bits |= unsigned(unsigned(d + z * deep.residue_step) < deep.image_length) << z;
-            const bool needed = has && row_start + hf::max(left, 0) / across.step <= last_position;
-            exists[slot] = needed && unsigned(h) < down.image_length && unsigned(w) < across.image_length ? bits : 0;
-
+            sources[slot] = Source::of(at, row_residue, left, granule(slot), is_needed);
             HF_UNROLL for (int turn = 0; turn < 2; ++turn) {
                 const unsigned column = left + column_in(turn), position = row_start + column / across.step - first_position;
-                const unsigned plane = granule(slot) * GRANULE_PITCH + column % across.step * COLUMN_RESIDUE_PITCH +
-                                       row_residue * ROW_RESIDUE_PITCH;
-                places[slot][turn] = granule_size * (plane + position);
-                in_patch[slot][turn] = has && column < row_columns && position < SPAN;
+                places[slot][turn] = place_in_patch(granule(slot), column % across.step, row_residue, position);
+                in_patch[slot][turn] = has_item(slot, items) && column < row_columns && position < SPAN;
             }
         }
     }
 
-    HF_DEVICE void start(T*, unsigned stage) {
-        const int z = stage / chunks, first_channel = stage % chunks * stage_channels;
-        const INDEX shared = first_channel * image_strides.channel + z * deep.residue_step * image_strides.depth;
+    HF_DEVICE void start(T*, Stage stage) {
         HF_UNROLL for (int slot = 0; slot < slots; ++slot) {
-            const int channels = merged.reduced - first_channel - granule(slot) * granule_size;
+            const Source& source = sources[slot];
+            const int channel = stage.channel + granule(slot) * granule_size;
             HF_UNROLL for (int e = 0; e < granule_size; ++e) {
                 // Only the last granule can be short, and it has its first few channels.
                 const int last = e <= (merged.reduced - 1) % granule_size ? 0 : e;
-                const bool has_channel = merged.reduced % stage_channels == 0 || last < channels;
-                held[slot][e] = hf::hold_if<4>((exists[slot] >> z & 1) && has_channel, image + (offsets[slot] + shared),
-                                               e * image_strides.channel);
+                const bool has_channel = merged.reduced % stage_channels == 0 || channel + last < merged.reduced;
+                pairs[slot].start(e, image + (source.offset + stage.offset()), e * image_strides.channel, source.has(stage) && has_channel);
             }
+            stepped[slot].start(steps, source.image, channel, source.has(stage));
         }
     }
 
     HF_DEVICE void finish(T* patch) const {
         HF_UNROLL for (int slot = 0; slot < slots; ++slot) {
-            HF_UNROLL for (int e = 0; e < granule_size; ++e) hf::await(held[slot][e]);
+            pairs[slot].arrive();
             HF_UNROLL for (int turn = 0; turn < 2; ++turn) {
                 hf::Vec<hf::u32, granule_size / 2> words;
                 HF_UNROLL for (int i = 0; i < granule_size / 2; ++i)
-                    words[i] = hf::pair_halves(held[slot][2 * i], held[slot][2 * i + 1], column_in(turn));
-                if (in_patch[slot][turn]) hf::store(reinterpret_cast<hf::u32*>(patch + places[slot][turn]), words);
+                    words[i] = hf::pair_halves(pairs[slot].held[2 * i], pairs[slot].held[2 * i + 1], column_in(turn));
+                const hf::Copy<T, granule_size, true> column{hf::bit_cast<hf::Quad>(words)};
+                if (in_patch[slot][turn]) stepped[slot].finish(steps, column).finish(patch + places[slot][turn]);
             }
         }
     }

@@ -1,9 +1,13 @@
 // The tables of patch.hip, and how its pixels and positions are counted.
-#include "tile/pipeline.h"
+#include "tile/loader.h"
+#include "tile/writer.h"
 
 // The image is read at pixel * step + origin + offset. Offsets are a shift in steps plus a residue.
 struct Dimension { int pixels, positions, image_length, step, origin, residues, residue_step, phases, result_length; };
-struct Strides { INDEX group, outer, channel, depth, height, width; };
+struct Strides {
+    INDEX group, outer, channel, depth, height, width;
+    HF_DEVICE constexpr INDEX at(int image, int d, int h, int w) const { return image * outer + d * depth + h * height + w * width; }
+};
 struct Channels { int reduced, written; };
 
 constexpr Dimension down{ROWS}, across{COLUMNS}, deep{DEPTHS};  // in depth, each tap is a residue
@@ -13,7 +17,7 @@ constexpr Channels merged{MERGED_CHANNELS}, original{CHANNELS};
 constexpr int granule_size = 16 / sizeof(T), step_granules = hf::matrix::depth_bytes / 16;
 constexpr int granule_channels = granule_size / FOLD, stage_channels = GRANULES * granule_channels;
 constexpr int chunks = (merged.reduced + stage_channels - 1) / stage_channels, stage_count = deep.residues * chunks;
-constexpr int tiles_n = (merged.written + TILE_N - 1) / TILE_N;
+constexpr int tiles_n = (merged.written + tile_channels - 1) / tile_channels;
 
 using Weights = LdsTile<T, TILE_N, STEPS * step_granules * granule_size, false, hf::matrix::packed_row_bytes / sizeof(T)>;
 using Sums = Product<T, down.phases * across.phases, wave_m / 16, wave_n / 16, false, Weights, WAVES_M, MATH, true>;

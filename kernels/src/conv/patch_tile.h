@@ -1,6 +1,5 @@
 // One tile of patch.hip: which pixels each wave has, where their fragments lie, and how their sums are written.
 #include "patch_loaders.h"
-#include "tile/writer.h"
 
 // Where one of a step's granules of depth lies in the patch: its plane, and the shift of its tap.
 HF_DEVICE int shift_of(int step, int granule) {
@@ -24,9 +23,9 @@ struct Tile {
     int first_pixel, column_tile;
 
     HF_DEVICE int group() const { return column_tile / tiles_n; }
-    HF_DEVICE int first_channel() const { return column_tile % tiles_n * TILE_N; }
-    HF_DEVICE int channels() const { return hf::min(TILE_N, merged.written - first_channel()); }
-    static HF_DEVICE int own_n() { return hf::wave() / WAVES_M % WAVES_N * wave_n; }
+    HF_DEVICE int first_channel() const { return column_tile % tiles_n * tile_channels; }
+    HF_DEVICE int channels() const { return hf::min(tile_channels, merged.written - first_channel()); }
+    HF_DEVICE int own_channel() const { return first_channel() + own_n() / halves; }
 
     // Of a place along this wave's M. Those are consecutive pixels or, with STACKED, 16 columns of consecutive rows. A tap
     // one row further down then needs only one fragment that the wave does not have yet.
@@ -36,9 +35,9 @@ struct Tile {
         return first_pixel + wave / abreast * (abreast * wave_m) + wave % abreast * 16 + (STACKED ? m / 16 * width + m % 16 : m);
     }
 
-    HF_DEVICE ImageLoader loader(const T* image) const {
+    HF_DEVICE ImageLoader loader(const T* image, const LoadSteps& steps) const {
         const int last_position = position_of(first_pixel + TILE_M - 1) + REACH;
-        return ImageLoader(image + group() * image_strides.group, position_of(first_pixel), last_position);
+        return ImageLoader(image + group() * image_strides.group, steps.of_group(group()), position_of(first_pixel), last_position);
     }
 
     // Where in the patch each of this lane's pixels starts.
@@ -57,12 +56,10 @@ struct Tile {
             const int pixel = tile.pixel_of(i / across.phases);
             const Point at(pixel, down.pixels, across.pixels);
             const int h = at.row * down.phases + phase, w = at.whole_column() * across.phases + i % across.phases;
-            const INDEX offset = at.image() * result_strides.outer + at.depth() * result_strides.depth +
-                                 h * result_strides.height + w * result_strides.width;
-            return Spot<INDEX>{offset, pixel < PIXELS && h < down.result_length && w < across.result_length};
+            return Spot<INDEX>{result_strides.at(at.image(), at.depth(), h, w), pixel < PIXELS && h < down.result_length && w < across.result_length};
         };
-        const auto channel_spot = [channel = first_channel() + own_n()](int j) {
-            return Spot<INDEX>{(channel + j) * result_strides.channel, merged.written % TILE_N == 0 || channel + j < merged.written};
+        const auto channel_spot = [channel = own_channel()](int j) {
+            return Spot<INDEX>{(channel + j) * result_strides.channel, merged.written % tile_channels == 0 || channel + j < merged.written};
         };
         return sums_writer<Sums, OUT_ALONG_PIXELS, OUT_WIDTH, across.phases>(pixel_spot, channel_spot);
     }
@@ -85,12 +82,15 @@ struct TileOutput {
             tile.writer(phase).load_residuals<Writer::parts>(residuals[phase], epilogue);
     }
 
-    HF_DEVICE void write(const Sums& product, T* strips, T* result) {
+    HF_DEVICE void write(const Sums& product, T* strips, T* result, fused::Moments* partials) {
+        TileStatistics::start();
         for_each_constant<down.phases>([&](auto number) {
             constexpr int phase = decltype(number)::value;
             tile.writer(phase).write<EARLY_RESIDUAL>(product, phase * across.phases, strips, result, epilogue,
-                                                     tile.first_channel() + tile.own_n(), merged.written, residuals[phase]);
+                                                     tile.own_channel(), merged.written, residuals[phase]);
         });
+        const hf::i64 part = tile.first_pixel / TILE_M;
+        TileStatistics::finish(partials, (part * GROUPS + tile.group()) * merged.written + tile.first_channel(), tile.channels());
     }
 };
 
@@ -108,6 +108,6 @@ HF_DEVICE void multiply(Sums& product, int step, const T* planes, const Position
         HF_UNROLL for (int g = 0; g < step_granules; ++g) is_one_row_down &= shift_of(i, g) == shift_of(hf::max(i - 1, 0), g) + across.positions;
         return is_one_row_down;
     };
-    if constexpr (STACKED) product.step<STEPS>(step, layer, at, weights, Tile::own_n(), slides);
-    else product.step<STEPS>(step, layer, at, weights, Tile::own_n());
+    if constexpr (STACKED) product.step<STEPS>(step, layer, at, weights, own_n(), slides);
+    else product.step<STEPS>(step, layer, at, weights, own_n());
 }

@@ -45,13 +45,14 @@ constexpr bool has_async_copy = true;
 
 HF_DEVICE u32 lds_address(const void* at) { return u32(__cvta_generic_to_shared(at)); }
 
+// A miss fetches the whole line, whose rest is mostly the next stage's.
 template <int Bytes>
 HF_DEVICE void copy_async(void* to, const void* from, bool wanted) {
     if constexpr (Bytes == 16)
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
                      :: "r"(lds_address(to)), "l"(from), "r"(wanted ? 16 : 0));
     else
-        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
+        asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;"
                      :: "r"(lds_address(to)), "l"(from), "n"(Bytes), "r"(wanted ? Bytes : 0));
 }
 
@@ -101,17 +102,21 @@ HF_DEVICE u32 pair_halves(u32 first, u32 second, bool first_high, bool second_hi
 HF_DEVICE u32 pair_halves(u32 first, u32 second, bool high) { return pair_halves(first, second, high, high); }
 
 // One copy of `Count` elements, 16 bytes at most. One that is not `wanted` reads nothing and writes zeros.
-template <class Elem, int Count>
+// One that is `Held` waits in registers on every target, where its `values` can be read.
+template <class Elem, int Count, bool Held = false>
 struct Copy {
-    static constexpr bool async = has_async_copy && sizeof(Elem) * Count >= 4;
+    static constexpr bool async = has_async_copy && !Held && sizeof(Elem) * Count >= 4;
     using Part = Word<sizeof(Elem) * Count>;
     Part held;
 
     template <class Source>
     HF_DEVICE void start(Elem* to, Source from, bool wanted) {
         if constexpr (async) copy_async<sizeof(Elem) * Count>(to, from, wanted);
+        else if constexpr (Held) held = hold_if<sizeof(Part)>(wanted, from);
         else held = read_if<Part>(wanted, from);
     }
+
+    HF_DEVICE Vec<Elem, Count> values() const { return bit_cast<Vec<Elem, Count>>(held); }
 
     // For a copy that all lanes start and only some finish: all call this first.
     HF_DEVICE void arrive() const { await(held); }
@@ -144,15 +149,17 @@ struct Gather {
         HF_UNROLL for (int i = 0; i < Count; ++i) await(held[i]);
     }
 
-    HF_DEVICE void finish(Elem* to) const {
+    HF_DEVICE void finish(Elem* to) const { store(to, values()); }
+
+    HF_DEVICE Vec<Elem, Elements> values() const {
         if constexpr (bytes == 4 || Count == 1) {
             Vec<Word<bytes>, Count> words;
             HF_UNROLL for (int i = 0; i < Count; ++i) words[i] = held[i];
-            store(to, bit_cast<Vec<Elem, Elements>>(words));
+            return bit_cast<Vec<Elem, Elements>>(words);
         } else {
             Vec<u32, Count / 2> pairs;
             HF_UNROLL for (int i = 0; i < Count / 2; ++i) pairs[i] = joined(held[2 * i], held[2 * i + 1]);
-            store(reinterpret_cast<u32*>(to), pairs);
+            return bit_cast<Vec<Elem, Elements>>(pairs);
         }
     }
 

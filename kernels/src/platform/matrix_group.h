@@ -24,17 +24,21 @@ HF_DEVICE u64 describe(const void* tile, int mn, int depth) {
     return swizzle << 62 | next_rows / 16 << 32 | u32(start + (next_panel / 16 << 16));
 }
 
-#define HF_SUMS_8(i)                                                                                    \
-    "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), "+f"(sums[i + 4]), "+f"(sums[i + 5]), \
-        "+f"(sums[i + 6]), "+f"(sums[i + 7])
-#define HF_SUMS_16(i) HF_SUMS_8(i), HF_SUMS_8(i + 8)
-#define HF_SUMS_32(i) HF_SUMS_16(i), HF_SUMS_16(i + 16)
-#define HF_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
-#define HF_NAMES_16 HF_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define HF_NAMES_32 HF_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define HF_NAMES_64                                                                            \
-    HF_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-                ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+// The instruction names each sum's register. HF_SUMS_N(X) lists, by operand number, those after the first of N.
+#define HF_SUMS_8(X) X(1) X(2) X(3) X(4) X(5) X(6) X(7)
+#define HF_SUMS_16(X) HF_SUMS_8(X) X(8) X(9) X(10) X(11) X(12) X(13) X(14) X(15)
+#define HF_SUMS_24(X) HF_SUMS_16(X) X(16) X(17) X(18) X(19) X(20) X(21) X(22) X(23)
+#define HF_SUMS_32(X) HF_SUMS_24(X) X(24) X(25) X(26) X(27) X(28) X(29) X(30) X(31)
+#define HF_SUMS_40(X) HF_SUMS_32(X) X(32) X(33) X(34) X(35) X(36) X(37) X(38) X(39)
+#define HF_SUMS_48(X) HF_SUMS_40(X) X(40) X(41) X(42) X(43) X(44) X(45) X(46) X(47)
+#define HF_SUMS_64(X) HF_SUMS_48(X) X(48) X(49) X(50) X(51) X(52) X(53) X(54) X(55) X(56) X(57) X(58) X(59) X(60) X(61) X(62) X(63)
+#define HF_SUMS_80(X) HF_SUMS_64(X) X(64) X(65) X(66) X(67) X(68) X(69) X(70) X(71) X(72) X(73) X(74) X(75) X(76) X(77) X(78) X(79)
+#define HF_SUMS_128(X)                                                                                                    \
+    HF_SUMS_80(X) X(80) X(81) X(82) X(83) X(84) X(85) X(86) X(87) X(88) X(89) X(90) X(91) X(92) X(93) X(94) X(95) X(96) X(97) \
+    X(98) X(99) X(100) X(101) X(102) X(103) X(104) X(105) X(106) X(107) X(108) X(109) X(110) X(111) X(112) X(113) X(114)  \
+    X(115) X(116) X(117) X(118) X(119) X(120) X(121) X(122) X(123) X(124) X(125) X(126) X(127)
+#define HF_SUM_NAME(i) ", %" #i
+#define HF_SUM(i) , "+f"(sums[i])
 #define HF_WGMMA_OF(shape, type, names, sums, ...) \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" shape ".f32." type "." type " {" names ";" : sums : __VA_ARGS__)
 #define HF_LIST(...) __VA_ARGS__
@@ -45,30 +49,32 @@ HF_DEVICE u64 describe(const void* tile, int mn, int depth) {
         else if constexpr (same<Kind, bf16>) HF_WGMMA_OF(n "k16", "bf16", names layouts, HF_LIST sums, __VA_ARGS__); \
         else HF_WGMMA_OF(n "k8", "tf32", names, HF_LIST sums, __VA_ARGS__);                                         \
     }
-// `p0` to `p5` name the operands that follow the sums.
-#define HF_WGMMA(n, names, sums, p0, p1, p2, p3, p4, p5)                                                            \
-    {                                                                                                               \
-        if constexpr (same<First, Registers>)                                                                       \
-            HF_WGMMA_TYPED(n, names "}, {" p0 ", " p1 ", " p2 ", " p3 "}, " p4 ", 1, 1, 1", ", " p5, sums,          \
-                           "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(second), "n"(int(Tile::mn_major)))       \
-        else                                                                                                        \
-            HF_WGMMA_TYPED(n, names "}, " p0 ", " p1 ", 1, 1, 1", ", " p2 ", " p3, sums,                            \
-                           "l"(describe<typename First::Tile>(a.tile, a.mn, depth)), "l"(second),                   \
-                           "n"(int(First::Tile::mn_major)), "n"(int(Tile::mn_major)))                               \
-    }
+// `p0` to `p5` number the operands that follow the sums, so `p0` is their count.
+#define HF_WGMMA(n, p0, p1, p2, p3, p4, p5)                                                                         \
+    if constexpr (N == n && same<First, Registers>)                                                                 \
+        HF_WGMMA_TYPED(#n, "%0" HF_SUMS_##p0(HF_SUM_NAME) "}, {%" #p0 ", %" #p1 ", %" #p2 ", %" #p3 "}, %" #p4 ", 1, 1, 1", \
+                       ", %" #p5, ("+f"(sums[0]) HF_SUMS_##p0(HF_SUM)),                                             \
+                       "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(second), "n"(int(Tile::mn_major)))           \
+    else if constexpr (N == n)                                                                                      \
+        HF_WGMMA_TYPED(#n, "%0" HF_SUMS_##p0(HF_SUM_NAME) "}, %" #p0 ", %" #p1 ", 1, 1, 1", ", %" #p2 ", %" #p3,    \
+                       ("+f"(sums[0]) HF_SUMS_##p0(HF_SUM)), "l"(describe<typename First::Tile>(a.tile, a.mn, depth)), \
+                       "l"(second), "n"(int(First::Tile::mn_major)), "n"(int(Tile::mn_major)))
 
 // Starts adding, to `N / 16` neighbouring tiles of sums, the first operand times that many rows of `tile`.
 // The first operand is this wave's fragment, or the group's `GroupRows`.
 template <class Kind, class Tile, int N, class First>
 HF_DEVICE void group_multiply(float* sums, const First& a, const void* tile, int mn, int depth) {
-    constexpr int now = N >= 128 ? 128 : N >= 64 ? 64 : N >= 32 ? 32 : 16;
+    static_assert(N % 16 == 0 && (N <= 96 || N == 128 || N == 160 || N == 256), "one instruction reads the first operand once");
     const u64 second = describe<Tile>(tile, mn, depth);
-    if constexpr (now == 16) HF_WGMMA("16", HF_NAMES_8, (HF_SUMS_8(0)), "%8", "%9", "%10", "%11", "%12", "%13")
-    if constexpr (now == 32) HF_WGMMA("32", HF_NAMES_16, (HF_SUMS_16(0)), "%16", "%17", "%18", "%19", "%20", "%21")
-    if constexpr (now == 64) HF_WGMMA("64", HF_NAMES_32, (HF_SUMS_32(0)), "%32", "%33", "%34", "%35", "%36", "%37")
-    if constexpr (now == 128)
-        HF_WGMMA("128", HF_NAMES_64, (HF_SUMS_32(0), HF_SUMS_32(32)), "%64", "%65", "%66", "%67", "%68", "%69")
-    if constexpr (N > now) group_multiply<Kind, Tile, N - now>(sums + now / 2, a, tile, mn + now, depth);
+    HF_WGMMA(16, 8, 9, 10, 11, 12, 13)
+    HF_WGMMA(32, 16, 17, 18, 19, 20, 21)
+    HF_WGMMA(48, 24, 25, 26, 27, 28, 29)
+    HF_WGMMA(64, 32, 33, 34, 35, 36, 37)
+    HF_WGMMA(80, 40, 41, 42, 43, 44, 45)
+    HF_WGMMA(96, 48, 49, 50, 51, 52, 53)
+    HF_WGMMA(128, 64, 65, 66, 67, 68, 69)
+    HF_WGMMA(160, 80, 81, 82, 83, 84, 85)
+    HF_WGMMA(256, 128, 129, 130, 131, 132, 133)
 }
 
 HF_DEVICE void open_group_batch() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

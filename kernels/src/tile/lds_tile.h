@@ -12,7 +12,7 @@ struct LdsTile {
     static constexpr int rows = MnMajor ? Depth : MnSize, columns = MnMajor ? MnSize : Depth;
     static constexpr int row_bytes = hf::min(128, (Unit & -Unit) * int(sizeof(Elem)));
     static constexpr int panel_bytes = rows * row_bytes;
-    static constexpr int elements = MnSize * Depth, mn_size = MnSize;
+    static constexpr int elements = MnSize * Depth, mn_size = MnSize, depth_size = Depth;
 
     // Where an element would lie without the permutation.
     static HF_DEVICE unsigned plain_bytes(unsigned mn, unsigned depth) {
@@ -55,7 +55,7 @@ struct LdsTile {
 template <class Elem, int MnSize, int Depth, bool MnMajor>
 struct PaddedTile {
     static constexpr bool mn_major = MnMajor, transposed = false;
-    static constexpr int mn_size = MnSize, pitch = MnMajor ? MnSize : Depth + 16 / sizeof(Elem);
+    static constexpr int mn_size = MnSize, depth_size = Depth, pitch = MnMajor ? MnSize : Depth + 16 / sizeof(Elem);
     static constexpr int elements = (MnMajor ? Depth : MnSize) * pitch;
 
     template <class Pointer>

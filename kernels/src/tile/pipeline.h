@@ -19,6 +19,8 @@ constexpr int loading_threads = LOADING_WAVES ? LOADING_WAVES * HF_WAVE : thread
 HF_DEVICE unsigned loading_thread() { return threadIdx.x - (threads - loading_threads); }
 HF_DEVICE unsigned tile_count() { return PERSISTENT_TILES ? PERSISTENT_TILES : gridDim.x; }
 HF_DEVICE T* strips() { return hf::sole_lds<T>() + STRIPS_AT; }
+HF_DEVICE int own_m(int wave = hf::wave()) { return unsigned(wave) % WAVES_M * wave_m; }
+HF_DEVICE int own_n(int wave = hf::wave()) { return unsigned(wave) / WAVES_M % WAVES_N * wave_n; }
 HF_DEVICE int next_buffer(int buffer) { return buffer + 1 == STAGES ? 0 : buffer + 1; }
 
 // Starts the loads that go ahead of a tile's main loop. They leave the last buffer to the strips.

@@ -50,7 +50,7 @@ struct Product : Accumulators<Layers, Rows, Columns * hf::matrix::results, Group
     using FirstFragment = typename Op::template Fragment<hf::matrix::First>;
     using SecondFragment = typename Op::template Fragment<hf::matrix::Second>;
     static constexpr int rows = Rows, columns = Columns, results = hf::matrix::results, reads_ahead = Op::reads_ahead;
-    static constexpr bool can_queue = Grouped && (hf::is_half<Elem> || !FirstMnMajor);
+    static constexpr bool is_grouped = Grouped, can_queue = Grouped && (hf::is_half<Elem> || !FirstMnMajor);
 
     // Step `i` of a stage's `Steps`, each of which adds Op::depth deep to the layer `layer(i)`.
     //

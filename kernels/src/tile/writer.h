@@ -1,8 +1,51 @@
 // Writes a wave's sums to a tensor. They pass through LDS, 16 rows at a time, so that neighbouring lanes store
 // neighbouring runs of `Width` elements whichever way the tensor is contiguous: along M, the first operand's rows, or N.
 // A residual comes the same way in reverse, so that the epilogue meets it in fp32, where the sums are.
-#include "conv/epilogue.h"
-#include "product.h"
+#include "steps/epilogue.h"
+#include "steps/reshaping.h"
+#include "steps/statistics.h"
+#include "pipeline.h"
+
+// For a gated activation, the two halves of the filter take turns along N, 16 columns at a time. A lane then has both
+// sums of each of its outputs.
+constexpr int halves = 1 + fused::has_glu, tile_channels = TILE_N / halves;
+HF_DEVICE int channel_of_column(unsigned n) { return n / (16 * halves) * 16 + n % 16; }
+HF_DEVICE int half_of_column(unsigned n) { return n / 16 % halves; }
+
+// The statistics of one tile. Each wave gathers those of its channels in LDS, from MOMENTS_AT on.
+struct TileStatistics {
+    static HF_DEVICE fused::Moments* of_row(int wave) { return hf::sole_lds<fused::Moments>() + MOMENTS_AT + wave % WAVES_M * TILE_N; }
+    static HF_DEVICE fused::Moments* own() { return of_row(hf::wave()) + own_n(); }
+
+    static HF_DEVICE void start() {
+        for (int i = hf::lane(); i < wave_n * fused::has_statistics; i += HF_WAVE) own()[i] = {};
+    }
+
+    // Which of 16 neighbouring lanes say that their pixel exists: a bit for each, and above those their count.
+    static HF_DEVICE unsigned existing(bool exists) { return hf::wave_sum<16>(exists ? 1u << 16 | 1u << hf::lane() % 16 : 0); }
+
+    static HF_DEVICE void add(fused::Moments& moments, const hf::Vec<T, 16>& pixels, unsigned existing) {
+        const auto values = hf::convert<float>(pixels);
+        float any = 0, deviations = 0, squared = 0;
+        HF_UNROLL for (int i = 0; i < 16; ++i) any = existing >> i & 1 ? values[i] : any;
+        const float pivot = moments.pivot(any);
+        HF_UNROLL for (int i = 0; i < 16; ++i) {
+            const float deviation = existing >> i & 1 ? values[i] - pivot : 0;
+            deviations += deviation, squared += deviation * deviation;
+        }
+        moments.add(existing >> 16, pivot, deviations, squared);
+    }
+
+    // All of a block's threads call this. It writes the tile's first so many channels, from `partials[first]` on.
+    static HF_DEVICE void finish(fused::Moments* partials, hf::i64 first, int channels) {
+        if constexpr (fused::has_statistics) hf::sync_lds();
+        for (int i = threadIdx.x; i < channels * fused::has_statistics; i += threads) {
+            fused::Moments all = of_row(0)[i];
+            HF_UNROLL for (int wave = 1; wave < WAVES_M; ++wave) all.merge(of_row(wave)[i]);
+            partials[first + i] = all;
+        }
+    }
+};
 
 template <int Value>
 struct Constant { static constexpr int value = Value; };
@@ -26,11 +69,15 @@ struct Spot {
 template <class Sums, bool AlongFirst, int Width, int Interleaved, class FirstSpot, class SecondSpot>
 struct SumsWriter {
     using Op = typename Sums::Op;
-    static constexpr int length = 16 * (AlongFirst ? Sums::rows * Interleaved : Sums::columns), runs = length / Width;
-    static constexpr int parts = AlongFirst ? Sums::columns : Sums::rows * Interleaved, pitch = length + 16 / sizeof(T);
+    static constexpr int rows = Sums::rows * Interleaved, columns = Sums::columns / halves;
+    static constexpr int length = 16 * (AlongFirst ? rows : columns), runs = length / Width;
+    static constexpr int parts = AlongFirst ? columns : rows, pitch = length + 16 / sizeof(T);
     static constexpr int turns = (16 * runs + HF_WAVE - 1) / HF_WAVE, run = AlongFirst ? 1 : Op::run;
     FirstSpot first;
     SecondSpot second;
+
+    // Of a row in the strip, if the parts divide M.
+    HF_DEVICE auto first_in(int part, int row) const { return first((part / Interleaved * 16 + row) * Interleaved + part % Interleaved); }
 
     // Calls visit(turn, place in the strip, offset in the tensor, whether it exists) for this lane's runs of a part.
     template <class Visit>
@@ -39,7 +86,7 @@ struct SumsWriter {
         const int lane = PERSISTENT_TILES ? int(hf::opaque(hf::lane()) % HF_WAVE) : hf::lane();
         HF_UNROLL for (int turn = 0; turn < turns; ++turn) {
             const unsigned item = turn * HF_WAVE + lane, across = item / runs, along = item % runs * Width;
-            const auto a = first(AlongFirst ? along : (part / Interleaved * 16 + across) * Interleaved + part % Interleaved);
+            const auto a = AlongFirst ? first(along) : first_in(part, across);
             const auto b = second(AlongFirst ? part * 16 + across : along);
             visit(turn, across * pitch + along, a.offset + b.offset, across < 16 && a.inside && b.inside);
         }
@@ -111,6 +158,29 @@ struct SumsWriter {
         }
     }
 
+    // Adds a part's outputs, as they were rounded, to the tile's statistics. A lane takes 16 pixels of a channel at a time.
+    HF_DEVICE void tally(const T* strip, int part) const {
+        using Statistics = TileStatistics;
+        const int lane = hf::lane();
+        if constexpr (AlongFirst) {
+            fused::Moments own{};
+            HF_UNROLL for (int done = 0; done < length; done += HF_WAVE) {
+                const int pixel = hf::min(done + lane, length - 1);
+                const unsigned existing = Statistics::existing(done + lane < length && first(pixel).inside);
+                Statistics::add(own, hf::load<16>(strip + lane % 16 * pitch + pixel / 16 * 16), existing);
+            }
+            HF_UNROLL for (int mask = 16; mask < HF_WAVE; mask *= 2) own.merge_lane(mask);
+            if (lane < 16) Statistics::own()[part * 16 + lane].merge(own);
+        } else {
+            const unsigned existing = Statistics::existing(first_in(part, lane % 16).inside);
+            HF_NO_UNROLL for (int channel = lane; channel < length; channel += HF_WAVE) {
+                hf::Vec<T, 16> pixels;
+                HF_UNROLL for (int i = 0; i < 16; ++i) pixels[i] = strip[i * pitch + channel];
+                Statistics::add(Statistics::own()[channel], pixels, existing);
+            }
+        }
+    }
+
     // Writes the layers from `layer` on. N counts the epilogue's channels, of which `channels` exist.
     // `strips` is LDS with 16 rows for each wave, each as long as a wave's share along the runs and 16 bytes more.
     // With `Loaded`, the caller has loaded all the `residuals`.
@@ -141,11 +211,16 @@ struct SumsWriter {
             HF_UNROLL for (int tile = 0; tile < tiles; ++tile) {
                 const int turn = (AlongFirst ? tile : part) % Interleaved, row = (AlongFirst ? tile : part) / Interleaved;
                 const int column = AlongFirst ? part : tile;
-                hf::Vec<float, Sums::results> sums;
-                HF_UNROLL for (int r = 0; r < Sums::results; ++r) sums[r] = product.sums[layer + turn][row][column * Sums::results + r];
                 if (Epilogue::has_residual && !together) values[tile] = load_tile(tile_at(tile));
-                if constexpr (AlongFirst) values[tile] = epilogue.finish(sums, part_terms[part], values[tile]);
-                else values[tile] = epilogue.finish(sums, terms_of(epilogue, first_channel + 16 * column, channels), values[tile]);
+                hf::Vec<float, Sums::results> sums[halves];
+                HF_UNROLL for (int half = 0; half < halves; ++half) {
+                    HF_UNROLL for (int r = 0; r < Sums::results; ++r)
+                        sums[half][r] = product.sums[layer + turn][row][(column * halves + half) * Sums::results + r];
+                    const auto terms = AlongFirst && !half ? part_terms[part]
+                                                           : terms_of(epilogue.from(half * channels, 0), first_channel + 16 * column, channels);
+                    sums[half] = epilogue.apply(sums[half], terms, values[tile]);
+                }
+                values[tile] = hf::convert<T>(fused::has_glu ? fused::glu(sums[0], sums[halves - 1]) : sums[0]);
                 if (!together) store_tile(tile_at(tile), values[tile]);
             }
             HF_UNROLL for (int tile = 0; tile < tiles * together; ++tile) store_tile(tile_at(tile), values[tile]);
@@ -153,6 +228,7 @@ struct SumsWriter {
             for_each_run(part, [&](int, int at, auto offset, bool inside) {
                 if (inside) hf::store(out + offset, hf::load<Width>(strip + at));
             });
+            if constexpr (fused::has_statistics) tally(strip, part);
             hf::sync_wave();
         });
     }

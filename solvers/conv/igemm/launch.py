@@ -11,8 +11,8 @@ from hipfind.kernels.chips import SIMDS_PER_CU, Feature
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.formulas import gcd, least, most
 from hipfind.solvers.common.pipeline import Pipeline, PipelineLaunch
-from hipfind.solvers.common.tiling import StageLoad, Tiling, helper_us
-from hipfind.solvers.conv.gemm_view import Access, GemmView, is_buffered
+from hipfind.solvers.common.tiling import StageLoad, Tiling, helper_us, is_buffered
+from hipfind.solvers.conv.gemm_view import Access, GemmView
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.plan import ACCESS_BYTES, ceil_div, round_up
 
@@ -48,21 +48,27 @@ class IgemmLaunch(PipelineLaunch[ConvProblem]):
 
     @cached_property
     def tiling(self) -> Tiling:
-        problem, in_parts = self.problem, self.in_parts
-        options = {"tf32": problem.math == "tf32" or in_parts, "gradient": problem.direction != "forward"}
-        options |= {"in_parts": in_parts, "second_mn_major": self.view.b.axis != self.view.depth_axis}
-        return Tiling.of(self.device.target, problem.dtype, self.config, 1, **options)
+        is_mn_major = self.view.b.axis != self.view.depth_axis
+        return Tiling.of(
+            self.device.target, self.problem, self.config, second_mn_major=is_mn_major, in_parts=self.in_parts
+        )
 
     @property
     def _tile_rows(self) -> int:
         """Those that are used. Taps that share their loads lie in one tile."""
         return self.config["tile_m"] - self.config["tile_m"] % max(self.view.a.shifted, 1)
 
+    @property
+    def rows(self) -> int:
+        return self.view.counts[self.view.first_axis]
+
+    @property
+    def row_tiles(self) -> int:
+        return ceil_div(self.rows, self._tile_rows) * self.view.phases
+
     @cached_property
     def tiles(self) -> int:
-        view = self.view
-        down = ceil_div(view.counts[view.first_axis], self._tile_rows)
-        return down * ceil_div(view.counts["channel"], self.config["tile_n"]) * view.geometry.groups * view.phases
+        return self.row_tiles * ceil_div(self.view.counts["channel"], self.tile_channels) * self.problem.groups
 
     @property
     def stages(self) -> int:
@@ -90,12 +96,13 @@ class IgemmLaunch(PipelineLaunch[ConvProblem]):
         return [(a, self.config["tile_m"] * depth), (b, self.config["tile_n"] * depth)]
 
     @property
-    def _is_buffered(self) -> bool:
-        return is_buffered(self.device.target, self.view.reach * self.problem.dtype.size)
+    def reach(self) -> int:
+        return most(self.view.reach, self.problem.w.span)
 
     def _loads_directly(self, access: Access, count: int) -> bool:
-        is_k_major = access.axis == self.view.depth_axis and not access.gathered
-        return self._is_buffered and is_k_major and count % (access.width * self.loading_threads) == 0
+        is_plain = access.axis == self.view.depth_axis and not (access.gathered or self.steps.loads)
+        is_whole = count % (access.width * self.loading_threads) == 0
+        return is_plain and is_whole and is_buffered(self.device.target, self.reach * self.problem.dtype.size)
 
     def _is_transposed(self, access: Access) -> bool:
         return access.axis != self.view.depth_axis and not self.tiling.reads_mn_major
@@ -104,6 +111,12 @@ class IgemmLaunch(PipelineLaunch[ConvProblem]):
     def _is_padded(self) -> bool:
         """Whether the tiles in LDS are those for AMD's vector units."""
         return not self.tiling.on_cores and self.device.target.has(Feature.BUFFER_LOAD)
+
+    @property
+    def _has_tap_masks(self) -> bool:
+        view = self.view
+        is_checked = not (view.dynamic or view.weight_gradient) and any(dim.checked for dim in view.dimensions)
+        return is_checked and sum(view.geometry.filter) <= _MASK_BITS
 
     @property
     def _has_one_tap_stages(self) -> bool:
@@ -119,10 +132,12 @@ class IgemmLaunch(PipelineLaunch[ConvProblem]):
     @property
     def load(self) -> StageLoad:
         # A narrow copy costs as much as a wide one, and a gather whose lanes lie apart several times a close one.
+        # In a gather of taps, each element has a place and a check of its own.
         runs = sum(count // access.width for access, count in self._operands if not access.gathered)
         copied = self.buffer_bytes if self.pipeline == Pipeline.DIRECT_LOADS else runs * ACCESS_BYTES
         (a, in_a), (b, in_b) = self._operands
-        gathered = a.gathered * in_a + b.gathered * in_b * (1 if self.view.weight_gradient else 8)
+        taps_cost = (3 if self._has_tap_masks else 2) if self.view.channels_outer else 1
+        gathered = a.gathered * in_a * taps_cost + b.gathered * in_b * (1 if self.view.weight_gradient else 8)
         if a.shifted:
             gathered += _SHIFTED_LOADS * round_up(in_a // (a.width * a.shifted), self.loading_threads)
         address_cycles = _DYNAMIC_ADDRESS_CYCLES * self.view.dynamic
@@ -131,11 +146,15 @@ class IgemmLaunch(PipelineLaunch[ConvProblem]):
         for count in (count for access, count in self._operands if self._is_transposed(access)):
             instructions = count // self.loading_threads + (self.config["stages"] > 1) * _TRANSPOSED_ADDRESSES
             address_cycles += instructions // SIMDS_PER_CU
-        return StageLoad(self.config["tile_k"], copied, gathered, address_cycles)
+        return StageLoad(self.config["tile_k"], copied, gathered, in_a, address_cycles)
 
     @cached_property
     def load_registers(self) -> int:
-        total = 24 if self.view.dynamic else 0
+        a, in_a = self._operands[0]
+        x_runs = ceil_div(in_a, a.width * self.loading_threads)
+        # Where copies are asynchronous, instructions also read the shape straight from the arguments.
+        for_shape = 4 if self.device.target.has(Feature.ASYNC_COPY) else 24
+        total = for_shape * self.view.dynamic + self.steps.load_registers(x_runs, self.device.target)
         for access, count in self._operands:
             runs = ceil_div(count, access.width * self.loading_threads)
             runs = round_up(runs, 1 + self._is_transposed(access))
@@ -164,17 +183,14 @@ class IgemmLaunch(PipelineLaunch[ConvProblem]):
     def build_params(self) -> dict[str, BuildValue]:
         view = self.view
         params: dict[str, BuildValue] = {
-            **self.pipeline_params,
-            "T": self.tiling.dtype,
-            "INDEX": view.index,
+            **self.pipeline_params(view.operands.reduced, self.reach),
             "TILE_K": self.config["tile_k"],
-            "BUFFERED": self._is_buffered,
             "READS_MN_MAJOR": self.tiling.reads_mn_major,
             "PADDED": self._is_padded,
             "ONE_TAP_STAGES": self._has_one_tap_stages,
-            "TAP_MASKS": not (view.dynamic or view.weight_gradient) and sum(view.geometry.filter) <= _MASK_BITS,
+            "TAP_MASKS": self._has_tap_masks,
             "DYNAMIC": view.dynamic,
-            "SPLIT": view.dynamic or self.splits > 1,
+            "SPLIT": not self.steps.needs_whole_sums if view.dynamic else self.splits > 1,
             "WEIGHT_GRADIENT": view.weight_gradient,
             "PHASED": view.phases > 1,
             "CHANNELS_OUTER": view.channels_outer,

@@ -6,13 +6,14 @@ from itertools import chain
 from math import prod
 from operator import itemgetter
 
-from hipfind.kernels.build import SOURCE_ROOT, BuildParams, BuildValue, Program
+from hipfind.kernels.build import SOURCE_ROOT, BuildParams, Program
 from hipfind.kernels.chips import Feature
 from hipfind.kernels.device import Device
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.formulas import least, most
 from hipfind.kernels.invoker import Arg
 from hipfind.solvers.common.pipeline import Pipeline, PipelineSolver, narrowed, pipeline_space
+from hipfind.solvers.common.tile_steps import TileSteps
 from hipfind.solvers.common.tiling import (
     best_of_each,
     flushes,
@@ -21,12 +22,13 @@ from hipfind.solvers.common.tiling import (
     tile_sizes,
     usual_tilings,
 )
-from hipfind.solvers.conv.epilogue import epilogue_args, epilogue_params
-from hipfind.solvers.conv.gemm_view import GemmView, gemm_view
+from hipfind.solvers.conv.gemm_view import GemmView, gemm_view, written_geometry
 from hipfind.solvers.conv.igemm.launch import IgemmLaunch
 from hipfind.solvers.conv.problem import ConvProblem
-from hipfind.solvers.plan import ACCESS_BYTES, Plan, Step, Workspace, ceil_div, integers, tensor_arg
+from hipfind.solvers.plan import ACCESS_BYTES, Plan, Step, Workspace, ceil_div, index_type, integers, tensor_arg
 from hipfind.solvers.solver import Config, Space, points
+from hipfind.solvers.steps.arguments import epilogue_args
+from hipfind.solvers.steps.launches import STATISTICS_FILE
 
 _FILE = SOURCE_ROOT / "conv" / "igemm.hip"
 _REPACK_FILE = SOURCE_ROOT / "conv" / "repack.hip"
@@ -43,8 +45,7 @@ class ConvIgemm(PipelineSolver[ConvProblem]):
     id = "conv_igemm"
     version = 2
     operation = "conv"
-    files = (_FILE, _REPACK_FILE)
-    takes_fused = True
+    files = (_FILE, _REPACK_FILE, STATISTICS_FILE)
     _in_parts = False
 
     def reject(self, problem: ConvProblem, device: Device) -> str | None:
@@ -62,10 +63,13 @@ class ConvIgemm(PipelineSolver[ConvProblem]):
     def space(self, problem: ConvProblem, device: Device) -> Space:
         view = self._view(problem, repacked=False)
         cores = on_cores(device.target, problem.dtype, problem.math == "tf32" or self._in_parts)
-        rows = view.counts[view.first_axis]
+        steps = TileSteps(problem)
+        rows, columns = view.counts[view.first_axis], view.counts["channel"] * steps.halves
         tiles_m = (64, 128, 256) if self.dynamic else tile_sizes(rows, (64, 128, 192, 256))
-        tiles_n = tile_sizes(view.counts["channel"], (16, 32, 64, 96, 128, 160, 256) if cores else (16, 32, 64, 128))
-        few_tiles = self.dynamic or rows * view.counts["channel"] < 2**15 * device.compute_units
+        tiles_n = tile_sizes(
+            columns, ((16, 32, 64, 96, 128, 160, 256) if cores else (16, 32, 64, 128))[steps.halves - 1 :]
+        )
+        few_tiles = self.dynamic or rows * columns < 2**15 * device.compute_units
         return {
             "tile_m": tiles_m,
             "tile_n": tiles_n[-4:],
@@ -73,19 +77,17 @@ class ConvIgemm(PipelineSolver[ConvProblem]):
             **pipeline_space(device, 4, Pipeline.DIRECT_LOADS if cores and not self.dynamic else Pipeline.ONE_TILE),
             "waves": (4, 8),
             "waves_n": (1, 2),
-            "fill": (0, 1, 2, 3, 4) if few_tiles else (0,),
+            "fill": (0, 1, 2, 3, 4) if few_tiles and not steps.needs_whole_sums else (0,),
             "repack": (0, 1) if self._repacking_helps(problem, device) else (0,),
         }
 
     def shortlist(self, problem: ConvProblem, device: Device) -> list[Config]:
-        ranked = self._ranked(problem, device, points(narrowed(self.space(problem, device))))
-        tiles = best_of_each(ranked, itemgetter("tile_m", "tile_n", "waves"), 4)
-        if device.target.has(Feature.ASYNC_COPY):
-            depths = best_of_each(ranked, lambda config: config["stages"] > 2, 2)
-            chosen = tiles + [config for config in depths if config not in tiles]
-        else:
-            chosen = self._with_other_sides(problem, device, ranked, tiles[:3])
-        return chosen + self._persistent(problem, device, ranked)
+        """If the filter can be read as it lies by gathering the image's taps, both ways are tried."""
+        trades = [itemgetter("repack")] * self._view(problem, repacked=False).channels_outer
+        return self._listed(problem, device, points(narrowed(self.space(problem, device))), *trades)
+
+    def _variants(self, ranked: list[Config]) -> list[Config]:
+        return best_of_each(ranked, lambda config: config["stages"] > 2, 2)
 
     def favourites(self, problem: ConvProblem, device: Device) -> list[Config]:
         view, space = self._view(problem, repacked=False), self.space(problem, device)
@@ -107,15 +109,16 @@ class ConvIgemm(PipelineSolver[ConvProblem]):
         b, out = (result, filter_) if view.weight_gradient else (filter_, result)
 
         strides = tuple(chain(*view.strides.values()))
-        shape = [integers(DType.INT32, *view.sizes), integers(view.index, *strides)] if self.dynamic else []
-        static: dict[str, BuildValue] = {} if self.dynamic else {"STRIDES": strides}
-        program = Program(_FILE, BuildParams(**launch.build_params, **static, **epilogue_params(problem)))
+        shape = (
+            [integers(DType.INT32, *view.sizes), integers(index_type(launch.reach), *strides)] if self.dynamic else []
+        )
+        program = Program(_FILE, BuildParams(**launch.build_params, STRIDES=() if self.dynamic else strides))
         # A dynamic config has the same launches at every size. With one split, the second does nothing.
         may_split = config["fill"] > 0 if self.dynamic else launch.splits > 1
         is_split = least(1, launch.splits - 1)
         sums = workspace.take(most(ACCESS_BYTES, is_split * launch.partial_bytes)) if may_split else out
-        targets = [out, sums] if self.dynamic else [sums]
-        args = [tensor_arg(view.operands.image_name), b, *targets, *shape, *epilogue_args(problem)]
+        step_args, after = launch.steps.arguments(workspace, launch.row_tiles)
+        args = [tensor_arg(view.operands.image_name), b, out, sums, *shape, *step_args]
         steps.append(Step(program, "igemm", (launch.blocks, launch.splits), launch.threads, args, launch.lds_bytes))
         if may_split:
             teams = least(32, 1 << (ceil_div(launch.splits, 8) - 1).bit_length())
@@ -124,22 +127,27 @@ class ConvIgemm(PipelineSolver[ConvProblem]):
             args = [sums, out, *counts, *shape, *epilogue_args(problem)]
             blocks = (most(1, is_split * launch.tiles), most(1, is_split * parts))
             steps.append(Step(program, "sum_splits", blocks, _HELPER_THREADS, args))
-        return Plan(steps, workspace.size_bytes)
+        return Plan(steps + after, workspace.size_bytes)
 
     def _view(self, problem: ConvProblem, repacked: bool) -> GemmView:
-        return gemm_view(problem.geometry, self.dynamic, repacked)
+        return gemm_view(written_geometry(problem), self.dynamic, repacked, bool(TileSteps(problem).loads))
 
     def _launch(self, problem: ConvProblem, device: Device, config: Config) -> IgemmLaunch:
         return IgemmLaunch(problem, device, config, self._view(problem, bool(config["repack"])), self._in_parts)
 
     def _repacking_helps(self, problem: ConvProblem, device: Device) -> bool:
         view = self._view(problem, repacked=False)
-        if view.weight_gradient:
+        if view.weight_gradient or TileSteps(problem).glu:
             return False
         # A filter that is contiguous along N costs nothing extra only where a fragment's read transposes.
         reads_either = has_transposing_read(device.target) and problem.math != "tf32" and not self._in_parts
         transposes = view.b.axis == "channel" and not reads_either
-        return view.b.gathered or transposes or view.b.width < self._view(problem, repacked=True).b.width
+        return (
+            view.b.gathered
+            or (view.channels_outer and view.a.gathered)
+            or transposes
+            or view.b.width < self._view(problem, repacked=True).b.width
+        )
 
 
 class ConvIgemm3xTf32(ConvIgemm):
@@ -162,6 +170,10 @@ class ConvIgemmDynamic(ConvIgemm):
     id = "conv_igemm_dynamic"
     dynamic = True
 
+    def computes(self, problem: ConvProblem) -> bool:
+        """At most sizes, a tile would have pixels of two images."""
+        return super().computes(problem) and TileSteps(problem).images == 1
+
     def space(self, problem: ConvProblem, device: Device) -> Space:
         space = super().space(problem, device)
         shared = (tile_n for _, tile_n in self._shared_tiles(problem))
@@ -169,7 +181,7 @@ class ConvIgemmDynamic(ConvIgemm):
 
     def _shared_tiles(self, problem: ConvProblem) -> list[tuple[int, int]]:
         """Three tiles serve every channel count, so that layers and models share their binaries."""
-        channels = self._view(problem, repacked=False).counts["channel"]
+        channels = self._view(problem, repacked=False).counts["channel"] * TileSteps(problem).halves
         return [(128, 128 if channels > 64 else 64 if channels > 32 else 32), (64, 64)]
 
     def favourites(self, problem: ConvProblem, device: Device) -> list[Config]:

@@ -7,16 +7,15 @@ from functools import cached_property, lru_cache
 from hipfind.kernels.chips import Feature
 from hipfind.kernels.device import Matrix, Target
 from hipfind.solvers.common.pipeline import PipelineLaunch
+from hipfind.solvers.common.tile_steps import TERM_BYTES
 from hipfind.solvers.common.tiling import BASE_REGISTERS, FRAGMENT, StageLoad, Tiling, helper_us, step_granules
-from hipfind.solvers.conv.gemm_view import dimensions_of
+from hipfind.solvers.conv.gemm_view import dimensions_of, written_geometry
 from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.conv.patch.layout import PatchLayout, merge_factor, strip_width
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.plan import ACCESS_BYTES, ceil_div, round_up
 
 _ROW_ADDRESSES = 5
-_TERM_BYTES = 8
-"""Of one channel's scale and bias."""
 _MOST_RESIDUAL_REGISTERS = 16
 _MOST_GRANULES = 128
 """Of depth in a stage, whose steps are unrolled."""
@@ -33,12 +32,15 @@ class PatchLaunch(PipelineLaunch[ConvProblem]):
     @cached_property
     def layout(self) -> PatchLayout:
         sizes = (self.config[name] for name in ("merge", "strip", "granules", "tile_m"))
-        return layout_of(self.problem.geometry, *sizes, self.device.target, bool(self.config.get("stack")))
+        return layout_of(written_geometry(self.problem), *sizes, self.device.target, bool(self.config.get("stack")))
 
     @cached_property
     def tiling(self) -> Tiling:
-        options = {"tf32": self.problem.math == "tf32", "gradient": self.problem.direction != "forward"}
-        return Tiling.of(self.device.target, self.problem.dtype, self.config, self.layout.layers, **options)
+        return Tiling.of(self.device.target, self.problem, self.config, self.layout.layers)
+
+    @property
+    def rows(self) -> int:
+        return self.layout.pixels
 
     @property
     def stages(self) -> int:
@@ -53,11 +55,13 @@ class PatchLaunch(PipelineLaunch[ConvProblem]):
         layout, config = self.layout, self.config
         if config["stages"] > max(1 + self.device.target.has(Feature.ASYNC_COPY), layout.stages):
             return "the pipeline is deeper than the product"
-        is_wide = config["tile_n"] >= 2 * max(layout.written, 16)
+        is_wide = self.tile_channels >= 2 * max(layout.written, 16)
         if is_wide or (config["granules"] - 1) * layout.granule >= 2 * layout.reduced:
             return "most of the tile would be padding"
-        if self._is_stationary and (layout.stages > 1 or self.pipeline):
+        if self._is_stationary and (layout.stages > 1 or self.pipeline or self.steps.glu):
             return "only a product of one stage keeps its weights, in a loop of its own"
+        if self.steps.needs_whole_sums and layout.multiplies_zero_weights:
+            return "its last store step cannot be computed again where an infinity meets a zero weight"
         if layout.stacked and (reason := self._why_not_stacked):
             return reason
         if layout.fold > 1 and config["granules"] > 1:
@@ -75,7 +79,7 @@ class PatchLaunch(PipelineLaunch[ConvProblem]):
 
     @property
     def _column_tiles(self) -> int:
-        return self.layout.groups * ceil_div(self.layout.written, self.tiling.tile_n)
+        return self.layout.groups * ceil_div(self.layout.written, self.tile_channels)
 
     @property
     def _why_not_stacked(self) -> str | None:
@@ -117,12 +121,12 @@ class PatchLaunch(PipelineLaunch[ConvProblem]):
     def strip_bytes(self) -> int:
         return self.tiling.strip_bytes(self.layout.out[0], self.layout.dimensions[2].phases)
 
-    @cached_property
-    def lds_bytes(self) -> int:
+    @property
+    def _pipeline_bytes(self) -> int:
         if not self._is_stationary:
-            return super().lds_bytes
+            return super()._pipeline_bytes
         buffers = 2 * self.buffer_bytes - self._weight_granules * ACCESS_BYTES
-        return buffers + _TERM_BYTES * self.tiling.tile_n + self.strip_bytes
+        return buffers + TERM_BYTES * self.tiling.tile_n + self.strip_bytes
 
     @cached_property
     def residual_registers(self) -> int:
@@ -149,6 +153,7 @@ class PatchLaunch(PipelineLaunch[ConvProblem]):
         else:
             patch = ceil_div(layout.planes * layout.span, threads) * (3 + waiting)
         total = patch + ceil_div(self._weight_granules, threads) * waiting
+        total += self.steps.load_registers(ceil_div(layout.planes * layout.span, threads), self.device.target)
         if layout.stages > 1 or self._is_stationary or self.pipeline:
             return total
         # The loads are over before there are any sums.
@@ -168,7 +173,7 @@ class PatchLaunch(PipelineLaunch[ConvProblem]):
         reads = layout.first_reads(self.tiling.wave_m // FRAGMENT)
         conflicts = layout.read_conflicts(self.tiling.target.chip.lds_banks)
         depth = layout.steps * layout.step_granules * layout.granule
-        return StageLoad(depth, copied, gathered, first_reads=reads, first_conflicts=conflicts)
+        return StageLoad(depth, copied, gathered, patch * layout.granule, first_reads=reads, first_conflicts=conflicts)
 
 
 @lru_cache(maxsize=1024)

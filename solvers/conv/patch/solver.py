@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterable
 from operator import itemgetter, methodcaller
 
 from hipfind.kernels.build import SOURCE_ROOT, BuildParams, Program
-from hipfind.kernels.chips import Feature
 from hipfind.kernels.device import Device
-from hipfind.solvers.common.pipeline import Pipeline, PipelineSolver, narrowed, pipeline_space, with_both_kinds
+from hipfind.solvers.common.pipeline import Pipeline, PipelineSolver, narrowed, pipeline_space
+from hipfind.solvers.common.tile_steps import TileSteps
 from hipfind.solvers.common.tiling import best_of_each, flushes, on_cores, tile_sizes, usual_tilings
-from hipfind.solvers.conv.epilogue import epilogue_args, epilogue_params
-from hipfind.solvers.conv.gemm_view import dimensions_of, gemm_view, is_buffered
+from hipfind.solvers.conv.gemm_view import dimensions_of, gemm_view, written_geometry
 from hipfind.solvers.conv.patch.launch import PatchLaunch, layout_of
 from hipfind.solvers.conv.patch.layout import merge_factor, strip_width
 from hipfind.solvers.conv.problem import ConvProblem
-from hipfind.solvers.plan import ACCESS_BYTES, Plan, Step, Workspace, ceil_div, index_type, tensor_arg
+from hipfind.solvers.plan import ACCESS_BYTES, Plan, Step, Workspace, ceil_div, tensor_arg
 from hipfind.solvers.solver import Config, Space, points
+from hipfind.solvers.steps.launches import STATISTICS_FILE
 
 _FILE = SOURCE_ROOT / "conv" / "patch.hip"
 _PACK_THREADS = 256
@@ -36,8 +36,12 @@ class ConvPatch(PipelineSolver[ConvProblem]):
     id = "conv_patch"
     version = 2
     operation = "conv"
-    files = (_FILE,)
-    takes_fused = True
+    files = (_FILE, STATISTICS_FILE)
+
+    def computes(self, problem: ConvProblem) -> bool:
+        """The load steps need granules of channels, where a first layer's have several columns."""
+        is_folded = bool(TileSteps(problem).loads) and layout_of(problem.geometry, 16).fold > 1
+        return super().computes(problem) and not is_folded
 
     def reject(self, problem: ConvProblem, device: Device) -> str | None:
         g = problem.geometry
@@ -50,7 +54,7 @@ class ConvPatch(PipelineSolver[ConvProblem]):
             return f"backward data may have no stride in depth, and strides whose product is at most {_MOST_LAYERS}"
         if g.filter[0] > _MOST_DEPTH_TAPS or g.filter[1] * g.filter[2] > _MOST_TAPS:
             return f"its filters are at most {_MOST_DEPTH_TAPS} deep, with {_MOST_TAPS} taps at each depth"
-        if max(*g.pads, *g.strides, *g.dilations) > 2**10:
+        if max(*g.pads, *g.end_pads, *g.strides, *g.dilations) > 2**10:
             return "its pads, strides and dilations are at most 1024"
         return None
 
@@ -63,11 +67,11 @@ class ConvPatch(PipelineSolver[ConvProblem]):
         return not (spread or (is_gradient and flushes(device.target, problem.dtype)))
 
     def space(self, problem: ConvProblem, device: Device) -> Space:
-        g = problem.geometry
+        g, halves = written_geometry(problem), TileSteps(problem).halves
         merges = _distinct((16, 32), lambda most: merge_factor(g, most))
         widest = layout_of(g, merges[-1])
-        written = {layout_of(g, most).written for most in merges}
-        tiles_n = {size for n in written for size in tile_sizes(n, (16, 32, 64, 96, 128, 160))[-3:]}
+        written = {layout_of(g, most).written * halves for most in merges}
+        tiles_n = {size for n in written for size in tile_sizes(n, (16, 32, 64, 96, 128, 160)[halves - 1 :])[-3:]}
         many_granules = (2, 4, 8) if g.filter[1] * g.filter[2] <= 4 else (2, 4)
         granules = _distinct((1, *many_granules), lambda count: min(count, ceil_div(widest.reduced, widest.granule)))
         return {
@@ -90,16 +94,12 @@ class ConvPatch(PipelineSolver[ConvProblem]):
         space = self.space(problem, device)
         usual = narrowed(space, stages=space["stages"][0], waves_n=1)  # all with the switches would take too long
         switched = (config for config in points(usual) if any(map(config.get, _SWITCHES)))
-        ranked = self._ranked(problem, device, (*points(narrowed(space, walk=0, stack=0)), *switched))
+        configs = (*points(narrowed(space, walk=0, stack=0)), *switched)
+        return self._listed(problem, device, configs, *(methodcaller("get", name) for name in _SWITCHES))
+
+    def _variants(self, ranked: list[Config]) -> list[Config]:
         tile_of = itemgetter("tile_m", "tile_n", "waves")
-        chosen = best_of_each(ranked, tile_of, 4)
-        if device.target.has(Feature.ASYNC_COPY):
-            alike = (config for config in ranked if tile_of(config) == tile_of(chosen[0]))
-            chosen += best_of_each(alike, itemgetter("strip"), 2)[1:]
-        else:
-            chosen = self._with_other_sides(problem, device, ranked, chosen[:3])
-        chosen = with_both_kinds(ranked, chosen, *(methodcaller("get", name) for name in _SWITCHES))
-        return chosen + self._persistent(problem, device, ranked)
+        return best_of_each((each for each in ranked if tile_of(each) == tile_of(ranked[0])), itemgetter("strip"), 2)
 
     def favourites(self, problem: ConvProblem, device: Device) -> list[Config]:
         space = self.space(problem, device)
@@ -113,14 +113,10 @@ class ConvPatch(PipelineSolver[ConvProblem]):
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
         g, workspace, launch = problem.geometry, Workspace(), PatchLaunch(problem, device, config)
-        reach = max(gemm_view(g, False, False).reach, launch.packed_granules * launch.layout.granule)
+        reach = max(gemm_view(g, False, False).reach, problem.y.span, launch.packed_granules * launch.layout.granule)
         params = BuildParams(
             **launch.layout.build_params,
-            **launch.pipeline_params,
-            **epilogue_params(problem),
-            T=problem.dtype,
-            INDEX=index_type(reach),
-            BUFFERED=is_buffered(device.target, reach * problem.dtype.size),
+            **launch.pipeline_params(launch.layout.reduced, reach),
             STATIONARY_BLOCKS=launch.stationary_blocks,
             EARLY_RESIDUAL=bool(launch.residual_registers),
             BUFFER_ELEMENTS=launch.buffer_bytes // problem.dtype.size,
@@ -130,10 +126,11 @@ class ConvPatch(PipelineSolver[ConvProblem]):
         packed = workspace.take(packed_bytes)
         packers = ceil_div(launch.packed_granules, _PACK_THREADS)
         image, result, filter_ = map(tensor_arg, (operands.image_name, operands.result_name, g.w_name))
-        args = [image, packed, result, filter_, *epilogue_args(problem)]
+        step_args, after = launch.steps.arguments(workspace, ceil_div(launch.rows, config["tile_m"]))
+        args = [image, packed, result, filter_, *step_args]
         pack = Step(program, "pack_weights", (packers,), _PACK_THREADS, [filter_, packed])
         main = Step(program, "patch", (launch.blocks,), launch.threads, args, launch.lds_bytes)
-        return Plan([pack.preparing(packed, packed_bytes), main], workspace.size_bytes)
+        return Plan([pack.preparing(packed, packed_bytes), main, *after], workspace.size_bytes)
 
 
 def _distinct(values: Iterable[int], effect: Callable[[int], int]) -> list[int]:

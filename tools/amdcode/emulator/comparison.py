@@ -84,6 +84,7 @@ def _wrong_with(
             if mismatch := probe.mismatch(got.astype(np.float64)):
                 return mismatch
             _elements(before[name], tensor)[...] = got
+            given.setdefault(name, got.astype(np.float64))  # statistics are judged by the output that they follow
     changed = next((name for name in blocks if not np.array_equal(blocks[name], before[name])), None)
     return changed and f"it wrote to an input, to a gap or past the end: {changed} has changed"
 
