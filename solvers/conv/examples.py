@@ -1,6 +1,7 @@
 """Small, awkward convolutions that between them reach every solver and every way of loading and storing a tile."""
 
 from hipfind.solvers.conv.direct.solver import DIRECT_EXAMPLES
+from hipfind.solvers.steps.examples import STEP_EXAMPLES
 
 _NHWC = "--in_layout NHWC --fil_layout NHWC --out_layout NHWC"
 _FUSED = (
@@ -10,31 +11,6 @@ _FUSED = (
     '{"operation": "conv", "x": {"lengths": [2, 6, 9, 16], "dtype": "fp16"},'
     ' "w": {"lengths": [6, 1, 3, 3], "dtype": "fp16"}, "pads": [1, 1], "groups": 6,'
     ' "bias": true, "residual": true, "activation": "leaky_relu"}',
-)
-
-
-def _with_steps(x: str, w: str, y: str, steps: str, pads: str = "1x1", groups: int = 1) -> str:
-    return f"conv-forward-x:{x}-w:{w}-y:{y}-pads:{pads}-strides:1x1-dilations:1x1-groups:{groups}-{steps}"
-
-
-_STEPS = (
-    _with_steps(
-        "2x24x7x9:NHWC:bf16",
-        "40x24x3x3:NHWC:bf16",
-        "2x40x8x9:NHWC:bf16",
-        "loads:batchnorm,relu,pad.before=1x0.after=0x0-stores:bias,silu,factor,residual,statistics.per=image",
-    ),
-    _with_steps(
-        "3x8x6x8:NCHW:fp16", "16x8x1x1:NCHW:fp16", "3x8x6x8:NCHW:fp16", "loads:gate-stores:glu.activation=gelu", "0x0"
-    ),
-    _with_steps(
-        "1x32x7x6:NCHW:fp32",
-        "32x16x3x3:NCHW:fp32",
-        "1x32x4x3:NCHW:fp32",
-        "stores:bias,batchnorm,relu,max_pool.window=3x3.strides=2x2.pads=1x1",
-        groups=2,
-    ),
-    _with_steps("2x12x9x10:NHWC:fp16", "12x1x3x3:NHWC:fp16", "2x12x9x10:NHWC:fp16", "stores:statistics", groups=12),
 )
 _TF32 = tuple(
     f'{{"operation": "conv", "direction": "{direction}", "x": {{"lengths": [2, 20, 7, 9], "dtype": "fp32",'
@@ -56,6 +32,6 @@ EXAMPLES = (
     "convbfp16 -n 2 -c 88 -H 4 -W 6 -k 75 -y 1 -x 1 -F 2",
     *DIRECT_EXAMPLES,
     *_FUSED,
-    *_STEPS,
+    *STEP_EXAMPLES,
     *_TF32,
 )

@@ -117,8 +117,7 @@ class Verifier:
 
     def _launch_fault(self, name: str, audit: Audit) -> str | None:
         if name in self.plain.followers:  # what it follows is gone, and may differ from the agreed result
-            is_finite = np.isfinite(self.plain.probes[name].values).all()
-            return f"{name} has a NaN, or was not written" if audit.unwritten.elements and is_finite else None
+            return f"{name} has a NaN, or was not written" if audit.unwritten.elements else None
         if audit.unwritten.elements and rounding(self.tensors.outputs[name].dtype):
             probe = self.plain.element(name, audit.unwritten.last_offset)
             if wrong := probe.mismatch(np.full_like(probe.values, np.nan)):

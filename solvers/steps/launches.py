@@ -139,7 +139,7 @@ def statistics_output(step: Statistics, output: Tensor, parts: int, workspace: W
 
 
 def table_bytes(step: Statistics, threads: int, channels: int) -> int:
-    """At least the LDS of `merge_sets` in steps/statistics_in_tiles.h, where a thread has so many channels."""
+    """At least the LDS of `write_block_moments` in steps/statistics_in_tiles.h, where a thread has so many channels."""
     return 4 * threads * (2 + (1 + step.variance) * channels)
 
 

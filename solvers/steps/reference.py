@@ -11,7 +11,6 @@ import numpy as np
 
 from hipfind.kernels.dtypes import DType
 from hipfind.solvers.common.reference import Expected, HardData, Inputs, Reference, Selection, Uniform, Values
-from hipfind.solvers.steps.element_wise import Bias
 from hipfind.solvers.steps.problem import combining_step, element_wise, step_of
 from hipfind.solvers.steps.reshaping import Glu
 from hipfind.solvers.steps.statistics import Statistics
@@ -52,8 +51,10 @@ class FusedReference(Reference):
         sets = [replace(wide, distributions={**wide.distributions, **self._distributions(True)}, scalars=scalars)]
         sets += [replace(data, selections={}) if self._combining else data for data in others]
         if self._statistics and self._statistics.variance:
-            far = {"bias": Uniform(60, 120)} if step_of(Bias, self._problem.stores) else {}
-            far = far or {"x": Uniform(0.96, 1), "w": Uniform(0.5, 1), "residual": Uniform(100, 101)}
+            size = (self._problem.w.elements / self._problem.sum_lengths[1]) ** -0.5
+            far = {"x": Uniform(0.96, 1), "w": Uniform(0.5, 1), "residual": Uniform(100, 101)}
+            if shifts := {"bias", "norm_bias"} & set(self._names("stores")):
+                far = {"x": Uniform(-size, size)} | dict.fromkeys(shifts, Uniform(100, 200))
             sets.append(HardData("a mean far from zero", far))
         return sets
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
 from hipfind.kernels.build import BuildValue
 from hipfind.kernels.dtypes import DType
@@ -132,6 +132,25 @@ class Glu(CombiningStep):
         return plain * activate(self.activation, gate)
 
 
+class AxisWindows(NamedTuple):
+    """A pooling along one axis, for a kernel that cuts it into boxes of whole windows."""
+
+    outputs: int
+    window: int = 1
+    stride: int = 1
+    pad: int = 0
+
+    def span(self, windows: int) -> int:
+        """The pixels under so many neighbouring windows."""
+        return (windows - 1) * self.stride + self.window
+
+    def within(self, pixels: int) -> int:
+        return (pixels - self.window) // self.stride + 1
+
+    def boxes(self, pixels: int) -> int:
+        return -(-self.outputs // self.within(pixels))
+
+
 @dataclass(frozen=True)
 class MaxPool(CombiningStep):
     """PyTorch's max pooling, with no dilation and no indices."""
@@ -157,9 +176,19 @@ class MaxPool(CombiningStep):
         return *lengths[:2], *sizes
 
     @property
+    def _in_3d(self) -> MaxPool:
+        options = ((1, *self.window), (1, *self.strides), (0, *self.pads))
+        window, strides, pads = (each[-3:] for each in options)
+        return MaxPool(window, strides, pads, self.ceil_mode)
+
+    @property
     def build_params(self) -> dict[str, BuildValue]:
-        options = (("WINDOW", self.window, 1), ("STRIDES", self.strides, 1), ("PADS", self.pads, 0))
-        return {f"POOL_{name}": (depth, *values)[-3:] for name, values, depth in options}
+        return {f"POOL_{name.upper()}": getattr(self._in_3d, name) for name in ("window", "strides", "pads")}
+
+    def by_axis(self, lengths: Lengths) -> tuple[AxisWindows, ...]:
+        """For the depth, the height and the width of an input with five axes."""
+        pool = self._in_3d
+        return tuple(map(AxisWindows, pool.lengths_after(lengths)[2:], pool.window, pool.strides, pool.pads))
 
     def source_counts(self, counts: Lengths) -> Lengths:
         return *counts[:2], *(count * taps for count, taps in zip(counts[2:], self.window, strict=True))

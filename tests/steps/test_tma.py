@@ -35,8 +35,9 @@ def aligned_conv(rng):
         (steps.STATISTICS, 6),
         (steps.ELEMENT_WISE_LOADS | steps.PADDING, 8),
         (steps.GATED_ACTIVATION | steps.ELEMENT_WISE_STORES, 4),
+        (steps.POOLING, 6),
     ],
-    ids=["all", "statistics", "loads", "glu"],
+    ids=["all", "statistics", "loads", "glu", "pooling"],
 )
 def test_any_config_is_right_with_any_steps(kinds, cases):
     def fused(rng):
@@ -62,6 +63,8 @@ def test_a_block_that_takes_many_tiles_is_right(fields, alternate):
     [
         {"stores": ["bias", "residual", PER_IMAGE]},
         {"stores": ["bias", GEGLU]},
+        {"stores": ["relu", {"step": "max_pool", "window": [3, 3], "strides": [2, 2], "pads": [1, 1]}]},
+        {"stores": [{"step": "max_pool", "window": [3, 3], "strides": [1, 1], "pads": [1, 1]}]},
         {"loads": ["batchnorm", "relu"], "stores": ["batchnorm", "relu"]},
         {"loads": ["gate"], "stores": ["batchnorm", "residual"]},
     ],

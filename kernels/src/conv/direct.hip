@@ -91,23 +91,17 @@ HF_DEVICE void write_tile(T* to, PerAxis<Step> steps, const Point& start, Tile& 
 // A block is a part of the statistics. Where that is the only one, it writes them.
 HF_DEVICE void write_statistics(const Tile& tile, const Point& block, const Point& mine, bool active, fused::StatisticsOutput out) {
     constexpr PerAxis<int> count = block_spread().count, blocks = grid_spread().count, length = Target::box().length;
-    constexpr int across = Target::box().vector_w, deep = Target::box().vector_c, images = PER_IMAGE ? count.n : 1;
-    constexpr int plane = count.d * count.h * count.w, parts = blocks.d * blocks.h * blocks.w;
+    constexpr int across = Target::box().vector_w, deep = Target::box().vector_c;
     fused::Moments own[TARGET_CHANNELS] = {};
     if (active) fused::gather_moments(own, [&](auto visit) {
         for_each_piece(tile_start(block, mine), [&](int y, int x, int channel) {
             HF_UNROLL for (int i = 0; i < across * deep; ++i) visit(channel + i / across, tile[y][x + i % across][channel + i / across]);
         });
     });
-    const int set = PER_IMAGE * mine.at[N] * count.c + mine.at[C];
-    const int member = ((!PER_IMAGE * mine.at[N] * count.d + mine.at[D]) * count.h + mine.at[H]) * count.w + mine.at[W];
-    const int part = (block.at[D] * blocks.h + block.at[H]) * blocks.w + block.at[W];
-    fused::merge_sets<THREADS, images * count.c, count.n / images * plane>(
-        hf::lds<float>(), own, set, threadIdx.x < block_spread().total() ? member : -1, [&](int set, int c, const fused::Moments& all) {
-            const int image = block.at[N] * images + set / count.c, channel = (block.at[C] * count.c + set % count.c) * TARGET_CHANNELS + c;
-            if (image < length.n && channel < length.c)
-                out.write(all, (hf::i64(image) * parts + part) * length.c + channel);
-        });
+    const auto place = [](const Point& p, PerAxis<int> of) { return fused::TilePlace{p.at[N], p.at[C], (p.at[D] * of.h + p.at[H]) * of.w + p.at[W]}; };
+    fused::write_block_moments<THREADS, count.n, count.c, count.d * count.h * count.w>(
+        out, hf::lds<float>(), own, threadIdx.x < block_spread().total() ? place(mine, count) : fused::TilePlace{0, 0, -1},
+        place(block, blocks), blocks.d * blocks.h * blocks.w, {length.n, length.c});
 }
 
 HF_KERNEL_FITTING(conv_direct, THREADS, RESIDENT_BLOCKS,

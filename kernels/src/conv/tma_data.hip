@@ -13,17 +13,14 @@
 //
 // With a gated activation, a group's two panels are the same channels of the two halves, and it writes one.
 #include "tile/tma.h"
-#include "steps/prologue_in_rows.h"
-#include "steps/reshaping.h"
-#include "steps/statistics_in_panel.h"
+#include "steps/in_boxes.h"
 
 constexpr int most_phases = 4;
 
 // In each phase, tap j reads the image at pixel * image_step + origin + j * tap_step, and the filter at
 // first_tap + j * filter_step.
 struct Taps { int count, origin, first_tap; };
-// The lengths are those of the image and the result. The batch's index is a place over `per_image`, unless that is 0.
-struct Axis { int box, tiles, image_step, tap_step, filter_step, phases, image_length, result_length, per_image; Taps taps[most_phases]; };
+struct Axis { int tiles, image_step, tap_step, filter_step, phases; Taps taps[most_phases]; };
 
 constexpr int tile_channels = (ALTERNATE ? 1 : multiplying_groups) * PANELS * panel_width, panel_bytes = panel_width * row_bytes;
 constexpr int channel_tiles = (WRITTEN + tile_channels - 1) / tile_channels, chunks = (REDUCED + panel_width - 1) / panel_width;
@@ -43,9 +40,8 @@ HF_DEVICE hf::u8* patch_buffer(unsigned number) { return hf::lds<hf::u8>() + num
 HF_DEVICE hf::u8* weight_buffer(unsigned number) { return hf::lds<hf::u8>() + weights_at + number % WEIGHT_BUFFERS * weight_bytes; }
 
 // Tiles that read the same part of the image come together, to meet in L2.
-struct Tile {
+struct Tile : fused::BoxPlace {
     int channel, group;
-    int pixel[4], phase[4];
     Taps taps[4];
 
     HF_DEVICE Tile(unsigned number) {
@@ -59,7 +55,7 @@ struct Tile {
         // Phases differ in their work, so a block gets another one in each round.
         unsigned phase_number = number / (channel_tiles * GROUPS) + place * (channel_tiles * GROUPS * phases) / BLOCKS;
         HF_UNROLL for (int j = 0; j < 4; ++j) {
-            pixel[j] = place % axes[j].tiles * axes[j].box;
+            pixel[j] = first_pixel(j, place % axes[j].tiles);
             place /= axes[j].tiles;
             phase[j] = phase_number % axes[j].phases;
             phase_number /= axes[j].phases;
@@ -87,9 +83,8 @@ struct Tile {
     HF_DEVICE int first_channel(int per_group) const { return PLANES ? 0 : group * per_group; }
 
     HF_DEVICE Corner in_result(int more_channels) const {
-        constexpr Axis axes[4] = {AXES};
         Corner corner{{first_channel(WRITTEN) + (channel + more_channels) / halves}};
-        HF_UNROLL for (int j = 0; j < 4; ++j) corner.at[1 + j] = pixel[j] * axes[j].phases + phase[j];
+        HF_UNROLL for (int j = 0; j < 4; ++j) corner.at[1 + j] = first_output(j);
         corner.at[3] += PLANES * group;
         return corner;
     }
@@ -101,28 +96,11 @@ struct Tile {
         return corner;
     }
 
-    // The columns that lie in the result. The box's slowest axis only limits their count.
-    HF_DEVICE fused::OwnColumns own_columns() const {
-        constexpr Axis axes[4] = {AXES};
-        auto own = fused::OwnColumns::below(BOX_ROWS);
-        int inner = BOX_ROWS;
-        HF_UNROLL for (int j = 3; j >= 0; --j) {
-            const int box = axes[j].box, left = hf::ceil_div(axes[j].result_length - phase[j], axes[j].phases) - pixel[j];
-            inner /= box;
-            if (axes[j].result_length % (box * axes[j].phases) == 0 || left >= box) continue;
-            if (inner * box == BOX_ROWS) own = fused::OwnColumns::below(own.count ? left * inner : 0);
-            else own.keep([&](int column) { return column / inner % box < left; });
-        }
-        return own;
-    }
-
-    // Its number among the parts of the statistics. The batch is the slowest digit.
-    HF_DEVICE int part() const {
-        constexpr Axis axes[4] = {AXES};
-        int number = pixel[2] / axes[2].box;
-        HF_UNROLL for (int j = 0; j < 4; ++j)
-            if (j != 2) number = (number * axes[j].tiles + pixel[j] / axes[j].box) * axes[j].phases + phase[j];
-        return number;
+    // The same, where `outer` counts the chunks and the taps of the first three axes.
+    HF_DEVICE Corner in_image(int outer, int last_tap) const {
+        int tap[4] = {0, 0, 0, last_tap};
+        HF_UNROLL for (int j = 0; j < 3; ++j) tap[j] = outer % taps[j].count, outer /= taps[j].count;
+        return in_image(outer, tap);
     }
 };
 
@@ -164,30 +142,6 @@ HF_DEVICE void load_weights(const TensorMap& filter) {
     });
 }
 
-// The groups that multiply a patch first run the load steps on it, while their last product goes on.
-// `outer` counts the chunks and the taps of the first three axes, and `last_tap` is that of the fourth.
-template <int Depth>
-HF_DEVICE void prepare_patch(const Prologue& prologue, hf::u8* rows, const Tile& tile, int outer, int last_tap) {
-    int tap[4] = {0, 0, 0, last_tap};
-    HF_UNROLL for (int j = 0; j < 3; ++j) tap[j] = outer % tile.taps[j].count, outer /= tile.taps[j].count;
-    const Corner corner = tile.in_image(outer, tap);
-    constexpr int sharing = (ALTERNATE ? 1 : multiplying_groups) * group_threads;
-    fused::load_steps_in_rows<PATCH_ROWS, Depth, sharing>(prologue, rows, corner.at[0], GROUPS * REDUCED, [&](unsigned row) {
-        constexpr Axis axes[4] = {AXES};
-        fused::RowOrigin origin{};
-        HF_UNROLL for (int j = 0; j < 4; row /= axes[j++].box) {
-            const unsigned at = corner.at[1 + j] + (j < 3 ? row % axes[j].box : row) * axes[j].image_step, last = axes[j].image_length - 1;
-            origin.is_padding |= READS_PADDING && at > last;
-            if (axes[j].per_image) origin.image = hf::min(at, last) / hf::max(axes[j].per_image, 1);
-        }
-        return origin;
-    });
-    hf::tma::publish_lds();
-    hf::sync_wave();
-    if (ALTERNATE) hf::tma::sync_group(threadIdx.x / group_threads);
-    else hf::tma::sync_both_groups();
-}
-
 // A multiplying group's place in the two rings. A buffer is released one step late, while the next product runs.
 struct Reader {
     unsigned patch = 0, weights = 0;
@@ -215,7 +169,8 @@ struct Reader {
             HF_NO_UNROLL for (int first = 0; first < tile.inner_patches(); ++first, ++patch) {
                 barriers().patches.wait(patch);
                 if constexpr (!Prologue::is_empty)
-                    prepare_patch<Depth>(prologue, patch_buffer(patch), tile, first_chunk * tile.outer_taps() + outer, first);
+                    fused::load_steps_in_box<PATCH_ROWS, Depth, ALTERNATE ? 1 : multiplying_groups>(
+                        prologue, patch_buffer(patch), tile.in_image(first_chunk * tile.outer_taps() + outer, first), GROUPS * REDUCED);
                 const hf::u8* pixels = patch_buffer(patch);
                 HF_NO_UNROLL for (int tap = first; tap < tile.taps[3].count; tap += PERIOD, ++weights) {
                     barriers().weights.wait(weights);
@@ -252,12 +207,7 @@ HF_DEVICE ChannelTerms<4> column_terms(const Epilogue& epilogue, int first_colum
 }
 
 HF_DEVICE void multiply_tiles(Writer writer, Prologue prologue, const Epilogue& epilogue, fused::Moments* partials) {
-    if constexpr (Prologue::has_terms) {
-        float* terms = reinterpret_cast<float*>(hf::lds<hf::u8>() + barriers_at + BARRIER_BYTES);
-        prologue = prologue.in_lds(terms, 0, GROUPS * REDUCED, GROUPS * REDUCED, multiplying_groups * group_threads);
-        hf::sync_wave();
-        hf::tma::sync_both_groups();
-    }
+    prologue = fused::with_terms_in_lds(prologue, hf::lds<hf::u8>() + barriers_at + BARRIER_BYTES, GROUPS * REDUCED);
     const int group = writer.group, channel = ALTERNATE ? 0 : group * PANELS * panel_width;
     Reader reader;
     unsigned round = 0;
@@ -292,11 +242,8 @@ HF_DEVICE void multiply_tiles(Writer writer, Prologue prologue, const Epilogue& 
                 else values = epilogue.apply(values, terms[set], residuals);
                 if constexpr (fused::has_glu) values = fused::glu(values, epilogue.apply(sums.four(1, i), terms[PANELS - 1], residuals));
                 return outputs[i] = hf::convert<T>(values);
-            });
-            if constexpr (fused::has_statistics) {
-                fused::Moments* own = partials + hf::i64(tile.part()) * (GROUPS * WRITTEN) + corner.at[0];
-                fused::write_panel_moments(own, GROUPS * WRITTEN - corner.at[0], outputs, tile.own_columns());
-            }
+            }, [&](hf::u8* rows) { tile.pool(rows, group); });
+            tile.write_moments(partials, corner.at[0], GROUPS * WRITTEN, outputs);
         }
     }
     if (writer.leads()) hf::tma::wait_stores<0>();

@@ -95,6 +95,13 @@ inline Vec<Half, 8> times(Vec<Half, 8> left, const Vec<Half, 8>& right) {
     return left;
 }
 
+template <class Half>
+inline Vec<Half, 8> larger(Vec<Half, 8> left, const Vec<Half, 8>& right) {
+    for (int i = 0; i < 8; ++i)
+        if (widen(right[i]) > widen(left[i]) || widen(right[i]) != widen(right[i])) left[i] = right[i];
+    return left;
+}
+
 inline void publish_lds() {}
 inline void prefetch_map(const TensorMap&) {}
 inline void prefetch_box(const TensorMap&, const Corner&) {}

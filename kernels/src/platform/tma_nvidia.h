@@ -47,15 +47,18 @@ HF_DEVICE void wait_stores() { asm volatile("cp.async.bulk.wait_group.read %0;" 
 HF_DEVICE void sync_group(int group) { asm volatile("bar.sync %0, 128;" :: "r"(group + 1) : "memory"); }
 HF_DEVICE void sync_both_groups() { asm volatile("bar.sync 3, 256;" ::: "memory"); }
 
-template <class Half>
-HF_DEVICE Vec<Half, 8> times(const Vec<Half, 8>& left, const Vec<Half, 8>& right) {
-    auto pairs = bit_cast<Vec<u32, 4>>(left), others = bit_cast<Vec<u32, 4>>(right);
-    HF_UNROLL for (int i = 0; i < 4; ++i) {
-        if constexpr (same<Half, f16>) asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pairs[i]) : "r"(others[i]));
-        else asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pairs[i]) : "r"(others[i]));
+#define HF_IN_PAIRS(name, instruction)                                                               \
+    template <class Half>                                                                            \
+    HF_DEVICE Vec<Half, 8> name(const Vec<Half, 8>& left, const Vec<Half, 8>& right) {               \
+        auto pairs = bit_cast<Vec<u32, 4>>(left), others = bit_cast<Vec<u32, 4>>(right);             \
+        HF_UNROLL for (int i = 0; i < 4; ++i) {                                                      \
+            if constexpr (same<Half, f16>) asm(instruction ".f16x2 %0, %0, %1;" : "+r"(pairs[i]) : "r"(others[i])); \
+            else asm(instruction ".bf16x2 %0, %0, %1;" : "+r"(pairs[i]) : "r"(others[i]));           \
+        }                                                                                            \
+        return bit_cast<Vec<Half, 8>>(pairs);                                                        \
     }
-    return bit_cast<Vec<Half, 8>>(pairs);
-}
+HF_IN_PAIRS(times, "mul.rn")
+HF_IN_PAIRS(larger, "max.NaN")
 
 // The loading group gives its registers to the two that multiply.
 HF_DEVICE void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }

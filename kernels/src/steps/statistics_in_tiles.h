@@ -1,6 +1,4 @@
 // The statistics of a block in which each thread holds a tile of outputs, of `Channels` channels.
-//
-// The threads make `Sets` sets of `Members`. Those of a set share their channels and, PER_IMAGE, their image.
 #include "statistics.h"
 
 namespace fused {
@@ -15,33 +13,42 @@ HF_DEVICE void gather_moments(Moments (&own)[Channels], ForEach for_each) {
     }
 }
 
-// Merges each set's moments, and calls write(set, channel, moments) once for each. All of the block's threads must call
-// it, with a `member` of -1 if they have no tile. `table_bytes` in solvers/steps/launches.py gives the size of `table`,
-// in LDS that the block may still be reading.
-template <int Threads, int Sets, int Members, int Channels, class Write>
-HF_DEVICE void merge_sets(float* table, const Moments (&own)[Channels], int set, int member, Write write) {
-    constexpr int pitch = (1 + (1 + WITH_VARIANCE) * Channels) * Sets | 1, statistics = Sets * Channels;
-    constexpr int most = hf::min(hf::min(Members, HF_WAVE), hf::max(1, Threads / statistics));
+// A place among tiles or blocks. `pixel` counts through an image.
+struct TilePlace { int image, channel, pixel; };
+
+// A block has `Images` x `Slots` x `Pixels` tiles, and the output has those `lengths`.
+// All of its threads must call this, with a `tile` whose pixel is -1 if they have none. It writes the block's part.
+// `table_bytes` in solvers/steps/launches.py gives the size of `table`, in LDS that the block may still be reading.
+template <int Threads, int Images, int Slots, int Pixels, int Channels>
+HF_DEVICE void write_block_moments(StatisticsOutput output, float* table, const Moments (&own)[Channels], TilePlace tile,
+                                   TilePlace block, int blocks_per_image, TilePlace lengths) {
+    // The threads of a set share their channels and, PER_IMAGE, their image.
+    constexpr int images = PER_IMAGE ? Images : 1, sets = images * Slots, members = Images / images * Pixels;
+    const int set = PER_IMAGE * tile.image * Slots + tile.channel, member = !PER_IMAGE * tile.image * Pixels + tile.pixel;
+    constexpr int pitch = (1 + (1 + WITH_VARIANCE) * Channels) * sets | 1, statistics = sets * Channels;
+    constexpr int most = hf::min(hf::min(members, HF_WAVE), hf::max(1, Threads / statistics));
     constexpr int team = most >= 32 ? 32 : most >= 16 ? 16 : most >= 8 ? 8 : most >= 4 ? 4 : most >= 2 ? 2 : 1;
     __syncthreads();
-    if (member >= 0) {
+    if (tile.pixel >= 0) {
         float* row = table + member * pitch + set;
         row[0] = own[0].count;
         HF_UNROLL for (int c = 0; c < Channels; ++c) {
-            row[(1 + c) * Sets] = own[c].first;
-            if (WITH_VARIANCE) row[(1 + Channels + c) * Sets] = own[c].squares;
+            row[(1 + c) * sets] = own[c].first;
+            if (WITH_VARIANCE) row[(1 + Channels + c) * sets] = own[c].squares;
         }
     }
     __syncthreads();
     HF_NO_UNROLL for (int first = 0; first < statistics; first += Threads / team) {
-        const int number = first + threadIdx.x / team, its_set = hf::min(number / Channels, Sets - 1), c = number % Channels;
+        const int number = first + threadIdx.x / team, its_set = hf::min(number / Channels, sets - 1), c = number % Channels;
         Moments all{};
-        for (int other = threadIdx.x % team; other < Members; other += team) {
+        for (int other = threadIdx.x % team; other < members; other += team) {
             const float* row = table + other * pitch + its_set;
-            all.merge({row[0], row[(1 + c) * Sets], WITH_VARIANCE ? row[(1 + Channels + c) * Sets] : 0});
+            all.merge({row[0], row[(1 + c) * sets], WITH_VARIANCE ? row[(1 + Channels + c) * sets] : 0});
         }
         HF_UNROLL for (int mask = 1; mask < team; mask *= 2) all.merge_lane(mask);
-        if (number < statistics && threadIdx.x % team == 0) write(its_set, c, all);
+        const int image = block.image * images + its_set / Slots, channel = (block.channel * Slots + its_set % Slots) * Channels + c;
+        if (number < statistics && threadIdx.x % team == 0 && image < lengths.image && channel < lengths.channel)
+            output.write(all, (hf::i64(image) * blocks_per_image + block.pixel) * lengths.channel + channel);
     }
 }
 

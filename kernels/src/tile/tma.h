@@ -87,9 +87,9 @@ struct TmaWriter {
         }
     }
 
-    // finished(i, residuals) gives this lane's four outputs in the i-th eight columns.
-    template <class Finished>
-    HF_DEVICE void write(int set, const Corner& corner, Finished finished) {
+    // finished(i, residuals) gives this lane's four outputs in the i-th eight columns. change(rows) comes last.
+    template <class Finished, class Change>
+    HF_DEVICE void write(int set, const Corner& corner, Finished finished, Change change) {
         if (leads() && (!Epilogue::has_residual || set >= Slots)) {
             hf::tma::wait_stores<Slots - 1>();
             if (Epilogue::has_residual) load_residual(set, corner);
@@ -108,6 +108,7 @@ struct TmaWriter {
             HF_UNROLL for (int i = first; i < hf::min(first + together, eighths); ++i)
                 hf::tma::store_columns(rows + i * 8 * row_bytes, finished(i, residuals[i - first]));
         }
+        change(slot(set));
         hf::tma::publish_lds();
         hf::tma::sync_group(group);
         if (leads()) hf::tma::store_box(slot(set), result, corner);

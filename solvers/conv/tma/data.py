@@ -11,7 +11,6 @@ from typing import NamedTuple
 from hipfind.kernels.build import SOURCE_ROOT, BuildParams, BuildValue, Program
 from hipfind.kernels.device import Device
 from hipfind.kernels.invoker import TensorMap
-from hipfind.kernels.tensor import Tensor
 from hipfind.solvers import roofline
 from hipfind.solvers.common.pipeline import TiledLaunch, TiledSolver
 from hipfind.solvers.common.tiling import best_of_each
@@ -23,18 +22,14 @@ from hipfind.solvers.conv.tma.common import BARRIER_BYTES, MOST_SUMS, PANEL, ROW
 from hipfind.solvers.conv.tma.pixels import MOST_COLUMNS, MOST_PHASES, PhaseTaps, PixelBox, Pixels, pixels_of
 from hipfind.solvers.plan import Plan, Step, Workspace, ceil_div, round_up, tensor_arg
 from hipfind.solvers.solver import Config, Space, points
-from hipfind.solvers.steps import ALL_STEPS, POOLING, Gate, Glu, Statistics, StepList
-from hipfind.solvers.steps.arguments import epilogue_args, epilogue_params, prologue_args, prologue_params
-from hipfind.solvers.steps.launches import STATISTICS_FILE, merging_step, statistics_params, take_partials
-from hipfind.solvers.steps.problem import element_wise, step_of
+from hipfind.solvers.steps import ALL_STEPS
+from hipfind.solvers.steps.in_boxes import MOST_POOL_TAPS, BoxAxis, StepsInBoxes
+from hipfind.solvers.steps.launches import STATISTICS_FILE
 
 _FILE = SOURCE_ROOT / "conv" / "tma_data.hip"
 _MOST_PATCHES, _MOST_WEIGHT_BUFFERS = 16, 40
-_MOST_SUMS_WITH_LOADS = 320
+_MOST_SUMS_BESIDE_STEPS = 320
 _STEP_CYCLES, _PANEL_CYCLES = 60, 400
-_LOAD_STEP_CYCLES = 2
-"""For each row of a patch, what the load steps add to its products. A guess."""
-_SIMPLE_ACTIVATIONS = ("none", "relu", "relu6", "leaky_relu")
 
 
 class ConvTma(TiledSolver[ConvProblem]):
@@ -48,11 +43,13 @@ class ConvTma(TiledSolver[ConvProblem]):
     operation = "conv"
     files = (_FILE, STATISTICS_FILE)
     takes_fused = True
-    steps = ALL_STEPS - POOLING
+    steps = ALL_STEPS
 
     def computes(self, problem: ConvProblem) -> bool:
-        has_halves_apart = step_of(Glu, problem.stores) and (problem.groups > 1 or problem.transposed)
-        return super().computes(problem) and not has_halves_apart
+        steps = StepsInBoxes(problem)
+        has_halves_apart = steps.glu and (problem.groups > 1 or problem.transposed)
+        has_wide_window = steps.pool and prod(steps.pool.window) > MOST_POOL_TAPS
+        return super().computes(problem) and not (has_halves_apart or has_wide_window)
 
     def reject(self, problem: ConvProblem, device: Device) -> str | None:
         g = problem.geometry
@@ -60,7 +57,7 @@ class ConvTma(TiledSolver[ConvProblem]):
             return "it computes forward and backward data only"
         if reason := common.why_not(problem, device):
             return reason
-        if step_of(Glu, problem.stores) and (problem.y.lengths[1] % 8 or not common.has_aligned_rows(_y(problem))):
+        if problem.y.lengths[1] % 8 or not common.has_aligned_rows(with_spatial_axes(problem.y, 3)):
             return "it needs channels last, in multiples of 8"
         if not common.has_aligned_rows(g.w):
             return "it needs a filter with channels last"
@@ -82,22 +79,15 @@ class ConvTma(TiledSolver[ConvProblem]):
         result = Operands.of(problem.geometry).result_name
         maps = [*launch.maps.items(), *[("residual", launch.maps[result])] * problem.residual]
         program = Program(_FILE, BuildParams(**launch.build_params))
-        args = [*(tensor_arg(name) for name, _ in maps), *prologue_args(problem), *epilogue_args(problem)]
-        workspace, after = Workspace(), []
-        if statistics := launch.statistics:
-            parts = launch.box.tiles * launch.pixels.phases // (problem.y.lengths[0] if launch.pixels.by_image else 1)
-            args.append(take_partials(workspace, statistics, problem.y, parts))
-            after.append(merging_step(statistics, problem.y, args[-1], parts))
+        workspace, boxes = Workspace(), launch.box.tiles * launch.pixels.phases
+        last_args, after = launch.steps.args_and_launches(problem.y, boxes, workspace)
+        args = [*(tensor_arg(name) for name, _ in maps), *last_args]
         sizes = ((launch.blocks,), THREADS, args, launch.lds_bytes(launch.buffers))
         main = Step(program, "conv_boxes", *sizes, tensor_maps=tuple(each for _, each in maps))
         return Plan([main, *after], workspace.size_bytes)
 
     def _launch(self, problem: ConvProblem, device: Device, config: Config) -> TmaLaunch:
         return TmaLaunch(problem, device, config)
-
-
-def _y(problem: ConvProblem) -> Tensor:
-    return with_spatial_axes(problem.y, 3)
 
 
 class _Buffers(NamedTuple):
@@ -112,34 +102,31 @@ class TmaLaunch(TiledLaunch[ConvProblem]):
 
     @cached_property
     def pixels(self) -> Pixels:
-        g = replace(self.problem.geometry, y=_y(self.problem)) if self.glu else self.problem.geometry
-        return pixels_of(g, self.statistics is not None and self.statistics.per == "image")
+        g, steps = self.problem.geometry, self.steps
+        g = replace(g, y=with_spatial_axes(self.problem.y, 3)) if steps.glu else g
+        return pixels_of(g, steps.by_image, steps.pool)
 
     @cached_property
-    def glu(self) -> Glu | None:
-        return step_of(Glu, self.problem.stores)
-
-    @cached_property
-    def statistics(self) -> Statistics | None:
-        return step_of(Statistics, self.problem.stores)
-
-    @cached_property
-    def _loads(self) -> StepList:
-        return element_wise(self.problem.loads)
+    def steps(self) -> StepsInBoxes:
+        return StepsInBoxes(self.problem)
 
     @property
     def _written_panels(self) -> int:
-        return 1 if self.glu else self.config["slabs"]
+        return 1 if self.steps.glu else self.config["slabs"]
 
     def misfit(self) -> str | None:
         if self.config["columns"] not in self.pixels.boxes:
             return "a narrower product needs no more boxes"
-        if self.config["slabs"] * self.config["columns"] > (_MOST_SUMS_WITH_LOADS if self._loads else MOST_SUMS):
+        if self.config["slabs"] * self.config["columns"] > (
+            _MOST_SUMS_BESIDE_STEPS if self.steps.needs_registers else MOST_SUMS
+        ):
             return "its sums do not fit the registers"
-        if self.glu and self.config["slabs"] != 2:
+        if self.steps.glu and self.config["slabs"] != 2:
             return "a gated activation needs a slab for each half"
         written, tile = self.pixels.operands.channels, self.tile_channels
-        if tile >= max(2 * written, PANEL * (2 if self.glu else 1) + 1) or (self.problem.groups > 1 and written % tile):
+        if tile >= max(2 * written, PANEL * (2 if self.steps.glu else 1) + 1) or (
+            self.problem.groups > 1 and written % tile
+        ):
             return "the tile does not suit the channels"
         return None if self.buffers.slots else "its buffers do not fit LDS"
 
@@ -182,7 +169,7 @@ class TmaLaunch(TiledLaunch[ConvProblem]):
 
     def lds_bytes(self, buffers: _Buffers) -> int:
         rows = buffers.weights * self.tile_channels + 2 * buffers.slots * self.config["columns"]
-        terms_bytes = 8 * self.problem.x.lengths[1] * any(step.terms and step != Gate() for step in self._loads)
+        terms_bytes = self.steps.lds_bytes_per_channel * self.problem.x.lengths[1]
         return buffers.patches * self._patch_bytes + rows * ROW_BYTES + BARRIER_BYTES + terms_bytes
 
     def _fits(self, buffers: _Buffers) -> bool:
@@ -221,51 +208,55 @@ class TmaLaunch(TiledLaunch[ConvProblem]):
         rounds, reduced = ceil_div(self.tiles, self.blocks), self.pixels.operands.reduced
         products = self._steps / ceil_div(reduced, PANEL) * ceil_div(reduced, 16) * self.tile_channels // PANEL
         multiplying = products * common.product_cycles(columns) + self._steps * _STEP_CYCLES
-        multiplying += bool(self._loads) * self._steps / self._steps_per_patch * self.patch_rows * _LOAD_STEP_CYCLES
+        multiplying += self._steps / self._steps_per_patch * self.patch_rows * self.steps.cycles_per_input_row
         weight_rows = self.tile_channels / (rounds if buffers.keeps_weights else 1)
         loaded = self._steps * (weight_rows + self.patch_rows / self._steps_per_patch) * ROW_BYTES
         ahead = min((buffers.patches - 1) * self._steps_per_patch, 64 if buffers.keeps_weights else buffers.weights - 1)
         busy = common.busy_cycles(self.device, self.blocks, multiplying, loaded, (self._steps - 1) / ahead)
-        per_column = 2 + self.problem.residual + 4 * (self.problem.activation not in _SIMPLE_ACTIVATIONS)
-        per_column += bool(self.glu) + (1 + self.statistics.variance if self.statistics else 0)
-        writing = panels * (_PANEL_CYCLES + columns * per_column) * (1.5 if buffers.slots < self._written_panels else 1)
+        writing: float = panels * (_PANEL_CYCLES + columns * self.steps.cycles_per_column)
+        writing *= 1.5 if buffers.slots < self._written_panels else 1
         in_turns = (rounds - 1) * max(busy, (busy + writing) / 2) + busy + writing
         cycles = in_turns if self.config["alternate"] else rounds * (busy + 1.5 * writing)
-        merging_us = roofline.LAUNCH_US * bool(self.statistics)
+        merging_us = roofline.LAUNCH_US * bool(self.steps.statistics)
         return common.launch_us(self.device, common.START_CYCLES + cycles, self.problem.moved_bytes) + merging_us
+
+    @cached_property
+    def _box_axes(self) -> list[BoxAxis]:
+        g, image, result = self.pixels.geometry, self.pixels.operands.image_tensor, self.pixels.operands.result_tensor
+        merged = self.problem.geometry.batch // g.batch
+        per_image = {0: 1} if merged == 1 else {4: g.x.lengths[4] // merged}
+        lengths = [(image.lengths[axis], result.lengths[axis], per_image.get(axis, 0)) for axis in range(5)]
+        axes = zip(self.pixels.axes, self.box.sizes, strict=True)
+        return [BoxAxis(size, len(it.phases), it.image_step, *lengths[it.axis], it.pooling) for it, size in axes]
 
     @property
     def maps(self) -> dict[str, TensorMap]:
         """The kernel's image, filter and result, by the names of their tensors."""
         g, operands, axes, sizes = self.pixels.geometry, self.pixels.operands, self.pixels.axes, self.box.sizes
         order, patch = [each.axis for each in axes], (*sizes[:3], self.box.patch_length)
-        rows = PANEL if g.direction == "backward_data" or self.glu else self.tile_channels
+        rows = PANEL if g.direction == "backward_data" or self.steps.glu else self.tile_channels
+        result = with_spatial_axes(self.problem.y, 3) if self.steps.pool else operands.result_tensor
         return {
             operands.image_name: tensor_map(operands.image_tensor, order, patch, [it.image_step for it in axes]),
             g.w_name: tensor_map(g.w, [*order[:2], order[3], 0], (1, 1, 1, rows)),
-            operands.result_name: tensor_map(operands.result_tensor, order, sizes, [len(it.phases) for it in axes]),
+            operands.result_name: tensor_map(
+                result, order, [it.windows for it in self._box_axes], [len(it.phases) for it in axes]
+            ),
         }
 
     @property
     def build_params(self) -> dict[str, BuildValue]:
         box, buffers, tables, operands = self.box, self.buffers, [], self.pixels.operands
-        g, merged = self.pixels.geometry, self.problem.geometry.batch // self.pixels.geometry.batch
-        per_image = {0: 1} if merged == 1 else {4: g.x.lengths[4] // merged}
+        g = self.pixels.geometry
         for each, size in zip(self.pixels.axes, box.sizes, strict=True):
             phases = [*each.phases, *[PhaseTaps(0, 0, 0)] * MOST_PHASES][:MOST_PHASES]
-            steps = (each.image_step, each.tap_step, each.filter_step, len(each.phases))
-            lengths = (tensor.lengths[each.axis] for tensor in (operands.image_tensor, operands.result_tensor))
-            tables += [size, ceil_div(each.pixels, size), *steps, *lengths, per_image.get(each.axis, 0)]
-            tables += chain(*phases)
+            steps = (each.image_step, each.tap_step, each.filter_step)
+            tables += [each.pooling.boxes(size), *steps, len(each.phases), *chain(*phases)]
+        reads_padding = any(g.pads + g.end_pads) or (g.direction == "backward_data" and not g.is_pointwise)
         return dict(
-            **prologue_params(self.problem),
-            **epilogue_params(self.problem),
-            **(self.glu.build_params if self.glu else {}),
-            **(statistics_params(self.statistics) if self.statistics else {}),
-            READS_PADDING=any(g.pads + g.end_pads) or (g.direction == "backward_data" and not g.is_pointwise),
+            **self.steps.build_params(self._box_axes, reads_padding),
             BARRIER_BYTES=BARRIER_BYTES,
             T=self.problem.dtype,
-            WITH_RESIDUAL=self.problem.residual,
             PANELS=self.config["slabs"],
             ALTERNATE=self.config["alternate"],
             PRODUCT_COLUMNS=self.config["columns"],
@@ -281,7 +272,6 @@ class TmaLaunch(TiledLaunch[ConvProblem]):
             SHIFT_ROWS=self.pixels.shift * box.inner_rows,
             PATCH_ROWS=self.patch_rows,
             PATCH_BYTES=self._patch_bytes,
-            BOX_ROWS=prod(box.sizes),
             PATCHES=buffers.patches,
             WEIGHT_BUFFERS=buffers.weights,
             KEEP_WEIGHTS=buffers.keeps_weights,

@@ -12,6 +12,7 @@ from hipfind.solvers.conv.gemm_view import Dimension, Operands, dimensions_of
 from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.conv.tma.common import MOST_SPAN, even_sizes, flattened
 from hipfind.solvers.plan import ceil_div, round_up
+from hipfind.solvers.steps.reshaping import AxisWindows, MaxPool
 
 MOST_PHASES = 4
 MOST_COLUMNS = 256
@@ -27,22 +28,24 @@ class PhaseTaps(NamedTuple):
 class PixelAxis(NamedTuple):
     axis: int
     """Of the tensors."""
-    pixels: int
-    """In each phase."""
     image_step: int
     tap_step: int
     filter_step: int
     phases: tuple[PhaseTaps, ...]
+    pooling: AxisWindows
+    """With no pooling, each pixel of a phase is a window."""
 
     @classmethod
-    def of(cls, axis: int, dim: Dimension) -> PixelAxis:
+    def of(cls, axis: int, dim: Dimension, pooling: AxisWindows | None) -> PixelAxis:
         """Each phase takes its taps in the order in which they read the image."""
         reads, phases = [(*dim.read_by(tap), tap) for tap in range(dim.filter_length)], []
         for phase in range(dim.phases):
             own = [(offset, tap) for reached, offset, tap in reads if reached == phase]
             phases.append(PhaseTaps(len(own), *min(own, default=((phase + dim.origin) // dim.phases, 0))))
         filter_step = dim.filter_step if dim.tap_step > 0 else -dim.filter_step
-        return cls(axis, dim.pixels, dim.image_step, abs(dim.tap_step), filter_step, tuple(phases))
+        return cls(
+            axis, dim.image_step, abs(dim.tap_step), filter_step, tuple(phases), pooling or AxisWindows(dim.pixels)
+        )
 
     @property
     def most_taps(self) -> int:
@@ -76,6 +79,7 @@ class Pixels:
     geometry: Geometry
     by_image: bool = False
     """Whether a box must lie in one image."""
+    pool: MaxPool | None = None
 
     @cached_property
     def operands(self) -> Operands:
@@ -84,9 +88,12 @@ class Pixels:
     @cached_property
     def axes(self) -> tuple[PixelAxis, ...]:
         """Two spatial ones, the batch, and last the one with the most taps."""
-        depth, height, width = map(PixelAxis.of, (2, 3, 4), dimensions_of(self.geometry))
-        last = max((height, depth, width), key=lambda each: each.most_taps / each.image_step * (each.pixels > 1))
-        batch = PixelAxis(0, self.geometry.batch, 1, 1, 1, (PhaseTaps(1, 0, 0),))
+        poolings = self.pool.by_axis(self.geometry.y.lengths) if self.pool else (None,) * 3
+        depth, height, width = map(PixelAxis.of, (2, 3, 4), dimensions_of(self.geometry), poolings)
+        last = max(
+            (height, depth, width), key=lambda each: each.most_taps / each.image_step * (each.pooling.outputs > 1)
+        )
+        batch = PixelAxis(0, 1, 1, 1, (PhaseTaps(1, 0, 0),), AxisWindows(self.geometry.batch))
         return *(each for each in (width, height, depth) if each is not last), batch, last
 
     @cached_property
@@ -119,10 +126,12 @@ class Pixels:
     def _all_boxes(self) -> Iterator[PixelBox]:
         partial: list[tuple[tuple[int, ...], int, int]] = [((), 1, 1)]
         for each in self.axes:
-            choices = even_sizes(each.pixels, MOST_SPAN // max(each.image_step, len(each.phases)))
-            choices = [1] if self.by_image and each.axis == 0 else choices
+            most = 1 if self.by_image and each.axis == 0 else MOST_SPAN // max(each.image_step, len(each.phases))
+            choices = [
+                each.pooling.span(count) for count in even_sizes(each.pooling.outputs, each.pooling.within(most))
+            ]
             partial = [
-                ((*sizes, size), rows * size, count * ceil_div(each.pixels, size))
+                ((*sizes, size), rows * size, count * each.pooling.boxes(size))
                 for sizes, rows, count in partial
                 for size in choices
                 if rows * size <= MOST_COLUMNS
@@ -140,5 +149,5 @@ class Pixels:
 
 
 @lru_cache(maxsize=256)
-def pixels_of(g: Geometry, by_image: bool = False) -> Pixels:
-    return Pixels(flattened(g, by_image), by_image)
+def pixels_of(g: Geometry, by_image: bool = False, pool: MaxPool | None = None) -> Pixels:
+    return Pixels(g if pool else flattened(g, by_image), by_image, pool)

@@ -62,7 +62,7 @@ class _ChannelPixels(Pixels):
     @cached_property
     def boxes(self) -> dict[int, PixelBox]:
         """Their sizes are multiples of 8, since the filter may be contiguous along them."""
-        channels = self.axes[3].pixels
+        channels = self.axes[3].pooling.outputs
         widths = {round_up(size, 8) for size in common.even_sizes(channels, MOST_COLUMNS)}
         return {width: PixelBox((1, 1, 1, width), ceil_div(channels, width), 1, width) for width in widths}
 
@@ -109,5 +109,5 @@ class _PlanesLaunch(TmaLaunch):
 
     @property
     def build_params(self) -> dict[str, BuildValue]:
-        planes = {"PLANES": True, "PLANE_COUNT": self.pixels.axes[3].pixels}
+        planes = {"PLANES": True, "PLANE_COUNT": self.pixels.axes[3].pooling.outputs}
         return {**super().build_params, **planes, "SECOND_MN_MAJOR": self._is_mn_major}

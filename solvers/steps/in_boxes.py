@@ -1,0 +1,106 @@
+"""The steps in a kernel whose tiles are boxes of pixels that TMA moves (kernels/src/steps/in_boxes.h)."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
+
+from hipfind.kernels.build import BuildValue
+from hipfind.kernels.invoker import Arg
+from hipfind.kernels.tensor import Tensor
+from hipfind.solvers.plan import Step, Workspace
+from hipfind.solvers.steps.arguments import epilogue_args, epilogue_params, prologue_args, prologue_params
+from hipfind.solvers.steps.element_wise import Gate
+from hipfind.solvers.steps.launches import merging_step, statistics_params, take_partials
+from hipfind.solvers.steps.problem import FusedProblem, element_wise, step_of
+from hipfind.solvers.steps.reshaping import AxisWindows, Glu, MaxPool
+from hipfind.solvers.steps.statistics import Statistics
+
+MOST_POOL_TAPS = 9
+_SIMPLE_ACTIVATIONS = ("none", "relu", "relu6", "leaky_relu")
+_LOAD_STEP_CYCLES = 2
+"""For each row of a box, what the load steps add to its products. A guess."""
+
+
+class BoxAxis(NamedTuple):
+    box: int
+    """In pixels of one phase."""
+    phases: int
+    input_step: int
+    """From one pixel's place in the input to the next one's."""
+    input_length: int
+    length: int
+    """Of the sums."""
+    per_image: int
+    """The input's places in each image, on the axis along which the images follow each other. Elsewhere 0."""
+    pooling: AxisWindows
+
+    @property
+    def windows(self) -> int:
+        """The outputs in a box."""
+        return self.pooling.within(self.box)
+
+    @property
+    def fields(self) -> tuple[int, ...]:
+        return *self[:6], *self.pooling[1:], self.windows, self.pooling.boxes(self.box)
+
+
+class StepsInBoxes:
+    """What a problem's steps add to such a kernel's launch."""
+
+    def __init__(self, problem: FusedProblem) -> None:
+        self._problem, self._loads, stores = problem, element_wise(problem.loads), problem.stores
+        self.glu, self.pool, self.statistics = (
+            step_of(Glu, stores),
+            step_of(MaxPool, stores),
+            step_of(Statistics, stores),
+        )
+
+    @property
+    def by_image(self) -> bool:
+        """Whether a box must lie in one image."""
+        return self.statistics is not None and self.statistics.per == "image"
+
+    @property
+    def needs_registers(self) -> bool:
+        """Whether they hold many values while all the sums of a panel, or more, are live."""
+        return bool(self._loads or self.pool)
+
+    @property
+    def lds_bytes_per_channel(self) -> int:
+        """For each of the input's channels."""
+        return 8 * any(step.terms and step != Gate() for step in self._loads)
+
+    @property
+    def cycles_per_input_row(self) -> int:
+        return _LOAD_STEP_CYCLES * bool(self._loads)
+
+    @property
+    def cycles_per_column(self) -> int:
+        """Of writing a panel."""
+        cycles = 2 + self._problem.residual + 4 * (self._problem.activation not in _SIMPLE_ACTIVATIONS)
+        return cycles + bool(self.glu or self.pool) + (1 + self.statistics.variance if self.statistics else 0)
+
+    def build_params(self, axes: Sequence[BoxAxis], reads_padding: bool) -> dict[str, BuildValue]:
+        return {
+            **prologue_params(self._problem),
+            **epilogue_params(self._problem),
+            **(self.glu.build_params if self.glu else {}),
+            **(statistics_params(self.statistics) if self.statistics else {}),
+            "WITH_RESIDUAL": self._problem.residual,
+            "READS_PADDING": reads_padding,
+            "POOL_TAPS": prod(self.pool.window) if self.pool else 0,
+            "BOX_AXES": tuple(number for axis in axes for number in axis.fields),
+            "BOX_ROWS": prod(axis.box for axis in axes),
+            "WINDOWS": prod(axis.windows for axis in axes),
+        }
+
+    def args_and_launches(self, output: Tensor, boxes: int, workspace: Workspace) -> tuple[list[Arg], list[Step]]:
+        """The kernel's last arguments, and the launches that follow it. So many boxes cover one panel of channels."""
+        args = [*prologue_args(self._problem), *epilogue_args(self._problem)]
+        if not self.statistics:
+            return args, []
+        parts = boxes // (output.lengths[0] if self.by_image else 1)
+        partials = take_partials(workspace, self.statistics, output, parts)
+        return [*args, partials], [merging_step(self.statistics, output, partials, parts)]
