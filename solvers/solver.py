@@ -13,7 +13,7 @@ from hipfind.kernels.build import source_hash
 from hipfind.kernels.device import Device
 from hipfind.solvers.plan import Plan
 from hipfind.solvers.problem import Problem
-from hipfind.solvers.steps import ELEMENT_WISE_STORES, StepKinds
+from hipfind.solvers.steps import StepKinds
 from hipfind.solvers.steps.problem import FusedProblem
 
 Config = Mapping[str, int]
@@ -44,20 +44,11 @@ class Solver(ABC, Generic[P]):
     takes_fused: bool = False
     """Whether it computes a scale, a bias, a residual and an activation. Without this it is handed no fused problem."""
     steps: StepKinds = frozenset()
-    """The further load and store steps that it computes, if it `takes_fused`.
-
-    A built-in convolution stores through steps/epilogue.h, so by default it has the element-wise store steps.
-    """
+    """The further load and store steps that it computes, if it `takes_fused`."""
     only_fused: bool = False
     """Whether a bare problem is none of its business, so that it is not even listed as rejected."""
     examples: Sequence[str] = ()
     """Small problems that it applies to, in any spelling, for `hipfind selftest`."""
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        is_built_in_conv = cls.__module__.startswith("hipfind.solvers.conv.")
-        if is_built_in_conv and cls.takes_fused and not cls.steps:
-            cls.steps = ELEMENT_WISE_STORES
 
     def computes(self, problem: P) -> bool:
         """Whether it computes all of the problem's steps. Override it if that depends on more than their kinds."""
@@ -68,9 +59,13 @@ class Solver(ABC, Generic[P]):
 
     def why_inapplicable(self, problem: P, device: Device) -> str | None:
         """What callers ask: `reject`, after the check that a fused problem goes only to a solver that takes it."""
-        if not self.computes(problem):
-            return "it does not compute all of these steps" if self.takes_fused else "it does not take fused problems"
-        return self.reject(problem, device)
+        if self.computes(problem):
+            return self.reject(problem, device)
+        if not (self.takes_fused and isinstance(problem, FusedProblem)):
+            return "it does not take fused problems"
+        steps = [(name, step) for name, each in problem.step_lists.items() for step in each]
+        lacking = [step for name, step in steps if (name, type(step)) not in self.steps] or [step for _, step in steps]
+        return f"it does not compute these steps here: {', '.join(step.title for step in lacking)}"
 
     def reject(self, problem: P, device: Device) -> str | None:
         """Why the solver does not apply, or None."""

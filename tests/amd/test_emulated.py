@@ -25,6 +25,8 @@ except MissingToolError as error:  # CI has no checkout either, so this skips ev
     pytest.skip(str(error), allow_module_level=True)
 
 BY_ID = {solver.id: solver for solver in AMD_SOLVERS}
+DEPTHWISE = "conv-forward-x:2x8x5x6:NHWC:bf16-w:8x1x3x3:bf16-pads:1x1-strides:1x1-dilations:1x1-groups:8"
+LOADS, POOLING = "batchnorm,relu,gate,pad.before=1x0.after=0x0", "max_pool.window=2x2.strides=2x2.pads=0x0"
 
 
 @pytest.mark.parametrize("solver", BY_ID)
@@ -48,6 +50,10 @@ def test_the_default_config_is_right_on_every_example(arch, solver, record_prope
         ("conv_igemm", f"convfp16 -n 1 -c 8 -H 5 -W 6 -k 16 -y 2 -x 2 {NHWC} -F 6"),
         ("conv_winograd", "conv -n 1 -c 16 -H 4 -W 6 -k 16 -y 3 -x 3 -p 1 -q 1 -F 5"),
         ("conv_direct_weights", "convfp16 -n 2 -c 4 -H 11 -W 13 -k 4 -y 3 -x 3 -g 4 -F 4"),
+        ("conv_direct", f"{DEPTHWISE}-y:2x8x5x6:NHWC:bf16-stores:batchnorm,silu,factor,residual,statistics"),
+        ("conv_direct_then_epilogue", f"{DEPTHWISE}-y:2x8x6x6:NHWC:bf16-loads:{LOADS}-stores:statistics.per=image"),
+        ("conv_direct_then_epilogue", f"{DEPTHWISE}-y:2x4x5x6:NHWC:bf16-stores:glu.activation=gelu"),
+        ("conv_direct_then_epilogue", f"{DEPTHWISE}-y:2x8x2x3:NHWC:bf16-stores:{POOLING}"),
         (
             "batchnorm_direct_static",
             '{"operation": "batchnorm", "direction": "backward", "saved": true, "activation": "relu",'

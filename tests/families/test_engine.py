@@ -58,6 +58,7 @@ def engine(tmp_path_factory):
     "problem",
     [
         conv((1, 64, 1, 40), (16, 64, 1, 7), dtype="fp32", pads=[0, 3], bias=True),
+        conv((2, 8, 6, 10), (8, 8, 1, 3), "NHWC", loads=["gate"], stores=[{"step": "statistics", "per": "image"}]),
         of_x("batchnorm", (4, 16, 12, 10), direction="training"),
         of_x("groupnorm", (2, 32, 12, 10), "NHWC", groups=4),
         of_x("pooling", (2, 16, 12, 10), window=[3, 3], strides=[2, 2]),

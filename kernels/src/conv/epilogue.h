@@ -1,2 +1,0 @@
-// A convolution's sums leave through the store steps.
-#include "steps/epilogue.h"
