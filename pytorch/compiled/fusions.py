@@ -13,7 +13,8 @@ from dataclasses import dataclass, field
 
 from torch.fx import Node
 
-from hipfind.solvers.steps import Activate, Bias, Glu, InferenceBatchnorm, Pad, Residual, Scale, Statistics
+from hipfind.solvers.steps import Activate, Bias, InferenceBatchnorm, MaxPool, Pad, Residual, Scale, Statistics
+from hipfind.solvers.steps.reshaping import CombiningStep
 from hipfind.solvers.steps.step import ElementWiseStep, ListName
 from hipfind.torch.compiled.nodes import arguments, is_identity, name_of, only_user, origin, readers, result, value
 from hipfind.torch.compiled.offers import bytes_of
@@ -55,7 +56,11 @@ class FusedLayer:
         kinds = [type(link.step) for link in links]
         if len(set(kinds)) < len(kinds) or any(which not in kind.lists for kind in kinds):
             return False
-        if not all(issubclass(kind, ElementWiseStep) for kind in kinds[:-1]) or {Residual, Glu} <= set(kinds):
+        if not all(issubclass(kind, ElementWiseStep) for kind in kinds[:-1]):
+            return False
+        if Residual in kinds and issubclass(kinds[-1], CombiningStep):
+            return False
+        if {Pad, MaxPool} & set(kinds) and arguments(self.layer).get("transposed", True):  # or a Linear layer
             return False
         if InferenceBatchnorm in kinds:
             at = kinds.index(InferenceBatchnorm)
@@ -107,7 +112,7 @@ def add_loads(
         sites = [Site(reader, data) for data in reader.all_input_nodes[:2] if _is_image(data, like=x)]
         found = ((site, link) for site in sites for link in _loads_at(site, known_norms) if link.end is x)
         site, link = next((it for it in found if fusion.allows([it[1], *links], "loads")), (None, None))
-        if not (site and link) or (isinstance(link.step, Pad) and arguments(fusion.layer)["transposed"]):
+        if not (site and link):
             break
         x, links = origin(site.data), [link, *links]
     if links and is_stored(x):

@@ -81,8 +81,8 @@ class GraphLayers:
                 self._giving |= {fusion.statistics.end: node} if fusion.statistics else {}
         elif name_of(node) == "convolution_backward" and node not in context.plain:
             self._sums[node] = sum_of_gradients(node, self._taken)
-        elif name_of(node) in POOLINGS and context.takes(node, node.args[0]) and (y := pooled_result(node)):
-            self._poolings[node] = y
+        elif name_of(node) in POOLINGS and node not in self._taken and context.takes(node, node.args[0]):
+            self._poolings |= {node: y} if (y := pooled_result(node)) else {}
         elif chain := chains.training_norm_chain(node, self._taken):
             self._norms[node] = chain
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_known_true, sym_eq
 
+from hipfind.solvers.problem import ProblemError
 from hipfind.solvers.steps import (
     Activate,
     Bias,
@@ -24,6 +25,7 @@ from hipfind.solvers.steps import (
     Gate,
     Glu,
     InferenceBatchnorm,
+    MaxPool,
     Pad,
     Residual,
     Scale,
@@ -37,6 +39,7 @@ from hipfind.torch.compiled.chains import (
     has_constant_scalars,
     is_training,
 )
+from hipfind.torch.compiled.layouts import example
 from hipfind.torch.compiled.nodes import (
     arguments,
     base_of,
@@ -48,6 +51,7 @@ from hipfind.torch.compiled.nodes import (
     result,
     value,
 )
+from hipfind.torch.compiled.pooling import pooled_result, pooling_options
 
 _FP32 = torch.finfo(torch.float32)
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
@@ -166,6 +170,20 @@ def _gated_halves(site: Site) -> Link | None:
     return None
 
 
+def _max_pool(site: Site) -> Link | None:
+    if not (y := pooled_result(site.node)):
+        return None
+    options = pooling_options(site.node)
+    step = MaxPool(tuple(options.window), tuple(options.strides), tuple(options.pads), options.ceil_mode)
+    if options.ceil_mode and has_free_symbols(value(y).shape):  # its lengths would need conditions on those of x
+        return None
+    try:
+        step.lengths_after(tuple(example(value(site.data)).shape))
+    except ProblemError:
+        return None
+    return Link(step, y)
+
+
 def _pad(site: Site) -> Link | None:
     if not (sides := zero_padding(site.node)) or sides[0] == sides[1]:
         return None
@@ -208,6 +226,7 @@ PATTERNS = (
     StepPattern(ACTIVATION_OPERATORS, _activation),
     StepPattern({"glu"}, _glu),
     StepPattern({"split", "split_with_sizes"}, _gated_halves),
+    StepPattern({"max_pool2d_with_indices", "max_pool3d_with_indices"}, _max_pool),
     StepPattern({"constant_pad_nd"}, _pad),
     StepPattern({"mean"}, _channel_means),
     StepPattern({*BATCH_NORMS, "native_group_norm"}, _norm_statistics),

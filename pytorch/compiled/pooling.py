@@ -29,12 +29,16 @@ def pooled_result(node: Node) -> Node | None:
     return None if has_read_indices or is_unusual or is_fusable else y
 
 
-def pooling_offer(context: OfferContext, node: Node, y: Node) -> Offer:
-    call, axes, is_max, x = arguments(node), POOLINGS[name_of(node)], "max" in name_of(node), node.args[0]
+def pooling_options(node: Node, channels_last: bool = False) -> PoolOptions:
+    call, axes = arguments(node), POOLINGS[name_of(node)]
     lists = (call["kernel_size"], call["stride"] or call["kernel_size"], call["padding"])
     window, strides, pads = (list(per_axis(tree_leaves(each), axes)) for each in lists)
-    channels_last, counts_pads = context.is_channels_last(node, x), call.get("count_include_pad", False)
-    options = PoolOptions(is_max, window, strides, pads, call["ceil_mode"], counts_pads, channels_last)
-    build = Builder(node)
-    ours = build(ops.pool, arranged(build, x, channels_last), *options, context.settings.name)
+    switches = call["ceil_mode"], call.get("count_include_pad", False), channels_last
+    return PoolOptions("max" in name_of(node), window, strides, pads, *switches)
+
+
+def pooling_offer(context: OfferContext, node: Node, y: Node) -> Offer:
+    x, build = node.args[0], Builder(node)
+    options = pooling_options(node, context.is_channels_last(node, x))
+    ours = build(ops.pool, arranged(build, x, options.channels_last), *options, context.settings.name)
     return Offer(ours, node, {y: ours})

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from hipfind.solvers.steps import Glu
+from hipfind.solvers.steps.reshaping import CombiningStep
 from hipfind.torch.compiled import chains, ops
 from hipfind.torch.compiled.editing import Builder
 from hipfind.torch.compiled.fusions import FusedLayer
@@ -47,7 +47,7 @@ def conv_offer(context: OfferContext, fusion: FusedLayer, affines: dict[Node, tu
     operation = ops.conv_with_statistics if fusion.statistics else ops.conv
     ours = build(operation, as_image(fusion.x), as_image(call["weight"]), *steps, *options)
     offer = Offer(ours, conv, {fusion.last: ours}, [call["input"], conv])
-    offer.has_extras = bool(fusion.loads or fusion.statistics or fusion.link(Glu))
+    offer.has_extras = bool(fusion.loads or fusion.statistics or fusion.link(CombiningStep))
     if fusion.statistics:
         y, mean, variance = (build.item(ours, index) for index in range(3))
         remainder = remainder_of(fusion.statistics.end, y, mean, variance, context.decompositions)

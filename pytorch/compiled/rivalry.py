@@ -65,16 +65,19 @@ def _product_us(route: Route, sizes: Sizes, baseline: StoredBaseline) -> float:
     """Inductor calls the vendor's convolution or matrix product, with one pass before it and one after it."""
     part, y_us = route.part, _output_us(route, sizes)
     x_us = y_us * part.tensors["x"].elements / part.tensors["y"].elements
-    stores = {step.name for step in part.stores}
-    residual, glu, statistics = ("residual" in stores), ("glu" in stores), ("statistics" in stores)
-    store_passes = len(stores) - ({"scale", "bias"} <= stores)
-    eager_us = len(part.loads) * (2 * x_us + _LAUNCH_US) + store_passes * (2 * y_us + _LAUNCH_US)
-    eager_us += (residual + 3 * glu) * y_us
-    bare_us = baseline.bare_time_us or max(baseline.time_us - eager_us, baseline.time_us / 3)
-    before_us = 2 * x_us + _LAUNCH_US if part.loads else 0.0
+    stores = {step.name: step for step in part.stores}
+    residual, statistics, pooling = "residual" in stores, "statistics" in stores, stores.get("max_pool")
+    sums_us = y_us * (2 if "glu" in stores else prod(getattr(pooling, "strides", ())))
+    store_passes = len(stores) - ({"scale", "bias"} <= stores.keys())
+    eager_us = len(part.loads) * (2 * x_us + _LAUNCH_US) + store_passes * (2 * sums_us + _LAUNCH_US) + residual * y_us
+    total_us = baseline.bare_time_us or max(baseline.time_us - eager_us, baseline.time_us / 3)
+    total_us += 2 * x_us + _LAUNCH_US if part.loads else 0.0
     # Steps that only scale and shift cost it nothing, since it adds them to whatever reads the result.
-    after_us = (2 + residual + glu) * y_us + _LAUNCH_US if residual or glu or "activation" in stores else 0.0
-    return before_us + bare_us + after_us + statistics * (y_us / _NORM_SHARE_OF_BANDWIDTH + 2 * _LAUNCH_US)
+    if pooling:
+        total_us += (sums_us + y_us) / _POOLING_SHARE_OF_BANDWIDTH + _LAUNCH_US
+    elif stores.keys() & {"residual", "glu", "activation"}:
+        total_us += sums_us + (1 + residual) * y_us + _LAUNCH_US
+    return total_us + statistics * (y_us / _NORM_SHARE_OF_BANDWIDTH + 2 * _LAUNCH_US)
 
 
 def loss_us(route: Route, sizes: Sizes) -> float:
@@ -88,12 +91,12 @@ def loss_us(route: Route, sizes: Sizes) -> float:
 
 
 def _reads_y_again(part: Part, solver: str) -> bool:
-    """Whether its statistics are a pass of their own, which a batchnorm or a mean would make with fewer launches.
+    """Whether its statistics or its pooling are a pass of their own, at which a norm, a mean or a pooling is better.
 
-    A group norm's still pay, since they let the next layer apply that norm as it loads.
+    A group norm's statistics still pay, since they let the next layer apply that norm as it loads.
     """
     step = part.stores[-1] if part.stores else None
-    if not step or step.name != "statistics" or part.loads:
+    if not step or step.name not in ("statistics", "max_pool") or part.loads:
         return False
     from hipfind.solvers.steps import Statistics  # eager mode never loads the solvers
     from hipfind.solvers.steps.then_epilogue import ID_SUFFIX

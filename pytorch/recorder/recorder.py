@@ -25,7 +25,7 @@ from hipfind.torch.recorder.graph_problems import problems_of_graph
 _COMPOSITES = re.compile(
     r"(conv|conv_transpose|max_pool|avg_pool|adaptive_avg_pool)\dd|adaptive_max_pool1d|_convolution_mode"
     r"|(batch|group|instance|layer|rms)_norm|_batch_norm_impl_index|relu6_?"
-    r"|linear|matmul|dropout|pad|to|type_as|contiguous"
+    r"|linear|matmul|dropout|pad|to|type_as|contiguous|chunk"
 )
 _KEEPS_LAYOUT = re.compile(r".*(convolution|pool|batch_norm|group_norm|upsample).*")
 

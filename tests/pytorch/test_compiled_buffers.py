@@ -12,9 +12,11 @@ from torch import nn  # noqa: E402
 from torch._inductor import metrics  # noqa: E402
 from torch.nn import functional  # noqa: E402
 
+import hipfind.torch  # noqa: E402
 from hipfind.client.record import record_fused_workload  # noqa: E402
 from hipfind.solvers.parse import parse_problem  # noqa: E402
 from hipfind.torch.compiled import joining, sequences  # noqa: E402
+from hipfind.torch.dispatch import tally  # noqa: E402
 from support.compiling import compiled  # noqa: E402
 from support.tools import thorough  # noqa: E402
 from support.torch_models import Inception, assert_same, image, ran, rows  # noqa: E402
@@ -91,6 +93,18 @@ def test_growing_concatenations_share_a_buffer(block, joined):
 def test_a_batch_is_right_channels_last(model, joined):
     check(model().bfloat16(), image(2, 8, 5, 6).bfloat16(), 3e-2)
     assert {it.x.layout for it in ran()} == {"NHWC"}
+
+
+@thorough
+def test_measured_layers_are_found_with_their_slices_and_are_stored(monkeypatch, tmp_path):
+    monkeypatch.setenv("HIPFIND_MODE", "hybrid")
+    monkeypatch.setenv("HIPFIND_DB", str(tmp_path / "perf.db"))
+    model = Calling(lambda x, first, second: torch.cat([first(x), second(x)], 1), 8, 8).bfloat16()
+    for _ in range(2):
+        check(model, image(2, 8, 5, 6).bfloat16(), 3e-2)
+        assert [(row.reason, row.calls) for row in rows()] == [("measured", 6)]
+        hipfind.torch.disable(), tally.forget(), torch._dynamo.reset()
+        monkeypatch.setenv("HIPFIND_MODE", "fast")
 
 
 def entangled(x, first, second, third):

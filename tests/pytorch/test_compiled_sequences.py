@@ -59,12 +59,12 @@ def test_views_between_layers_are_inside_their_sequence(joined):
     class Block(nn.Sequential):
         def forward(self, x):
             y = self[0](x)
-            return y, self[1](y.permute(0, 1, 3, 2).unsqueeze(2))
+            return y, self[1](y.permute(0, 1, 3, 2).reshape(2, 8, 2, 3).unsqueeze(2))
 
     model, x = Block(nn.Conv2d(4, 8, 3, padding=1), nn.Conv3d(8, 4, 1)), image(2, 4, 1, 6)
     fast = compiled(model)
     assert_same([fast(x), fast(x)], [model(x)] * 2)
-    assert joined == [["conv", "permute", "unsqueeze", "conv"]]
+    assert joined == [["conv", "permute", "reshape", "unsqueeze", "conv"]]
 
 
 class Branching(nn.Module):

@@ -1,6 +1,7 @@
 """The table of patterns: which steps each spelling gives, and that they compute what PyTorch does."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,9 +10,14 @@ torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 from torch.nn import functional  # noqa: E402
 
-from hipfind.client.record import record_fused_workload  # noqa: E402
+from hipfind.client.record import Recorder, record_fused_workload  # noqa: E402
 from hipfind.solvers.parse import parse_problem  # noqa: E402
-from hipfind.torch.compiled import fusions, rewriting  # noqa: E402
+from hipfind.torch.compiled import fusions, ops, rewriting, rivalry  # noqa: E402
+from hipfind.torch.compiled.offers import part_of  # noqa: E402
+from hipfind.torch.dispatch.route import Route  # noqa: E402
+from hipfind.torch.operations.flags import Flags  # noqa: E402
+from hipfind.torch.settings import TorchSettings  # noqa: E402
+from hipfind.torch.tuning.messages import StoredBaseline  # noqa: E402
 from support.compiling import compiled  # noqa: E402
 from support.tools import thorough  # noqa: E402
 from support.torch_models import Decoder, Residual, assert_same, image, ran, rows, step  # noqa: E402
@@ -87,9 +93,11 @@ SPELLINGS = {
     lambda m, x: silu(m.group(m.conv(x))): ["> statistics"],
     lambda m, x: m.wide(silu(m.group(m.conv(x[:1])))): ["> statistics", "scale bias silu > bias"],
     lambda m, x: m.wide(m.norm(m.conv(x)).relu()): ["> batchnorm relu", "> bias"],
+    lambda m, x: functional.max_pool2d(m.wide(x).relu(), 3, 2, ceil_mode=True): ["> bias relu max_pool"],
     # Near misses.
+    lambda m, x: functional.max_pool2d(m.conv(x) + x, 2): ["> residual"],
     lambda m, x: m.conv(x.sin().relu()): [">"],  # Inductor's kernel for the sine also does the ReLU
-    lambda m, x: (m.conv(y := x.relu()), y): [">"],
+    lambda m, x: m.conv(y := x.relu()).amax() + y: [">"],
     lambda m, x: m.conv(pad(x, [1, 0], value=1.0)): [">"],
     lambda m, x: m.conv(x * m.gate.sum(1, keepdim=True)): [">"],
     lambda m, x: 2 / m.conv(x).exp(): [">"],
@@ -120,7 +128,10 @@ def assert_ran(workload, passes=1):
 @torch.no_grad()
 def test_each_spelling_gives_its_steps_and_falls_back_to_pytorchs_values(fallback):
     model, x = Parts(SPELLINGS), channels_last(2, 8, 4, 6)
-    assert steps_in(record_fused_workload(model, x)) == [each for steps in SPELLINGS.values() for each in steps]
+    with torch.inference_mode(), Recorder(fused=True) as recorder:
+        model(x)
+    expected = [each for steps in SPELLINGS.values() for each in steps]
+    assert steps_in(record_fused_workload(model, x)) == steps_in(recorder.workload) == expected
     assert_same(compiled(model)(x), model(x))
 
 
@@ -129,8 +140,8 @@ def test_each_spelling_gives_its_steps_and_falls_back_to_pytorchs_values(fallbac
     ("count", "dtype", "frozen"),
     [
         (3, torch.float32, False),
-        pytest.param(14, torch.bfloat16, False, marks=thorough),
-        pytest.param(14, torch.float32, True, marks=thorough),
+        pytest.param(15, torch.bfloat16, False, marks=thorough),
+        pytest.param(15, torch.float32, True, marks=thorough),
     ],
 )
 def test_the_kernels_give_pytorchs_values_from_python_and_natively(count, dtype, frozen):
@@ -169,6 +180,27 @@ def test_a_training_step_runs_those_steps():
         ("forward", "statistics"),
         ("backward_data", "residual"),
     }
+
+
+@pytest.mark.parametrize(
+    ("stores", "solver", "loses"),
+    [
+        ("statistics", "conv_boxes", False),
+        ("statistics", "conv_boxes_then_epilogue", True),
+        ("statistics.per=image", "conv_boxes_then_epilogue", False),
+        ("max_pool.window=2x2.strides=2x2.pads=0x0", "conv_boxes_then_epilogue", True),
+    ],
+)
+def test_a_step_that_the_winner_leaves_to_another_launch_goes_back_to_its_own_layer(stores, solver, loses):
+    """The times are made up, and ours is well below the vendor's."""
+    x, w = torch.empty(2, 8, 4, 6), torch.empty(8, 8, 1, 1)
+    given = [x, w, [], [], f";{stores}", [1], [0], [1], False, [0], 1, False, False, False, "session"]
+    part = part_of(ops.conv_with_statistics, given, torch.device("cuda"))
+    route = Route(0, part, Flags.now().terms(TorchSettings.read(baseline=True), part), is_compiled=True)
+    size = route.size(part.sizes)
+    size.winner = SimpleNamespace(time_us=50, time_at=lambda _: 50, solver=solver)
+    size.baseline = StoredBaseline(140, 100, "")
+    assert bool(rivalry.loss_us(route, part.sizes)) == loses
 
 
 @torch.no_grad()
