@@ -5,10 +5,10 @@ Inductor allocates the result, and so reuses its memory as it does for its own k
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
-from torch import Tensor
 from torch._inductor import ir
 from torch._inductor.virtualized import V
 from torch.fx import Graph, Node, has_side_effect
@@ -34,6 +34,9 @@ class _TableRow(NamedTuple):
     contents: PackageContents
     number: int
     names: list[str]
+    channels_last: bool
+    is_sliced: bool
+    """Whether x is some channels of a buffer, and so has gaps."""
 
     def add_source(self, wrapper: Any) -> None:
         if not getattr(wrapper, "has_hipfind_source", False):
@@ -49,24 +52,24 @@ class _TableRow(NamedTuple):
 class _LayerCall(ir.ExternKernelOut):  # type: ignore[misc]
     """Inductor writes it as a call of one of PyTorch's C functions, with the result first."""
 
-    def __init__(self, layout: Any, operands: list[Any], entry: _TableRow) -> None:
+    def __init__(self, layout: Any, operands: list[Any], row: _TableRow) -> None:
         super().__init__(layout, operands, cpp_kernel_name=_FUNCTION)
-        self._entry = entry
+        self._row = row
 
     def codegen(self, wrapper: Any) -> None:
-        self._entry.add_source(wrapper)
+        self._row.add_source(wrapper)
         super().codegen(wrapper)
 
     def codegen_args(self) -> list[str]:
-        return self._entry.arguments(self.inputs)
+        return self._row.arguments(self.inputs)
 
 
 class _LayerCallInto(ir.ExternKernel):  # type: ignore[misc]
     """The same call, for a y that is a slice of a buffer."""
 
-    def __init__(self, y: Any, operands: list[Any], entry: _TableRow) -> None:
+    def __init__(self, y: Any, operands: list[Any], row: _TableRow) -> None:
         super().__init__(None, ir.NoneLayout(device=y.get_device()), self.unwrap_storage([y, *operands]))
-        self._entry = entry
+        self._row = row
         V.graph.mark_buffer_mutated(y.get_name())
         self.name = V.graph.register_buffer(self)
         V.graph.register_operation(self)
@@ -75,9 +78,9 @@ class _LayerCallInto(ir.ExternKernel):  # type: ignore[misc]
         return [self.inputs[0].get_name()]
 
     def codegen(self, wrapper: Any) -> None:
-        self._entry.add_source(wrapper)
+        self._row.add_source(wrapper)
         y, *operands = self.inputs
-        listed = [wrapper.val_to_arg_str(y), *self._entry.arguments(operands)]
+        listed = [wrapper.val_to_arg_str(y), *self._row.arguments(operands)]
         wrapper.generate_c_shim_extern_kernel_call(_FUNCTION, listed, y.get_device().type)
 
 
@@ -90,15 +93,13 @@ def lower_layers(graph: Graph, session: Session, contents: PackageContents) -> N
             is_sliced = Form.of(example(value(call["x"]))).whole is not None
             number = contents.add(layer, call | {"is_sliced": is_sliced})
         operands = {name: call[name] for name in OPERANDS if call.get(name) is not None}
-        entry = _TableRow(contents, number, list(operands))
-        lowering = _lowering(value(y), call.get("channels_last", False), is_sliced, entry)
+        row = _TableRow(contents, number, list(operands), call.get("channels_last", False), is_sliced)
         with graph.inserting_before(node):
-            lowered = graph.call_function(lowering, kwargs=operands | {"y": call.get("y")})
-        lowered.meta.update(y.meta)
+            lowered = graph.call_function(_hipfind_layer, (call.get("y"), *operands.values()))
+        lowered.meta.update(y.meta, hipfind_row=row)
         lowered.meta.pop("eager_input_vals", None)
         y.replace_all_uses_with(lowered)
         if "y" in call:
-            has_side_effect(lowering)
             graph.erase_node(node)
     graph.eliminate_dead_code()
 
@@ -113,23 +114,26 @@ def _by_name(node: Node) -> dict[str, Any]:
     return call | usual | steps.named(call["terms"], call["numbers"])
 
 
-def _lowering(like: Tensor | None, channels_last: bool, is_sliced: bool, entry: _TableRow) -> Callable[..., Any]:
-    """Inductor calls a node's target with its own tensors, if the target is marked like this."""
+def _hipfind_layer(y: Any, x: Any, *others: Any) -> Any:
+    """Inductor calls this with its own tensors. Without a y to write into, it returns one."""
+    meta = V.graph.current_node.meta
+    row: _TableRow = meta["hipfind_row"]
+    packed = partial(_packed, channels_last=row.channels_last)
+    operands = [ir.ExternKernel.realize_input(x) if row.is_sliced else packed(x), *map(packed, others)]
+    if y is None:
+        return ir.TensorBox.create(_LayerCall(ir.FallbackKernel.tensor_to_layout(meta["val"]), operands, row))
+    _LayerCallInto(ir.ExternKernel.realize_input(y), operands, row)
+    return None
 
-    def packed(operand: Any) -> Any:
-        buffer, strides = ir.ExternKernel.realize_input(operand), packed_strides(operand.get_size(), channels_last)
-        layout = buffer.maybe_get_layout()
-        # Inductor would match the strides of axes of length 1 too, with a view that costs the host time in each call.
-        if isinstance(layout, ir.FixedLayout) and ir.significant_strides_equal(strides, layout.stride, layout.size):
-            return buffer
-        return ir.ExternKernel.require_exact_strides(buffer, strides)
 
-    def hipfind_layer(y: Any, x: Any, **others: Any) -> Any:
-        operands = [ir.ExternKernel.realize_input(x) if is_sliced else packed(x), *map(packed, others.values())]
-        if y is None:
-            return ir.TensorBox.create(_LayerCall(ir.FallbackKernel.tensor_to_layout(like), operands, entry))
-        _LayerCallInto(ir.ExternKernel.realize_input(y), operands, entry)
-        return None
+_hipfind_layer._inductor_lowering_function = True  # type: ignore[attr-defined]
+has_side_effect(_hipfind_layer)
 
-    hipfind_layer._inductor_lowering_function = True  # type: ignore[attr-defined]
-    return hipfind_layer
+
+def _packed(operand: Any, channels_last: bool) -> Any:
+    buffer, strides = ir.ExternKernel.realize_input(operand), packed_strides(operand.get_size(), channels_last)
+    layout = buffer.maybe_get_layout()
+    # Inductor would match the strides of axes of length 1 too, with a view that costs the host time in each call.
+    if isinstance(layout, ir.FixedLayout) and ir.significant_strides_equal(strides, layout.stride, layout.size):
+        return buffer
+    return ir.ExternKernel.require_exact_strides(buffer, strides)
