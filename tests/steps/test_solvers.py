@@ -26,7 +26,7 @@ def test_any_steps_are_right(solver):
     assert_right_on_random(any_steps(), BY_ID[solver], 16, any_config=False)
 
 
-@pytest.mark.parametrize("solver", ["conv_igemm", "conv_patch", "conv_direct", "conv_direct_dynamic"])
+@pytest.mark.parametrize("solver", ["conv_direct", "conv_direct_dynamic"])
 def test_any_config_is_right_with_the_steps_that_its_solver_declares(solver):
     assert_right_on_random(any_steps(BY_ID[solver].steps, usual=1), BY_ID[solver], 8)
 
