@@ -111,11 +111,12 @@ def test_fused_recording_joins_the_steps_that_nothing_else_reads():
     from support.torch_models import Decoder, Residual, image
 
     with torch.no_grad():
-        stem, body = problems_of(record_fused_workload(Residual().eval(), image()))
-    assert [(each.scale, each.bias, each.residual, each.activation) for each in (stem, body)] == [
-        (True, True, False, "relu"),
-        (True, True, True, "relu"),
+        stem, body, pooling = problems_of(record_fused_workload(Residual().eval(), image()))
+    assert [[step.spelling[0] for step in each.stores] for each in (stem, body)] == [
+        ["batchnorm", "relu"],
+        ["bias", "batchnorm", "residual", "relu"],
     ]
+    assert (pooling.mode, pooling.index_type) == ("max", None)
     norms = [each for each in problems_of(record_fused_workload(Decoder(), image())) if each.operation == "groupnorm"]
     assert [(each.direction, each.activation) for each in norms] == [("forward", "silu"), ("backward", "silu")]
 
