@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import cached_property
 from math import gcd
 from typing import Any
 
@@ -29,28 +27,16 @@ _MOST_TERM_CHANNELS = 4096
 _SIMPLE_ACTIVATIONS = ("relu", "relu6", "leaky_relu")
 
 
-@dataclass(frozen=True)
 class TileSteps:
-    problem: Any
-    """A FusedProblem with tensors `x` and `y`, whose second axis is the channels, and a count of `groups`."""
-
-    @cached_property
-    def loads(self) -> steps.StepList:
+    def __init__(self, problem: Any) -> None:
+        """`problem` is a FusedProblem with tensors `x` and `y`, whose second axis is the channels, and `groups`."""
+        self.problem, last = problem, problem.stores[-1] if problem.stores else None
+        self.loads = element_wise(problem.loads) if problem.loads else ()
         """Those that change x, which must then pass through registers."""
-        return element_wise(self.problem.loads)
-
-    @cached_property
-    def statistics(self) -> steps.Statistics | None:
-        return step_of(steps.Statistics, self.problem.stores[-1:])
-
-    @cached_property
-    def glu(self) -> steps.Glu | None:
-        return step_of(steps.Glu, self.problem.stores[-1:])
-
-    @property
-    def halves(self) -> int:
+        self.statistics = last if type(last) is steps.Statistics else None
+        self.glu = last if type(last) is steps.Glu else None
+        self.halves = 2 if self.glu else 1
         """How many of the product's columns make one channel of y."""
-        return 2 if self.glu else 1
 
     @property
     def needs_whole_sums(self) -> bool:
@@ -80,7 +66,7 @@ class TileSteps:
 
     @property
     def _term_channels(self) -> int:
-        has_terms = any(term.per == "channel" for step in self.loads for term in step.terms.values())
+        has_terms = self.loads and any(term.per == "channel" for step in self.loads for term in step.terms.values())
         return round_up(self.problem.x.lengths[1], 4) if has_terms else 0
 
     @property

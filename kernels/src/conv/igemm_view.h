@@ -60,23 +60,23 @@ struct Shape : Sizes {
         return PHASED ? dimensions[0].phases * dimensions[1].phases * dimensions[2].phases : 1;
     }
 
-    // Keeps only the taps that reach results of one phase, so that no zeros are multiplied.
-    HF_DEVICE void enter_phase(int number) {
-        int taps[3];
+    // Keeps only the taps that reach results of one phase, so that no zeros are multiplied. Phases are numbered by their
+    // first tap, and those that no tap reaches come last. This is `Dimension.read_by` of gemm_view.py.
+    HF_DEVICE void enter_phase(unsigned number) {
+        window.count = window.radix[2];
         HF_UNROLL for (int j = 2; j >= 0; --j) {
             Dimension& dim = dimensions[j];
-            phase[j] = number % dim.phases;
+            const int own = number % dim.phases, most = hf::ceil_div(dim.filter_length, dim.filter_step);
             number /= dim.phases;
-            int tap = 0, reach = phase[j] + dim.origin;
-            for (; tap < dim.filter_step && reach % dim.phases; ++tap) reach -= dim.dilation;
-            const bool any = tap < hf::min(dim.filter_step, dim.filter_length);
-            taps[j] = any ? hf::ceil_div(dim.filter_length - tap, dim.filter_step) : 0;
-            first_tap[j] = tap;
-            dim.origin = reach / dim.phases;
+            first_tap[j] = own % dim.filter_step;
+            const int reached = first_tap[j] * dim.dilation + own / dim.filter_step - dim.origin;
+            phase[j] = (reached % dim.phases + dim.phases) % dim.phases;
+            dim.origin = (phase[j] - reached) / dim.phases;
+            const bool is_short = first_tap[j] + (most - 1) * dim.filter_step >= dim.filter_length;
+            window.count *= own < dim.filter_step ? most - is_short : 0;
+            // A static kernel thus picks one of two constants.
+            if (j > 0) window.radix[j - 1] = is_short ? divisor_of(hf::max(most - 1, 1)) : divisor_of(most);
         }
-        window.count = taps[0] * taps[1] * taps[2] * window.radix[2];
-        window.radix[0] = divisor_of(hf::max(taps[1], 1));
-        window.radix[1] = divisor_of(hf::max(taps[2], 1));
     }
 
     static HF_DEVICE hf::Divisor divisor_of(int value) {
@@ -216,9 +216,10 @@ struct Operand {
             run.start(from, [&](int more_columns) { return exists & shape.in_image(row, depth, more_columns); });
         } else if constexpr (gathers_taps) {
             // All lanes have the same depths. Without a scalar unit, each works out one place for the others.
-            const Place own = shape.place<Of, Window>(depth.index + hf::lane() % width);
+            const int first = hf::min(depth.index, shape.window.count - width);
+            const Place own = shape.place<Of, Window>(first + hf::lane() % width);
             HF_UNROLL for (int e = 0; e < width; ++e) {
-                Place tap = shape.place<Of, Window>(depth.index + e);
+                Place tap = shape.place<Of, Window>(first + e);
                 if (!BUFFERED) tap.offset = hf::shuffle(own.offset, e);
                 if (!BUFFERED && TAP_MASKS) tap.taps = hf::shuffle(own.taps, e);
                 run.start(e, from, tap.offset, exists & has(row, tap));

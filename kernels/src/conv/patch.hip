@@ -27,6 +27,9 @@ struct Loader {
     ImageLoader patch;
     WeightLoader weights;
 
+    HF_DEVICE Loader(unsigned block, const Arguments& given)
+        : tile(tile_of(block)), epilogue(tile.epilogue(given)), packed(given.packed), patch(tile.loader(given)) {}
+
     HF_DEVICE void start(int stage, int buffer) {
         patch.start(patch_in(buffer), stage);
         weights.start(weights_in(buffer),
@@ -40,8 +43,8 @@ struct Loader {
 // A product of one stage has no loop in which to hide its loads. So a weight-stationary block keeps the weights for every
 // STATIONARY_BLOCKS-th tile of pixels, and loads the next patch meanwhile. LDS holds the weights, two patches, the
 // epilogue's terms and the writer's strips.
-HF_DEVICE void run_weight_stationary(Loader first, const T* image, const T* filter, T* result, const LoadSteps& x_steps,
-                                     fused::Moments* partials) {
+HF_DEVICE void run_weight_stationary(const Arguments& given) {
+    Loader first(blockIdx.x, given);
     const auto planes = [](int buffer) { return patch_in(0) + buffer * (BUFFER_ELEMENTS - Weights::elements); };
     float* terms = reinterpret_cast<float*>(planes(2));
     first.start(0, 0);
@@ -52,7 +55,7 @@ HF_DEVICE void run_weight_stationary(Loader first, const T* image, const T* filt
     SpoiltPixels spoilt;
     HF_NO_UNROLL for (int reading = 0; tile.first_pixel < PIXELS; reading ^= 1) {
         const Tile next{tile.first_pixel + STATIONARY_BLOCKS * TILE_M, tile.column_tile};
-        ImageLoader load_patch = next.loader(image, x_steps);
+        ImageLoader load_patch = next.loader(given);
         const auto positions = tile.own_positions();
         hf::wait_copies<0>();
         hf::sync_lds();
@@ -65,28 +68,23 @@ HF_DEVICE void run_weight_stationary(Loader first, const T* image, const T* filt
             multiply(product, step, planes(reading), positions, hf::sole_lds<T>());
         product.settle();
         spoilt.look_at(tile, product);
-        output.write(product, reinterpret_cast<T*>(terms + 2 * TILE_N), result, partials);
+        output.write(product, reinterpret_cast<T*>(terms + 2 * TILE_N), given);
         load_patch.finish(planes(reading ^ 1));
         tile = next;
     }
     hf::wait_copies<0>();
-    spoilt.mend(tile, image, filter, result, x_steps.prologue, first.epilogue);
+    spoilt.mend(tile, given);
 }
 
 HF_MATRIX_KERNEL(patch, threads, RESIDENT, const T* __restrict__ image, const T* __restrict__ packed, T* __restrict__ result,
                  const T* __restrict__ filter PROLOGUE_PARAMETERS EPILOGUE_PARAMETERS STATISTICS_PARAMETERS) {
     hf::claim_lds();
     const auto x_steps = LoadSteps::start(GIVEN_PROLOGUE, merged.reduced, GROUPS * merged.reduced);
-    const auto offset_of = [](const Tile& tile) { return tile.group() * result_strides.group; };
-    const auto epilogue_of = [&](const Tile& tile) { return GIVEN_EPILOGUE.from(tile.group() * merged.written, offset_of(tile)); };
-    const auto loader_of = [&](unsigned block) HF_INLINE {
-        const Tile tile = tile_of(block);
-        return Loader{tile, epilogue_of(tile), packed, tile.loader(image, x_steps)};
-    };
-    if constexpr (STATIONARY_BLOCKS)
-        return run_weight_stationary(loader_of(blockIdx.x), image, filter, result + offset_of(tile_of(blockIdx.x)), x_steps, GIVEN_PARTIALS);
+    const Arguments given{image, packed, filter, result, x_steps, GIVEN_EPILOGUE, GIVEN_PARTIALS};
+    if constexpr (STATIONARY_BLOCKS) return run_weight_stationary(given);
+    const auto loader_of = [&](unsigned block) HF_INLINE { return Loader(block, given); };
     run_pipeline<STEPS, false>(loader_of, [&](const Tile tile, auto run) HF_INLINE {
-        const Epilogue epilogue = epilogue_of(tile);
+        const Epilogue epilogue = tile.epilogue(given);
         const auto positions = tile.own_positions();
         TileOutput output(tile, epilogue);
         epilogue.from(tile.first_channel(), 0).prefetch_terms(tile.channels());
@@ -94,8 +92,8 @@ HF_MATRIX_KERNEL(patch, threads, RESIDENT, const T* __restrict__ image, const T*
         run(product, [&](int buffer, int step) { multiply(product, step, patch_in(buffer), positions, weights_in(buffer)); });
         SpoiltPixels spoilt;
         spoilt.look_at(tile, product);
-        output.write(product, strips(), result + offset_of(tile), GIVEN_PARTIALS);
-        spoilt.mend(tile, image, filter, result + offset_of(tile), x_steps.prologue, epilogue);
+        output.write(product, strips(), given);
+        spoilt.mend(tile, given);
     });
 }
 

@@ -28,19 +28,17 @@ struct SpoiltPixels {
         bits |= own;
     }
 
-    // `result` and `epilogue` are those of the tile's group.
-    HF_DEVICE void mend(Tile tile, const T* image, const T* filter, T* result, const Prologue& prologue, const Epilogue& epilogue) const {
+    HF_DEVICE void mend(Tile tile, const Arguments& given) const {
         if (!GUARDED || __builtin_expect(bits == 0, 1)) return;
         if (STATIONARY_BLOCKS) tile.first_pixel = first_pixel;
         HF_NO_UNROLL do {
             HF_NO_UNROLL for (int i = 0; i < count; ++i)
-                if (bits >> i & 1) mend_pixel(tile, i, image, filter, result, prologue, epilogue);
+                if (bits >> i & 1) mend_pixel(tile, i, given);
             tile.first_pixel += STATIONARY_BLOCKS * TILE_M;
         } while (STATIONARY_BLOCKS && tile.first_pixel <= last_pixel);
     }
 
-    static HF_DEVICE void mend_pixel(const Tile& tile, int i, const T* image, const T* filter, T* result, const Prologue& prologue,
-                                     const Epilogue& epilogue) {
+    static HF_DEVICE void mend_pixel(const Tile& tile, int i, const Arguments& given) {
         constexpr definition::Convolution<INDEX> convolution{CONVOLUTION};
         const int layer = i / per_lane / Sums::rows, mn = Op::first(i % per_lane * Op::run);
         const int pixel = tile.pixel_of(i / per_lane % Sums::rows * 16 + mn);
@@ -49,6 +47,7 @@ struct SpoiltPixels {
         if (pixel >= PIXELS || h >= down.result_length || w >= across.result_length) return;
         const INDEX offset = result_strides.at(at.image(), at.depth(), h, w);
         const auto loaded = [&](T element, INDEX channel) {
+            const Prologue& prologue = given.x_steps.prologue;
             const auto gate = prologue.gates_at<1>(INDEX(at.image()) * GROUPS * merged.reduced + channel);
             return Prologue::is_empty ? element : prologue.finish(hf::Vec<float, 1>{{hf::convert<float>(element)}}, prologue.terms<1>(channel), gate)[0];
         };
@@ -56,8 +55,8 @@ struct SpoiltPixels {
             const int channel = tile.own_channel() + r / Sums::results * 16 + Op::second(r % Sums::results);
             if (Op::first(r % Sums::results) != mn || channel >= merged.written) continue;
             const float sum = convolution.data_sum<FORWARD, true>(
-                image, filter, {{at.image(), tile.group() * merged.written + channel, at.depth(), h, w}}, loaded);
-            epilogue.store<1>(result, offset + channel * result_strides.channel, channel, hf::Vec<float, 1>{{sum}});
+                given.image, given.filter, {{at.image(), tile.group() * merged.written + channel, at.depth(), h, w}}, loaded);
+            tile.epilogue(given).store<1>(tile.result(given), offset + channel * result_strides.channel, channel, hf::Vec<float, 1>{{sum}});
         }
     }
 };

@@ -19,7 +19,8 @@ struct PairLoader {
     static HF_DEVICE int granule(int slot) { return own_item(slot) / PAIRS % GRANULES; }
 
     // Which of its two columns a thread writes in a turn. Eight neighbours cover every bank if half of them swap.
-    static HF_DEVICE int column_in(int turn) { return across.step == 1 ? turn ^ threadIdx.x / 4 % 2 : turn; }
+    int swaps = across.step == 1 ? hf::kept(threadIdx.x / 4 % 2) : 0;
+    HF_DEVICE int column_in(int turn) const { return turn ^ swaps; }
 
     HF_DEVICE PairLoader(const T* group, const LoadSteps& steps, unsigned first_position, int last_position)
         : image(hf::readable<BUFFERED>(group)), steps(steps) {

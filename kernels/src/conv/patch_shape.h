@@ -22,6 +22,15 @@ constexpr int tiles_n = (merged.written + tile_channels - 1) / tile_channels;
 using Weights = LdsTile<T, TILE_N, STEPS * step_granules * granule_size, false, hf::matrix::packed_row_bytes / sizeof(T)>;
 using Sums = Product<T, down.phases * across.phases, wave_m / 16, wave_n / 16, false, Weights, WAVES_M, MATH, true>;
 
+// What the kernel is given. The steps are those of all groups.
+struct Arguments {
+    const T *image, *packed, *filter;
+    T* result;
+    LoadSteps x_steps;
+    Epilogue epilogue;
+    fused::Moments* partials;
+};
+
 // A pixel or a position, by slice and by its row and column in the strip.
 struct Point {
     int slice, row, column;

@@ -27,6 +27,9 @@ struct Tile {
     HF_DEVICE int channels() const { return hf::min(tile_channels, merged.written - first_channel()); }
     HF_DEVICE int own_channel() const { return first_channel() + own_n() / halves; }
 
+    HF_DEVICE T* result(const Arguments& given) const { return given.result + group() * result_strides.group; }
+    HF_DEVICE Epilogue epilogue(const Arguments& given) const { return given.epilogue.from(group() * merged.written, group() * result_strides.group); }
+
     // Of a place along this wave's M. Those are consecutive pixels or, with STACKED, 16 columns of consecutive rows. A tap
     // one row further down then needs only one fragment that the wave does not have yet.
     HF_DEVICE int pixel_of(unsigned m) const {
@@ -35,9 +38,9 @@ struct Tile {
         return first_pixel + wave / abreast * (abreast * wave_m) + wave % abreast * 16 + (STACKED ? m / 16 * width + m % 16 : m);
     }
 
-    HF_DEVICE ImageLoader loader(const T* image, const LoadSteps& steps) const {
+    HF_DEVICE ImageLoader loader(const Arguments& given) const {
         const int last_position = position_of(first_pixel + TILE_M - 1) + REACH;
-        return ImageLoader(image + group() * image_strides.group, steps.of_group(group()), position_of(first_pixel), last_position);
+        return ImageLoader(given.image + group() * image_strides.group, given.x_steps.of_group(group()), position_of(first_pixel), last_position);
     }
 
     // Where in the patch each of this lane's pixels starts.
@@ -46,7 +49,7 @@ struct Tile {
         HF_UNROLL for (int row = 0; row < Sums::rows; ++row) {
             const int pixel = pixel_of(row * 16 + Sums::Op::own_mn());
             if (STACKED && row > 0) positions.at[row] = positions.at[row - 1] + across.positions;
-            else positions.at[row] = STACKED && pixel >= PIXELS ? 0 : position_of(pixel) - position_of(first_pixel);
+            else positions.at[row] = STACKED && pixel >= PIXELS ? 0 : hf::kept(position_of(pixel) - position_of(first_pixel));
         }
         return positions;
     }
@@ -82,15 +85,15 @@ struct TileOutput {
             tile.writer(phase).load_residuals<Writer::parts>(residuals[phase], epilogue);
     }
 
-    HF_DEVICE void write(const Sums& product, T* strips, T* result, fused::Moments* partials) {
+    HF_DEVICE void write(const Sums& product, T* strips, const Arguments& given) {
         TileStatistics::start();
         for_each_constant<down.phases>([&](auto number) {
             constexpr int phase = decltype(number)::value;
-            tile.writer(phase).write<EARLY_RESIDUAL>(product, phase * across.phases, strips, result, epilogue,
+            tile.writer(phase).write<EARLY_RESIDUAL>(product, phase * across.phases, strips, tile.result(given), epilogue,
                                                      tile.own_channel(), merged.written, residuals[phase]);
         });
         const hf::i64 part = tile.first_pixel / TILE_M;
-        TileStatistics::finish(partials, (part * GROUPS + tile.group()) * merged.written + tile.first_channel(), tile.channels());
+        TileStatistics::finish(given.partials, (part * GROUPS + tile.group()) * merged.written + tile.first_channel(), tile.channels());
     }
 };
 

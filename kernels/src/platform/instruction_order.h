@@ -16,6 +16,14 @@ HF_DEVICE unsigned opaque(unsigned value) {
     return value;
 }
 
+// The same value, which NVIDIA's compiler must keep in a register. It would else compute it again in each pass of a loop.
+HF_DEVICE int kept(int value) {
+#if HF_NVIDIA
+    asm volatile("" : "+r"(value));
+#endif
+    return value;
+}
+
 }  // namespace hf
 
 // Follows the parameters of a large lambda. AMD's compiler may else make a call of it, and keep its captures in scratch.

@@ -1,5 +1,5 @@
 // Four waves that share their second operand can multiply as one group, which reads it straight from LDS and runs
-// while the waves go on. Only Hopper has this (wgmma); elsewhere `has_group_product` is false.
+// while the waves go on. Only Hopper has this (wgmma), as `has_group_product` says.
 #include "matrix.h"
 
 namespace hf::matrix {
@@ -84,9 +84,29 @@ template <int Pending>
 HF_DEVICE void wait_group_batches() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(Pending) : "memory"); }
 
 #else
+#if HF_CPU && HF_HAS_TMA
+constexpr bool has_group_product = true;
+#else
 constexpr bool has_group_product = false;
+#endif
+
+// Hopper's form of the cpu device has each wave do its share at once.
 template <class Kind, class Tile, int N, class First>
-HF_DEVICE void group_multiply(float*, const First&, const void*, int, int) {}
+HF_DEVICE void group_multiply(float* sums, const First& a, const void* tile, int mn, int depth) {
+    using Elem = Either<same<Kind, tf32>, float, Kind>;
+    if constexpr (same<First, Registers>) {
+        using Op = CoreOp<Kind, false, Tile::mn_major, false>;
+        for (int n = 0; n < N; n += 16) {
+            const auto at = [&](int j, int k) { return Tile::at(static_cast<const Elem*>(tile), mn + n + j, depth + k); };
+            Op::multiply(sums + n / 2, a, Op::template load<Second>(at));
+        }
+    } else {
+        using Rows = typename First::Tile;
+        const auto at = [&](int i, int k) { return Rows::at(static_cast<const Elem*>(a.tile), a.mn + wave() % 4 * 16 + i, depth + k); };
+        group_multiply<Kind, Tile, N>(sums, CoreOp<Kind, Rows::mn_major, false, false>::template load<matrix::First>(at), tile, mn, depth);
+    }
+}
+
 HF_DEVICE void open_group_batch() {}
 HF_DEVICE void close_group_batch() {}
 template <int Pending> HF_DEVICE void wait_group_batches() {}

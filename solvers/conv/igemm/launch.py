@@ -31,15 +31,14 @@ class IgemmLaunch(PipelineLaunch[ConvProblem]):
     in_parts: bool
 
     def misfit(self) -> str | None:
-        if self.pipeline == Pipeline.DIRECT_LOADS and not all(starmap(self._loads_directly, self._operands)):
-            return "direct loads need K-major operands that fill whole passes of the loading waves"
-        if reason := super().misfit():
-            return reason
-        if (fill := self.config["fill"]) and (fill > self.resident or self.splits == self._splits_at(fill - 1)):
-            return "it splits the depth no further than a lower fill"
+        fill = self.config["fill"]
         if not self.view.dynamic and self.config["stages"] > self.stages + self.device.target.has(Feature.ASYNC_COPY):
             return "the pipeline is deeper than the product"
-        return None
+        if self.pipeline == Pipeline.DIRECT_LOADS and not all(starmap(self._loads_directly, self._operands)):
+            return "direct loads need K-major operands that fill whole passes of the loading waves"
+        if fill and (self.splits == self._splits_at(fill - 1) or fill > self.resident):
+            return "it splits the depth no further than a lower fill"
+        return super().misfit()
 
     def time_us(self) -> float:
         summing_us = helper_us(self.device, self.partial_bytes) if self.splits > 1 else 0
@@ -70,7 +69,7 @@ class IgemmLaunch(PipelineLaunch[ConvProblem]):
     def tiles(self) -> int:
         return self.row_tiles * ceil_div(self.view.counts["channel"], self.tile_channels) * self.problem.groups
 
-    @property
+    @cached_property
     def stages(self) -> int:
         """Of the whole depth, in an average phase."""
         return ceil_div(self.view.counts[self.view.depth_axis], self.config["tile_k"] * self.view.phases)
