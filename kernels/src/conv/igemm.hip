@@ -120,8 +120,8 @@ HF_MATRIX_KERNEL(igemm, threads, RESIDENT, const T* __restrict__ a, const T* __r
         const INDEX group_offset = tile.group_offset<out_role>();
         const Epilogue epilogue = GIVEN_EPILOGUE.from(first_channel, group_offset);
         const auto writer = sums_writer<Sums, OUT_ALONG_FIRST, OUT_WIDTH, 1>(
-            [&](int i) { return tile.out_spot<first_axis>(tile.first + own_row(i)); },
-            [&](int j) { return tile.out_spot<Channel>(own_channel + j); });
+            [&](int i) HF_INLINE { return tile.out_spot<first_axis>(tile.first + own_row(i)); },
+            [&](int j) HF_INLINE { return tile.out_spot<Channel>(own_channel + j); });
         epilogue.from(tile.second, 0).prefetch_terms(channels);
         if (tile.split == 0) writer.template prefetch<queued && OUT_ALONG_FIRST ? 16 : TILE_M + TILE_N>(epilogue);
 

@@ -26,8 +26,8 @@ HF_DEVICE int kept(int value) {
 
 }  // namespace hf
 
-// Follows the parameters of a large lambda. AMD's compiler may else make a call of it, and keep its captures in scratch.
-#if HF_AMD
+// Follows the parameters of a large lambda. A GPU's compiler may else make a call of it, and keep its captures in scratch.
+#if !HF_CPU
 #define HF_INLINE __attribute__((always_inline))
 #else
 #define HF_INLINE

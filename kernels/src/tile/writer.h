@@ -26,9 +26,9 @@ struct TileStatistics {
 
     static HF_DEVICE void add(fused::Moments& moments, const hf::Vec<T, 16>& pixels, unsigned existing) {
         const auto values = hf::convert<float>(pixels);
-        float any = 0, deviations = 0, squared = 0;
-        HF_UNROLL for (int i = 0; i < 16; ++i) any = existing >> i & 1 ? values[i] : any;
-        const float pivot = moments.pivot(any);
+        float sum = 0, deviations = 0, squared = 0;
+        HF_UNROLL for (int i = 0; i < 16; ++i) sum += existing >> i & 1 ? values[i] : 0;
+        const float pivot = moments.pivot(sum * hf::reciprocal(float(hf::max(existing >> 16, 1u))));
         HF_UNROLL for (int i = 0; i < 16; ++i) {
             const float deviation = existing >> i & 1 ? values[i] - pivot : 0;
             deviations += deviation, squared += deviation * deviation;
@@ -196,7 +196,7 @@ struct SumsWriter {
         if (AlongFirst) part_terms[0] = terms_of(epilogue, first_channel, channels);
         if (!Loaded) load_residuals<ahead>(residuals, epilogue);
 
-        for_each_constant<parts>([&](auto number) {
+        for_each_constant<parts>([&](auto number) HF_INLINE {
             constexpr int part = decltype(number)::value;
             if (AlongFirst && part + 1 < parts) part_terms[part + 1] = terms_of(epilogue, first_channel + 16 * (part + 1), channels);
             Values values[tiles] = {};
