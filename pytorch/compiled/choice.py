@@ -39,11 +39,11 @@ def offers_to_take(graph: Graph, context: OfferContext, take: Take) -> Choice:
         else:
             taken, concatenations = _with_buffers(layers, asked, take)
             lost = [offer for offer in asked if offer.call not in taken.calls]
-            if is_layout_open and (paying := paying_nodes(layers.traced, made, taken)) != context.channels_last:
-                context, is_layout_open = replace(context, channels_last=paying), False
-            elif plain := _to_simplify(lost) | _loading_from_copies(layers, concatenations):
+            if plain := _to_simplify(lost) | _loading_from_copies(layers, concatenations):
                 context = replace(context, plain={*context.plain, *plain})
-            elif handing_over := _handing_over(layers, lost):
+            elif is_layout_open and (paying := paying_nodes(layers.traced, made, taken)) != context.channels_last:
+                context, is_layout_open = replace(context, channels_last=paying), False
+            elif handing_over := _handing_over(layers, lost, context.given_up):
                 context = replace(context, given_up={*context.given_up, *handing_over})
             else:
                 return Choice([offer for offer in asked if offer.call in taken.calls], concatenations)
@@ -61,10 +61,10 @@ def _loading_from_copies(layers: GraphLayers, concatenations: Concatenations) ->
     return {fusion.layer for fusion in loading if not concatenations.holds(fusion.x)}
 
 
-def _handing_over(layers: GraphLayers, lost: Collection[Offer]) -> set[Node]:
+def _handing_over(layers: GraphLayers, lost: Collection[Offer], given_up: Collection[Node]) -> set[Node]:
     """The convolutions that have lost to the vendor, and whose store steps a layer of ours could take as load steps."""
     theirs = {offer.layer for offer in lost}
-    read = {origin(fusion.x) for conv, fusion in layers.convolutions.items() if conv not in theirs}
+    read = {origin(it.x) for conv, it in layers.convolutions.items() if conv not in theirs and conv not in given_up}
     fusions = (fusion for conv, fusion in layers.convolutions.items() if conv in theirs and fusion.stores)
     return {fusion.layer for fusion in fusions if fusion.last in read and not arguments(fusion.layer)["bias"]}
 
