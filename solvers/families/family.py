@@ -51,6 +51,8 @@ class _Pattern(NamedTuple):
     """None for an open length."""
     order: tuple[int, ...]
     """The axes that are longer than 1, from the slowest to the fastest."""
+    room: int | None = None
+    """If it is a slice of the channels of a packed tensor, as in a concatenation, that tensor's channels."""
 
     def tensor(self, name: str, lengths: Sequence[int], like: Tensor) -> Tensor:
         pairs = list(zip(self.lengths, lengths, strict=False))
@@ -58,7 +60,7 @@ class _Pattern(NamedTuple):
             length < 2 if fixed is None else length != fixed for fixed, length in pairs
         ):
             raise ProblemError(f"{name} must be {self.text} with each * at least 2, not {joined(lengths)}")
-        return _packed([fixed or length for fixed, length in pairs], self.order, like)
+        return _packed([fixed or length for fixed, length in pairs], self.order, like, self.room)
 
     @property
     def text(self) -> str:
@@ -81,8 +83,12 @@ class Family:
 
     @classmethod
     def of(cls, problem: Any) -> Family | None:
-        """None unless the tensors are packed, in any order of their axes."""
-        if not all(_is_packed(tensor) for tensor, _ in problem.operands.values()):
+        """None unless the tensors are packed, in any order of their axes.
+
+        The x and the y of a convolution or a pooling may also be slices of the channels of such tensors.
+        """
+        slices = (problem.x, problem.y) if isinstance(problem, ConvProblem | PoolingProblem) else ()
+        if not all(_is_packed(it) or (it in slices and _room(it)) for it, _ in problem.operands.values()):
             return None
         x, y = problem.x.lengths, problem.y.lengths
         if isinstance(problem, ReduceProblem):
@@ -100,7 +106,7 @@ class Family:
                 growing = is_open[:1] if name == "y" and getattr(problem, "adaptive", False) else is_open
                 open_axes = [axis for axis, grows in enumerate(growing) if grows]
                 lengths = (None if at in open_axes and each > 1 else each for at, each in enumerate(tensor.lengths))
-                patterns[name] = _Pattern(tuple(lengths), _order(tensor))
+                patterns[name] = _Pattern(tuple(lengths), _order(tensor), _room(tensor))
         y_lengths, suffix = _output_rule(problem)
         return cls(_key(problem, patterns) + suffix, problem, patterns, y_lengths)
 
@@ -123,7 +129,7 @@ class Family:
     def members(self, network_configs: Iterable[str]) -> list[Problem]:
         """Those of the problems that belong to the family. Only those that may are parsed."""
         spelt = re.escape(_RULE_IN_KEY.sub("", self.key)).replace(r"\*", "[0-9]+")
-        pattern = re.compile(re.sub(r":order[0-9.\\]*:", ":[0-9x]+:", spelt))
+        pattern = re.compile(re.sub(r":(order[0-9.\\]*|\w+of[0-9]+):", ":[0-9x]+:", spelt))
         members = []
         for text in filter(pattern.fullmatch, network_configs):
             with suppress(ProblemError):
@@ -174,7 +180,7 @@ def _key(problem: Any, patterns: dict[str, _Pattern]) -> str:
 def _layout_name(pattern: _Pattern, tensor: Tensor, has_letters: bool) -> str:
     """As in a network config, but with the order of the axes where that would give strides."""
     if has_letters and tensor.rank in AXIS_LETTERS:
-        return tensor.layout
+        return f"{tensor.layout}of{pattern.room}" if pattern.room else tensor.layout
     return "" if tensor.is_packed() else f"order{joined(pattern.order, '.')}"
 
 
@@ -183,11 +189,24 @@ def _order(tensor: Tensor) -> tuple[int, ...]:
     return tuple(sorted(long_axes, key=lambda axis: -tensor.strides[axis]))
 
 
-def _packed(lengths: Sequence[int], order: Sequence[int], like: Tensor) -> Tensor:
+def _packed(lengths: Sequence[int], order: Sequence[int], like: Tensor, room: int | None = None) -> Tensor:
     strides, inner = [0] * len(lengths), 1
     for axis in reversed(order):
-        strides[axis], inner = inner, inner * lengths[axis]
+        strides[axis], inner = inner, inner * (room if room and axis == _CHANNEL_AXIS else lengths[axis])
     return Tensor(tuple(lengths), tuple(strides), like.dtype)
+
+
+def _room(tensor: Tensor) -> int | None:
+    """The channels of the packed tensor of which it is a slice. None if it has no gaps, or other ones."""
+    order = _order(tensor)
+    if _CHANNEL_AXIS not in order[1:] or not tensor.strides[_CHANNEL_AXIS]:
+        return None
+    room = tensor.strides[order[order.index(_CHANNEL_AXIS) - 1]] // tensor.strides[_CHANNEL_AXIS]
+    return (
+        room
+        if room > tensor.lengths[_CHANNEL_AXIS] and tensor == _packed(tensor.lengths, order, tensor, room)
+        else None
+    )
 
 
 def _is_packed(tensor: Tensor) -> bool:

@@ -49,6 +49,16 @@ def test_tensors_with_gaps_have_no_family():
     assert Family.of(parse_problem({"operation": "reduce", "op": "add", "axes": [1], "x": x})) is None
 
 
+def test_a_slice_of_channels_has_a_family_for_each_width_of_its_buffer():
+    def sliced(batch, room):
+        y = {"lengths": [batch, 4, 5, 6], "strides": [30 * room, 1, 6 * room, room], "dtype": "fp16"}
+        return conv((batch, 8, 5, 6), (4, 8, 1, 1), "NHWC", y=y)
+
+    family, others = Family.of(sliced(2, 16)), [sliced(3, 4), sliced(3, 16), sliced(3, 24)]
+    assert "-y:*x4x*x*:NHWCof16:fp16-" in family.key
+    assert family.members(each.network_config for each in others) == [sliced(3, 16)]
+
+
 def test_each_family_picks_its_own_members_out_of_many():
     problems = list(usual_problems())
     families = [Family.of(problem) for problem in problems]

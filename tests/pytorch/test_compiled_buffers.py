@@ -93,6 +93,7 @@ def test_growing_concatenations_share_a_buffer(block, joined):
 def test_a_batch_is_right_channels_last(model, joined):
     check(model().bfloat16(), image(2, 8, 5, 6).bfloat16(), 3e-2)
     assert {it.x.layout for it in ran()} == {"NHWC"}
+    assert joined["conv_into"] + joined["pool_into"] == 3
 
 
 @thorough

@@ -73,7 +73,7 @@ def test_a_package_is_right_at_every_size_without_hipfind(tmp_path, shared_db):
 
 
 def test_a_packages_layers_write_into_their_concatenation(tmp_path, shared_db, capfd):
-    model, x = Inception().eval(), image(1, 8, 5, 6)
+    model, x = Inception().eval(), image(2, 8, 5, 6)
     with hipfind.torch.enable(db=shared_db, baseline=False):
         path = exported(model, x, tmp_path)
     assert_close(aoti_load_package(path)(x), model(x))
