@@ -73,7 +73,9 @@ def activated(activation: Activation, before: Expected, dtype: DType, slope: flo
     values = value(activation, before.values, slope)
     share = _QUICK_SILU_ERROR if activation == "silu" and dtype.size == 2 else _KERNEL_ERROR
     own_error = share * np.maximum(np.abs(before.values), np.abs(values))
-    return Expected(values, max(_STEEPEST, abs(slope)) * before.tolerance + own_error)
+    carried = max(_STEEPEST, abs(slope)) * before.tolerance + own_error
+    # An infinity has no tolerance to carry, but a later step needs one for the bound at which it has saturated.
+    return Expected(values, np.where(np.isinf(before.values) & np.isfinite(values), share * np.abs(values), carried))
 
 
 def gated(activation: Activation, before: Expected, dy: Values, slope: float = 0.0) -> Expected:
