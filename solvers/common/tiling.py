@@ -39,11 +39,6 @@ def flushes(target: Target, dtype: DType) -> bool:
     return dtype == DType.FP16 and target.has(Feature.FLUSHING_FP16)
 
 
-def has_transposing_read(target: Target) -> bool:
-    """Whether a 16-bit fragment can be read from an MN-major tile in LDS."""
-    return target.has(Feature.TRANSPOSING_READ) or target.arch.endswith("gfx950")
-
-
 def is_buffered(target: Target, reach_bytes: int) -> bool:
     """Whether tensors of that size are read through buffer descriptors, as in the platform's buffer.h."""
     return target.has(Feature.BUFFER_LOAD) and index_type(reach_bytes) == DType.INT32
@@ -133,7 +128,8 @@ class Tiling:
     @property
     def reads_mn_major(self) -> bool:
         """Whether an MN-major operand can stay so in LDS. Otherwise it is transposed in registers on its way there."""
-        return has_transposing_read(self.target) or self.dtype.size > 2 or not self.on_cores
+        has_read = self.target.has(Feature.TRANSPOSING_READ) or self.target.arch.endswith("gfx950")
+        return has_read or self.dtype.size > 2 or not self.on_cores
 
     @property
     def _in_tf32(self) -> bool:

@@ -14,14 +14,7 @@ from hipfind.kernels.formulas import least, most
 from hipfind.kernels.invoker import Arg
 from hipfind.solvers.common.pipeline import Pipeline, PipelineSolver, narrowed, pipeline_space
 from hipfind.solvers.common.tile_steps import TileSteps
-from hipfind.solvers.common.tiling import (
-    best_of_each,
-    flushes,
-    has_transposing_read,
-    on_cores,
-    tile_sizes,
-    usual_tilings,
-)
+from hipfind.solvers.common.tiling import best_of_each, flushes, on_cores, tile_sizes, usual_tilings
 from hipfind.solvers.conv.gemm_view import GemmView, gemm_view, written_geometry
 from hipfind.solvers.conv.igemm.launch import IgemmLaunch
 from hipfind.solvers.conv.problem import ConvProblem
@@ -139,15 +132,11 @@ class ConvIgemm(PipelineSolver[ConvProblem]):
         view = self._view(problem, repacked=False)
         if view.weight_gradient or TileSteps(problem).glu:
             return False
-        # A filter that is contiguous along N costs nothing extra only where a fragment's read transposes.
-        reads_either = has_transposing_read(device.target) and problem.math != "tf32" and not self._in_parts
+        # A filter that is contiguous along N costs nothing extra only where it is copied whole, and read transposed.
+        reads_either = device.target.has(Feature.ASYNC_COPY) and problem.math != "tf32" and not self._in_parts
+        is_gathered = view.b.gathered or (view.channels_outer and view.a.gathered)
         transposes = view.b.axis == "channel" and not reads_either
-        return (
-            view.b.gathered
-            or (view.channels_outer and view.a.gathered)
-            or transposes
-            or view.b.width < self._view(problem, repacked=True).b.width
-        )
+        return is_gathered or transposes or view.b.width < self._view(problem, repacked=True).b.width
 
 
 class ConvIgemm3xTf32(ConvIgemm):
