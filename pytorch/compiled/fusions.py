@@ -91,11 +91,15 @@ def add_conv_stores(fusion: FusedLayer, taken: set[Node]) -> None:
 
 def add_statistics(fusion: FusedLayer) -> None:
     """Those of y, for the first of its readers that needs some."""
-    if bytes_of(fusion.last) >= LEAST_STATISTICS_BYTES:
-        links = (link for reader in readers(fusion.last) for link in links_at(Site(reader, fusion.last)))
-        wanted = [link for link in links if isinstance(link.step, Statistics)][:1]
-        if fusion.allows(fusion.stores + wanted, "stores"):
-            fusion.stores += wanted
+    links = (link for reader in readers(fusion.last) for link in links_at(Site(reader, fusion.last)))
+    wanted = [link for link in links if isinstance(link.step, Statistics) and _pays(link.step, fusion.last)][:1]
+    if fusion.allows(fusion.stores + wanted, "stores"):
+        fusion.stores += wanted
+
+
+def _pays(step: Statistics, y: Node) -> bool:
+    """A mean pays sooner, since it is a launch either way. A small norm is one launch in all, which this would part."""
+    return bytes_of(y) >= (LEAST_STATISTICS_BYTES if step.variance else LEAST_STATISTICS_BYTES // 4)
 
 
 def add_loads(

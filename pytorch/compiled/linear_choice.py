@@ -1,4 +1,4 @@
-"""Which of a graph's Linear layers are taken: only those that are known to win."""
+"""Which of a graph's Linear layers are taken: the promising ones, and others once they are known to win."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 
 from hipfind.torch.compiled import rivalry
-from hipfind.torch.compiled.offers import Offer
-from hipfind.torch.dispatch import tally
+from hipfind.torch.compiled.offers import Offer, bytes_of
+from hipfind.torch.dispatch import native, tally
 from hipfind.torch.dispatch.calls import route_of
 from hipfind.torch.dispatch.route import Route
 from hipfind.torch.dispatch.router import Router
@@ -18,6 +18,15 @@ from hipfind.torch.operations.binding import Sizes
 from hipfind.torch.operations.flags import Flags
 from hipfind.torch.operations.forms import NoProblemError
 from hipfind.torch.session import Session
+
+LEAST_PROMISING_BYTES = 2**22
+"""Of a layer's result. From this size on, the device's time hides what our operation costs the host."""
+
+
+def is_promising(offer: Offer) -> bool:
+    """Whether it is taken untuned, as a convolution is. PyTorch's operators then make about Inductor's passes."""
+    is_large = not offer.is_symbolic and bytes_of(offer.call) >= LEAST_PROMISING_BYTES
+    return is_large and offer.saves_a_kernel and not native.why_missing
 
 
 def winning_linears(session: Session, offers: list[Offer], wait: bool) -> set[Node]:

@@ -36,14 +36,8 @@ class LinearLayer:
     """What its steps view the product as, if they do."""
     order: list[int] | None = None
     """How they then permute it, as to put an image's channels second."""
-
-    @property
-    def saves_a_kernel(self) -> bool:
-        """Whether the steps would have a kernel to themselves, and not join that of a norm, say, which reads them."""
-        if [link.step for link in self.fusion.stores] == [Residual()] and self.shape is None:
-            return False  # the vendor's library takes a matrix to add in the place of a bias
-        readers = list(final_readers(self.fusion.last))  # a sum among them is a later layer's residual
-        return any(map(needs_memory, readers)) and all(needs_memory(it) or name_of(it) == "add" for it in readers)
+    saves_a_kernel: bool = False
+    """Whether the steps would have a kernel to themselves, and not join that of a norm, say, which reads them."""
 
 
 def find_linears(graph: Graph, context: OfferContext, taken: set[Node]) -> list[LinearLayer]:
@@ -52,6 +46,7 @@ def find_linears(graph: Graph, context: OfferContext, taken: set[Node]) -> list[
     for node in graph.nodes:
         if node.target in (aten.mm.default, aten.addmm.default) and (layer := _product(node, context)):
             claimed = _take_steps(layer, context, taken)
+            layer.saves_a_kernel = _saves_a_kernel(layer)  # now, while no offer is among the readers
             if _is_worth_fusing(layer):
                 layers.append(layer)
                 taken |= claimed
@@ -98,6 +93,13 @@ def _take_steps(layer: LinearLayer, context: OfferContext, taken: set[Node]) -> 
         fusion.last, layer.shape, layer.order, last = end, shape, order, end
         claimed |= {user, end}
     return claimed
+
+
+def _saves_a_kernel(layer: LinearLayer) -> bool:
+    if [link.step for link in layer.fusion.stores] == [Residual()] and layer.shape is None:
+        return False  # the vendor's library takes a matrix to add in the place of a bias
+    readers = list(final_readers(layer.fusion.last))  # a sum among them is a later layer's residual
+    return any(map(needs_memory, readers)) and all(needs_memory(it) or name_of(it) == "add" for it in readers)
 
 
 def _is_worth_fusing(layer: LinearLayer) -> bool:

@@ -4,8 +4,8 @@ By default a compile waits for no find. It takes every layer that is not known t
 A job that then learns of losses changes the *generation*, which is part of the cache's key, so the next process
 compiles with what is known.
 
-A Linear layer is the other way round, since the vendor's matrix products are at their best: it is taken only once it is
-known to win.
+Most Linear layers are the other way round, since the vendor's matrix products are at their best: unless one is large
+and saves a kernel, it is taken only once it is known to win.
 """
 
 from __future__ import annotations
@@ -80,13 +80,19 @@ def _product_us(route: Route, sizes: Sizes, baseline: StoredBaseline) -> float:
     return total_us + statistics * (y_us / _NORM_SHARE_OF_BANDWIDTH + 2 * _LAUNCH_US)
 
 
-def loss_us(route: Route, sizes: Sizes) -> float:
-    """By how much a call of our operation is known to be slower than Inductor's code."""
+def loss_us(route: Route, sizes: Sizes, feeds_a_layer: bool = False) -> float:
+    """By how much a call of our operation is known to be slower than Inductor's code.
+
+    If it feeds a layer of ours, Inductor has no kernel of its own to which it could add a scale or a bias for free.
+    """
     size, theirs_us = route.sizes.get(sizes), inductor_us(route, sizes)
     if not (size and size.winner and size.baseline and theirs_us and route.terms.compares):
         return 0.0
     if route.choose(sizes) is None:  # PyTorch's own operators, which Inductor would run with less of the host's time
         return max(size.baseline.time_us - theirs_us, _LAUNCH_US)
+    only_scales_and_shifts = {step.name for step in route.part.stores} <= {"scale", "bias", "batchnorm"}
+    if feeds_a_layer and route.part.operation == "conv" and route.part.stores and only_scales_and_shifts:
+        theirs_us += 2 * _output_us(route, sizes) + _LAUNCH_US
     return max((size.winner.time_us or 0.0) - theirs_us, _LAUNCH_US * _reads_y_again(route.part, size.winner.solver))
 
 

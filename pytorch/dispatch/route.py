@@ -265,8 +265,9 @@ class Route:
                 is_ripe = bool(sizes in self.steady and is_timed and not size.is_complete)
                 calls_per_s = max(size.calls, size.is_expected * _EXPECTED_CALLS) / max(now_s - size.first_s, 1.0)
                 want = want._replace(calls_per_s=calls_per_s, is_ripe=is_ripe)
-                # Only a convolution's static kernels are much faster, and a family's find costs a tenth as much.
-                if is_ripe and self.part.operation != "conv" and not (self.candidate(sizes) or self.failure):
+                # Only a product's static kernels are much faster, and a family's find costs a tenth as much.
+                family_first = self.part.operation not in ("conv", "linear") and self.patience is not Patience.A_WINNER
+                if is_ripe and family_first and not (self.candidate(sizes) or self.failure):
                     yield want._replace(is_family=True)
                     want = want._replace(is_ripe=False)
                 yield want

@@ -15,7 +15,7 @@ from hipfind.client.record import Recorder, record_fused_workload, record_worklo
 from hipfind.engine import LocalClient  # noqa: E402
 from hipfind.perfdb.db.peeking import Contents  # noqa: E402
 from hipfind.solvers.parse import parse_problem  # noqa: E402
-from hipfind.torch.compiled import rivalry  # noqa: E402
+from hipfind.torch.compiled import linear_choice, rivalry  # noqa: E402
 from hipfind.torch.dispatch import router, tally  # noqa: E402
 from hipfind.torch.dispatch.route import Route  # noqa: E402
 from hipfind.torch.operations.flags import Flags  # noqa: E402
@@ -153,6 +153,19 @@ def test_with_nothing_stored_a_layer_is_left_to_inductor_and_costs_the_job_no_tu
     assert (only_row().calls, only_row().reason) == (0, "not tuned yet")
     assert only_row().network_config in hipfind.torch.report().workload
     assert [want.is_ripe for _, route in tally.routes.values() for want in route.wants()] == [False]
+
+
+@torch.no_grad()
+def test_a_large_layer_is_taken_untuned_if_it_saves_a_kernel(monkeypatch, tmp_path):
+    """The GELU has a kernel to itself, although the next layer is on offer. The residual joins the softmax."""
+    monkeypatch.delenv("HIPFIND_MODE")
+    monkeypatch.delenv("HIPFIND_BASELINE")
+    monkeypatch.setenv("HIPFIND_DB", str(tmp_path / "perf.db"))
+    monkeypatch.setattr(linear_choice, "LEAST_PROMISING_BYTES", 0)
+    model = Calling([lambda x, w, b: (x + linear(functional.gelu(linear(x, w, b)), w, b)).softmax(-1)])
+    x = torch.randn(2, 5, 8)
+    assert_same(compiled(model)(x), model(x))
+    assert {parse_problem(row.network_config).activation: row.calls for row in rows()} == {"gelu": 1, "none": 0}
 
 
 @thorough

@@ -203,6 +203,18 @@ def test_a_step_that_the_winner_leaves_to_another_launch_goes_back_to_its_own_la
     assert bool(rivalry.loss_us(route, part.sizes)) == loses
 
 
+def test_a_bias_is_free_for_inductor_only_where_it_has_a_kernel_to_add_it_to():
+    """The times are made up: ours is 1 us slower than the vendor's bare convolution."""
+    x, w = torch.empty(2, 8, 4, 6), torch.empty(8, 8, 1, 1)
+    given = [x, w, [torch.empty(8)], [], ";bias", [1], [0], [1], False, [0], 1, False, False, False, "session"]
+    part = part_of(ops.conv, given, torch.device("cuda"))
+    route = Route(0, part, Flags.now().terms(TorchSettings.read(baseline=True), part), is_compiled=True)
+    size = route.size(part.sizes)
+    size.winner = SimpleNamespace(time_us=101, time_at=lambda _: 101, solver="conv_igemm")
+    size.baseline = StoredBaseline(140, 100, "")
+    assert [rivalry.loss_us(route, part.sizes, feeds_a_layer) for feeds_a_layer in (False, True)] == [1, 0]
+
+
 @torch.no_grad()
 @pytest.mark.parametrize(
     ("loses", "kept"),
