@@ -318,9 +318,6 @@ class PipelineSolver(TiledSolver[P]):
         is_older = "pipeline" not in config and super().accepts(problem, device, {**config, "pipeline": 0})
         return is_older or super().accepts(problem, device, config)
 
-    def computes(self, problem: P) -> bool:
-        return not problem.is_fused or TileSteps(problem).are_computed
-
     def _listed(self, problem: P, device: Device, configs: Iterable[Config], *trades: Trade) -> list[Config]:
         """A short list: the best tiles, both sides of each trade, and each persistent pipeline.
 

@@ -24,6 +24,7 @@ TERM_BYTES = 8
 """Of one channel's scale and bias."""
 _MOST_TERM_CHANNELS = 4096
 """Their terms leave half of the smallest LDS to the tiles."""
+_LEAST_TILE_M = 64
 _SIMPLE_ACTIVATIONS = ("relu", "relu6", "leaky_relu")
 
 
@@ -48,19 +49,22 @@ class TileSteps:
         """How many have statistics of their own."""
         return self.problem.y.lengths[0] if self.statistics and self.statistics.per == "image" else 1
 
-    @property
-    def are_computed(self) -> bool:
-        """Whether some tile computes them all."""
+    def are_computed(self, pixels: int) -> bool:
+        """Whether some tile computes them all, in a product of so many pixels."""
         problem = self.problem
         has_halves = not self.glu or (problem.groups == 1 and problem.y.lengths[1] >= FRAGMENT)
-        return problem.step_kinds <= TILE_STEPS and has_halves and self._term_channels <= _MOST_TERM_CHANNELS
+        fits = self._term_channels <= _MOST_TERM_CHANNELS and self._keeps_images_apart(pixels, _LEAST_TILE_M)
+        return problem.step_kinds <= TILE_STEPS and has_halves and fits
+
+    def _keeps_images_apart(self, pixels: int, tile_m: int) -> bool:
+        return self.images == 1 or pixels // self.images % tile_m == 0
 
     def misfit(self, tiling: Tiling, pixels: int, has_loading_waves: bool) -> str | None:
         if tiling.wave_n % (FRAGMENT * self.halves):
             return "a wave must have both halves of a gated activation"
         if self.statistics and has_loading_waves:
             return "a tile's statistics need a barrier that loading waves would not meet"
-        if self.images > 1 and pixels // self.images % tiling.tile_m:
+        if not self._keeps_images_apart(pixels, tiling.tile_m):
             return "a tile would have pixels of two images, each with its own statistics"
         return None
 

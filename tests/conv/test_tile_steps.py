@@ -84,11 +84,11 @@ def test_x_and_y_may_be_slices_of_concatenations(solver, layout):
     checked_plan(replace(whole, x=as_slice(whole.x, 8, 16), y=as_slice(whole.y, 32, 8)), solver, "gfx1100")
 
 
-def test_statistics_that_no_tile_could_keep_apart_are_left_to_their_own_launch():
-    problem, device = conv([3, 32, 7, 7], [32, 32, 1, 1], stores=[PER_IMAGE]), finder().device
-    for solver in ("conv_igemm", "conv_igemm_dynamic"):
-        assert BY_ID[solver].why_inapplicable(problem, device) or not BY_ID[solver].shortlist(problem, device)
-        assert BY_ID[f"{solver}_then_epilogue"].shortlist(problem, device)
+@pytest.mark.parametrize("solver", ["conv_igemm", "conv_igemm_dynamic", "conv_patch"])
+def test_statistics_that_no_tile_could_keep_apart_are_left_to_their_own_launch(solver):
+    problem, device = conv([3, 32, 7, 7], [32, 32, 1, 1], loads=NORMED, stores=[PER_IMAGE]), finder().device
+    assert "steps" in BY_ID[solver].why_inapplicable(problem, device)
+    assert BY_ID[f"{solver}_then_epilogue"].shortlist(problem, device)
 
 
 @thorough

@@ -41,6 +41,11 @@ class ConvIgemm(PipelineSolver[ConvProblem]):
     files = (_FILE, _REPACK_FILE, STATISTICS_FILE)
     _in_parts = False
 
+    def computes(self, problem: ConvProblem) -> bool:
+        """A dynamic kernel must suit images of any size, down to one pixel."""
+        steps = TileSteps(problem)
+        return steps.are_computed(steps.images if self.dynamic else self._view(problem, repacked=False).counts["pixel"])
+
     def reject(self, problem: ConvProblem, device: Device) -> str | None:
         view = self._view(problem, repacked=False)
         reach = (dim.image_length + 2 * abs(dim.origin) + dim.image_step + dim.dilation for dim in view.dimensions)
@@ -158,10 +163,6 @@ class ConvIgemmDynamic(ConvIgemm):
 
     id = "conv_igemm_dynamic"
     dynamic = True
-
-    def computes(self, problem: ConvProblem) -> bool:
-        """At most sizes, a tile would have pixels of two images."""
-        return super().computes(problem) and TileSteps(problem).images == 1
 
     def space(self, problem: ConvProblem, device: Device) -> Space:
         space = super().space(problem, device)

@@ -16,6 +16,7 @@ from hipfind.solvers.conv.patch.layout import merge_factor, strip_width
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.plan import ACCESS_BYTES, Plan, Step, Workspace, ceil_div, tensor_arg
 from hipfind.solvers.solver import Config, Space, points
+from hipfind.solvers.steps import ELEMENT_WISE_STORES
 from hipfind.solvers.steps.launches import STATISTICS_FILE
 
 _FILE = SOURCE_ROOT / "conv" / "patch.hip"
@@ -39,9 +40,12 @@ class ConvPatch(PipelineSolver[ConvProblem]):
     files = (_FILE, STATISTICS_FILE)
 
     def computes(self, problem: ConvProblem) -> bool:
-        """The load steps need granules of channels, where a first layer's have several columns."""
-        is_folded = bool(TileSteps(problem).loads) and layout_of(problem.geometry, 16).fold > 1
-        return super().computes(problem) and not is_folded
+        """Some steps need granules of one column's channels, or enough of those for a config with no zero weights."""
+        if problem.step_kinds <= ELEMENT_WISE_STORES:
+            return True
+        steps, layout = TileSteps(problem), layout_of(problem.geometry, 16)
+        has_channels = not (steps.loads and layout.fold > 1) and not (steps.needs_whole_sums and layout.reduced <= 16)
+        return has_channels and steps.are_computed(layout.pixels)
 
     def reject(self, problem: ConvProblem, device: Device) -> str | None:
         g = problem.geometry
