@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
 from hipfind.kernels.device import Device
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.formulas import gcd, least, most
+from hipfind.kernels.tensor import Tensor
 from hipfind.solvers.plan import ceil_div, divisor
 from hipfind.solvers.solver import Config
 
@@ -41,6 +43,19 @@ def merged(axes: Iterable[Axis], order_by: int = 0) -> list[Axis]:
 
 def positions(axes: Iterable[Axis]) -> int:
     return prod(axis.length for axis in axes)
+
+
+def even_stride(tensor: Tensor, axes: Sequence[int]) -> int:
+    """The stride with which those axes count as one, the last fastest, or 0 if they do not."""
+    long = [axis for axis in axes if tensor.lengths[axis] > 1]
+    is_even = all(tensor.strides[a] == tensor.lengths[b] * tensor.strides[b] for a, b in pairwise(long))
+    return is_even * tensor.strides[long[-1]] if long else 1
+
+
+def in_rows(tensor: Tensor, axes: Sequence[int]) -> Tensor:
+    """As N x C x 1 x 1 x W, where W counts those axes: the image's, and perhaps N. They need an `even_stride`."""
+    lengths = (1 if 0 in axes else tensor.lengths[0], tensor.lengths[1], 1, 1, prod(tensor.lengths[it] for it in axes))
+    return Tensor(lengths, (*tensor.strides[:2], 1, 1, even_stride(tensor, axes)), tensor.dtype)
 
 
 def length_fields(length: int, index: DType) -> tuple[int, int, int]:

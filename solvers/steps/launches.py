@@ -12,9 +12,10 @@ from hipfind.kernels.dtypes import DType
 from hipfind.kernels.formulas import gcd, least, most
 from hipfind.kernels.invoker import Arg
 from hipfind.kernels.tensor import Tensor
-from hipfind.solvers.common.shape import power_of_two
-from hipfind.solvers.plan import ACCESS_BYTES, Step, Workspace, ceil_div, index_type, integers, tensor_arg
+from hipfind.solvers.common.shape import even_stride, in_rows, power_of_two
+from hipfind.solvers.plan import ACCESS_BYTES, Step, Workspace, ceil_div, index_type, integers, round_up, tensor_arg
 from hipfind.solvers.steps.arguments import list_args, list_params
+from hipfind.solvers.steps.element_wise import Gate
 from hipfind.solvers.steps.problem import combining_step, step_of
 from hipfind.solvers.steps.reshaping import MaxPool, Pad
 from hipfind.solvers.steps.statistics import Statistics
@@ -26,6 +27,7 @@ MOMENTS_BYTES = 16
 """Of one `Moments` of steps/statistics.h in memory."""
 _THREADS = 256
 _MOST_BLOCKS = 2**16
+_RUNS_TOGETHER = 4
 _LEAST_RUNS_PER_THREAD = 8
 _BLOCKS_PER_CU = 4
 _MERGING_THREADS, _PARTS_PER_THREAD = 512, 4
@@ -64,16 +66,28 @@ def _width(stored: Stored, axis: int) -> int:
     return gcd(ACCESS_BYTES // tensor.dtype.size, lengths[axis], *others) if strides[axis] == 1 else 1
 
 
+def _in_long_rows(source: Stored, target: Stored, by_image: bool) -> tuple[Stored, Stored]:
+    """Both with all their pixels in one row, or each image's, if those are evenly spaced."""
+    axes = (0, *range(2, target.tensor.rank))[by_image:]
+    if not (even_stride(source.tensor, axes) and even_stride(target.tensor, axes)):
+        return source, target
+    return source._replace(tensor=in_rows(source.tensor, axes)), target._replace(tensor=in_rows(target.tensor, axes))
+
+
 def apply_step(steps: StepList, prefix: str, source: Stored, target: Stored) -> Step:
     """A list's steps, all but the statistics, from one tensor to another, which may be the same.
 
     `prefix` goes before the names of the steps' tensors.
     """
-    tensors, pad, combining = (source.tensor, target.tensor), step_of(Pad, steps), combining_step(steps)
-    along_channels = _lies_along_channels(target.tensor)
-    shifts = not along_channels and (isinstance(combining, MaxPool) or bool(pad and pad.before[-1]))
+    pad, combining = step_of(Pad, steps), combining_step(steps)
+    along_channels, pools = _lies_along_channels(target.tensor), isinstance(combining, MaxPool)
+    if not (pad or pools):
+        source, target = _in_long_rows(source, target, by_image=not along_channels or Gate() in steps)
+    tensors, shifts = (source.tensor, target.tensor), not along_channels and (pools or bool(pad and pad.before[-1]))
     width = 1 if shifts else gcd(*(_width(each, 1 if along_channels else 4) for each in (source, target)))
-    runs = target.tensor.elements // width
+    together, columns = 1 if pools else _RUNS_TOGETHER, _in_3d(target.tensor.lengths, 1)[4]
+    gap = round_up(ceil_div(columns, together), 1 if along_channels else width)
+    threads = prod(_in_3d(target.tensor.lengths, 1)[:4]) * gap // width
     shape = [number for each in tensors for number in (*_in_3d(each.lengths, 1), *_steps_of(each))]
     index = index_type(*(most(each.span, each.elements) for each in tensors))
     params = BuildParams(
@@ -85,10 +99,11 @@ def apply_step(steps: StepList, prefix: str, source: Stored, target: Stored) -> 
         WIDTH=width,
         ALONG_CHANNELS=along_channels,
         PADDED=bool(pad),
+        TOGETHER=together,
     )
     before = (0, 0, 0, *(pad.before if pad else ()))[-3:]
-    args = [source.arg, target.arg, integers(index, *shape, *before, runs), *list_args(steps, prefix)]
-    blocks = least(ceil_div(runs, _THREADS), _MOST_BLOCKS)
+    args = [source.arg, target.arg, integers(index, *shape, *before, gap, threads), *list_args(steps, prefix)]
+    blocks = least(ceil_div(threads, _THREADS), _MOST_BLOCKS)
     return Step(Program(APPLY_FILE, params), "apply_steps", (blocks,), _THREADS, args)
 
 

@@ -9,12 +9,17 @@ from hipfind.solvers.conv.naive import ConvNaive
 from hipfind.solvers.conv.problem import DIRECTIONS
 from hipfind.solvers.registry import all_solvers, registered, solvers_for
 from hipfind.solvers.solver import Solver
+from hipfind.solvers.steps.then_epilogue import ThenEpilogue
 from support.conv_shapes import random_conv
 from support.solver_checks import assert_right, assert_right_on_random, finder
 from support.step_cases import as_slice, conv, with_random_steps, with_steps
 
 BY_ID = {solver.id: solver for solver in all_solvers()}
 X, W = [2, 16, 7, 9], [24, 16, 3, 3]
+
+
+class WithNoSteps(ConvNaive):
+    id, dynamic, takes_fused, steps = "with_no_steps", False, False, frozenset()
 
 
 def any_steps(kinds=steps.ALL_STEPS, usual=0.7):
@@ -24,6 +29,14 @@ def any_steps(kinds=steps.ALL_STEPS, usual=0.7):
 @pytest.mark.parametrize("solver", ["conv_naive", "conv_igemm_dynamic_then_epilogue"])
 def test_any_steps_are_right(solver):
     assert_right_on_random(any_steps(), BY_ID[solver], 16, any_config=False)
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("width", [1, 5, 24])
+def test_a_launch_of_steps_takes_rows_of_any_width(layout, width):
+    loads = ["scale", "gate", {"step": "pad", "before": [1, 0], "after": [0, 8]}]
+    problem = conv([2, 8, 3, width], [8, 8, 1, 1], layout=layout, loads=loads, stores=["silu", "residual"])
+    assert_right(problem, ThenEpilogue(WithNoSteps()))
 
 
 @pytest.mark.parametrize("solver", ["conv_direct", "conv_direct_dynamic"])

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
-from math import prod
 
 from hipfind.kernels.device import Device
 from hipfind.kernels.invoker import TensorMap
 from hipfind.kernels.tensor import Tensor
 from hipfind.solvers import roofline
+from hipfind.solvers.common.shape import even_stride, in_rows
 from hipfind.solvers.common.tiling import overlapped, overlapped_us
 from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.conv.problem import ConvProblem
@@ -63,24 +62,12 @@ def has_aligned_rows(tensor: Tensor) -> bool:
     return tensor.strides[1] == 1 and all(stride > 0 and stride % _ALIGNED == 0 for stride in strides)
 
 
-def even_stride(tensor: Tensor, axes: Sequence[int]) -> int:
-    """The stride with which those axes count as one, the last fastest, or 0 if they do not."""
-    long = [axis for axis in axes if tensor.lengths[axis] > 1]
-    is_even = all(tensor.strides[a] == tensor.lengths[b] * tensor.strides[b] for a, b in pairwise(long))
-    return is_even * tensor.strides[long[-1]] if long else 1
-
-
 def flattened(g: Geometry, by_image: bool = False) -> Geometry:
     """A pointwise convolution with all its pixels in one row, or each image's, if they are evenly spaced."""
     axes = _PIXEL_AXES[by_image:]
     if not g.is_pointwise or not all(even_stride(tensor, axes) for tensor in (g.x, g.y)):
         return g
-
-    def in_rows(tensor: Tensor) -> Tensor:
-        lengths = (g.batch if by_image else 1, tensor.lengths[1], 1, 1, prod(tensor.lengths[axis] for axis in axes))
-        return Tensor(lengths, (tensor.strides[0], 1, 1, 1, even_stride(tensor, axes)), tensor.dtype)
-
-    return replace(g, x=in_rows(g.x), y=in_rows(g.y))
+    return replace(g, x=in_rows(g.x, axes), y=in_rows(g.y, axes))
 
 
 def tensor_map(tensor: Tensor, axes: Sequence[int], box: Sequence[int], steps: Sequence[int] = (1,) * 4) -> TensorMap:

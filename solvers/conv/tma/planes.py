@@ -13,6 +13,7 @@ from hipfind.kernels.build import BuildValue
 from hipfind.kernels.device import Device
 from hipfind.kernels.invoker import TensorMap
 from hipfind.kernels.tensor import Tensor
+from hipfind.solvers.common.shape import even_stride
 from hipfind.solvers.conv.gemm_view import Operands
 from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.conv.problem import ConvProblem
@@ -48,7 +49,7 @@ class ConvTmaPlanes(ConvTma):
 
 
 def _has_whole_planes(tensor: Tensor) -> bool:
-    is_contiguous = prod(tensor.lengths[2:]) > 1 and common.even_stride(tensor, (2, 3, 4)) == 1
+    is_contiguous = prod(tensor.lengths[2:]) > 1 and even_stride(tensor, (2, 3, 4)) == 1
     return is_contiguous and common.has_aligned_rows(_swapped(tensor))
 
 
