@@ -9,9 +9,9 @@ from typing import NamedTuple
 from hipfind.kernels.build import BuildValue
 from hipfind.kernels.invoker import Arg
 from hipfind.kernels.tensor import Tensor
-from hipfind.solvers.plan import Step, Workspace
+from hipfind.solvers.plan import Step, Workspace, ceil_div
 from hipfind.solvers.steps.arguments import epilogue_args, epilogue_params, prologue_args, prologue_params
-from hipfind.solvers.steps.element_wise import Gate
+from hipfind.solvers.steps.element_wise import Activate, Gate
 from hipfind.solvers.steps.launches import merging_step, statistics_params, take_partials
 from hipfind.solvers.steps.problem import FusedProblem, element_wise, step_of
 from hipfind.solvers.steps.reshaping import AxisWindows, Glu, MaxPool
@@ -19,8 +19,11 @@ from hipfind.solvers.steps.statistics import Statistics
 
 MOST_POOL_TAPS = 9
 _SIMPLE_ACTIVATIONS = ("none", "relu", "relu6", "leaky_relu")
-_LOAD_STEP_CYCLES = 2
-"""For each row of a box, what the load steps add to its products. A guess."""
+_BOX_CYCLES, _ROW_CYCLES, _LONE_GROUP_COST = 400, 4.5, 1.5
+"""What a scale, a bias and a SiLU as load steps add to the products of a box, and to each of its rows, and how much
+longer one group of waves takes over the rows than two. They were fitted to trials on an H200."""
+_SIMPLE_SHARE = 0.4
+"""Of those cycles, for load steps with no exponential. A guess."""
 
 
 class BoxAxis(NamedTuple):
@@ -72,9 +75,20 @@ class StepsInBoxes:
         """For each of the input's channels."""
         return 8 * any(step.terms and step != Gate() for step in self._loads)
 
-    @property
-    def cycles_per_input_row(self) -> int:
-        return _LOAD_STEP_CYCLES * bool(self._loads)
+    def load_cycles(self, rows: int, groups: int) -> float:
+        """For a box of the input that one or two groups of waves share."""
+        if not self._loads:
+            return 0
+        activate = step_of(Activate, self._loads)
+        share = 1 if activate and activate.activation not in _SIMPLE_ACTIVATIONS else _SIMPLE_SHARE
+        return share * (_BOX_CYCLES + rows * _ROW_CYCLES * (_LONE_GROUP_COST if groups == 1 else 1))
+
+    def gate_rows(self, axes: Sequence[BoxAxis]) -> int:
+        """The most images that a box touches, if their gates are loaded with it."""
+        if Gate() not in self._loads:
+            return 0
+        [axis] = (each for each in axes if each.per_image)
+        return min(ceil_div(axis.box - 1, axis.per_image) + 1, axis.input_length // axis.per_image)
 
     @property
     def cycles_per_column(self) -> int:
@@ -89,6 +103,8 @@ class StepsInBoxes:
             **(self.glu.build_params if self.glu else {}),
             **(statistics_params(self.statistics) if self.statistics else {}),
             "WITH_RESIDUAL": self._problem.residual,
+            "WITH_GATE": Gate() in self._loads,
+            "GATE_ROWS": self.gate_rows(axes),
             "READS_PADDING": reads_padding,
             "POOL_TAPS": prod(self.pool.window) if self.pool else 0,
             "BOX_AXES": tuple(number for axis in axes for number in axis.fields),
@@ -96,11 +112,11 @@ class StepsInBoxes:
             "WINDOWS": prod(axis.windows for axis in axes),
         }
 
-    def args_and_launches(self, output: Tensor, boxes: int, workspace: Workspace) -> tuple[list[Arg], list[Step]]:
-        """The kernel's last arguments, and the launches that follow it. So many boxes cover one panel of channels."""
+    def args_and_launches(self, output: Tensor, parts: int, workspace: Workspace) -> tuple[list[Arg], list[Step]]:
+        """The kernel's last arguments, and the launches that follow it. The statistics have so many parts in all."""
         args = [*prologue_args(self._problem), *epilogue_args(self._problem)]
         if not self.statistics:
             return args, []
-        parts = boxes // (output.lengths[0] if self.by_image else 1)
+        parts //= output.lengths[0] if self.by_image else 1
         partials = take_partials(workspace, self.statistics, output, parts)
         return [*args, partials], [merging_step(self.statistics, output, partials, parts)]

@@ -12,6 +12,8 @@ POOL = {"step": "max_pool", "window": [3, 3], "strides": [2, 2], "pads": [1, 1]}
 GLU = {"step": "glu", "activation": "gelu"}
 MEAN = {"step": "statistics", "per": "image", "variance": False}
 AROUND = "conv_igemm_dynamic_then_epilogue"
+UNPADDED = "conv_winograd_then_epilogue"
+"""Its solver cannot pad, so the launch before it does."""
 
 FAULTS = {
     "epsilon is ignored": ("conv_naive", {"stores": ["batchnorm"]}, "+ norm.epsilon", "+ 1e-5f"),
@@ -36,8 +38,9 @@ FAULTS = {
         "value",
     ),
     "a load step ignores its slope": ("conv_naive", {"loads": ["leaky_relu"]}, "(value, slope)", "(value, 0.01f)"),
-    "all images get one gate": (AROUND, {"loads": ["gate"]}, "gate = from.at[0] *", "gate = 0 *"),
-    "the padding is on the wrong side": (AROUND, {"loads": ["relu", PAD]}, "-= shape.before[axis - 2]", "-= 0"),
+    "all images get one gate": (AROUND, {"loads": ["gate"]}, "(place.at[0] * shape.source", "(0 * shape.source"),
+    "a box gets its first image's gate": ("conv_boxes", {"loads": ["gate"]}, "= image - first_image", "= 0"),
+    "the padding is on the wrong side": (UNPADDED, {"loads": ["relu", PAD]}, "-= shape.before[axis - 2]", "-= 0"),
     "the padding gets the bias": ("conv_boxes", {"loads": ["bias"]}, "READS_PADDING && at > last", "false"),
     "the halves are swapped": ("conv_boxes", {"stores": [GLU]}, "GLU_GATE_FIRST ?", "!GLU_GATE_FIRST ?"),
     "the pooling starts at zero": (AROUND, {"stores": [POOL]}, "= -hf::infinity()", "= 0"),
@@ -55,8 +58,8 @@ FAULTS = {
 
 @pytest.mark.parametrize(("solver", "fields", "right", "wrong"), FAULTS.values(), ids=FAULTS)
 def test_a_fault_in_a_step_is_caught(solver, fields, right, wrong, tmp_path):
-    dtype = "fp32" if solver == "conv_naive" else "bf16"
-    problem = conv([3, 8, 5, 7], [16, 8, 3, 3], dtype, pads=[1, 1], **fields)
+    dtype = "fp32" if solver in ("conv_naive", UNPADDED) else "bf16"
+    problem = conv([3, 16, 5, 7], [16, 16, 3, 3], dtype, pads=[1, 1], **fields)
     solver = solver_for(problem, solver)
     assert finder("sm90").check(problem, solver).ok
     trial = finder("sm90").check(problem, with_source_changed(solver, right, wrong, tmp_path, "sm90"))

@@ -1,5 +1,7 @@
 """The steps that the TMA solver computes itself, on the cpu device in Hopper's form and through NVIDIA's compiler."""
 
+from dataclasses import replace
+
 import pytest
 
 from hipfind.kernels.backends.cuda import compile_source
@@ -56,6 +58,30 @@ def test_a_block_that_takes_many_tiles_is_right(fields, alternate):
     config = {"slabs": 2, "alternate": alternate, "columns": 8}
     assert SOLVER.plan(problem, device, config).steps[0].grid[0] * 3 < 5 * 9 * 7 / 8
     assert_right(problem, SOLVER, config, "sm90")
+
+
+@pytest.mark.parametrize(("image", "taps"), [((1, 1), 1), ((2, 3), 1), ((3, 2), 3)])
+def test_a_box_of_many_images_gets_the_gate_of_each(image, taps):
+    problem = conv([21, 72, *image], [64, 72, taps, taps], pads=[taps // 2] * 2, loads=["gate"])
+    widest = max(SOLVER.configs(problem, finder("sm90").device), key=lambda each: each["columns"])
+    assert_right(problem, SOLVER, widest, "sm90")
+
+
+class InFourBlocks(ConvTma):
+    """The cpu device has one compute unit, and so would get one block."""
+
+    def plan(self, problem, device, config):
+        return super().plan(problem, replace(device, compute_units=4), config)
+
+
+@pytest.mark.parametrize("alternate", [0, 1])
+@pytest.mark.parametrize(("images", "step"), [(1, PER_IMAGE), (3, {"step": "statistics", "variance": False})])
+def test_a_group_gathers_the_statistics_of_all_its_tiles_into_one_part(images, step, alternate):
+    problem, device = conv([images, 16, 19, 23], [104, 16, 1, 1], stores=["bias", step]), finder("sm90").device
+    config = {"slabs": 1, "alternate": alternate, "columns": 8}
+    parts = InFourBlocks().plan(problem, device, config).steps[1].args[3]
+    assert parts.value == 4
+    assert_right(problem, InFourBlocks(), config, "sm90")
 
 
 @pytest.mark.parametrize(

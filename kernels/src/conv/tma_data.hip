@@ -104,12 +104,13 @@ struct Tile : fused::BoxPlace {
     }
 };
 
-HF_DEVICE void load_patches(const TensorMap& image) {
+HF_DEVICE void load_patches(const TensorMap& image, const TensorMap& gate) {
     unsigned number = 0;
     for_each_tile(TILES, BLOCKS, [&](const Tile tile) {
         tile.for_each_patch([&](int chunk, const int* tap) {
             const Corner corner = tile.in_image(chunk, tap);
-            Barrier& barrier = barriers().patches.acquire(number, PATCH_ROWS * row_bytes);
+            Barrier& barrier = barriers().patches.acquire(number, (PATCH_ROWS + GATE_ROWS) * row_bytes);
+            fused::load_gates(patch_buffer(number), gate, corner, barrier);
             if (!SECOND_MN_MAJOR) hf::tma::load_box(patch_buffer(number), image, corner, barrier);
             HF_UNROLL for (int first = 0; first < SECOND_MN_MAJOR * PATCH_ROWS; first += panel_width)
                 hf::tma::load_box(patch_buffer(number) + first * row_bytes, image, {{corner.at[4] + first, 0, 0, 0, corner.at[0]}}, barrier);
@@ -170,7 +171,7 @@ struct Reader {
                 barriers().patches.wait(patch);
                 if constexpr (!Prologue::is_empty)
                     fused::load_steps_in_box<PATCH_ROWS, Depth, ALTERNATE ? 1 : multiplying_groups>(
-                        prologue, patch_buffer(patch), tile.in_image(first_chunk * tile.outer_taps() + outer, first), GROUPS * REDUCED);
+                        prologue, patch_buffer(patch), tile.in_image(first_chunk * tile.outer_taps() + outer, first));
                 const hf::u8* pixels = patch_buffer(patch);
                 HF_NO_UNROLL for (int tap = first; tap < tile.taps[3].count; tap += PERIOD, ++weights) {
                     barriers().weights.wait(weights);
@@ -233,8 +234,12 @@ HF_DEVICE void multiply_tiles(Writer writer, Prologue prologue, const Epilogue& 
         if (ALTERNATE && hf::lane() == 0) barriers().turns[1 - group].arrive();
         sums.settle();
         reader.release_last();
+        // With PARTS_BY_BLOCK, all of a group's tiles have the same channels, and make one part of the statistics.
+        const hf::i64 part = PARTS_BY_BLOCK ? blockIdx.x / (channel_tiles * GROUPS) * (1 + ALTERNATE) + ALTERNATE * group : tile.part();
         HF_UNROLL for (int set = 0; set < PANELS / halves; ++set) {
             const Corner corner = corner_of(set);
+            fused::PanelMoments moments(partials + part * (GROUPS * WRITTEN) + corner.at[0], GROUPS * WRITTEN - corner.at[0],
+                                        PARTS_BY_BLOCK && round > ALTERNATE);
             hf::Vec<T, 4> outputs[eighths];
             writer.write(set, corner, [&](int i, const hf::Vec<T, 4>& residuals) {
                 hf::Vec<float, 4> values = sums.four(set, i);
@@ -243,14 +248,15 @@ HF_DEVICE void multiply_tiles(Writer writer, Prologue prologue, const Epilogue& 
                 if constexpr (fused::has_glu) values = fused::glu(values, epilogue.apply(sums.four(1, i), terms[PANELS - 1], residuals));
                 return outputs[i] = hf::convert<T>(values);
             }, [&](hf::u8* rows) { tile.pool(rows, group); });
-            tile.write_moments(partials, corner.at[0], GROUPS * WRITTEN, outputs);
+            if constexpr (fused::has_statistics) moments.write(outputs, tile.own_columns());
         }
     }
     if (writer.leads()) hf::tma::wait_stores<0>();
 }
 
 HF_KERNEL(conv_boxes, threads, HF_TENSOR_MAP image, HF_TENSOR_MAP filter, HF_TENSOR_MAP result
-          STEP_IF(WITH_RESIDUAL)(, HF_TENSOR_MAP residual_map) PROLOGUE_PARAMETERS EPILOGUE_PARAMETERS STATISTICS_PARAMETERS) {
+          STEP_IF(WITH_RESIDUAL)(, HF_TENSOR_MAP residual_map) STEP_IF(WITH_GATE)(, HF_TENSOR_MAP gate_map)
+          PROLOGUE_PARAMETERS EPILOGUE_PARAMETERS STATISTICS_PARAMETERS) {
     const int wave = own_wave(), loader = wave - 4 * multiplying_groups;
     if (loader >= 0 && loader < 3 && hf::lane() == 0) hf::tma::prefetch_map(loader == 0 ? image : loader == 1 ? filter : result);
     constexpr int reading_waves = ALTERNATE ? 4 : 4 * multiplying_groups;
@@ -263,13 +269,13 @@ HF_KERNEL(conv_boxes, threads, HF_TENSOR_MAP image, HF_TENSOR_MAP filter, HF_TEN
     hf::tma::publish_lds();
     __syncthreads();
 
+    const TensorMap* maps[] = {&result STEP_IF(WITH_RESIDUAL)(, &residual_map) STEP_IF(WITH_GATE)(, &gate_map)};
     if (loader >= 0) {
         hf::tma::give_registers();
-        if (loader == 0 && hf::lane() == 0) load_patches(image);
+        if (loader == 0 && hf::lane() == 0) load_patches(image, *maps[WITH_RESIDUAL + WITH_GATE]);
         if (loader == 1 && hf::lane() == 0) load_weights(filter);
     } else {
         hf::tma::take_registers();
-        const TensorMap* maps[] = {&result STEP_IF(WITH_RESIDUAL)(, &residual_map)};
         multiply_tiles({result, *maps[WITH_RESIDUAL], barriers().residuals, wave / 4}, GIVEN_PROLOGUE, GIVEN_EPILOGUE, GIVEN_PARTIALS);
     }
 }

@@ -24,7 +24,6 @@
 //                                                              LDS; lane l names half l / 8 % 2 of column l % 8
 //
 //     sync_group(group)    sync_both_groups()    a barrier of the block's first or second group, or of the two
-//     prefetch_near(address)                     asks the compute unit's own cache for it
 //     times(left, right)                         eight 16-bit products, each rounded once
 //     larger(left, right)                        eight 16-bit maxima, which a NaN wins
 #include "matrix_group.h"

@@ -105,7 +105,6 @@ inline Vec<Half, 8> larger(Vec<Half, 8> left, const Vec<Half, 8>& right) {
 inline void publish_lds() {}
 inline void prefetch_map(const TensorMap&) {}
 inline void prefetch_box(const TensorMap&, const Corner&) {}
-inline void prefetch_near(const void*) {}
 inline void give_registers() {}
 inline void take_registers() {}
 

@@ -23,7 +23,6 @@ struct Barrier {
 
 HF_DEVICE void publish_lds() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 HF_DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map) : "memory"); }
-HF_DEVICE void prefetch_near(const void* at) { asm volatile("prefetch.global.L1 [%0];" :: "l"(at)); }
 
 #define HF_BOX "l"(&map), "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3]), "r"(corner.at[4])
 

@@ -39,21 +39,16 @@ struct BoxPlace {
         });
     }
 
-    // Writes the moments of a panel that starts at `channel` of `channels`, if the problem has statistics.
-    // Each box is a part, and the batch is the slowest digit of its number.
-    template <int Eighths>
-    HF_DEVICE void write_moments(Moments* partials, int channel, int channels, const hf::Vec<T, 4> (&outputs)[Eighths]) const {
-        if constexpr (has_statistics) {
-            constexpr BoxAxis axes[4] = {BOX_AXES};
-            int part = pixel[2] / axes[2].box;
-            HF_UNROLL for (int j = 0; j < 4; ++j)
-                if (j != 2) part = (part * axes[j].boxes + pixel[j] / axes[j].box) * axes[j].phases + phase[j];
-            write_panel_moments(partials + hf::i64(part) * channels + channel, channels - channel, outputs, own_columns());
-        }
+    // The box's number as a part of the statistics. The batch is its slowest digit.
+    HF_DEVICE int part() const {
+        constexpr BoxAxis axes[4] = {BOX_AXES};
+        int part = pixel[2] / axes[2].box;
+        HF_UNROLL for (int j = 0; j < 4; ++j)
+            if (j != 2) part = (part * axes[j].boxes + pixel[j] / axes[j].box) * axes[j].phases + phase[j];
+        return part;
     }
 
-private:
-    // Those that lie in the output. The box's slowest axis only limits their count.
+    // The columns that lie in the output. The box's slowest axis only limits their count.
     HF_DEVICE OwnColumns own_columns() const {
         constexpr BoxAxis axes[4] = {BOX_AXES};
         auto own = OwnColumns::below(BOX_ROWS);
@@ -78,20 +73,30 @@ HF_DEVICE Prologue with_terms_in_lds(const Prologue& prologue, hf::u8* lds, int 
     return near;
 }
 
-// Runs the load steps on the first `Depth` channels of a box of the input that has arrived from `corner`. It may be
-// longer on the last axis. The one or two `Groups` that will multiply it call this, while their last product goes on.
+// Of a row in a box of the input that starts at `corner`. The box may be longer on the last axis.
+HF_DEVICE RowOrigin row_origin(const hf::tma::Corner& corner, unsigned row) {
+    constexpr BoxAxis axes[4] = {BOX_AXES};
+    RowOrigin origin{};
+    HF_UNROLL for (int j = 0; j < 4; row /= axes[j++].box) {
+        const unsigned at = corner.at[1 + j] + (j < 3 ? row % axes[j].box : row) * axes[j].input_step, last = axes[j].input_length - 1;
+        origin.is_padding |= READS_PADDING && at > last;
+        if (axes[j].per_image) origin.image = hf::min(at, last) / hf::max(axes[j].per_image, 1);
+    }
+    return origin;
+}
+
+// The gates of a box of the input travel with it, as GATE_ROWS more rows from byte GATES_AT on. If the threads read them
+// from the tensor, each box would wait for another trip to memory.
+HF_DEVICE void load_gates(hf::u8* rows, const hf::tma::TensorMap& gate, const hf::tma::Corner& corner, hf::tma::Barrier& barrier) {
+    if (Prologue::has_gate) hf::tma::load_box(rows + GATES_AT, gate, {{corner.at[0], 0, 0, 0, row_origin(corner, 0).image}}, barrier);
+}
+
+// Runs the load steps on the first `Depth` channels of a box of the input that has arrived from `corner`.
+// The one or two `Groups` that will multiply it call this, while their last product goes on.
 template <int Rows, int Depth, int Groups>
-HF_DEVICE void load_steps_in_box(const Prologue& prologue, hf::u8* rows, const hf::tma::Corner& corner, int channels) {
-    load_steps_in_rows<Rows, Depth, Groups * hf::tma::group_threads>(prologue, rows, corner.at[0], channels, [&](unsigned row) {
-        constexpr BoxAxis axes[4] = {BOX_AXES};
-        RowOrigin origin{};
-        HF_UNROLL for (int j = 0; j < 4; row /= axes[j++].box) {
-            const unsigned at = corner.at[1 + j] + (j < 3 ? row % axes[j].box : row) * axes[j].input_step, last = axes[j].input_length - 1;
-            origin.is_padding |= READS_PADDING && at > last;
-            if (axes[j].per_image) origin.image = hf::min(at, last) / hf::max(axes[j].per_image, 1);
-        }
-        return origin;
-    });
+HF_DEVICE void load_steps_in_box(const Prologue& prologue, hf::u8* rows, const hf::tma::Corner& corner) {
+    load_steps_in_rows<Rows, Depth, Groups * hf::tma::group_threads>(
+        prologue, rows, rows + GATES_AT, corner.at[0], [&](unsigned row) { return row_origin(corner, row); });
     hf::tma::publish_lds();
     hf::sync_wave();
     if (Groups == 1) hf::tma::sync_group(threadIdx.x / hf::tma::group_threads);

@@ -25,26 +25,42 @@ struct OwnColumns {
     HF_DEVICE bool has(int bit) const { return hf::u32(bits >> bit / 32 * 32) & 1u << bit % 32; }
 };
 
-// Writes the `Moments` of the first so many `channels`, in two passes over the registers. All of a wave must call it.
-template <int Eighths>
-HF_DEVICE void write_panel_moments(Moments* partials, int channels, const hf::Vec<T, 4> (&outputs)[Eighths], OwnColumns own) {
-    const auto sum_of = [&](auto term) {
-        hf::Vec<float, 4> sums{};
-        HF_UNROLL for (int j = 0; j < Eighths; ++j) {
-            const auto wide = hf::convert<float>(outputs[j]);
-            HF_UNROLL for (int i = 0; i < 4; ++i)
-                if (own.has(2 * j + i % 2)) sums[i] += term(wide[i], i / 2);
-        }
-        return hf::Vec<float, 2>{{hf::wave_sum<4>(sums[0] + sums[1]), hf::wave_sum<4>(sums[2] + sums[3])}};
-    };
-    const float count = hf::wave_sum<4>(own.count);
-    hf::Vec<float, 2> firsts = sum_of([](float value, int) { return value; }), squares{};
-    if constexpr (WITH_VARIANCE) {
-        HF_UNROLL for (int c = 0; c < 2; ++c) firsts[c] *= hf::reciprocal(hf::max(count, 1.0f));
-        squares = sum_of([&](float value, int c) { return (value - firsts[c]) * (value - firsts[c]); });
+// One panel's share of a part. Two of the four lanes that share two channels each look after one of them.
+struct PanelMoments {
+    Moments* place;
+    bool is_owner;
+    Moments earlier{};
+
+    // The panel has the first so many `channels` of the `partials`. If it `continues` the part, this thread has written that
+    // before. It is read here, so that it arrives while the panel is stored.
+    HF_DEVICE PanelMoments(Moments* partials, int channels, bool continues) {
+        const int channel = hf::wave() % 4 * 16 + hf::lane() / 4 + 8 * (hf::lane() % 4);
+        place = partials + channel, is_owner = hf::lane() % 4 < 2 && channel < channels;
+        if (continues && is_owner) earlier = *place;
     }
-    const int c = hf::lane() % 4, channel = hf::wave() % 4 * 16 + hf::lane() / 4 + 8 * c;
-    if (c < 2 && channel < channels) partials[channel] = {count, c ? firsts[1] : firsts[0], c ? squares[1] : squares[0]};
-}
+
+    // In two passes over the registers. All of a wave must call it.
+    template <int Eighths>
+    HF_DEVICE void write(const hf::Vec<T, 4> (&outputs)[Eighths], OwnColumns own) {
+        const auto sum_of = [&](auto term) {
+            hf::Vec<float, 4> sums{};
+            HF_UNROLL for (int j = 0; j < Eighths; ++j) {
+                const auto wide = hf::convert<float>(outputs[j]);
+                HF_UNROLL for (int i = 0; i < 4; ++i)
+                    if (own.has(2 * j + i % 2)) sums[i] += term(wide[i], i / 2);
+            }
+            return hf::Vec<float, 2>{{hf::wave_sum<4>(sums[0] + sums[1]), hf::wave_sum<4>(sums[2] + sums[3])}};
+        };
+        const float count = hf::wave_sum<4>(own.count);
+        hf::Vec<float, 2> firsts = sum_of([](float value, int) { return value; }), squares{};
+        if constexpr (WITH_VARIANCE) {
+            HF_UNROLL for (int c = 0; c < 2; ++c) firsts[c] *= hf::reciprocal(hf::max(count, 1.0f));
+            squares = sum_of([&](float value, int c) { return (value - firsts[c]) * (value - firsts[c]); });
+        }
+        const int c = hf::lane() % 4;
+        earlier.merge({count, c ? firsts[1] : firsts[0], c ? squares[1] : squares[0]});
+        if (is_owner) *place = earlier;
+    }
+};
 
 }  // namespace fused

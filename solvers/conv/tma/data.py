@@ -29,6 +29,7 @@ from hipfind.solvers.steps.launches import STATISTICS_FILE
 _FILE = SOURCE_ROOT / "conv" / "tma_data.hip"
 _MOST_PATCHES, _MOST_WEIGHT_BUFFERS = 16, 40
 _MOST_SUMS_BESIDE_STEPS = 320
+_LEAST_GATHERED_TILES = 3
 _STEP_CYCLES, _PANEL_CYCLES = 60, 400
 
 
@@ -78,9 +79,12 @@ class ConvTma(TiledSolver[ConvProblem]):
         launch = self._launch(problem, device, config)
         result = Operands.of(problem.geometry).result_name
         maps = [*launch.maps.items(), *[("residual", launch.maps[result])] * problem.residual]
+        if launch.gate_rows:
+            gate = with_spatial_axes(problem.operands["x_gate"].tensor, 3)
+            maps.append(("x_gate", tensor_map(gate, (2, 3, 4, 0), (1, 1, 1, launch.gate_rows))))
         program = Program(_FILE, BuildParams(**launch.build_params))
-        workspace, boxes = Workspace(), launch.box.tiles * launch.pixels.phases
-        last_args, after = launch.steps.args_and_launches(problem.y, boxes, workspace)
+        workspace, parts = Workspace(), launch.block_parts or launch.box.tiles * launch.pixels.phases
+        last_args, after = launch.steps.args_and_launches(problem.y, parts, workspace)
         args = [*(tensor_arg(name) for name, _ in maps), *last_args]
         sizes = ((launch.blocks,), THREADS, args, launch.lds_bytes(launch.buffers))
         main = Step(program, "conv_boxes", *sizes, tensor_maps=tuple(each for _, each in maps))
@@ -163,9 +167,13 @@ class TmaLaunch(TiledLaunch[ConvProblem]):
     def _steps_per_patch(self) -> float:
         return max(1.0, self.pixels.axes[3].mean_taps / self.box.period)
 
+    @cached_property
+    def gate_rows(self) -> int:
+        return self.steps.gate_rows(self._box_axes)
+
     @property
     def _patch_bytes(self) -> int:
-        return round_up(self.patch_rows * ROW_BYTES, 1024)
+        return (round_up(self.patch_rows, 8) + round_up(self.gate_rows, 8)) * ROW_BYTES
 
     def lds_bytes(self, buffers: _Buffers) -> int:
         rows = buffers.weights * self.tile_channels + 2 * buffers.slots * self.config["columns"]
@@ -203,12 +211,21 @@ class TmaLaunch(TiledLaunch[ConvProblem]):
         units = self.device.compute_units
         return units - units % self._channel_tiles if self.buffers.keeps_weights else min(units, self.tiles)
 
+    @property
+    def block_parts(self) -> int:
+        """The parts of the statistics if each group of waves can gather all its tiles into one, and else 0."""
+        is_one_image = self.steps.statistics and (self.problem.geometry.batch == 1 or not self.steps.by_image)
+        if not is_one_image or self.blocks % self._channel_tiles or self.tiles < _LEAST_GATHERED_TILES * self.blocks:
+            return 0
+        return self.blocks // self._channel_tiles * (1 + self.config["alternate"])
+
     def time_us(self) -> float:
         columns, buffers, panels = self.config["columns"], self.buffers, self.config["slabs"]
         rounds, reduced = ceil_div(self.tiles, self.blocks), self.pixels.operands.reduced
         products = self._steps / ceil_div(reduced, PANEL) * ceil_div(reduced, 16) * self.tile_channels // PANEL
         multiplying = products * common.product_cycles(columns) + self._steps * _STEP_CYCLES
-        multiplying += self._steps / self._steps_per_patch * self.patch_rows * self.steps.cycles_per_input_row
+        load_cycles = self.steps.load_cycles(self.patch_rows, groups=2 - self.config["alternate"])
+        multiplying += self._steps / self._steps_per_patch * load_cycles
         weight_rows = self.tile_channels / (rounds if buffers.keeps_weights else 1)
         loaded = self._steps * (weight_rows + self.patch_rows / self._steps_per_patch) * ROW_BYTES
         ahead = min((buffers.patches - 1) * self._steps_per_patch, 64 if buffers.keeps_weights else buffers.weights - 1)
@@ -272,6 +289,8 @@ class TmaLaunch(TiledLaunch[ConvProblem]):
             SHIFT_ROWS=self.pixels.shift * box.inner_rows,
             PATCH_ROWS=self.patch_rows,
             PATCH_BYTES=self._patch_bytes,
+            GATES_AT=round_up(self.patch_rows, 8) * ROW_BYTES,
+            PARTS_BY_BLOCK=self.block_parts > 0,
             PATCHES=buffers.patches,
             WEIGHT_BUFFERS=buffers.weights,
             KEEP_WEIGHTS=buffers.keeps_weights,
