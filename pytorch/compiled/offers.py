@@ -95,17 +95,13 @@ class OfferContext:
     decompositions: Mapping[Any, Any]
     is_frozen: bool = False
     has_only_short_steps: bool = False
-    """As for a package, which can run no others through PyTorch. Its weights are constants too."""
+    """As for a package with open sizes, which can run no others through PyTorch."""
     channels_last: Collection[Node] = ()
     """The layers among these nodes work channels last, and the others in the layout that they were traced with."""
     plain: Collection[Node] = ()
     """The layers that have lost with their extra steps, and so go without them."""
     given_up: Collection[Node] = ()
     """The convolutions that the vendor runs, and whose store steps are free to be the next layer's load steps."""
-
-    @property
-    def folds_norms(self) -> bool:
-        return self.is_frozen or self.has_only_short_steps
 
     def allows_tf32(self, x: Tensor) -> bool:
         return x.dtype == torch.float32 and Flags.now().allows_tf32(self.settings, x.is_cuda)

@@ -42,7 +42,7 @@ def conv_offer(context: OfferContext, fusion: FusedLayer, affines: dict[Node, tu
     conv, call, build = fusion.layer, arguments(fusion.layer), Builder(fusion.last, like=fusion.layer)
     channels_last = context.is_channels_last(conv, call["input"], call["weight"])
     as_image = partial(arranged, build, channels_last=channels_last)
-    steps = step_arguments(build, fusion, as_image, context.folds_norms, affines)
+    steps = step_arguments(build, fusion, as_image, context.is_frozen, affines)
     options = (*_conv_options(context, call), channels_last, context.is_frozen, context.settings.name)
     operation = ops.conv_with_statistics if fusion.statistics else ops.conv
     ours = build(operation, as_image(fusion.x), as_image(call["weight"]), *steps, *options)
@@ -108,7 +108,7 @@ def linear_offers(context: OfferContext, layer: LinearLayer) -> Iterator[Offer]:
         packed = arranged(build, rows, False)
         return packed if layer.shape is None else build(aten.reshape.default, packed, [-1, int(value(w).shape[0])])
 
-    steps = step_arguments(build, fusion, as_matrix, context.folds_norms, {})
+    steps = step_arguments(build, fusion, as_matrix, context.is_frozen, {})
     y = ours = build(ops.linear, x, w, *steps, tf32, context.settings.name)
     y = y if layer.shape is None else build(aten.reshape.default, y, layer.shape)
     y = build(aten.permute.default, y, layer.order) if layer.order else y

@@ -29,8 +29,6 @@ from hipfind.torch.operations.forms import NoProblemError, blank
 from hipfind.torch.session import Session
 from hipfind.torch.tuning.messages import REACH, Want
 
-OPERANDS = ("x", "w", "scale", "bias", "residual")
-"""The tensors that a layer may read, in the order in which package.hpp takes them."""
 _VENDOR_CALL_US = 12.0
 """What a call of the vendor's library is assumed to cost the host. A kernel that is over sooner cannot lose to it."""
 
@@ -57,6 +55,9 @@ class ExportedLayer:
         self._given = dict(zip((each.name for each in operation._schema.arguments), given, strict=True))
         self.router = session.router(x.device)
         self.is_dynamic = not all(isinstance(length, int) for length in x.shape)
+        binding = ops.BINDINGS[operation]
+        with unset_fake_temporarily():
+            self.call = binding.read(given, binding.forms(given), x.device.type != "cpu", False)
         self.example = self._case()
         self.cases = [self.example]
         if not isinstance(x.shape[0], int):  # a batch of 1 has a family of its own
@@ -67,6 +68,11 @@ class ExportedLayer:
     def winner(self) -> Kernel | None:
         size = self.example.route.sizes.get(self.example.sizes)
         return size.winner if size else None
+
+    @property
+    def needs_copies(self) -> bool:
+        """Whether its kernels take a copy of an operand or a filled tensor, which only PyTorch's hooks can make."""
+        return any(each.copy_of is not None or each.constant is not None for each in self.call.new_tensors)
 
     @property
     def variants(self) -> list[Kernel]:
@@ -104,19 +110,21 @@ def tune_and_choose(session: Session, offers: list[Offer]) -> set[Node]:
     unproven = [offer for offer in offers if offer.is_linear and session.settings.baseline]
     layers: dict[Node, ExportedLayer] = {}
     for offer in (offer for offer in offers if offer not in unproven):
-        if (call := offer.call).target is ops.conv:
+        if (call := offer.call).target in ops.CONVS:
             call.update_arg(list(arguments(call)).index("constant_weights"), call.args[1] in constants)
         with suppress(NoProblemError):
-            layers[call] = ExportedLayer(session, value(call.args[0]), *offer.example_call())
+            if not (layer := ExportedLayer(session, value(call.args[0]), *offer.example_call())).needs_copies:
+                layers[call] = layer
     with unset_fake_temporarily():
         for router in {layer.router for layer in layers.values()}:
-            _tune(router, [layer for layer in layers.values() if layer.router is router])
+            tune(router, [layer for layer in layers.values() if layer.router is router])
     linears = winning_linears(session, unproven, wait=True)
     with tally.changed:
-        return linears | {call for call, layer in layers.items() if layer.is_worth_taking}
+        winning = linears | {call for call, layer in layers.items() if layer.is_worth_taking}
+    return {offer.call for offer in offers if all(each.call in winning for each in (offer, *offer.needs))}
 
 
-def _tune(router: Router, layers: list[ExportedLayer]) -> None:
+def tune(router: Router, layers: list[ExportedLayer]) -> None:
     router.expect([(layer.example.route, layer.example.sizes) for layer in layers], wait=True)
     with tally.changed:
         cases = [case for layer in layers if layer.is_dynamic and layer.is_worth_taking for case in layer.cases]
@@ -130,13 +138,20 @@ def _tune(router: Router, layers: list[ExportedLayer]) -> None:
 
 
 def _can_be_packaged(offer: Offer) -> bool:
-    """A forward convolution or Linear layer, or a group norm whose statistics nothing reads. Its channels are fixed."""
-    if offer.call.target not in (ops.conv, ops.linear, ops.norm) or len(offer.replacements) != 1:
+    """Any layer of an inference, if its sizes are fixed.
+
+    With open sizes a call may find no kernel, so it must be one that package.hpp can run through PyTorch: a
+    convolution, a Linear layer, or a group norm whose statistics nothing reads. Its channels must be fixed.
+    """
+    if offer.call.target not in (*ops.CONVS, ops.linear, ops.norm, ops.row_norm, ops.pool):
         return False
     call = arguments(offer.call)
-    if offer.call.target is ops.norm and not call["groups"]:
-        return False
     if offer.is_linear and not example(value(call["w"])).is_contiguous():
+        return False
+    if not offer.is_symbolic:
+        return True
+    is_group_norm = offer.call.target is ops.norm and call["groups"] and len(offer.replacements) == 1
+    if not (offer.call.target in (ops.conv, ops.linear) or is_group_norm):
         return False
     x, w = value(call["x"]), call.get("w")
     fixed: list[Any] = [x.shape[1], *(value(w).shape if w else ())]

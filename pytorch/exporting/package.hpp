@@ -6,7 +6,6 @@
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
@@ -42,24 +41,42 @@ struct Convolution {
     int64_t groups;
 };
 
-struct GroupNorm { int64_t groups; double epsilon; };
-
-// It is whichever of the convolution and the group norm has groups. If neither has, it is a Linear layer on a matrix.
-struct Layer {
+// For a layer with open sizes. It is whichever of a convolution and a group norm has groups, or else a Linear layer.
+struct PyTorchForm {
     Convolution convolution;
-    GroupNorm norm;
+    int64_t norm_groups;
     std::string activation;
-    double slope;
+};
+
+struct Operand {
+    std::string name;
+    bool stays_in_place;  // as an output or a slice of a concatenation does
+};
+
+struct Number { std::string name; double value; };
+
+template <class Named>
+size_t place_of(const std::vector<Named>& list, const std::string& name) {
+    return std::find_if(list.begin(), list.end(), [&](const Named& each) { return each.name == name; }) - list.begin();
+}
+
+struct Layer {
+    std::vector<Operand> operands;
+    std::vector<Number> numbers;
     bool channels_last, constant_weights;
-    bool is_sliced;  // x is some channels of a buffer that Inductor made for a concatenation
+    bool has_height_added;  // its problem gives a 1D convolution a height of 1
     std::vector<Kernel> kernels;  // the winner at the example's sizes comes first
+    PyTorchForm pytorch;
+
+    double number(const std::string& name, double otherwise = 0) const {
+        const size_t place = place_of(numbers, name);
+        return place < numbers.size() ? numbers[place].value : otherwise;
+    }
 };
 
 extern const std::vector<Layer> layers;
 
-enum Operand { X, W, Scale, Bias, Residual, Y, SavedMean, SavedInverse, operand_count };
-constexpr const char* operand_names[operand_count] = {"x", "w", "scale", "bias", "residual", "y", "saved_mean", "saved_inv_variance"};
-using Operands = std::array<AtenTensorHandle, Y + 1>;  // null for one that the layer lacks
+using Tensors = std::vector<AtenTensorHandle>;  // one for each of a layer's operands
 
 // ---- The package's files. ----
 
@@ -125,20 +142,50 @@ struct Form {
         AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_strides(tensor, &strides));
     }
 
-    bool is_packed(bool channels_last) const {
+    // Visits the axes from the fastest on, each with the stride that it has in a packed tensor.
+    template <class Visit>
+    void for_each_packed_stride(bool channels_last, Visit visit) const {
         int64_t inner = 1;
-        const auto comes_next = [&](int64_t axis) {
-            const bool is_in_place = lengths[axis] == 1 || strides[axis] == inner;
-            inner *= lengths[axis];
-            return is_in_place;
-        };
+        const auto next = [&](int64_t axis) { visit(axis, inner), inner *= lengths[axis]; };
         const bool has_channels_inside = channels_last && rank > 2;
-        if (has_channels_inside && !comes_next(1)) return false;
+        if (has_channels_inside) next(1);
         for (int64_t axis = rank - 1; axis >= 0; --axis)
-            if (!(has_channels_inside && axis == 1) && !comes_next(axis)) return false;
-        return true;
+            if (!(has_channels_inside && axis == 1)) next(axis);
+    }
+
+    bool is_packed(bool channels_last) const {
+        bool is_packed = true;
+        for_each_packed_stride(channels_last, [&](int64_t axis, int64_t stride) { is_packed &= lengths[axis] == 1 || strides[axis] == stride; });
+        return is_packed;
     }
 };
+
+Tensor shared(AtenTensorHandle tensor) {
+    AtenTensorHandle another;
+    AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_new_tensor_handle(tensor, &another));
+    return Tensor(another);
+}
+
+// PyTorch's allocator lets only later work on the same stream have its memory again.
+AtenTensorHandle allocate(int64_t rank, const int64_t* lengths, const int64_t* strides, int32_t dtype, AtenTensorHandle on_device_of) {
+    int32_t type, index;
+    AtenTensorHandle made;
+    AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(on_device_of, &type));
+    AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_index(on_device_of, &index));
+    AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(rank, lengths, strides, dtype, type, index, &made));
+    return made;
+}
+
+Tensor packed_copy(AtenTensorHandle tensor, bool channels_last) {
+    const Form form(tensor);
+    Lengths strides(form.rank);
+    int32_t dtype;
+    form.for_each_packed_stride(channels_last, [&](int64_t axis, int64_t stride) { strides[axis] = stride; });
+    AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor, &dtype));
+    Tensor copy(allocate(form.rank, form.lengths, strides.data(), dtype, tensor));
+    torch::stable::copy_(copy, shared(tensor));
+    return copy;
+}
 
 double product(const Lengths& lengths) {
     double product = 1;
@@ -148,7 +195,7 @@ double product(const Lengths& lengths) {
 
 size_t aligned(size_t bytes) { return bytes + -bytes % HIPFIND_WORKSPACE_ALIGNMENT; }
 
-// Memory for one launch. PyTorch's allocator lets only later work on the same stream have it again.
+// Memory for one launch.
 class Scratch {
     torch::aot_inductor::RAIIAtenTensorHandle block_;
 
@@ -158,14 +205,9 @@ public:
     Scratch(size_t bytes, AtenTensorHandle on_device_of) {
         if (!bytes) return;
         const int64_t length = bytes + HIPFIND_WORKSPACE_ALIGNMENT, stride = 1;
-        int32_t type, index;
-        AtenTensorHandle made;
         void* address;
-        AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(on_device_of, &type));
-        AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_index(on_device_of, &index));
-        AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(1, &length, &stride, aoti_torch_dtype_uint8(), type, index, &made));
-        block_ = made;
-        AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_data_ptr(made, &address));
+        block_ = allocate(1, &length, &stride, aoti_torch_dtype_uint8(), on_device_of);
+        AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_data_ptr(block_, &address));
         start = reinterpret_cast<char*>(aligned(reinterpret_cast<uintptr_t>(address)));
     }
 };
@@ -179,39 +221,36 @@ Tensor aten(const std::string& name, const char* overload, const Arguments&... a
     return torch::stable::detail::to<Tensor>(stack[0]);
 }
 
-Tensor shared(AtenTensorHandle tensor) {
-    AtenTensorHandle another;
-    AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_new_tensor_handle(tensor, &another));
-    return Tensor(another);
-}
-
 // The stable interface cannot pass a scalar to an operator, so this and the slope below take a detour.
 Tensor sum_of(const Tensor& left, const Tensor& right) { return torch::stable::subtract(left, right, -1.0); }
 
 Tensor activated(const Layer& layer, const Tensor& y) {
-    const std::string& name = layer.activation;
+    const std::string& name = layer.pytorch.activation;
     if (name == "none") return y;
-    if (name == "leaky_relu") return aten("prelu", "", y, torch::stable::fill_(torch::stable::new_empty(y, {1}), layer.slope));
+    if (name == "leaky_relu") return aten("prelu", "", y, torch::stable::fill_(torch::stable::new_empty(y, {1}), layer.number("slope")));
     if (name == "gelu" || name == "gelu_tanh") return aten("gelu", "", y, std::string(name == "gelu" ? "none" : "tanh"));
     return aten(name, "", y);
 }
 
-void run_in_pytorch(const Layer& layer, const Operands& operands) {
+void run_in_pytorch(const Layer& layer, const Tensors& tensors) {
+    const auto has = [&](const char* name) { return place_of(layer.operands, name) < tensors.size(); };
+    const auto given = [&](const char* name) { return shared(tensors[place_of(layer.operands, name)]); };
     const std::optional<Tensor> none;
-    const Convolution& conv = layer.convolution;
-    const Tensor x = shared(operands[X]);
-    Tensor result = shared(operands[Y]);
+    const auto& [conv, norm_groups, activation] = layer.pytorch;
+    if (activation.empty()) fail("a layer was exported for other sizes than it is called with");
+    const Tensor x = given("x");
+    Tensor result = given("y");
     if (!result.numel()) return;
-    Tensor y = layer.norm.groups ? aten("group_norm", "", torch::stable::to(x, torch::headeronly::ScalarType::Float),
-                                        layer.norm.groups, none, none, layer.norm.epsilon, true)
-               : conv.groups     ? aten("convolution", "", x, shared(operands[W]), none, conv.strides, conv.pads, conv.dilations,
-                                        conv.transposed, conv.output_pads, conv.groups)
-                                 : aten("linear", "", x, shared(operands[W]), none);
+    Tensor y = norm_groups   ? aten("group_norm", "", torch::stable::to(x, torch::headeronly::ScalarType::Float), norm_groups,
+                                    none, none, layer.number("epsilon"), true)
+               : conv.groups ? aten("convolution", "", x, given("w"), none, conv.strides, conv.pads, conv.dilations,
+                                    conv.transposed, conv.output_pads, conv.groups)
+                             : aten("linear", "", x, given("w"), none);
     Lengths per_channel(y.dim() - 1, 1);
     per_channel[0] = y.size(1);
-    if (operands[Scale]) y = aten("mul", "Tensor", y, torch::stable::reshape(shared(operands[Scale]), per_channel));
-    if (operands[Bias]) y = sum_of(y, torch::stable::reshape(shared(operands[Bias]), per_channel));
-    if (operands[Residual]) y = sum_of(y, shared(operands[Residual]));
+    if (has("scale")) y = aten("mul", "Tensor", y, torch::stable::reshape(given("scale"), per_channel));
+    if (has("bias")) y = sum_of(y, torch::stable::reshape(given("bias"), per_channel));
+    if (has("residual")) y = sum_of(y, given("residual"));
     torch::stable::copy_(result, activated(layer, y));
 }
 
@@ -221,7 +260,7 @@ class LoadedKernel {
 public:
     const Kernel& kernel;
 
-    LoadedKernel(const Layer& layer, const Kernel& kernel, int device) : kernel(kernel), norm_groups_(layer.norm.groups) {
+    LoadedKernel(const Layer& layer, const Kernel& kernel, int device) : kernel(kernel) {
         const std::string json = read_file(kernel.invoker_file);
         std::vector<std::string> contents;
         std::vector<hipfind_code> codes;
@@ -230,16 +269,13 @@ public:
         hipfind_invoker* made;
         launcher().check(launcher().invoker_create(json.data(), json.size(), codes.data(), codes.size(), device, &made));
         invoker_.reset(made);
-        while (const char* name = launcher().tensor_name(made, operands_.size())) {
-            const auto known = std::find(operand_names, operand_names + operand_count, std::string(name));
-            if (known == operand_names + operand_count) fail(std::string("a kernel takes the unknown tensor ") + name);
-            operands_.push_back(Operand(known - operand_names));
+        while (const char* name = launcher().tensor_name(made, places_.size())) {
+            places_.push_back(place_of(layer.operands, name));
+            if (places_.back() == layer.operands.size()) fail(std::string("a kernel takes the unknown tensor ") + name);
         }
-        while (const char* name = launcher().scalar_name(made, scalars_.size())) {
-            const std::string scalar = name;
-            const double otherwise = launcher().scalar_defaults(made)[scalars_.size()];
-            scalars_.push_back(scalar == "slope" ? layer.slope : scalar == "epsilon" ? layer.norm.epsilon : otherwise);
-        }
+        addresses_.resize(places_.size());
+        while (const char* name = launcher().scalar_name(made, scalars_.size()))
+            scalars_.push_back(layer.number(name, launcher().scalar_defaults(made)[scalars_.size()]));
         may_prepare_ = layer.constant_weights && launcher().prepares(made);
     }
 
@@ -249,16 +285,11 @@ public:
     }
 
     // False, with nothing launched, if it cannot take these tensors after all.
-    bool launch(const Lengths& sizes, const Operands& given, void* stream) {
+    bool launch(const Lengths& sizes, const Tensors& given, void* stream) {
         const Launcher& native = launcher();
-        void *by_operand[operand_count] = {}, *tensors[operand_count];
-        for (size_t i = 0; i < given.size(); ++i)
-            if (given[i]) AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_data_ptr(given[i], &by_operand[i]));
-        const auto list_tensors = [&] {
-            for (size_t i = 0; i < operands_.size(); ++i) tensors[i] = by_operand[operands_[i]];
-        };
+        void** const tensors = addresses_.data();
+        for (size_t i = 0; i < places_.size(); ++i) AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_data_ptr(given[places_[i]], &tensors[i]));
         if (may_prepare_) {  // until that has been done, each launch prepares for itself
-            list_tensors();
             hipfind_prepared* made;
             const int status = native.prepare(invoker_.get(), sizes.data(), sizes.size(), tensors, nullptr, stream, &made);
             prepared_.reset(made);
@@ -267,13 +298,9 @@ public:
         size_t workspace_bytes;
         native.check(prepared_ ? native.prepared_workspace_bytes(prepared_.get(), sizes.data(), sizes.size(), &workspace_bytes)
                                : native.workspace_bytes(invoker_.get(), sizes.data(), sizes.size(), &workspace_bytes));
-        const size_t statistic_bytes = aligned(sizes[0] * norm_groups_ * sizeof(float));
-        const Scratch scratch(workspace_bytes + 2 * statistic_bytes, given[Y]);
-        by_operand[SavedMean] = scratch.start;
-        by_operand[SavedInverse] = scratch.start + statistic_bytes;
-        list_tensors();
-        const int status = native.launch(invoker_.get(), sizes.data(), sizes.size(), tensors, scalars_.data(),
-                                         scratch.start + 2 * statistic_bytes, prepared_.get(), stream);
+        const Scratch scratch(workspace_bytes, given[0]);
+        const int status =
+            native.launch(invoker_.get(), sizes.data(), sizes.size(), tensors, scalars_.data(), scratch.start, prepared_.get(), stream);
         if (status == HIPFIND_MISALIGNED || status == HIPFIND_OUTSIDE_CONDITIONS) return false;
         native.check(status);
         return true;
@@ -282,10 +309,10 @@ public:
     bool has_prepared_weights() const { return bool(prepared_); }
 
 private:
-    const int64_t norm_groups_;
     std::unique_ptr<hipfind_invoker, void (*)(hipfind_invoker*)> invoker_{nullptr, launcher().invoker_release};
     std::unique_ptr<hipfind_prepared, void (*)(hipfind_prepared*)> prepared_{nullptr, launcher().prepared_release};
-    std::vector<Operand> operands_;
+    std::vector<size_t> places_;  // of its tensors among the layer's operands
+    std::vector<void*> addresses_;
     std::vector<double> scalars_;
     bool may_prepare_ = false;
 };
@@ -296,23 +323,37 @@ public:
         for (const Kernel& kernel : layer.kernels) kernels_.emplace_back(layer, kernel, device);
     }
 
-    void run(const Operands& operands, void* stream) {
-        const Form x(operands[X]);
+    void run(std::initializer_list<AtenTensorHandle> given, void* stream) {
+        tensors_ = given;
+        const Form x(tensors_[x_place_]);
         if (!std::equal(lengths_.begin(), lengths_.end(), x.lengths, x.lengths + x.rank)) choose(x);
-        // Inductor lays its own tensors out as asked, but takes the caller's on trust.
-        const auto is_packed = [&](Operand each) { return !operands[each] || Form(operands[each]).is_packed(layer_.channels_last); };
-        const bool is_ours = chosen_ && (layer_.is_sliced || is_packed(X)) && is_packed(W) && is_packed(Residual) &&
-                             chosen_->launch(sizes_, operands, stream);
-        if (!is_ours) run_in_pytorch(layer_, operands);
+        const bool is_ours = chosen_ && ((are_packed() && chosen_->launch(sizes_, tensors_, stream)) || launch_on_copies(stream));
+        if (!is_ours) run_in_pytorch(layer_, tensors_);
         static const bool is_traced = std::getenv("HIPFIND_TRACE") && *std::getenv("HIPFIND_TRACE") == '1';
         if (is_traced) trace(is_ours);
     }
 
 private:
+    // Inductor lays its own tensors out as asked, but takes the caller's on trust.
+    bool are_packed() const {
+        for (size_t i = 0; i < tensors_.size(); ++i)
+            if (!layer_.operands[i].stays_in_place && !Form(tensors_[i]).is_packed(layer_.channels_last)) return false;
+        return true;
+    }
+
+    // For inputs with other strides, or at addresses that the kernel cannot take.
+    bool launch_on_copies(void* stream) {
+        std::vector<Tensor> copies;
+        Tensors tensors = tensors_;
+        for (size_t i = 0; i < tensors.size(); ++i)
+            if (!layer_.operands[i].stays_in_place) tensors[i] = copies.emplace_back(packed_copy(tensors[i], layer_.channels_last)).get();
+        return chosen_->launch(sizes_, tensors, stream);
+    }
+
     // The winner at these very sizes, or else the variant that won nearest to them.
     void choose(const Form& x) {
         sizes_ = lengths_ = Lengths(x.lengths, x.lengths + x.rank);
-        if (x.rank == 3 && !layer_.norm.groups) sizes_.insert(sizes_.begin() + 2, 1);  // such a convolution has a height of 1
+        if (layer_.has_height_added) sizes_.insert(sizes_.begin() + 2, 1);
         chosen_ = nullptr;
         double nearest = INFINITY;
         for (LoadedKernel& each : kernels_) {
@@ -330,7 +371,9 @@ private:
     }
 
     const Layer& layer_;
+    const size_t x_place_ = place_of(layer_.operands, "x");
     std::vector<LoadedKernel> kernels_;
+    Tensors tensors_;
     // Of the last call: the lengths of x, its problem's sizes, and the kernel for those.
     Lengths lengths_, sizes_;
     LoadedKernel* chosen_ = nullptr;
@@ -352,11 +395,10 @@ std::vector<LoadedLayer> load_layers(AtenTensorHandle on_device_of) {
 
 }  // namespace hipfind_package
 
-AOTITorchError aoti_torch_hipfind_layer(AtenTensorHandle y, AtenTensorHandle x, AtenTensorHandle w, AtenTensorHandle scale,
-                                        AtenTensorHandle bias, AtenTensorHandle residual,
+AOTITorchError aoti_torch_hipfind_layer(std::initializer_list<AtenTensorHandle> tensors,
                                         std::vector<hipfind_package::LoadedLayer>& layers, int number, void* stream) {
-    if (layers.empty()) layers = hipfind_package::load_layers(y);
-    layers[number].run({x, w, scale, bias, residual, y}, stream);
+    if (layers.empty()) layers = hipfind_package::load_layers(*tensors.begin());
+    layers[number].run(tensors, stream);
     return AOTI_TORCH_SUCCESS;
 }
 

@@ -14,6 +14,7 @@ from torch._inductor import compile_fx, config
 from torch._inductor.package import package_aoti
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from hipfind.kernels.errors import HipfindError
 from hipfind.torch.compiled.buffers import write_in_place
@@ -44,7 +45,8 @@ class _TuningPass(FusingPass):
         fold_operands(graph)
 
     def context(self, graph: Graph) -> OfferContext:
-        return replace(super().context(graph), has_only_short_steps=True)
+        has_open_sizes = bool(has_free_symbols([value(node) for node in graph.find_nodes(op="placeholder")]))
+        return replace(super().context(graph), is_frozen=True, has_only_short_steps=has_open_sizes)
 
     def take(self, offers: list[Offer]) -> Taken:
         return Taken(tune_and_choose(self._session, offers), untuned=())

@@ -248,13 +248,13 @@ class Binding:
         return [self.has_mask and form is None and arguments[-1][number] for number, form in enumerate(call.results)]
 
 
-def by_slot(arguments: Sequence[Any]) -> list[Any]:
+def by_slot(arguments: Sequence[Any], tensor_type: type = Tensor) -> list[Any]:
     """The arguments, and then the items of those that are lists of tensors or of floats."""
-    return [*arguments, *(item for each in arguments if _has_slots(each) for item in each)]
+    return [*arguments, *(item for each in arguments if _has_slots(each, tensor_type) for item in each)]
 
 
-def _has_slots(argument: Any) -> bool:
-    return isinstance(argument, list) and bool(argument) and isinstance(argument[0], Tensor | float)
+def _has_slots(argument: Any, tensor_type: type = Tensor) -> bool:
+    return isinstance(argument, list) and bool(argument) and isinstance(argument[0], (tensor_type, float))
 
 
 def _arrangement(form: Form) -> Hashable:

@@ -17,7 +17,9 @@ from torch._inductor import aoti_compile_and_package, aoti_load_package  # noqa:
 from torch.export import Dim  # noqa: E402
 
 import hipfind.torch  # noqa: E402
+from hipfind.client.record import record_fused_workload  # noqa: E402
 from hipfind.kernels.errors import HipfindError  # noqa: E402
+from support.step_spellings import SPELLINGS, Parts  # noqa: E402
 from support.tools import thorough  # noqa: E402
 from support.torch_models import Decoder, Feedforward, Inception, Residual, assert_same, image  # noqa: E402
 
@@ -77,12 +79,10 @@ def test_a_packages_layers_write_into_their_concatenation(tmp_path, shared_db, c
     with hipfind.torch.enable(db=shared_db, baseline=False):
         path = exported(model, x, tmp_path)
     assert_close(aoti_load_package(path)(x), model(x))
-    assert what_ran(capfd.readouterr().err) == ["winner"] * 3
+    assert what_ran(capfd.readouterr().err) == ["winner"] * 4
     with zipfile.ZipFile(path) as package:
         (source,) = (package.read(name).decode() for name in package.namelist() if name.endswith("wrapper.cpp"))
-    assert (
-        len(re.findall(r"hipfind_layer\(wrap_with_raii_handle_if_needed", source)) == 2
-    )  # a view is the first operand
+    assert len(re.findall(r"hipfind_layer\({.*reinterpret_tensor", source)) == 3  # each has a slice among its tensors
 
 
 def test_bad_arguments_are_refused_and_leave_the_file_alone(tmp_path):
@@ -159,13 +159,37 @@ def test_each_fused_step_is_right_in_our_kernels_and_in_pytorchs(dtype, toleranc
         assert what_ran(capfd.readouterr().err) == [expected] * 12
 
 
+@pytest.mark.usefixtures("unmeasured")
+@pytest.mark.parametrize("count", [4, pytest.param(15, marks=thorough)])
+def test_with_fixed_sizes_a_package_holds_all_the_back_ends_layers_and_steps(count, tmp_path, capfd, monkeypatch):
+    monkeypatch.setattr("hipfind.torch.compiled.fusions.LEAST_STATISTICS_BYTES", 0)
+
+    def pooled_and_normed(m, x):
+        pooled = m.conv(torch.nn.functional.avg_pool2d(x, 2))
+        return m.linear(torch.nn.functional.layer_norm(pooled.permute(0, 2, 3, 1), [8], m.norm.weight, m.norm.bias))
+
+    def channels_last(x):
+        return x.contiguous(memory_format=torch.channels_last)
+
+    model, x = Parts([*list(SPELLINGS)[:count], pooled_and_normed]), channels_last(image(2, 8, 4, 6))
+    workload = record_fused_workload(model.to(memory_format=torch.channels_last), x).splitlines()
+    package = aoti_load_package(exported(model, x, tmp_path))
+    misaligned = image(385)[1:].view(2, 4, 6, 8).permute(0, 3, 1, 2)
+    for given in (x, misaligned):
+        for got, wanted in zip(package(given), model(given), strict=True):
+            assert_close(got, wanted)
+        assert what_ran(capfd.readouterr().err) == ["variant"] * len(workload)
+    titles = " ".join(row.title for row in hipfind.torch.report().rows)
+    assert all(word in titles for word in ("+factor", "+statistics", "+glu", "gate", "pad", "pooling", "layernorm"))
+
+
 @thorough
 @pytest.mark.usefixtures("unmeasured")
 def test_a_package_holds_the_linear_layers_that_the_back_end_takes(tmp_path, capfd):
     model = Feedforward().eval()
     package = aoti_load_package(exported(model, image(2, 5, 8), tmp_path, ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},)))
     misaligned = image(81)[1:].view(2, 5, 8)
-    for x, expected in ((image(3, 7, 8), "variant"), (image(1, 1, 8), "variant"), (misaligned, "PyTorch")):
+    for x, expected in ((image(3, 7, 8), "variant"), (image(1, 1, 8), "variant"), (misaligned, "variant")):
         assert_close(package(x), model(x))
         assert what_ran(capfd.readouterr().err) == [expected] * 2
 
