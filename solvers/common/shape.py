@@ -10,8 +10,8 @@ from typing import NamedTuple
 from hipfind.kernels.device import Device
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.formulas import gcd, least, most
-from hipfind.kernels.tensor import Tensor
-from hipfind.solvers.plan import ceil_div, divisor
+from hipfind.kernels.tensor import Tensor, axis_order
+from hipfind.solvers.plan import ceil_div, divisor, round_up
 from hipfind.solvers.solver import Config
 
 THREADS_PER_CU = 2048
@@ -58,6 +58,18 @@ def in_rows(tensor: Tensor, axes: Sequence[int]) -> Tensor:
     return Tensor(lengths, (*tensor.strides[:2], 1, 1, even_stride(tensor, axes)), tensor.dtype)
 
 
+def lies_in(tensor: Tensor, layout: str) -> bool:
+    """Whether its axes are in that layout's order, with or without gaps."""
+    strides = [tensor.strides[axis] for axis in axis_order(layout, tensor.rank) if tensor.lengths[axis] > 1]
+    return strides == sorted(strides, reverse=True)
+
+
+def closed_strides(tensor: Tensor) -> list[int]:
+    """The strides that the tensor would have with its gaps closed."""
+    axes = list(zip(tensor.lengths, tensor.strides, strict=True))
+    return [prod(length for length, other in axes if other < stride) for stride in tensor.strides]
+
+
 def length_fields(length: int, index: DType) -> tuple[int, int, int]:
     """A `Length`. With 64-bit indices the kernels really divide."""
     return divisor(length) if index == DType.INT32 else (length, 0, 0)
@@ -88,8 +100,29 @@ def power_of_two(count: int) -> int:
     return 1 << (most(count, 1) - 1).bit_length()
 
 
+def power_of_two_within(limit: int) -> int:
+    """The largest one that is not above `limit`, and at least 1."""
+    return 1 << most(limit.bit_length() - 1, 0)
+
+
 def powers_of_two(first: int, last: int) -> tuple[int, ...]:
     return tuple(1 << bits for bits in range(first.bit_length() - 1, last.bit_length()))
+
+
+def even_share(count: int, most: int, unit: int = 1) -> int:
+    """The least multiple of `unit` that cuts `count` into as few pieces as any up to `most` does."""
+    return round_up(ceil_div(count, ceil_div(count, most // unit * unit)), unit)
+
+
+def even_shares(count: int, most: int) -> list[int]:
+    """Even shares of `count`, from the largest that fits down to 1, each about half the one before."""
+    largest = min(count, most)
+    return list(dict.fromkeys(even_share(count, ceil_div(largest, 2**i)) for i in range(largest.bit_length() + 1)))
+
+
+def even_sizes(length: int, most: int) -> list[int]:
+    """The sizes up to `most` that cut a length into fewer parts than any smaller one."""
+    return sorted({ceil_div(length, ceil_div(length, size)) for size in range(1, min(length, most) + 1)})
 
 
 def latency_us(device: Device, blocks: int, threads: int, batches: int) -> float:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hipfind.kernels.dtypes import DType
@@ -29,8 +29,8 @@ _read_layout = one_of({name: name for name in _LAYOUTS[2] + _LAYOUTS[3]} | {"NCH
 _read_cast = one_of(_CASTS)
 
 
-def _per_axis(name: str, letters: str, default: int) -> dict[str, Flag]:
-    return {f"{name}_{axis}": Flag(letter, default) for axis, letter in zip("dhw", letters, strict=True)}
+def _per_axis(name: str, values: Sequence[Any]) -> dict[str, Any]:
+    return {f"{name}_{axis}": value for axis, value in zip("dhw"[-len(values) :], values, strict=True)}
 
 
 SHAPE_FLAGS = {
@@ -38,11 +38,11 @@ SHAPE_FLAGS = {
     "in_channels": Flag("c", 3),
     "out_channels": Flag("k", 32),
     "spatial_dim": Flag("_", 2, one_of({"2": 2, "3": 3})),
-    **_per_axis("in", "!HW", 32),
-    **_per_axis("fil", "@yx", 3),
-    **_per_axis("pad", "$pq", 0),
-    **_per_axis("conv_stride", "#uv", 1),
-    **_per_axis("dilation", "^lj", 1),
+    **_per_axis("in", [Flag(letter, 32) for letter in "!HW"]),
+    **_per_axis("fil", [Flag(letter, 3) for letter in "@yx"]),
+    **_per_axis("pad", [Flag(letter, 0) for letter in "$pq"]),
+    **_per_axis("conv_stride", [Flag(letter, 1) for letter in "#uv"]),
+    **_per_axis("dilation", [Flag(letter, 1) for letter in "^lj"]),
     "group_count": Flag("g", 1),
     "pad_mode": Flag("z", "default", one_of({name: name for name in ("default", "same", "valid")})),
     "in_layout": Flag("I", "NCHW", _read_layout),
@@ -51,7 +51,7 @@ SHAPE_FLAGS = {
 }
 """The flags that fused lines have too."""
 _OTHER_FLAGS = {
-    **_per_axis("trans_output_pad", "%YX", 0),
+    **_per_axis("trans_output_pad", [Flag(letter, 0) for letter in "%YX"]),
     "mode": Flag("m", "conv", one_of({"conv": "conv", "trans": "trans"})),
     "forw": Flag("F", None, one_of({str(mask): mask or 7 for mask in range(8)})),
     "tensor_vect": Flag("Z", False, read_switch),
@@ -160,20 +160,17 @@ def shape_values(problem: ConvProblem) -> dict[str, object] | None:
     if not all(name in _LAYOUTS[rank] and t.is_packed(name) for t, name in zip((x, w, y), layouts, strict=True)):
         return None
 
-    def per_axis(name: str, values: tuple[int, ...]) -> dict[str, int]:
-        return {f"{name}_{axis}": value for axis, value in zip("dhw"[-rank:], values, strict=True)}
-
     named = dict(zip(("in_layout", "fil_layout", "out_layout"), layouts, strict=True))
     return {
         "batchsize": x.lengths[0],
         "in_channels": x.lengths[1],
-        **per_axis("in", x.lengths[2:]),
+        **_per_axis("in", x.lengths[2:]),
         "out_channels": y.lengths[1],
-        **per_axis("fil", w.lengths[2:]),
-        **per_axis("pad", problem.pads),
-        **per_axis("conv_stride", problem.strides),
-        **per_axis("dilation", problem.dilations),
-        **(per_axis("trans_output_pad", problem.output_pads) if any(problem.output_pads) else {}),
+        **_per_axis("fil", w.lengths[2:]),
+        **_per_axis("pad", problem.pads),
+        **_per_axis("conv_stride", problem.strides),
+        **_per_axis("dilation", problem.dilations),
+        **(_per_axis("trans_output_pad", problem.output_pads) if any(problem.output_pads) else {}),
         "spatial_dim": 3 if rank == 3 else None,
         **(named if set(layouts) != {_LAYOUTS[rank][0]} else {}),
     }

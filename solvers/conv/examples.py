@@ -1,6 +1,5 @@
 """Small, awkward convolutions that between them reach every solver and every way of loading and storing a tile."""
 
-from hipfind.solvers.conv.direct.solver import DIRECT_EXAMPLES
 from hipfind.solvers.steps.examples import STEP_EXAMPLES
 
 _NHWC = "--in_layout NHWC --fil_layout NHWC --out_layout NHWC"
@@ -30,7 +29,9 @@ EXAMPLES = (
     "convfp16 -n 2 -c 8 -H 6 -W 5 -k 16 -y 1 -x 2 -F 4",
     "convfp16 -n 3 -c 72 -H 6 -W 12 -k 20 -y 1 -x 1 -F 1",
     "convbfp16 -n 2 -c 88 -H 4 -W 6 -k 75 -y 1 -x 1 -F 2",
-    *DIRECT_EXAMPLES,
+    "convfp16 -n 3 -c 5 -H 13 -W 57 -k 5 -y 3 -x 3 -p 1 -q 1 -g 5 -F 1",
+    f"convbfp16 -n 2 -c 24 -H 15 -W 18 -k 24 -y 5 -x 3 -p 2 -q 1 -u 2 -v 2 -g 24 {_NHWC} -F 2",
+    "conv -n 3 -c 6 --in_d 4 -H 9 -W 16 -k 12 --fil_d 2 -y 3 -x 3 --pad_d 1 -p 2 -q 1 -l 2 --spatial_dim 3 -g 3 -F 4",
     *_FUSED,
     *STEP_EXAMPLES,
     *_TF32,

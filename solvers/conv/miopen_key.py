@@ -8,8 +8,9 @@ problems can share one.
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple, get_type_hints
 
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.tensor import Tensor
@@ -67,38 +68,16 @@ class FindKey(NamedTuple):
         match = FIND_KEY.fullmatch(text)
         if match is None or not match[2].count("-") == match[3].count("x") == match[5].count("-"):
             raise ProblemError(f"{shown(text)} is not an MIOpen convolution key")
-        a, a_size, taps, b, b_size, batch, pads, strides, dilations, bias, layout, types, *ending = match.groups()
-        letter, groups, casts, suffix = ending
-        return cls(
-            int(a),
-            _numbers(a_size),
-            _numbers(taps),
-            int(b),
-            _numbers(b_size),
-            int(batch),
-            _numbers(pads),
-            _numbers(strides),
-            _numbers(dilations),
-            int(bias),
-            layout,
-            types,
-            letter,
-            int(groups or 1),
-            casts,
-            suffix or "",
-        )
+        # The pattern's groups are the fields, in order. One that is absent keeps its default.
+        texts = zip(cls._fields, match.groups(), strict=True)
+        return cls(**{name: _READERS[name](text) for name, text in texts if text is not None})
 
     def __str__(self) -> str:
         first = (self.a_channels, *self.a_size, joined(self.filter), self.b_channels, *self.b_size, self.batch)
-        rest = (
-            *map(joined, (self.pads, self.strides, self.dilations)),
-            self.bias,
-            self.layout,
-            self.types,
-            self.letter,
-        )
+        options = map(joined, (self.pads, self.strides, self.dilations))
+        fields = (*first, *options, self.bias, self.layout, self.types, self.letter)
         groups = f"_g{self.groups}" if self.groups != 1 else ""
-        return "-".join(map(str, first + rest)) + groups + self.casts + self.suffix
+        return "-".join(map(str, fields)) + groups + self.casts + self.suffix
 
     @property
     def perf_key(self) -> str:
@@ -226,3 +205,8 @@ def write_key(problem: ConvProblem) -> str | None:
 @lru_cache(maxsize=4096)
 def _numbers(text: str) -> tuple[int, ...]:
     return tuple(map(int, text.replace("-", "x").split("x")))
+
+
+_READERS: dict[str, Callable[[str], Any]] = {
+    name: _numbers if kind == tuple[int, ...] else kind for name, kind in get_type_hints(FindKey).items()
+}

@@ -11,6 +11,7 @@ from hipfind.kernels.formulas import least, most
 from hipfind.kernels.invoker import Arg
 from hipfind.kernels.tensor import Tensor
 from hipfind.solvers import roofline
+from hipfind.solvers.common.shape import closed_strides, power_of_two_within
 from hipfind.solvers.conv.definition import convolution_fields
 from hipfind.solvers.conv.geometry import Geometry, with_spatial_axes
 from hipfind.solvers.conv.problem import ConvProblem
@@ -51,7 +52,7 @@ class ConvNaive(Solver[ConvProblem]):
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
         g = problem.geometry
         output, team = _output(problem), _team(g)
-        shape = (*convolution_fields(g), *_steps(output), *output.lengths, *output.strides, output.elements)
+        shape = (*convolution_fields(g), *closed_strides(output), *output.lengths, *output.strides, output.elements)
         padded = map(sum, zip(g.x.lengths[2:], g.pads, g.end_pads, strict=True))
         index = index_type(*shape, *padded, *(most(each.span, each.elements) for each in (g.x, g.w, g.y, output)))
         args: list[Arg] = [*map(tensor_arg, (g.x_name, g.w_name, g.y_name)), integers(index, *shape)]
@@ -73,24 +74,14 @@ def _output(problem: ConvProblem) -> Tensor:
     return with_spatial_axes(written, 3)
 
 
-def _steps(output: Tensor) -> list[int]:
-    """The strides that the tensor would have with its gaps closed."""
-    axes = list(zip(output.lengths, output.strides, strict=True))
-    return [prod(length for length, other in axes if other < stride) for stride in output.strides]
-
-
 def _team(g: Geometry) -> tuple[int, int]:
     """How many threads share one output: across the rows of y, and along a row. Both are powers of two."""
     if g.direction != "backward_weights":
         return 1, 1
     terms, width = g.y.elements // g.y.lengths[1], g.y.lengths[4]
-    size = _power_of_two_within(least(terms // _LEAST_TERMS_PER_THREAD, _THREADS))
-    columns = _power_of_two_within(least(size, width))
+    size = power_of_two_within(least(terms // _LEAST_TERMS_PER_THREAD, _THREADS))
+    columns = power_of_two_within(least(size, width))
     return size // columns, columns
-
-
-def _power_of_two_within(limit: int) -> int:
-    return 1 << most(limit.bit_length() - 1, 0)
 
 
 def _loads_coalesce(g: Geometry) -> bool:

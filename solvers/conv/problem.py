@@ -10,7 +10,8 @@ from operator import add
 from typing import Annotated, Any, ClassVar, get_args
 
 from hipfind.kernels.dtypes import DType
-from hipfind.kernels.tensor import Tensor, axis_order, channels_last
+from hipfind.kernels.tensor import Tensor, channels_last
+from hipfind.solvers.common.shape import lies_in
 from hipfind.solvers.conv.geometry import (
     Direction,
     Geometry,
@@ -138,7 +139,7 @@ class ConvProblem(FusedProblem):
         usual = sorted(
             (first, channels_last(self.x.rank), first[1:] + "N"), key=lambda name: name != self.stated_layout
         )
-        return [name for name in usual if all(_lies_in(tensor, name) for tensor in (self.x, self.w, self.y))]
+        return [name for name in usual if all(lies_in(tensor, name) for tensor in (self.x, self.w, self.y))]
 
     @property
     def layouts(self) -> tuple[str, str, str]:
@@ -234,8 +235,3 @@ def output_lengths(
             f" with pads {joined(pads)}, so the output would be empty"
         )
     return x[0], w[1] * groups if transposed else w[0], *sizes
-
-
-def _lies_in(tensor: Tensor, layout: str) -> bool:
-    strides = [tensor.strides[axis] for axis in axis_order(layout, tensor.rank) if tensor.lengths[axis] > 1]
-    return strides == sorted(strides, reverse=True)

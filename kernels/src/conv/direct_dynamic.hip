@@ -3,6 +3,7 @@
 // Forward and backward data are one sum, as in igemm_view.h: an image and a filter give a result. A thread computes
 // VECTOR neighbouring channels, which is above 1 only for a depthwise problem with channels last. Windows overlap in the
 // caches, not in LDS. solvers/conv/direct/dynamic.py fills in the structs.
+#include "common/block_sum.h"
 #include "platform/buffer.h"
 #include "tile/split_k.h"
 #include "steps/epilogue.h"
@@ -171,24 +172,6 @@ HF_KERNEL(direct_dynamic, THREADS, const T* __restrict__ image, const T* __restr
 HF_KERNEL(direct_dynamic_strided, THREADS, const T* __restrict__ image, const T* __restrict__ filter,
           T* __restrict__ result, Shape shape, Threads threads EPILOGUE_PARAMETERS) {
     convolve<true>(image, filter, result, shape, threads, GIVEN_EPILOGUE);
-}
-
-// Adds up, in a fixed order, the values of the threads whose numbers differ by multiples of `across`, a power of two.
-// The first `across` threads get the totals.
-template <int Count, int Width>
-HF_DEVICE void add_lanes(hf::Vec<float, Width> (&values)[Count], int across) {
-    __shared__ hf::Vec<float, Width> table[Count][THREADS];
-    HF_UNROLL for (int i = 0; i < Count; ++i) table[i][threadIdx.x] = values[i];
-    for (int half = THREADS / 2; half >= across; half /= 2) {
-        __syncthreads();
-        if (int(threadIdx.x) >= half) continue;
-        HF_UNROLL for (int i = 0; i < Count; ++i) {
-            const hf::Vec<float, Width> other = table[i][threadIdx.x + half];
-            HF_UNROLL for (int e = 0; e < Width; ++e) values[i][e] += other[e];
-            table[i][threadIdx.x] = values[i];
-        }
-    }
-    __syncthreads();
 }
 
 // A block sums one slice of the pixels for `across` vectors of channels, one reduced channel and a square of taps.

@@ -5,7 +5,7 @@
 //
 // A thread's slot is its share of the target channels: OUTS channels in each of GROUPS_AT_ONCE groups. Its weights
 // come in parts that fit registers: INS source channels per group, one filter plane and, if ROLL_ROWS, one filter row.
-#include "direct_box.h"
+#include "common/box.h"
 
 struct Source { static HF_DEVICE constexpr Box box() { return {SOURCE_BOX}; } };
 struct Target { static HF_DEVICE constexpr Box box() { return {TARGET_BOX}; } };

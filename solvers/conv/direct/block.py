@@ -9,25 +9,16 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import hypot, lcm, prod
 
-from hipfind.kernels.chips import SIMDS_PER_CU, Feature
-from hipfind.kernels.device import Device, Target
+from hipfind.kernels.device import Device
 from hipfind.solvers import roofline
+from hipfind.solvers.common.box import AXES, Box, C, D, H, N, W, box_of, few_waves_cost, memory_order
+from hipfind.solvers.common.shape import even_share, even_shares
 from hipfind.solvers.common.tiling import resident_blocks
-from hipfind.solvers.conv.direct.box import Box, box_of
-from hipfind.solvers.conv.direct.stencil import AXES, C, D, H, N, Tile, W, memory_order
+from hipfind.solvers.conv.direct.stencil import Tile
 from hipfind.solvers.plan import ACCESS_BYTES, ceil_div, round_up
 
 _SECTOR_BYTES = 32
 _CACHED_BYTE_COST = 0.3  # of a byte that a neighbouring block has brought into L2, against one from memory
-_WANTED_WAVES = 4
-_MISSING_WAVE_COST = 0.25
-
-
-def few_waves_cost(target: Target, threads_per_cu: float) -> float:
-    """Without asynchronous copies, only a SIMD's other waves can work while one waits for its box. A guess."""
-    if target.has(Feature.ASYNC_COPY):
-        return 1.0
-    return 1 + _MISSING_WAVE_COST * max(0, _WANTED_WAVES - threads_per_cu / (SIMDS_PER_CU * target.wave_size))
 
 
 @dataclass(frozen=True)
@@ -45,8 +36,7 @@ class Block:
 
     @cached_property
     def threads(self) -> int:
-        per_tile = self.tile.parts if self.tile.stencil.for_weights else 1
-        return round_up(prod(self.counts) * per_tile, self.device.target.wave_size)
+        return round_up(prod(self.counts) * self.tile.threads, self.device.target.wave_size)
 
     @cached_property
     def target(self) -> Box:
@@ -118,12 +108,8 @@ class Block:
     def estimate_us(self) -> float:
         tile, stencil, device = self.tile, self.tile.stencil, self.device
         boxes = (self.source, self.target)
-        if stencil.for_weights:
-            issued = self.threads * (tile.instructions_on(device.target) * tile.walk / tile.parts + 120)
-        else:
-            issued = (
-                self.threads * (tile.instructions_on(device.target) + 120) + 6 * self.counts[C] * tile.parts * tile.held
-            )
+        issued = self.threads * (tile.thread_instructions(device.target) + 120)
+        issued += 0 if stencil.for_weights else 6 * self.counts[C] * tile.parts * tile.held
         issued += sum(box.chunks * (8 if box.even else 14) for box in boxes[: 1 + bool(self.stages)])
         blocks = prod(self.grid)
         compute_us = roofline.vector_us(device, issued * round_up(blocks, device.compute_units))
@@ -178,7 +164,7 @@ def best_block(tile: Tile, device: Device, stages: int, threads: int, run_bytes:
 
     With channels last, it takes about `run_bytes` of each pixel.
     """
-    tiles = threads // (tile.parts if tile.stencil.for_weights else 1)
+    tiles = threads // tile.threads
     while tiles >= tile.slots_per_group:
         blocks = (Block(tile, counts, device, stages) for counts in _shapes(tile, tiles, run_bytes))
         if fitting := [block for block in blocks if block.lds_bytes <= device.target.lds_bytes]:
@@ -194,27 +180,16 @@ def _shapes(tile: Tile, tiles: int, run_bytes: int) -> Iterator[tuple[int, ...]]
         slot_bytes = tile.channels * tile.stencil.target.dtype.size
         most = max(unit, min(tiles, run_bytes // slot_bytes))
         sectors = lcm(unit, max(1, _SECTOR_BYTES // slot_bytes))
-        slots = min(counts[C], _even_share(counts[C], most, sectors if sectors <= most else unit))
+        slots = min(counts[C], even_share(counts[C], most, sectors if sectors <= most else unit))
     else:
         slots = unit
-    for columns in _shares(counts[W], tiles // slots):
-        for rows in _shares(counts[H], tiles // (slots * columns)):
-            for planes in _shares(counts[D], tiles // (slots * columns * rows)):
+    for columns in even_shares(counts[W], tiles // slots):
+        for rows in even_shares(counts[H], tiles // (slots * columns)):
+            for planes in even_shares(counts[D], tiles // (slots * columns * rows)):
                 room = tiles // (columns * rows * planes)
                 if tile.stencil.channels_last:
-                    yield (_even_share(counts[N], room // slots), slots, planes, rows, columns)
+                    yield (even_share(counts[N], room // slots), slots, planes, rows, columns)
                     continue
                 # Images share their weights, while channels make longer runs.
-                for images in _shares(counts[N], room // unit) if room >= 2 * unit else [1]:
-                    yield (images, _even_share(counts[C], room // images, unit), planes, rows, columns)
-
-
-def _even_share(count: int, most: int, unit: int = 1) -> int:
-    """The least multiple of `unit` that cuts `count` into as few pieces as any up to `most` does."""
-    return round_up(ceil_div(count, ceil_div(count, most // unit * unit)), unit)
-
-
-def _shares(count: int, most: int) -> list[int]:
-    """Even shares of `count`, from the largest that fits down to 1, each about half the one before."""
-    largest = min(count, most)
-    return list(dict.fromkeys(_even_share(count, ceil_div(largest, 2**i)) for i in range(largest.bit_length() + 1)))
+                for images in even_shares(counts[N], room // unit) if room >= 2 * unit else [1]:
+                    yield (images, even_share(counts[C], room // images, unit), planes, rows, columns)

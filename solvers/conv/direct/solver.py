@@ -12,8 +12,9 @@ from hipfind.kernels.build import SOURCE_ROOT, BuildParams, BuildValue, Program
 from hipfind.kernels.chips import Feature
 from hipfind.kernels.device import Device
 from hipfind.solvers import roofline
-from hipfind.solvers.conv.direct.block import Block, best_block, few_waves_cost, smallest_block
-from hipfind.solvers.conv.direct.stencil import C, D, H, Stencil, StencilAxis, Tile, W, memory_order, stencil_of
+from hipfind.solvers.common.box import C, D, H, W, few_waves_cost, memory_order
+from hipfind.solvers.conv.direct.block import Block, best_block, smallest_block
+from hipfind.solvers.conv.direct.stencil import Stencil, StencilAxis, Tile, stencil_of
 from hipfind.solvers.conv.gemm_view import Operands, is_buffered
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.plan import Plan, Step, Workspace, ceil_div, index_type, tensor_arg
@@ -35,13 +36,6 @@ _SUM_THREADS = 256
 _CONFLICT_COST = 0.1  # a guess for AMD, where it mostly breaks ties between shapes of a block
 _HALO = 1.4  # a usual box of the source, over that box without its halo
 
-_NHWC = "--in_layout NHWC --fil_layout NHWC --out_layout NHWC"
-DIRECT_EXAMPLES = (
-    "convfp16 -n 3 -c 5 -H 13 -W 57 -k 5 -y 3 -x 3 -p 1 -q 1 -g 5 -F 1",
-    f"convbfp16 -n 2 -c 24 -H 15 -W 18 -k 24 -y 5 -x 3 -p 2 -q 1 -u 2 -v 2 -g 24 {_NHWC} -F 2",
-    "conv -n 3 -c 6 --in_d 4 -H 9 -W 16 -k 12 --fil_d 2 -y 3 -x 3 --pad_d 1 -p 2 -q 1 -l 2 --spatial_dim 3 -g 3 -F 4",
-)
-
 _tile = lru_cache(maxsize=8192)(Tile)
 
 
@@ -54,6 +48,8 @@ class _DirectSolver(Solver[ConvProblem]):
 
     operation = "conv"
     for_weights: bool
+    stages_name: str
+    """Of the parameter that gives `Block.stages`."""
 
     def reject(self, problem: ConvProblem, device: Device) -> str | None:
         geometry = problem.geometry
@@ -79,9 +75,9 @@ class _DirectSolver(Solver[ConvProblem]):
 
     def prune(self, problem: ConvProblem, device: Device, config: Config) -> str | None:
         tile = self._tile(problem, config)
-        if reason := _misfit(tile, device, self._stages(config)):
+        if reason := _misfit(tile, device, config[self.stages_name]):
             return reason
-        if tile.slots_per_group * (tile.parts if self.for_weights else 1) > config["threads"]:
+        if tile.slots_per_group * tile.threads > config["threads"]:
             return "one group needs more threads"
         # CDNA's packed multiply-adds want their operands in pairs, which can nearly double the count.
         target = device.target
@@ -136,16 +132,13 @@ class _DirectSolver(Solver[ConvProblem]):
     def _is_usual(self, tile: Tile, device: Device, config: Config) -> bool:
         """Whether a config is worth a plain find's while."""
 
-    @abstractmethod
-    def _stages(self, config: Config) -> int: ...
-
     def _tile(self, problem: ConvProblem, config: Config) -> Tile:
         shape = (config["rows"], config["columns"], config["channels"], config.get("walk", 1))
         return _tile(stencil_of(problem.geometry), *shape)
 
     def _block(self, problem: ConvProblem, device: Device, config: Config) -> Block:
         tile = self._tile(problem, config)
-        return best_block(tile, device, self._stages(config), config["threads"], config.get("run_bytes", 0))
+        return best_block(tile, device, config[self.stages_name], config["threads"], config.get("run_bytes", 0))
 
 
 class ConvDirect(_DirectSolver):
@@ -156,7 +149,7 @@ class ConvDirect(_DirectSolver):
 
     id = "conv_direct"
     files = (SOURCE_ROOT / "conv/direct.hip", STATISTICS_FILE)
-    for_weights = False
+    for_weights, stages_name = False, "staged"
     takes_fused = True
     steps = ELEMENT_WISE_STORES | PADDING | STATISTICS
 
@@ -177,9 +170,6 @@ class ConvDirect(_DirectSolver):
         main = Step(program, "conv_direct", (prod(block.grid),), block.threads, args, lds_bytes)
         return Plan([main, *written.after], workspace.size_bytes)
 
-    def _stages(self, config: Config) -> int:
-        return config["staged"]
-
     def _is_usual(self, tile: Tile, device: Device, config: Config) -> bool:
         # Staging frees the order of the threads, which AMD's LDS needs to serve reads under 16 bytes without conflicts.
         least = 4 if device.target.has(Feature.ASYNC_COPY) else tile.stencil.chunk
@@ -199,7 +189,7 @@ class ConvDirectWeights(_DirectSolver):
     id = "conv_direct_weights"
     version = 2
     files = (SOURCE_ROOT / "conv/direct_weights.hip",)
-    for_weights = True
+    for_weights, stages_name = True, "stages"
 
     def estimate_us(self, problem: ConvProblem, device: Device, config: Config) -> float:
         block = self._block(problem, device, config)
@@ -232,9 +222,6 @@ class ConvDirectWeights(_DirectSolver):
         if splits > 1:
             steps.append(Step(program, "conv_direct_sum", (ceil_div(weights, columns),), _SUM_THREADS, [sums, dw]))
         return Plan(steps, workspace.size_bytes)
-
-    def _stages(self, config: Config) -> int:
-        return config["stages"]
 
     def _is_usual(self, tile: Tile, device: Device, config: Config) -> bool:
         stages = 2 if device.target.has(Feature.ASYNC_COPY) else 1  # only such copies go on during the products
@@ -296,9 +283,8 @@ def _may_spill(tile: Tile, device: Device) -> bool:
 
 def _tile_work(tile: Tile, device: Device) -> float:
     """Instructions on the busiest lane, where there may be too few tiles to fill the device."""
-    sharers = tile.parts if tile.stencil.for_weights else 1
-    per_thread = tile.instructions_on(device.target) * tile.walk / sharers + 200
-    return per_thread * (prod(tile.counts) * sharers + 384 * device.compute_units) * (1 + tile.registers / 1000)
+    per_thread = tile.thread_instructions(device.target) + 200
+    return per_thread * (prod(tile.counts) * tile.threads + 384 * device.compute_units) * (1 + tile.registers / 1000)
 
 
 def _tile_cost(tile: Tile, device: Device) -> float:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import gcd, prod
 from typing import NamedTuple
@@ -10,28 +10,14 @@ from typing import NamedTuple
 from hipfind.kernels.chips import Feature
 from hipfind.kernels.device import Target
 from hipfind.kernels.tensor import Tensor
+from hipfind.solvers.common.box import C, D, H, Vector, W, memory_order, widest_vector
 from hipfind.solvers.conv.gemm_view import Operands, dimensions_of
 from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.plan import ACCESS_BYTES, ceil_div
 
-N, C, D, H, W = AXES = range(5)
 _HELD_WEIGHTS = 80  # a thread takes further source channels at once while its weights stay under this
 _STREAMED = 48
 _ROLLED_ABOVE = 40  # a tile of one row gains nothing from holding more weights than this
-
-
-@lru_cache(maxsize=256)
-def memory_order(tensor: Tensor) -> tuple[int, ...]:
-    """The axes from fastest to slowest. None at all unless it is packed, or some channels of a packed tensor."""
-    images, channels, *image = tensor.lengths
-    long_axes = [axis for axis in (W, H, D) if tensor.lengths[axis] > 1]
-    per_image = tensor.strides[N] // prod(image) if images > 1 else channels
-    per_pixel = tensor.strides[long_axes[0]] if long_axes and channels > 1 else channels
-    for layout, all_channels, order in (("NCDHW", per_image, (W, H, D, C, N)), ("NDHWC", per_pixel, (C, W, H, D, N))):
-        whole = Tensor.packed((images, max(channels, all_channels), *image), tensor.dtype, layout)
-        if tensor == replace(whole, lengths=tensor.lengths):
-            return order
-    return ()
 
 
 class StencilAxis(NamedTuple):
@@ -107,13 +93,6 @@ def stencil_of(geometry: Geometry) -> Stencil:
     return Stencil(geometry, *tensors, tuple(axes), operands.reduced, operands.channels, strides)
 
 
-class Vector(NamedTuple):
-    """The elements that a thread moves in one access. One of the two is 1."""
-
-    channels: int
-    columns: int
-
-
 @dataclass(frozen=True)
 class Tile:
     """The targets that a thread holds in registers."""
@@ -172,22 +151,20 @@ class Tile:
     def parts(self) -> int:
         return self.stencil.ins * self.stencil.geometry.taps // (self.ins * self.held_taps)
 
+    @property
+    def threads(self) -> int:
+        """Those that share it. For a weight gradient, each has one part."""
+        return self.parts if self.stencil.for_weights else 1
+
     @cached_property
     def source_vector(self) -> Vector:
         axis = self.stencil.axes[W]
-        return self._vector(self.stencil.source, self.groups * self.ins, self.columns * axis.stride // axis.up)
+        step = self.columns * axis.stride // axis.up if self.counts[W] > 1 else 0
+        return widest_vector(self.stencil.source, self.groups * self.ins, step)
 
     @cached_property
     def target_vector(self) -> Vector:
-        return self._vector(self.stencil.target, self.channels, self.columns)
-
-    def _vector(self, tensor: Tensor, channels: int, step: int) -> Vector:
-        along = C if tensor.strides[C] == 1 and tensor.lengths[C] > 1 else W
-        others = (tensor.strides[axis] for axis in AXES if axis != along and tensor.lengths[axis] > 1)
-        widest = gcd(self.stencil.chunk, *others)
-        if along == C:
-            return Vector(gcd(channels, widest), 1)
-        return Vector(1, gcd(tensor.lengths[W], step if self.counts[W] > 1 else 0, widest))
+        return widest_vector(self.stencil.target, self.channels, self.columns if self.counts[W] > 1 else 0)
 
     @cached_property
     def _meetings(self) -> tuple[list[int], list[int]]:
@@ -224,13 +201,13 @@ class Tile:
             return parts * (part + moves + targets * converts)
         return parts * (part + self.held / 4) + 2 * moves + targets * (converts / 2 + (self.parts > 1))
 
-    def instructions_on(self, target: Target) -> float:
-        """The same, where a product that a packed multiply-add cannot pair counts twice (conv/direct_products.h)."""
-        for_weights = self.stencil.for_weights
-        if not target.has(Feature.PACKED_FP32) or self.channels * (self.ins if for_weights else 1) % 2 == 0:
-            return self.instructions
-        length = self.stencil.axes[W].taps if for_weights else self.columns
-        return self.instructions + self.parts * self.products * (length % 2) / length
+    def thread_instructions(self, target: Target) -> float:
+        """For one box. A product that a packed multiply-add cannot pair counts twice (conv/direct_products.h)."""
+        for_weights, unpaired = self.stencil.for_weights, 0.0
+        if target.has(Feature.PACKED_FP32) and self.channels * (self.ins if for_weights else 1) % 2:
+            length = self.stencil.axes[W].taps if for_weights else self.columns
+            unpaired = self.parts * self.products * (length % 2) / length
+        return (self.instructions + unpaired) * self.walk / self.threads
 
     @property
     def source_bytes(self) -> float:

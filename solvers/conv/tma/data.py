@@ -12,13 +12,14 @@ from hipfind.kernels.build import SOURCE_ROOT, BuildParams, BuildValue, Program
 from hipfind.kernels.device import Device
 from hipfind.kernels.invoker import TensorMap
 from hipfind.solvers import roofline
+from hipfind.solvers.common import tma
 from hipfind.solvers.common.pipeline import TiledLaunch, TiledSolver
 from hipfind.solvers.common.tiling import best_of_each
+from hipfind.solvers.common.tma import BARRIER_BYTES, MOST_SUMS, PANEL, ROW_BYTES, THREADS, tensor_map
 from hipfind.solvers.conv.gemm_view import Operands
 from hipfind.solvers.conv.geometry import with_spatial_axes
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.conv.tma import common
-from hipfind.solvers.conv.tma.common import BARRIER_BYTES, MOST_SUMS, PANEL, ROW_BYTES, THREADS, tensor_map
 from hipfind.solvers.conv.tma.pixels import MOST_COLUMNS, MOST_PHASES, PhaseTaps, PixelBox, Pixels, pixels_of
 from hipfind.solvers.plan import Plan, Step, Workspace, ceil_div, round_up, tensor_arg
 from hipfind.solvers.solver import Config, Space, points
@@ -58,9 +59,9 @@ class ConvTma(TiledSolver[ConvProblem]):
             return "it computes forward and backward data only"
         if reason := common.why_not(problem, device):
             return reason
-        if problem.y.lengths[1] % 8 or not common.has_aligned_rows(with_spatial_axes(problem.y, 3)):
+        if problem.y.lengths[1] % 8 or not tma.has_aligned_rows(with_spatial_axes(problem.y, 3)):
             return "it needs channels last, in multiples of 8"
-        if not common.has_aligned_rows(g.w):
+        if not tma.has_aligned_rows(g.w):
             return "it needs a filter with channels last"
         if g.direction == "backward_data" and max(g.strides) > MOST_PHASES:
             return f"backward data may have strides of at most {MOST_PHASES}"
@@ -223,19 +224,19 @@ class TmaLaunch(TiledLaunch[ConvProblem]):
         columns, buffers, panels = self.config["columns"], self.buffers, self.config["slabs"]
         rounds, reduced = ceil_div(self.tiles, self.blocks), self.pixels.operands.reduced
         products = self._steps / ceil_div(reduced, PANEL) * ceil_div(reduced, 16) * self.tile_channels // PANEL
-        multiplying = products * common.product_cycles(columns) + self._steps * _STEP_CYCLES
+        multiplying = products * tma.product_cycles(columns) + self._steps * _STEP_CYCLES
         load_cycles = self.steps.load_cycles(self.patch_rows, groups=2 - self.config["alternate"])
         multiplying += self._steps / self._steps_per_patch * load_cycles
         weight_rows = self.tile_channels / (rounds if buffers.keeps_weights else 1)
         loaded = self._steps * (weight_rows + self.patch_rows / self._steps_per_patch) * ROW_BYTES
         ahead = min((buffers.patches - 1) * self._steps_per_patch, 64 if buffers.keeps_weights else buffers.weights - 1)
-        busy = common.busy_cycles(self.device, self.blocks, multiplying, loaded, (self._steps - 1) / ahead)
+        busy = tma.busy_cycles(self.device, self.blocks, multiplying, loaded, (self._steps - 1) / ahead)
         writing: float = panels * (_PANEL_CYCLES + columns * self.steps.cycles_per_column)
         writing *= 1.5 if buffers.slots < self._written_panels else 1
         in_turns = (rounds - 1) * max(busy, (busy + writing) / 2) + busy + writing
         cycles = in_turns if self.config["alternate"] else rounds * (busy + 1.5 * writing)
         merging_us = roofline.LAUNCH_US * bool(self.steps.statistics)
-        return common.launch_us(self.device, common.START_CYCLES + cycles, self.problem.moved_bytes) + merging_us
+        return tma.launch_us(self.device, tma.START_CYCLES + cycles, self.problem.moved_bytes) + merging_us
 
     @cached_property
     def _box_axes(self) -> list[BoxAxis]:

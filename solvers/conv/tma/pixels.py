@@ -8,9 +8,11 @@ from functools import cached_property, lru_cache
 from math import gcd, prod
 from typing import NamedTuple
 
+from hipfind.solvers.common.shape import even_sizes
+from hipfind.solvers.common.tma import MOST_SPAN
 from hipfind.solvers.conv.gemm_view import Dimension, Operands, dimensions_of
 from hipfind.solvers.conv.geometry import Geometry
-from hipfind.solvers.conv.tma.common import MOST_SPAN, even_sizes, flattened
+from hipfind.solvers.conv.tma.common import flattened
 from hipfind.solvers.plan import ceil_div, round_up
 from hipfind.solvers.steps.reshaping import AxisWindows, MaxPool
 

@@ -13,12 +13,13 @@ from hipfind.kernels.build import BuildValue
 from hipfind.kernels.device import Device
 from hipfind.kernels.invoker import TensorMap
 from hipfind.kernels.tensor import Tensor
-from hipfind.solvers.common.shape import even_stride
+from hipfind.solvers.common import tma
+from hipfind.solvers.common.shape import even_sizes, even_stride
+from hipfind.solvers.common.tma import PANEL, tensor_map
 from hipfind.solvers.conv.gemm_view import Operands
 from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.conv.tma import common
-from hipfind.solvers.conv.tma.common import PANEL, tensor_map
 from hipfind.solvers.conv.tma.data import ConvTma, TmaLaunch
 from hipfind.solvers.conv.tma.pixels import MOST_COLUMNS, PixelBox, Pixels
 from hipfind.solvers.plan import ceil_div, round_up
@@ -40,7 +41,7 @@ class ConvTmaPlanes(ConvTma):
             return "it needs a 1x1 filter with no padding, stride or groups"
         if not (_has_whole_planes(g.x) and _has_whole_planes(g.y)):
             return "it needs channels first, with planes of a multiple of 8 positions"
-        if not common.has_aligned_rows(g.w) or g.k_per_group == 1 or g.c_per_group == 1:
+        if not tma.has_aligned_rows(g.w) or g.k_per_group == 1 or g.c_per_group == 1:
             return "it needs a filter whose rows are a multiple of 8 long"
         return common.why_not_at_all(problem, device)
 
@@ -50,7 +51,7 @@ class ConvTmaPlanes(ConvTma):
 
 def _has_whole_planes(tensor: Tensor) -> bool:
     is_contiguous = prod(tensor.lengths[2:]) > 1 and even_stride(tensor, (2, 3, 4)) == 1
-    return is_contiguous and common.has_aligned_rows(_swapped(tensor))
+    return is_contiguous and tma.has_aligned_rows(_swapped(tensor))
 
 
 def _swapped(tensor: Tensor) -> Tensor:
@@ -64,7 +65,7 @@ class _ChannelPixels(Pixels):
     def boxes(self) -> dict[int, PixelBox]:
         """Their sizes are multiples of 8, since the filter may be contiguous along them."""
         channels = self.axes[3].pooling.outputs
-        widths = {round_up(size, 8) for size in common.even_sizes(channels, MOST_COLUMNS)}
+        widths = {round_up(size, 8) for size in even_sizes(channels, MOST_COLUMNS)}
         return {width: PixelBox((1, 1, 1, width), ceil_div(channels, width), 1, width) for width in widths}
 
 

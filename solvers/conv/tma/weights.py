@@ -11,13 +11,14 @@ from typing import NamedTuple
 from hipfind.kernels.build import SOURCE_ROOT, BuildParams, Program
 from hipfind.kernels.device import Device
 from hipfind.solvers import roofline
+from hipfind.solvers.common import tma
 from hipfind.solvers.common.pipeline import TiledLaunch, TiledSolver
 from hipfind.solvers.common.tiling import best_of_each
+from hipfind.solvers.common.tma import BARRIER_BYTES, MOST_SPAN, MOST_SUMS, PANEL, ROW_BYTES, THREADS, tensor_map
 from hipfind.solvers.conv.definition import convolution_fields
 from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.conv.tma import common
-from hipfind.solvers.conv.tma.common import BARRIER_BYTES, MOST_SPAN, MOST_SUMS, PANEL, ROW_BYTES, THREADS, tensor_map
 from hipfind.solvers.plan import Plan, Step, Workspace, ceil_div, round_up, tensor_arg
 from hipfind.solvers.solver import Config, Space, points
 
@@ -156,12 +157,12 @@ class _WeightsLaunch(TiledLaunch[ConvProblem]):
 
     def time_us(self) -> float:
         config, device, blocks = self.config, self.device, self.tiles * self.splits
-        multiplying = config["rows"] // 16 * 2 * config["slabs"] * common.product_cycles(config["columns"])
+        multiplying = config["rows"] // 16 * 2 * config["slabs"] * tma.product_cycles(config["columns"])
         running, trips = min(blocks, device.compute_units), 1 / (self.buffers - 1.5)
-        per_box = common.busy_cycles(device, running, multiplying, self.buffer_bytes, trips) + _BOX_CYCLES
+        per_box = tma.busy_cycles(device, running, multiplying, self.buffer_bytes, trips) + _BOX_CYCLES
         writing = self._tile_sums / (5 if self.splits > 1 else 4)
-        cycles = common.START_CYCLES + ceil_div(self.cover.boxes, self.splits) * per_box + writing
-        main_us = common.launch_us(device, ceil_div(blocks, device.compute_units) * cycles, self.problem.moved_bytes)
+        cycles = tma.START_CYCLES + ceil_div(self.cover.boxes, self.splits) * per_box + writing
+        main_us = tma.launch_us(device, ceil_div(blocks, device.compute_units) * cycles, self.problem.moved_bytes)
         summing_us = 0.6 * roofline.LAUNCH_US + 2 * roofline.memory_us(device, self.partial_bytes)
         return main_us + (self.splits > 1) * summing_us
 

@@ -1,17 +1,54 @@
-"""The part of a tensor that a block of the direct kernels keeps in LDS. conv/direct_box.h moves it."""
+"""The part of a 5-axis tensor that a block keeps in LDS. kernels/src/common/box.h moves it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from math import gcd, prod
+from typing import NamedTuple
 
+from hipfind.kernels.chips import SIMDS_PER_CU, Feature
+from hipfind.kernels.device import Target
 from hipfind.kernels.tensor import Tensor
-from hipfind.solvers.conv.direct.stencil import AXES, C, D, N, Vector, W, memory_order
 from hipfind.solvers.plan import ACCESS_BYTES, ceil_div, round_up
 
+N, C, D, H, W = AXES = range(5)
 _LONGEST_SWEEP = 8  # without asynchronous copies, each chunk of a sweep waits in four registers
 _SWEEP_INSTRUCTIONS, _CHUNK_INSTRUCTIONS = 30, 6
+_WANTED_WAVES = 4
+_MISSING_WAVE_COST = 0.25
+
+
+@lru_cache(maxsize=256)
+def memory_order(tensor: Tensor) -> tuple[int, ...]:
+    """The axes from fastest to slowest. None at all unless it is packed, or some channels of a packed tensor."""
+    images, channels, *image = tensor.lengths
+    long_axes = [axis for axis in (W, H, D) if tensor.lengths[axis] > 1]
+    per_image = tensor.strides[N] // prod(image) if images > 1 else channels
+    per_pixel = tensor.strides[long_axes[0]] if long_axes and channels > 1 else channels
+    for layout, all_channels, order in (("NCDHW", per_image, (W, H, D, C, N)), ("NDHWC", per_pixel, (C, W, H, D, N))):
+        whole = Tensor.packed((images, max(channels, all_channels), *image), tensor.dtype, layout)
+        if tensor == replace(whole, lengths=tensor.lengths):
+            return order
+    return ()
+
+
+class Vector(NamedTuple):
+    """The elements that a thread moves in one access. One of the two is 1."""
+
+    channels: int
+    columns: int
+
+
+def widest_vector(tensor: Tensor, channels: int, column_step: int) -> Vector:
+    """For threads that take so many channels each, and lie multiples of `column_step` apart along the width."""
+    along = C if tensor.strides[C] == 1 and tensor.lengths[C] > 1 else W
+    others = (tensor.strides[axis] for axis in AXES if axis != along and tensor.lengths[axis] > 1)
+    widest = gcd(ACCESS_BYTES // tensor.dtype.size, *others)
+    if along == C:
+        return Vector(gcd(channels, widest), 1)
+    return Vector(1, gcd(tensor.lengths[W], column_step, widest))
 
 
 @dataclass(frozen=True)
@@ -96,3 +133,10 @@ def box_of(tensor: Tensor, spans: Sequence[int], steps: Sequence[int], firsts: S
             size = pitches[axis] * extents[axis]
     size = round_up(size, chunk) + (0 if even else chunk)
     return Box(tensor, extents, whole, run, tuple(pitches), tuple(counts), even, size)
+
+
+def few_waves_cost(target: Target, threads_per_cu: float) -> float:
+    """Without asynchronous copies, only a SIMD's other waves can work while one waits for its box. A guess."""
+    if target.has(Feature.ASYNC_COPY):
+        return 1.0
+    return 1 + _MISSING_WAVE_COST * max(0, _WANTED_WAVES - threads_per_cu / (SIMDS_PER_CU * target.wave_size))

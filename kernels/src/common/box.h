@@ -4,6 +4,8 @@
 // A box is a set of runs: stretches that are contiguous in the tensor. Each element's LDS address equals its global
 // address modulo 16 bytes, so an aligned chunk on one side is aligned on the other, even where a run starts mid-chunk.
 // Padding arrives as zeros only where `Box::holds_padding` says so. Elsewhere readers mask it.
+//
+// Build parameters: T, INDEX, THREADS and BUFFERED.
 #include "platform/async_copy.h"
 
 using Index = INDEX;
@@ -19,7 +21,7 @@ struct PerAxis {
     }
 };
 
-// Laid out by `Box` in solvers/conv/direct/box.py, which describes the fields.
+// Laid out by `Box` in solvers/common/box.py, which describes the fields.
 struct Box {
     Index span;
     PerAxis<Index> stride;
