@@ -12,6 +12,7 @@ from hipfind.service.http.errors import handle_errors
 from hipfind.service.http.finding import AsyncFinds
 from hipfind.service.http.guard import Guard
 from hipfind.service.http.metrics import Metrics, Observed
+from hipfind.service.http.openapi import with_steps_described
 from hipfind.service.http.routes import databases, find, jobs, overview, results, system
 from hipfind.service.http.shortcut import Shortcut
 
@@ -40,6 +41,8 @@ def create_app(context: Engine) -> FastAPI:
     handle_errors(app)
     for router in ROUTERS:
         app.include_router(router)
+    generate = app.openapi
+    app.openapi = lambda: with_steps_described(generate())  # type: ignore[method-assign]
     # The last one added sees a request first.
     app.add_middleware(Shortcut, finds=app.state.finds)
     app.add_middleware(Guard, settings=context.settings)

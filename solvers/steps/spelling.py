@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import cache
+from inspect import getdoc
 from typing import Any
 
 from pydantic import create_model
@@ -18,7 +19,7 @@ from hipfind.solvers.spelling.values import JsonModel, shown
 from hipfind.solvers.steps.element_wise import Activate, Bias, Factor, Gate, InferenceBatchnorm, Residual, Scale
 from hipfind.solvers.steps.reshaping import Glu, MaxPool, Pad
 from hipfind.solvers.steps.statistics import Statistics
-from hipfind.solvers.steps.step import FusedStep, StepList, option_text
+from hipfind.solvers.steps.step import FusedStep, ListName, StepList, option_text
 
 _KINDS = (Scale, Bias, InferenceBatchnorm, Factor, Residual, Gate, Pad, Glu, MaxPool, Statistics)
 _BY_NAME: dict[str, Any] = {kind.name: kind for kind in _KINDS}
@@ -83,6 +84,27 @@ def steps_json(steps: StepList) -> list[object]:
 
 def steps_from_json(values: list[Any]) -> StepList:
     return tuple(map(_from_json, values))
+
+
+def _object_schema(kind: Any) -> dict[str, Any]:
+    schema = _json_model(kind).model_json_schema()
+    named, options = schema.pop("$defs", {}), schema["properties"].items()
+    inlined = {name: named.get(option.pop("$ref", "").rpartition("/")[2], {}) | option for name, option in options}
+    return schema | {
+        "title": kind.name,
+        "description": getdoc(kind),
+        "properties": {"step": {"const": kind.name}, **inlined},
+        "required": ["step", *schema.get("required", ())],
+    }
+
+
+def step_schema(list_name: ListName) -> dict[str, Any]:
+    """The JSON Schema of one step of that list."""
+    kinds = {kind.name: _object_schema(kind) for kind in _KINDS if list_name in kind.lists}
+    names = [*(name for name, schema in kinds.items() if schema["required"] == ["step"]), *_ACTIVATIONS]
+    by_name = {"type": "string", "enum": names, "description": "A step with its default options."}
+    activation = {"type": "object", "properties": {"step": {"enum": [*_ACTIVATIONS]}}, "required": ["step"]}
+    return {"anyOf": [by_name, *kinds.values(), activation | {"additionalProperties": False}]}
 
 
 STEP_LIST = FieldKind(

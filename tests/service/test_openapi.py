@@ -34,3 +34,17 @@ def test_fields_are_described_by_their_docstrings(tmp_path):
         schemas = http.get("/openapi.json").json()["components"]["schemas"]
     assert schemas["FindRequest"]["properties"]["solvers"]["description"] == "Only the solvers with these ids."
     assert "median" in schemas["Trial"]["properties"]["time_us"]["description"]
+
+
+def test_the_steps_have_schemas_and_an_example_that_parses(tmp_path):
+    with service(tmp_path / "perf.db", device="none", background=False) as http:
+        schemas = http.get("/openapi.json").json()["components"]["schemas"]
+        _, as_object = schemas["FindRequest"]["properties"]["problem"]["anyOf"]
+        parsed = http.post("/v1/parse", json={"problem": as_object["examples"][0]}).json()
+    assert parsed["problems"][0]["network_config"].endswith("-stores:bias,statistics.per=image")
+    assert as_object["properties"]["loads"]["items"]["$ref"].endswith("/LoadStep")
+    (loads, *_), (stores, *objects) = (schemas[name]["anyOf"] for name in ("LoadStep", "StoreStep"))
+    assert {"gate", "relu"} <= set(loads["enum"]) and not {"gate", "max_pool"} & set(stores["enum"])
+    by_title = {each.get("title"): each for each in objects}
+    assert by_title["statistics"]["properties"]["per"]["enum"] == ["channel", "image"]
+    assert "bf16" in by_title["bias"]["properties"]["dtype"]["enum"] and "window" in by_title["max_pool"]["required"]
