@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from functools import lru_cache
 from itertools import islice
-from math import prod
+from math import inf, prod
 
 from hipfind.kernels.build import SOURCE_ROOT, BuildParams, BuildValue, Program
 from hipfind.kernels.chips import Feature
@@ -30,7 +30,7 @@ _TILE_PARAMETERS = ("rows", "columns", "channels", "walk")
 _MOST_STRIDE = 8
 _MOST_WINDOW = 272  # the compilers unroll a window's rows and columns, used or not
 _MOST_PRODUCTS = 3200  # keeps a kernel within the instruction cache, and its compile near a second
-_MOST_REGISTERS = 192
+_FEW_REGISTERS, _MOST_REGISTERS = 88, 192
 _PLAIN_REGISTERS = 256  # CDNA's further ones are accumulators, which serve only through moves
 _SUM_THREADS = 256
 _CONFLICT_COST = 0.1  # a guess for AMD, where it mostly breaks ties between shapes of a block
@@ -99,11 +99,13 @@ class _DirectSolver(Solver[ConvProblem]):
 
         bests = (min(configs, key=estimate_us) for configs in self._promising(problem, device, 8, _tile_cost))
         ranked = sorted(bests, key=estimate_us)[:4]
-        if device.target.has(Feature.ASYNC_COPY):
+        is_async = device.target.has(Feature.ASYNC_COPY)
+        if is_async and not step_of(Statistics, problem.stores):
             return ranked
-        # Only a measurement can tell whether many waves or few instructions matter more.
-        leanest = [min(configs, key=estimate_us) for configs in self._promising(problem, device, 1, _tile_work)]
-        return ranked + [config for config in leanest if config not in ranked]
+        # Only a measurement can tell whether many waves or few instructions matter more. So one tile is of the kind
+        # that the estimate does not favour. With statistics, a block ends in two barriers that only others can hide.
+        others = self._promising(problem, device, 1, _small_tile_work if is_async else _tile_work)
+        return ranked + [config for configs in others if (config := min(configs, key=estimate_us)) not in ranked]
 
     def favourites(self, problem: ConvProblem, device: Device) -> list[Config]:
         def oddness(config: Config) -> int:
@@ -285,6 +287,10 @@ def _tile_work(tile: Tile, device: Device) -> float:
     """Instructions on the busiest lane, where there may be too few tiles to fill the device."""
     per_thread = tile.thread_instructions(device.target) + 200
     return per_thread * (prod(tile.counts) * tile.threads + 384 * device.compute_units) * (1 + tile.registers / 1000)
+
+
+def _small_tile_work(tile: Tile, device: Device) -> float:
+    return _tile_work(tile, device) if tile.registers <= _FEW_REGISTERS else inf
 
 
 def _tile_cost(tile: Tile, device: Device) -> float:
