@@ -88,6 +88,7 @@ def test_a_group_gathers_the_statistics_of_all_its_tiles_into_one_part(images, s
     "fields",
     [
         {"stores": ["bias", "residual", PER_IMAGE]},
+        {"stores": ["bias", "residual", "statistics"]},
         {"stores": ["bias", GEGLU]},
         {"stores": ["relu", {"step": "max_pool", "window": [3, 3], "strides": [2, 2], "pads": [1, 1]}]},
         {"stores": [{"step": "max_pool", "window": [3, 3], "strides": [1, 1], "pads": [1, 1]}]},

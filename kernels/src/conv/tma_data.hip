@@ -259,6 +259,7 @@ HF_KERNEL(conv_boxes, threads, HF_TENSOR_MAP image, HF_TENSOR_MAP filter, HF_TEN
           PROLOGUE_PARAMETERS EPILOGUE_PARAMETERS STATISTICS_PARAMETERS) {
     const int wave = own_wave(), loader = wave - 4 * multiplying_groups;
     if (loader >= 0 && loader < 3 && hf::lane() == 0) hf::tma::prefetch_map(loader == 0 ? image : loader == 1 ? filter : result);
+    STEP_IF(WITH_GATE)(if (loader == 3 && hf::lane() == 0) hf::tma::prefetch_map(gate_map);)
     constexpr int reading_waves = ALTERNATE ? 4 : 4 * multiplying_groups;
     barriers().patches.start(reading_waves);
     barriers().weights.start(reading_waves);
