@@ -98,9 +98,7 @@ def test_any_config_is_right_with_any_steps(solver, needed):
     def fused(rng):
         while True:
             problem = with_random_steps(rng, random_conv(rng, usual=rng.random() < 0.7), TILE_STEPS)
-            # The reference has no tolerance for a step after an activation that made an infinity finite.
-            is_judged = not any(isinstance(step, steps.Activate) for step in problem.stores[:-1])
-            if problem.step_kinds & needed and is_judged:
+            if problem.step_kinds & needed:
                 return problem
 
     assert_right_on_random(fused, BY_ID[solver], 16, seed=len(needed))
