@@ -84,7 +84,11 @@ def traffic_bytes(problem: Problem) -> int:
     """Each tensor read or written once. Elements that share an address count once, and those never read not at all."""
     total = 0.0
     for name, (tensor, access) in problem.operands.items():
-        share = _share_under_windows(problem, tensor) if access == "in" and name != "residual" else 1.0
+        share = (
+            _share_under_windows(problem, tensor)
+            if access == "in" and name not in ("residual", "activated", "norm_input")
+            else 1.0
+        )
         total += min(share * tensor.elements * tensor.dtype.size, tensor.span_bytes)
     return round(total)
 

@@ -18,7 +18,20 @@ from hipfind.perfdb.db.tables import OWN_LIBRARY, devices, problems, results
 from hipfind.solvers.common.activation import Activation
 
 Condition = sa.ColumnElement[bool]
-_Step = Literal["scale", "bias", "residual", "batchnorm", "factor", "gate", "pad", "glu", "max_pool", "statistics"]
+_Step = Literal[
+    "scale",
+    "bias",
+    "residual",
+    "batchnorm",
+    "factor",
+    "gate",
+    "pad",
+    "glu",
+    "max_pool",
+    "statistics",
+    "mask",
+    "norm_sums",
+]
 Fusion = Literal["any"] | _Step | Activation
 """A load step or a store step. `any` stands for at least one, and `none` for no step at all."""
 

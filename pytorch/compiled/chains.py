@@ -138,7 +138,7 @@ def _is_gradient_of(gradient: Node, chain: Chain, before: Node) -> bool:
     # After a negative slope, the output's sign no longer tells the input's.
     is_output = given is chain.last and wanted.of_output and chain.activation.slope >= 0
     is_input = given is before and wanted.of_input
-    kind = _activation(name_of(chain.last), arguments(gradient))
+    kind = activation_with(name_of(chain.last), arguments(gradient))
     return (is_input or is_output) and kind == chain.activation and is_alike(dy, before)
 
 
@@ -157,10 +157,10 @@ def take_activation(chain: Chain, node: Node | None) -> None:
 
 
 def activation_of(node: Node) -> Activation | None:
-    return _activation(name_of(node), arguments(node)) if name_of(node) in ACTIVATION_OPERATORS else None
+    return activation_with(name_of(node), arguments(node)) if name_of(node) in ACTIVATION_OPERATORS else None
 
 
-def _activation(name: str, call: dict[str, Any]) -> Activation | None:
+def activation_with(name: str, call: dict[str, Any]) -> Activation | None:
     """The activation that an operator of this name is, with these arguments of its own or of its gradient's."""
     if name == "hardtanh" and (call["min_val"], call["max_val"]) == (0, 6):
         name = "relu6"

@@ -52,7 +52,8 @@ def offers_to_take(graph: Graph, context: OfferContext, take: Take) -> Choice:
 
 def _to_simplify(lost: Collection[Offer]) -> set[Node]:
     """One that has lost only with an offer that it needs will have other steps anyway, once that one is simpler."""
-    return {offer.layer for offer in lost if offer.has_extras and not any(each in lost for each in offer.needs)}
+    simplified = (offer for offer in lost if offer.has_extras and not any(each in lost for each in offer.needs))
+    return {offer.sums_for or offer.layer for offer in simplified}
 
 
 def _loading_from_copies(layers: GraphLayers, concatenations: Concatenations) -> set[Node]:

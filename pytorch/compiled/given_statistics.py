@@ -1,20 +1,23 @@
-"""What is left of a norm or a mean once the convolution before it gives the statistics.
+"""What is left of a norm or a mean once the convolution before it gives the statistics, and of a batchnorm's
+backward pass once the convolution after it gives the sums.
 
 That is element-wise work, which Inductor does, or else the next layer as a load step.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
+from hipfind.solvers.steps import NormSums
 from hipfind.torch.compiled.editing import Builder
 from hipfind.torch.compiled.nodes import arguments, name_of, result, value
+from hipfind.torch.compiled.patterns import Link
 
 aten = torch.ops.aten
 
@@ -43,6 +46,29 @@ def remainder_of(reader: Node, y: Node, mean: Node, variance: Node, decompositio
     olds = [result(reader, index) for index in range(len(news))]
     replacements = {old: build.cast(new, value(old).dtype) for old, new in zip(olds, news, strict=True) if old}
     return Remainder(replacements, {olds[0]: affine} if olds[0] and affine else {})
+
+
+def backward_remainder(sums: Link, results: Sequence[Node], decompositions: Mapping[Any, Any]) -> dict[Node, Node]:
+    """The replacements for a batchnorm's gradients. `results` are the convolution's: dx and the two sums."""
+    build, call = Builder(sums.end), arguments(sums.end)
+    saved = (sums.tensors["norm_input"], call["save_mean"], call["save_invstd"], call["weight"])
+    function = partial(_batch_norm_backward, cast(NormSums, sums.step))
+    news = build.inline(function, *results, *saved, sums.tensors.get("norm_bias"), decompositions=decompositions)
+    olds = [result(sums.end, index) if is_wanted else None for index, is_wanted in enumerate(call["output_mask"])]
+    return {old: build.cast(new, value(old).dtype) for old, new in zip(olds, news, strict=True) if old}
+
+
+def _batch_norm_backward(
+    step: NormSums, dy: Tensor, total: Tensor, centred_total: Tensor, x: Tensor, *vectors: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    """dx, dscale and dbias."""
+    image, share = (..., *[None] * (x.dim() - 2)), x.shape[1] / x.numel()
+    widened: list[Any] = [None if each is None else each.float()[image] for each in vectors]
+    mean, inverse, weight, bias = widened
+    given = {"saved_mean": mean, "saved_inv_variance": inverse, "norm_scale": weight, "norm_bias": bias}
+    gradient, centred = step.pytorch_terms(dy, given | {"norm_input": x})
+    dx = gradient - centred * (centred_total[image] * share * inverse * inverse) - total[image] * share
+    return dx * (inverse if weight is None else inverse * weight), centred_total * vectors[1].float(), total
 
 
 def _normalised(x: Tensor, centre: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:

@@ -7,15 +7,17 @@ from functools import partial
 
 from torch.fx import Graph, Node
 
+from hipfind.solvers.steps import NormSums
 from hipfind.torch.compiled import chains, linears, row_norms
 from hipfind.torch.compiled.concatenations import is_plain_cat
 from hipfind.torch.compiled.fusions import FusedLayer, add_conv_stores, add_loads, add_statistics, with_own_bias
+from hipfind.torch.compiled.gradient_steps import gradient_fusion
 from hipfind.torch.compiled.layouts import example
 from hipfind.torch.compiled.nodes import arguments, name_of, value
 from hipfind.torch.compiled.norm_offers import norm_backward_offers, norm_offers
 from hipfind.torch.compiled.offers import Offer, OfferContext
 from hipfind.torch.compiled.pooling import POOLINGS, pooled_result, pooling_offer
-from hipfind.torch.compiled.product_offers import conv_backward_offers, conv_offer, linear_offers, sum_of_gradients
+from hipfind.torch.compiled.product_offers import conv_backward_offers, conv_offer, linear_offers
 from hipfind.torch.compiled.row_norm_offers import row_norm_backward_offers, row_norm_offers
 from hipfind.torch.compiled.storing import needs_memory, source_of
 from hipfind.torch.operations.forms import Form
@@ -32,10 +34,10 @@ class GraphLayers:
         """The nodes that are some layer's steps."""
         self._norms: dict[Node, chains.Chain] = {}
         self._giving: dict[Node, Node] = {}
-        """For each norm or mean whose statistics a convolution gives, that convolution."""
+        """For each norm or mean whose statistics a convolution gives, that convolution. The same for backward nodes."""
         self._poolings: dict[Node, Node] = {}
-        self._sums: dict[Node, Node | None] = {}
-        """For a convolution's backward node, the sum of gradients that it takes in."""
+        self._gradients: dict[Node, FusedLayer] = {}
+        """For a convolution's backward node, the steps of its dx."""
         for node in self.traced:
             self._find(node)
         self._linears = {it.fusion.layer: it for it in linears.find_linears(graph, context, self._taken)}
@@ -79,8 +81,10 @@ class GraphLayers:
                 add_conv_stores(fusion, self._taken)
                 add_statistics(fusion)
                 self._giving |= {fusion.statistics.end: node} if fusion.statistics else {}
-        elif name_of(node) == "convolution_backward" and node not in context.plain:
-            self._sums[node] = sum_of_gradients(node, self._taken)
+        elif name_of(node) == "convolution_backward" and node not in context.plain and context.takes(node):
+            if gradient := gradient_fusion(node, self._taken, self._norms.values(), context.plain):
+                self._gradients[node] = gradient
+                self._giving |= {sums.end: node} if (sums := gradient.link(NormSums)) else {}
         elif name_of(node) in POOLINGS and node not in self._taken and context.takes(node, node.args[0]):
             self._poolings |= {node: y} if (y := pooled_result(node)) else {}
         elif chain := chains.training_norm_chain(node, self._taken):
@@ -100,8 +104,8 @@ class GraphLayers:
     ) -> Iterator[Offer]:
         name, context = name_of(node), self._context
         if name == "convolution_backward" and context.takes(node):
-            yield from conv_backward_offers(context, node, self._sums.get(node))
-        elif name in chains.NORM_BACKWARDS and context.takes(node):
+            yield from conv_backward_offers(context, node, self._gradients.get(node))
+        elif name in chains.NORM_BACKWARDS and node not in self._giving and context.takes(node):
             yield from norm_backward_offers(context, node, of_backward)
         elif name in chains.ROW_NORM_BACKWARDS and (norm := self._row_norms.get(row_norms.forward_of(node))):
             yield from row_norm_backward_offers(context, node, norm)
@@ -112,4 +116,6 @@ class GraphLayers:
         elif y := self._poolings.get(node):
             yield pooling_offer(context, node, y)
         elif (chain := self._norms.get(node)) and node not in self._giving and context.takes(node):
-            yield from norm_offers(context, chain, later.get(chain.backward, []))
+            # The first offer of a convolution's backward node is that for dx.
+            backwards = later.get(self._giving.get(chain.backward, chain.backward), [])[:1]
+            yield from norm_offers(context, chain, backwards)

@@ -43,6 +43,8 @@ class Offer:
     """False for a Linear layer whose steps Inductor would add to a kernel that runs anyway."""
     has_extras: bool = False
     """Whether it has steps that its layer gives up before it is left to the vendor, such as load steps."""
+    sums_for: Node | None = None
+    """The backward node of a norm whose sums it gives. It gives those up before its other steps."""
     x_slice: Tensor | None = None
     y_slice: Tensor | None = None
     """Meta tensors, if x or y is a slice of a buffer that a concatenation shares."""
@@ -99,7 +101,8 @@ class OfferContext:
     channels_last: Collection[Node] = ()
     """The layers among these nodes work channels last, and the others in the layout that they were traced with."""
     plain: Collection[Node] = ()
-    """The layers that have lost with their extra steps, and so go without them."""
+    """The layers that have lost with their extra steps, and so go without them, and the norms' backward nodes
+    whose sums a layer has given up."""
     given_up: Collection[Node] = ()
     """The convolutions that the vendor runs, and whose store steps are free to be the next layer's load steps."""
 

@@ -112,9 +112,20 @@ def _gradient_pytorch(index: int, dy: Tensor, x: Tensor, w: Tensor, *rest: Any) 
     return [aten.convolution_backward(dy, x, w, None, *options, [index == 0, index == 1, False])[index]]
 
 
-def _data_gradient_pytorch(dy: Tensor, x: Tensor, w: Tensor, residual: Tensor | None, *rest: Any) -> list[Tensor]:
+def _data_gradient_empty(
+    dy: Tensor, x: Tensor, w: Tensor, _terms: Any, _numbers: Any, text: str, *rest: Any
+) -> list[Tensor]:
+    sums = [
+        dy.new_empty(term_lengths(it, x.shape), dtype=torch.float32) for it in CallSteps.read(text).outputs.values()
+    ]
+    return [*_gradient_empty(0, dy, x, w, *rest), *sums]
+
+
+def _data_gradient_pytorch(
+    dy: Tensor, x: Tensor, w: Tensor, terms: Any, numbers: Any, text: str, *rest: Any
+) -> list[Tensor]:
     (dx,) = _gradient_pytorch(0, dy, x, w, *rest)
-    return [dx if residual is None else dx.add_(residual)]
+    return CallSteps.read(text).stored_in_pytorch(dx, terms, numbers)
 
 
 def _linear_empty(x: Tensor, w: Tensor, _terms: object, _numbers: object, text: str, _tf32: bool) -> list[Tensor]:
@@ -250,12 +261,11 @@ conv_with_statistics = _define(
 )
 """It also gives the mean and the variance of its last step."""
 CONVS = (conv, conv_with_statistics)
-conv_backward_data = _define(
-    "conv_backward_data",
-    f"Tensor dy, Tensor x, Tensor w, Tensor? residual, {_CONV}, bool tf32, bool channels_last",
-    1,
-    _Ways(partial(_gradient_empty, 0), _data_gradient_pytorch),
-)
+_BACKWARD_DATA = f"Tensor dy, Tensor x, Tensor w, {PARAMETERS}, {_CONV}, bool tf32, bool channels_last"
+_DATA_GRADIENT = _Ways(_data_gradient_empty, _data_gradient_pytorch)
+conv_backward_data = _define("conv_backward_data", _BACKWARD_DATA, 1, _DATA_GRADIENT)
+conv_backward_data_with_sums = _define("conv_backward_data_with_sums", _BACKWARD_DATA, 3, _DATA_GRADIENT)
+"""It also gives the two sums of its last step."""
 conv_backward_weights = _define(
     "conv_backward_weights",
     f"Tensor dy, Tensor x, Tensor w, {_CONV}, bool tf32, bool channels_last",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -10,31 +9,20 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from hipfind.solvers.steps import NormSums
 from hipfind.solvers.steps.reshaping import CombiningStep
 from hipfind.torch.compiled import chains, ops
 from hipfind.torch.compiled.editing import Builder
 from hipfind.torch.compiled.fusions import FusedLayer
-from hipfind.torch.compiled.given_statistics import remainder_of
+from hipfind.torch.compiled.given_statistics import backward_remainder, remainder_of
 from hipfind.torch.compiled.layouts import inverse_of
 from hipfind.torch.compiled.linears import LinearLayer
-from hipfind.torch.compiled.nodes import (
-    arguments,
-    is_alike,
-    is_elementwise,
-    name_of,
-    only_user,
-    other_operand,
-    readers,
-    result,
-    value,
-)
+from hipfind.torch.compiled.nodes import arguments, result, value
 from hipfind.torch.compiled.offers import Offer, OfferContext, arranged
 from hipfind.torch.compiled.step_arguments import step_arguments
-from hipfind.torch.compiled.storing import needs_memory, source_of
 from hipfind.torch.operations.flags import matmul_wants_tf32
 
 aten = torch.ops.aten
-_LAYER_BACKWARDS = {"convolution_backward", *chains.NORM_BACKWARDS}
 
 
 def conv_offer(context: OfferContext, fusion: FusedLayer, affines: dict[Node, tuple[Node, Node]]) -> Offer:
@@ -56,44 +44,30 @@ def conv_offer(context: OfferContext, fusion: FusedLayer, affines: dict[Node, tu
     return offer
 
 
-def conv_backward_offers(context: OfferContext, node: Node, total: Node | None) -> Iterator[Offer]:
-    """Each gradient is a problem of its own. `total` is a sum of gradients, of which dx is one."""
+def conv_backward_offers(context: OfferContext, node: Node, fusion: FusedLayer | None) -> Iterator[Offer]:
+    """Each gradient is a problem of its own. `fusion` has the steps of dx."""
     call = arguments(node)
     channels_last = context.is_channels_last(node, call["input"], call["weight"])
     options = (*_conv_options(context, call), channels_last, context.settings.name)
-
-    def offer(operation: Any, old: Node, image: Node, *more: Node | None) -> Offer:
-        build = Builder(node if old.target is operator.getitem else old, like=node)
-        given = (call["grad_output"], call["input"], call["weight"], *more)
-        ours = build(operation, *(arranged(build, each, channels_last) for each in given), *options)
-        return Offer(ours, node, {old: ours}, [call["grad_output"], image], has_extras=any(more))
+    given = (call["grad_output"], call["input"], call["weight"])
 
     if call["output_mask"][0] and (dx := result(node, 0)):
-        yield offer(ops.conv_backward_data, total or dx, dx, total and other_operand(total, dx))
+        fusion = fusion or FusedLayer(dx, call["grad_output"], dx)
+        build, sums = Builder(fusion.last, like=node), fusion.link(NormSums)
+        as_image = partial(arranged, build, channels_last=channels_last)
+        steps = step_arguments(build, fusion, as_image, False, {})
+        operation = ops.conv_backward_data_with_sums if sums else ops.conv_backward_data
+        ours = build(operation, *map(as_image, given), *steps, *options)
+        offer = Offer(ours, node, {fusion.last: ours}, [call["grad_output"], dx], has_extras=bool(fusion.stores))
+        if sums:
+            results = [build.item(ours, index) for index in range(3)]
+            offer.replacements = {fusion.last: results[0]} | backward_remainder(sums, results, context.decompositions)
+            offer.sums_for = sums.end
+        yield offer
     if call["output_mask"][1] and (dw := result(node, 1)):
-        yield offer(ops.conv_backward_weights, dw, call["input"])
-
-
-def sum_of_gradients(backward: Node, taken: set[Node]) -> Node | None:
-    """The sum of a convolution's dx and another tensor, if that would be a kernel of its own.
-
-    After an activation it is not: Inductor adds the gradients in the kernel that multiplies them by the derivative.
-    """
-    dx = result(backward, 0)
-    if (
-        not (dx and (total := only_user(dx, taken)))
-        or name_of(total) != "add"
-        or not is_alike(other := other_operand(total, dx), dx)
-    ):
-        return None
-    source = source_of(other)
-    is_stored = needs_memory(source) or source.target is operator.getitem or len(list(readers(source))) > 1
-    if not is_stored or any(is_elementwise(it.target) and name_of(it) != "add" for it in readers(total)):
-        return None
-    if any(name_of(it).endswith("backward") and name_of(it) not in _LAYER_BACKWARDS for it in readers(total)):
-        return None
-    taken.add(total)
-    return total
+        build = Builder(node)
+        ours = build(ops.conv_backward_weights, *(arranged(build, each, channels_last) for each in given), *options)
+        yield Offer(ours, node, {dw: ours}, [call["grad_output"], call["input"]])
 
 
 def linear_offers(context: OfferContext, layer: LinearLayer) -> Iterator[Offer]:

@@ -66,7 +66,8 @@ def _product_us(route: Route, sizes: Sizes, baseline: StoredBaseline) -> float:
     part, y_us = route.part, _output_us(route, sizes)
     x_us = y_us * part.tensors["x"].elements / part.tensors["y"].elements
     stores = {step.name: step for step in part.stores}
-    residual, statistics, pooling = "residual" in stores, "statistics" in stores, stores.get("max_pool")
+    residual, pooling = "residual" in stores, stores.get("max_pool")
+    summed_tensors = ("statistics" in stores) + 2 * ("norm_sums" in stores)
     sums_us = y_us * (2 if "glu" in stores else prod(getattr(pooling, "strides", ())))
     store_passes = len(stores) - ({"scale", "bias"} <= stores.keys())
     eager_us = len(part.loads) * (2 * x_us + _LAUNCH_US) + store_passes * (2 * sums_us + _LAUNCH_US) + residual * y_us
@@ -75,9 +76,9 @@ def _product_us(route: Route, sizes: Sizes, baseline: StoredBaseline) -> float:
     # Steps that only scale and shift cost it nothing, since it adds them to whatever reads the result.
     if pooling:
         total_us += (sums_us + y_us) / _POOLING_SHARE_OF_BANDWIDTH + _LAUNCH_US
-    elif stores.keys() & {"residual", "glu", "activation"}:
-        total_us += sums_us + (1 + residual) * y_us + _LAUNCH_US
-    return total_us + statistics * (y_us / _NORM_SHARE_OF_BANDWIDTH + 2 * _LAUNCH_US)
+    elif stores.keys() & {"residual", "glu", "activation", "mask"}:
+        total_us += sums_us + (1 + residual + ("mask" in stores)) * y_us + _LAUNCH_US
+    return total_us + summed_tensors * y_us / _NORM_SHARE_OF_BANDWIDTH + bool(summed_tensors) * 2 * _LAUNCH_US
 
 
 def loss_us(route: Route, sizes: Sizes, feeds_a_layer: bool = False) -> float:
@@ -97,12 +98,12 @@ def loss_us(route: Route, sizes: Sizes, feeds_a_layer: bool = False) -> float:
 
 
 def _reads_y_again(part: Part, solver: str) -> bool:
-    """Whether its statistics or its pooling are a pass of their own, at which a norm, a mean or a pooling is better.
+    """Whether its sums or its pooling are a pass of their own, at which a norm, a mean or a pooling is better.
 
     A group norm's statistics still pay, since they let the next layer apply that norm as it loads.
     """
     step = part.stores[-1] if part.stores else None
-    if not step or step.name not in ("statistics", "max_pool") or part.loads:
+    if not step or step.name not in ("statistics", "norm_sums", "max_pool") or part.loads:
         return False
     from hipfind.solvers.steps import Statistics  # eager mode never loads the solvers
     from hipfind.solvers.steps.then_epilogue import ID_SUFFIX

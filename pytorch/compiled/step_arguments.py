@@ -44,7 +44,7 @@ def _settled(build: Builder, link: Link, fusion: FusedLayer, as_y: Callable[[Nod
     """Vectors keep their type where a kernel takes it, since a cast would be a launch."""
     step, terms = link.step, {name: term for name, term in link.step.terms.items() if term.access == "in"}
     dtype = value(fusion.layer).dtype
-    if any(value(link.tensors[name]).dtype != dtype for name in terms):
+    if not hasattr(step, "dtype") or any(value(link.tensors[name]).dtype != dtype for name in terms):
         dtype = torch.float32
     if hasattr(step, "dtype"):
         step = replace(step, dtype=DType(type_name(dtype)))  # type: ignore[call-arg]

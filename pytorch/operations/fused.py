@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hipfind.solvers.steps import Residual
 from hipfind.solvers.steps.problem import lengths_after
 from hipfind.solvers.steps.reshaping import with_height
 from hipfind.torch.operations.binding import Binding, Call, Number, require_elements
@@ -71,11 +70,13 @@ def _conv_gradient(name: str, call: Call, dy: Form, x: Form, w: Form, *rest: Any
     call.parts, call.results = [part], [part.operands[name]]
 
 
-def _conv_backward_data(call: Call, dy: Form, x: Form, w: Form, residual: Form | None, *rest: Any) -> None:
+def _conv_backward_data(
+    call: Call, dy: Form, x: Form, w: Form, terms: list[Form], numbers: list[Number], text: str, *rest: Any
+) -> None:
     _conv_gradient("dx", call, dy, x, w, *rest)
-    if residual:
-        (part,) = call.parts
-        CallSteps(stores=(Residual(),)).add_to(part, call, [residual], [], part.operands["dx"])
+    (part,) = call.parts
+    dx = part.operands["dx"]
+    call.results = [dx, *CallSteps.read(text).add_to(part, call, terms, numbers, dx)]
 
 
 def _norm(call: Call, *arguments: Any, running: tuple[Form, Form, Number] | None = None) -> None:
@@ -129,6 +130,7 @@ FUSED_BINDINGS = {
         Binding("hipfind::conv", _conv, weights=(1,)),
         Binding("hipfind::conv_with_statistics", _conv_with_statistics, weights=(1,)),
         Binding("hipfind::conv_backward_data", _conv_backward_data, weights=(2,)),
+        Binding("hipfind::conv_backward_data_with_sums", _conv_backward_data, weights=(2,)),
         Binding("hipfind::conv_backward_weights", partial(_conv_gradient, "dw"), weights=(2,)),
         Binding("hipfind::linear", fused_linear, weights=(1,)),
         Binding("hipfind::pool", fused_pool),

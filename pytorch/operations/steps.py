@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hipfind.solvers.steps import Bias, Scale, Statistics, StepList
+from hipfind.solvers.steps import Bias, Scale, StepList
 from hipfind.solvers.steps.problem import step_of
 from hipfind.solvers.steps.spelling import STEP_LIST
+from hipfind.solvers.steps.statistics import SummingStep
 from hipfind.solvers.steps.step import PREFIXES, ListName, Term
 from hipfind.torch.operations.binding import Call, Number, Part
 from hipfind.torch.operations.forms import Form, NoProblemError, type_name
@@ -82,9 +83,11 @@ class CallSteps:
         named, stores = self.named(terms, numbers), self.stores
         adds_bias = bool(stores) and isinstance(stores[0], Bias) and named["bias"].dtype == x.dtype
         y = product(_through(self.loads, "loads", x, named), named["bias"] if adds_bias else None)
-        y = _through(stores[adds_bias:], "stores", y, named)
-        statistics = step_of(Statistics, stores)
-        return [y, *(statistics.pytorch_outputs(y.float()).values() if statistics else ())]
+        return _stored(stores[adds_bias:], y, named)
+
+    def stored_in_pytorch(self, sums: Tensor, terms: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
+        """The same from the product's own result."""
+        return _stored(self.stores, sums, self.named(terms, numbers))
 
     def _named(self, attribute: str) -> dict[str, Any]:
         lists: dict[ListName, StepList] = {"loads": self.loads, "stores": self.stores}
@@ -97,12 +100,25 @@ def term_lengths(term: Term, data: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(data[term.per == "channel" : 2])
 
 
-def _through(steps: StepList, which: ListName, value: Tensor, named: dict[str, Any]) -> Tensor:
-    prefix, dtype, image = PREFIXES[which], value.dtype, [1] * (value.dim() - 2)
+def _stored(steps: StepList, sums: Tensor, named: dict[str, Any]) -> list[Tensor]:
+    y, summing = _through(steps, "stores", sums, named), step_of(SummingStep, steps)
+    if not summing:
+        return [y]
+    return [y, *summing.pytorch_outputs(y.float(), _given_to((summing,), "stores", y, named)).values()]
+
+
+def _given_to(steps: StepList, which: ListName, value: Tensor, named: dict[str, Any]) -> dict[str, Any]:
+    """The steps' numbers and tensors, which broadcast against `value`."""
+    prefix, image = PREFIXES[which], [1] * (value.dim() - 2)
     given = {name: named[prefix + name] for step in steps for name in step.scalars}
     for name, term in (pair for step in steps for pair in step.terms.items() if pair[1].access == "in"):
         tensor = named[prefix + name]
         given[name] = tensor if term.per == "element" else tensor.view(*tensor.shape, *image)
+    return given
+
+
+def _through(steps: StepList, which: ListName, value: Tensor, named: dict[str, Any]) -> Tensor:
+    dtype, given = value.dtype, _given_to(steps, which, value, named)
     if [type(step) for step in steps[:2]] == [Scale, Bias]:  # one kernel, which writes no fp32 copy
         value, steps = torch.addcmul(given["bias"], value, given["scale"], out=torch.empty_like(value)), steps[2:]
     for step in steps:

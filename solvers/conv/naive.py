@@ -17,10 +17,11 @@ from hipfind.solvers.conv.geometry import Geometry, with_spatial_axes
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.plan import Plan, Step, ceil_div, index_type, integers, tensor_arg
 from hipfind.solvers.solver import Config, Solver
-from hipfind.solvers.steps import ALL_STEPS, Statistics
+from hipfind.solvers.steps import ALL_STEPS
 from hipfind.solvers.steps.arguments import epilogue_args, epilogue_params, prologue_args, prologue_params
 from hipfind.solvers.steps.launches import STATISTICS_FILE, Stored, statistics_steps
 from hipfind.solvers.steps.problem import combining_step, step_of
+from hipfind.solvers.steps.statistics import SummingStep
 
 _FILE = SOURCE_ROOT / "conv" / "naive.hip"
 _THREADS = 256
@@ -59,13 +60,14 @@ class ConvNaive(Solver[ConvProblem]):
         if g.direction == "backward_weights":
             args += [integers(DType.INT32, lanes) for lanes in team]
         args += [*prologue_args(problem), *epilogue_args(problem)]
-        combining, statistics = combining_step(problem.stores), step_of(Statistics, problem.stores)
+        combining, statistics = combining_step(problem.stores), step_of(SummingStep, problem.stores)
         fused = prologue_params(problem) | epilogue_params(problem) | (combining.build_params if combining else {})
         program = Program(_FILE, BuildParams(T=g.x.dtype, INDEX=index, THREADS=_THREADS, **fused))
         blocks = least(ceil_div(output.elements * prod(team), _THREADS), _MOST_BLOCKS)
         launches = [Step(program, f"conv_naive_{g.direction}", (blocks,), _THREADS, args)]
         if statistics:
-            launches += statistics_steps(statistics, Stored(problem.y, tensor_arg("y"), "none"), device, None)
+            stored = Stored(problem.output, tensor_arg(problem.output_name), "none")
+            launches += statistics_steps(statistics, stored, device, None)
         return Plan(launches, alignment_bytes=1)
 
 

@@ -23,7 +23,7 @@ from hipfind.solvers.conv.geometry import (
 from hipfind.solvers.problem import Operand, ProblemError
 from hipfind.solvers.spelling.declared import INFERRED, JsonDefault, Written
 from hipfind.solvers.spelling.values import joined, make_tensor, shown
-from hipfind.solvers.steps import MaxPool, Pad, StepList
+from hipfind.solvers.steps import FusedStep, Mask, MaxPool, NormSums, Pad, Residual, StepList
 from hipfind.solvers.steps.problem import FusedProblem, lengths_after, step_of
 from hipfind.solvers.steps.reshaping import with_height
 
@@ -39,6 +39,7 @@ class ConvProblem(FusedProblem):
     """A 2D or 3D convolution. `x`, `w` and `y` are those of the forward operation, whatever the direction."""
 
     operation: ClassVar[str] = "conv"
+    _backward_data_steps: ClassVar[tuple[type[FusedStep], ...]] = (Residual, Mask, NormSums)
 
     direction: Annotated[Direction, JsonDefault("forward")]
     x: Tensor
@@ -85,6 +86,14 @@ class ConvProblem(FusedProblem):
         output = _OUTPUT[self.direction]
         own = {name: Operand(tensor, "out" if name == output else "in") for name, tensor in tensors}
         return own | dict(self._step_operands(self.x, self._sums if self.direction == "forward" else self.x))
+
+    @property
+    def output_name(self) -> str:
+        return _OUTPUT[self.direction]
+
+    @property
+    def output(self) -> Tensor:
+        return self.operands[self.output_name].tensor
 
     def _least_sum_lengths(self, x: tuple[int, ...]) -> tuple[int, ...]:
         options = (self.pads, self.strides, self.dilations, self.groups, self.transposed)

@@ -10,13 +10,14 @@ from hipfind.kernels.invoker import Arg, ScalarArg
 from hipfind.solvers.common.activation import ACTIVATIONS
 from hipfind.solvers.plan import tensor_arg
 from hipfind.solvers.steps.element_wise import Activate, Bias, InferenceBatchnorm, Scale
+from hipfind.solvers.steps.gradients import Mask
 from hipfind.solvers.steps.problem import FusedProblem, element_wise, step_of
 from hipfind.solvers.steps.step import PREFIXES, StepList
 
-_TENSORS = ("scale", "bias", "norm_scale", "norm_bias", "norm_mean", "norm_variance", "residual", "gate")
+_TENSORS = ("scale", "bias", "norm_scale", "norm_bias", "norm_mean", "norm_variance", "residual", "gate", "activated")
 _SCALARS = ("epsilon", "factor", "slope")
 """Both in the order of STEP_PARAMETERS in steps/element_wise.h."""
-_FLAGS = ("scale", "bias", "norm_scale", "residual", "gate", "factor", "slope")
+_FLAGS = ("scale", "bias", "norm_scale", "residual", "gate", "activated", "factor", "slope")
 
 
 def _names(steps: StepList) -> set[str]:
@@ -28,7 +29,7 @@ def list_params(steps: StepList, macro: str = "STORE") -> dict[str, BuildValue]:
     if not (own := element_wise(steps)):
         return {}
     vectors = (step_of(Scale, own), step_of(Bias, own), step_of(InferenceBatchnorm, own))
-    activate, names = step_of(Activate, own), _names(own)
+    activate, names = step_of(Activate, own) or step_of(Mask, own), _names(own)
     activation = ACTIVATIONS.index(activate.activation if activate else "none")
     types: list[Any] = [step.dtype if step else DType.FP32 for step in vectors]
     return {

@@ -22,4 +22,7 @@ STEP_EXAMPLES = (
     _spelt("2x12x9x10", "12x1x3x3", "2x12x9x10", "NHWC:fp16", "stores:statistics", groups=12),
     _spelt("2x16x7x6", "8x16x3x3", "2x8x4x3", "NHWC:fp16", f"loads:gate-stores:{_POOL}"),
     _spelt("2x8x5x6", "8x8x3x3", "2x8x5x6", "NHWC:bf16", "residual:1").replace("forward", "backward_data"),
+    _spelt("2x24x5x6", "8x24x3x3", "2x8x5x6", "NHWC:bf16", "stores:residual,mask,norm_sums").replace(
+        "forward", "backward_data"
+    ),
 )

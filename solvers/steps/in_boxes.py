@@ -12,10 +12,11 @@ from hipfind.kernels.tensor import Tensor
 from hipfind.solvers.plan import Step, Workspace, ceil_div
 from hipfind.solvers.steps.arguments import epilogue_args, epilogue_params, prologue_args, prologue_params
 from hipfind.solvers.steps.element_wise import Activate, Gate
-from hipfind.solvers.steps.launches import merging_step, statistics_params, take_partials
+from hipfind.solvers.steps.gradients import Mask, NormSums
+from hipfind.solvers.steps.launches import merging_step, statistics_params, summing_inputs, take_partials
 from hipfind.solvers.steps.problem import FusedProblem, element_wise, step_of
 from hipfind.solvers.steps.reshaping import AxisWindows, Glu, MaxPool
-from hipfind.solvers.steps.statistics import Statistics
+from hipfind.solvers.steps.statistics import SummingStep
 
 MOST_POOL_TAPS = 9
 _SIMPLE_ACTIVATIONS = ("none", "relu", "relu6", "leaky_relu")
@@ -57,18 +58,23 @@ class StepsInBoxes:
         self.glu, self.pool, self.statistics = (
             step_of(Glu, stores),
             step_of(MaxPool, stores),
-            step_of(Statistics, stores),
+            step_of(SummingStep, stores),
         )
 
     @property
     def by_image(self) -> bool:
         """Whether a box must lie in one image."""
-        return self.statistics is not None and self.statistics.per == "image"
+        return self.statistics is not None and self.statistics.by_image
 
     @property
     def needs_registers(self) -> bool:
         """Whether they hold many values while all the sums of a panel, or more, are live."""
-        return bool(self._loads or self.pool)
+        return bool(self._loads or self.pool or set(self._problem.element_terms) - {"residual"})
+
+    @property
+    def boxes_per_slot(self) -> int:
+        """The tensors of the store steps arrive where a panel leaves, and the output takes the place of the first."""
+        return max(1, len(self._problem.element_terms))
 
     @property
     def lds_bytes_per_channel(self) -> int:
@@ -93,8 +99,8 @@ class StepsInBoxes:
     @property
     def cycles_per_column(self) -> int:
         """Of writing a panel."""
-        cycles = 2 + self._problem.residual + 4 * (self._problem.activation not in _SIMPLE_ACTIVATIONS)
-        return cycles + bool(self.glu or self.pool) + (1 + self.statistics.variance if self.statistics else 0)
+        cycles = 2 + len(self._problem.element_terms) + 4 * (self._problem.activation not in _SIMPLE_ACTIVATIONS)
+        return cycles + bool(self.glu or self.pool) + (len(self.statistics.names("out")) if self.statistics else 0)
 
     def build_params(self, axes: Sequence[BoxAxis], reads_padding: bool) -> dict[str, BuildValue]:
         return {
@@ -103,6 +109,8 @@ class StepsInBoxes:
             **(self.glu.build_params if self.glu else {}),
             **(statistics_params(self.statistics) if self.statistics else {}),
             "WITH_RESIDUAL": self._problem.residual,
+            "WITH_MASK": step_of(Mask, self._problem.stores) is not None,
+            "WITH_NORM_INPUT": isinstance(self.statistics, NormSums),
             "WITH_GATE": Gate() in self._loads,
             "GATE_ROWS": self.gate_rows(axes),
             "READS_PADDING": reads_padding,
@@ -119,4 +127,5 @@ class StepsInBoxes:
             return args, []
         parts //= output.lengths[0] if self.by_image else 1
         partials = take_partials(workspace, self.statistics, output, parts)
-        return [*args, partials], [merging_step(self.statistics, output, partials, parts)]
+        args += [partials, *summing_inputs(self.statistics)]
+        return args, [merging_step(self.statistics, output, partials, parts)]

@@ -18,7 +18,7 @@ from hipfind.solvers.steps.arguments import list_args, list_params
 from hipfind.solvers.steps.element_wise import Gate
 from hipfind.solvers.steps.problem import combining_step, step_of
 from hipfind.solvers.steps.reshaping import MaxPool, Pad
-from hipfind.solvers.steps.statistics import Statistics
+from hipfind.solvers.steps.statistics import Statistics, SummingStep
 from hipfind.solvers.steps.step import StepList
 
 APPLY_FILE = SOURCE_ROOT / "steps" / "apply.hip"
@@ -107,26 +107,31 @@ def apply_step(steps: StepList, prefix: str, source: Stored, target: Stored) -> 
     return Step(Program(APPLY_FILE, params), "apply_steps", (blocks,), _THREADS, args)
 
 
-def statistics_params(step: Statistics) -> dict[str, BuildValue]:
+def statistics_params(step: SummingStep) -> dict[str, BuildValue]:
     """The build parameters of a program that includes steps/statistics.h."""
-    return {"WITH_VARIANCE": step.variance, "PER_IMAGE": step.per == "image"}
+    return {**step.build_params}
 
 
-def _outputs(step: Statistics) -> list[Arg]:
-    """The kernels take both, and write no variance unless the step has one."""
-    return [tensor_arg("mean"), tensor_arg("variance" if step.variance else "mean")]
+def summing_inputs(step: SummingStep) -> list[Arg]:
+    """The arguments that stand for the kernel's NORM_SUMS_PARAMETERS."""
+    return list(map(tensor_arg, step.names("in")))
 
 
-def _images(step: Statistics, output: Tensor) -> int:
-    return output.lengths[0] if step.per == "image" else 1
+def _outputs(step: SummingStep) -> list[Arg]:
+    """The kernels take two, and write the second only if the step has one."""
+    return [tensor_arg(step.names("out")[place]) for place in (0, -1)]
 
 
-def take_partials(workspace: Workspace, step: Statistics, output: Tensor, parts: int) -> Arg:
+def _images(step: SummingStep, output: Tensor) -> int:
+    return output.lengths[0] if step.by_image else 1
+
+
+def take_partials(workspace: Workspace, step: SummingStep, output: Tensor, parts: int) -> Arg:
     """Room for `Moments` [image][part][channel]. Statistics per channel have one image."""
     return workspace.take(MOMENTS_BYTES * _images(step, output) * parts * output.lengths[1])
 
 
-def merging_step(step: Statistics, output: Tensor, partials: Arg, parts: int) -> Step:
+def merging_step(step: SummingStep, output: Tensor, partials: Arg, parts: int) -> Step:
     """The launch that merges the parts in a fixed order, and writes the step's tensors. Each part must be written."""
     channels, count = output.lengths[1], _images(step, output) * output.lengths[1]
     lanes = most(2, _MERGING_THREADS // power_of_two(ceil_div(parts, _PARTS_PER_THREAD)))
@@ -144,7 +149,7 @@ class StatisticsOutput(NamedTuple):
     """The launches that must follow it."""
 
 
-def statistics_output(step: Statistics, output: Tensor, parts: int, workspace: Workspace | None) -> StatisticsOutput:
+def statistics_output(step: SummingStep, output: Tensor, parts: int, workspace: Workspace | None) -> StatisticsOutput:
     """With no workspace there must be one part, and the kernel writes the statistics themselves."""
     params = statistics_params(step) | {"IN_PARTS": workspace is not None}
     if workspace is None:
@@ -158,7 +163,7 @@ def table_bytes(step: Statistics, threads: int, channels: int) -> int:
     return 4 * threads * (2 + (1 + step.variance) * channels)
 
 
-def statistics_steps(step: Statistics, output: Stored, device: Device, workspace: Workspace | None) -> list[Step]:
+def statistics_steps(step: SummingStep, output: Stored, device: Device, workspace: Workspace | None) -> list[Step]:
     """The launches that read the output again. With no workspace, one block takes all of a statistic's elements."""
     tensor, lengths = output.tensor, _in_3d(output.tensor.lengths, 1)
     along_channels = _lies_along_channels(tensor)
@@ -180,7 +185,7 @@ def statistics_steps(step: Statistics, output: Stored, device: Device, workspace
         ALONG_CHANNELS=along_channels,
         CHANNEL_LANES=lanes,
     )
-    args = [output.arg, integers(index, *lengths, *_steps_of(tensor), runs), *written.args]
+    args = [output.arg, integers(index, *lengths, *_steps_of(tensor), runs), *written.args, *summing_inputs(step)]
     return [
         Step(Program(STATISTICS_FILE, params), "gather_statistics", (blocks, parts), _THREADS, args),
         *written.after,

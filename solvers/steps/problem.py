@@ -15,6 +15,7 @@ from hipfind.solvers.common.activation import Activation
 from hipfind.solvers.problem import Operand, ProblemError
 from hipfind.solvers.spelling.declared import DeclaredProblem, Written
 from hipfind.solvers.steps.element_wise import Activate, Bias, InferenceBatchnorm, Residual, Scale
+from hipfind.solvers.steps.gradients import Mask, NormSums
 from hipfind.solvers.steps.reshaping import CombiningStep
 from hipfind.solvers.steps.spelling import STEP_LIST
 from hipfind.solvers.steps.step import PREFIXES, ElementWiseStep, FusedStep, Lengths, ListName, StepKinds, StepList
@@ -91,6 +92,8 @@ class FusedProblem(DeclaredProblem, metaclass=_TakesShortFields):
 
     _shorthand: ClassVar[type | None] = ShortEpilogue
     _trailing: ClassVar[tuple[str, ...]] = (*_SHORT_FIELDS, "loads", "stores", "math")
+    _backward_data_steps: ClassVar[tuple[type[FusedStep], ...]] = (Residual,)
+    """The store steps that backward data may have, in the order in which they must stand."""
 
     loads: Annotated[StepList, Written.WHEN_SET, STEP_LIST] = ()
     stores: Annotated[StepList, Written.WHEN_SET, STEP_LIST] = ()
@@ -159,13 +162,30 @@ class FusedProblem(DeclaredProblem, metaclass=_TakesShortFields):
                     yield PREFIXES[name] + own_name, Operand(term.tensor(data), term.access)
 
     def _check_steps(self, x_type: DType, output_type: DType) -> None:
-        if self.direction != "forward" and (self.loads or self.stores not in ((), (Residual(),))):
-            raise ProblemError(f"these steps belong to forward, not to {self.direction}")
-        if self.direction == "backward_weights" and self.stores:
-            raise ProblemError("a residual belongs to forward or backward_data, not to backward_weights")
+        if self.is_fused:
+            self._check_direction()
         for (name, steps), dtype in zip(self.step_lists.items(), (x_type, output_type), strict=True):
             if steps:
                 _check_list(name, steps, dtype)
+
+    def _check_direction(self) -> None:
+        kinds, allowed = list(map(type, self.stores)), self._backward_data_steps
+        for kind in (Mask, NormSums):
+            if kind in kinds and (self.direction != "backward_data" or kind not in allowed):
+                raise ProblemError(f"the step {kind.name} belongs to a convolution's backward_data")
+        if self.direction == "forward":
+            return
+        if self.loads or not set(kinds) <= set(allowed):
+            raise ProblemError(f"these steps belong to forward, not to {self.direction}")
+        if self.direction == "backward_weights":
+            raise ProblemError("a residual belongs to forward or backward_data, not to backward_weights")
+        if kinds != sorted(kinds, key=allowed.index):
+            raise ProblemError(f"backward_data has its steps in the order {', '.join(it.name for it in allowed)}")
+
+    @property
+    def element_terms(self) -> list[str]:
+        """The tensors that the store steps read, and that have the form of the output."""
+        return [name for step in self.stores for name, term in step.terms.items() if term.per == "element"]
 
     def _spelt_value(self, name: str) -> Any:
         is_short = self._short.steps == self.stores

@@ -13,7 +13,7 @@ from hipfind.kernels.dtypes import DType
 from hipfind.solvers.common.reference import Expected, HardData, Inputs, Reference, Selection, Uniform, Values
 from hipfind.solvers.steps.problem import combining_step, element_wise, step_of
 from hipfind.solvers.steps.reshaping import Glu
-from hipfind.solvers.steps.statistics import Statistics
+from hipfind.solvers.steps.statistics import Statistics, SummingStep
 from hipfind.solvers.steps.step import PREFIXES, ListName
 
 _HALF_ROUNDING = {DType.FP16: 2.0**-11, DType.BF16: 2.0**-8}
@@ -28,8 +28,9 @@ class FusedReference(Reference):
     def __init__(self, problem: Any, sums: Reference) -> None:
         self._problem, self._sums, self._dtype = problem, sums, problem.dtype
         self._output = "y" if problem.direction == "forward" else "dx"
+        self._lengths = problem.operands[self._output].tensor.lengths
         self._combining = combining_step(problem.stores)
-        self._statistics = step_of(Statistics, problem.stores)
+        self._statistics = step_of(SummingStep, problem.stores)
 
     def _distributions(self, wide: bool) -> dict[str, Uniform]:
         """In hard data the load steps keep their usual ranges, since x is wide already."""
@@ -50,7 +51,7 @@ class FusedReference(Reference):
         scalars = {**wide.scalars, "slope": -0.3, "x_slope": -0.4}
         sets = [replace(wide, distributions={**wide.distributions, **self._distributions(True)}, scalars=scalars)]
         sets += [replace(data, selections={}) if self._combining else data for data in others]
-        if self._statistics and self._statistics.variance:
+        if isinstance(self._statistics, Statistics) and self._statistics.variance:
             size = (self._problem.w.elements / self._problem.sum_lengths[1]) ** -0.5
             far = {"x": Uniform(0.96, 1), "w": Uniform(0.5, 1), "residual": Uniform(100, 101)}
             if shifts := {"bias", "norm_bias"} & set(self._names("stores")):
@@ -63,14 +64,14 @@ class FusedReference(Reference):
 
     def cost(self, name: str, counts: tuple[int, ...]) -> int:
         if self._statistics and name != self._output:
-            return _READING_COST * prod(counts) * self._statistics.count(self._problem.y.lengths)
+            return _READING_COST * prod(counts) * self._statistics.count(self._lengths)
         cost = self._sums.cost(name, self._combining.source_counts(counts) if self._combining else counts)
         return 4 * cost if element_wise(self._problem.loads) else cost
 
     @np.errstate(all="ignore")
     def expected(self, name: str, selection: Selection, inputs: Inputs) -> Expected:
         if self._statistics and name != self._output:
-            return self._statistics.expected(name, selection, inputs, self._output, self._problem.y.lengths)
+            return self._statistics.expected(name, selection, inputs, self._output, self._lengths)
         lengths = self._problem.sum_lengths
         sources = self._combining.sources(selection, lengths) if self._combining else selection
 

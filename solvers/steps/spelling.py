@@ -17,11 +17,12 @@ from hipfind.solvers.problem import ProblemError
 from hipfind.solvers.spelling.declared import FieldKind, as_json, declared_fields, read_fields
 from hipfind.solvers.spelling.values import JsonModel, shown
 from hipfind.solvers.steps.element_wise import Activate, Bias, Factor, Gate, InferenceBatchnorm, Residual, Scale
+from hipfind.solvers.steps.gradients import Mask, NormSums
 from hipfind.solvers.steps.reshaping import Glu, MaxPool, Pad
 from hipfind.solvers.steps.statistics import Statistics
 from hipfind.solvers.steps.step import FusedStep, ListName, StepList, option_text
 
-_KINDS = (Scale, Bias, InferenceBatchnorm, Factor, Residual, Gate, Pad, Glu, MaxPool, Statistics)
+_KINDS = (Scale, Bias, InferenceBatchnorm, Factor, Residual, Gate, Pad, Glu, MaxPool, Statistics, Mask, NormSums)
 _BY_NAME: dict[str, Any] = {kind.name: kind for kind in _KINDS}
 _ACTIVATIONS: dict[str, FusedStep] = {name: Activate(name) for name in ACTIVATIONS[1:]}
 STEP_NAMES = (*_BY_NAME, *_ACTIVATIONS)

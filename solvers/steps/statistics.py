@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
 from typing import TYPE_CHECKING, Literal
 
 from hipfind.kernels.dtypes import DType
+from hipfind.kernels.invoker import Access
 from hipfind.solvers.problem import ProblemError
 from hipfind.solvers.spelling.values import shown
 from hipfind.solvers.steps.step import FP32_ROUNDING, FusedStep, Given, Lengths, Term
@@ -19,7 +21,45 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Statistics(FusedStep):
+class SummingStep(FusedStep):
+    """It leaves the output as it is stored, and writes one or two fp32 tensors that sum over it."""
+
+    @property
+    def by_image(self) -> bool:
+        """Whether each image has sums of its own."""
+        return False
+
+    @property
+    @abstractmethod
+    def build_params(self) -> dict[str, bool]:
+        """Those of a program that includes steps/statistics.h."""
+
+    def names(self, access: Access) -> list[str]:
+        """Of the tensors that it reads, or of those that it writes."""
+        return [name for name, term in self.terms.items() if term.access == access]
+
+    def axes(self, rank: int) -> tuple[int, ...]:
+        """Those that a sum covers."""
+        return (0, *range(2, rank))[self.by_image :]
+
+    def count(self, lengths: Lengths) -> int:
+        """The elements behind each sum."""
+        return prod(lengths[axis] for axis in self.axes(len(lengths)))
+
+    @abstractmethod
+    def expected(self, name: str, selection: Selection, inputs: Inputs, output: str, lengths: Lengths) -> Expected:
+        """One of its tensors in float64, from what the run wrote to `output`."""
+
+    def pytorch(self, value: torch.Tensor, given: Given) -> torch.Tensor:
+        return value
+
+    @abstractmethod
+    def pytorch_outputs(self, value: torch.Tensor, given: Given) -> dict[str, torch.Tensor]:
+        """The tensors that it writes."""
+
+
+@dataclass(frozen=True)
+class Statistics(SummingStep):
     """Writes the `mean` and the biased `variance` of the output as it is stored, in fp32.
 
     They are those of each channel over the whole batch or, `per` image, of each channel of each image.
@@ -38,16 +78,15 @@ class Statistics(FusedStep):
     def terms(self) -> Mapping[str, Term]:
         return dict.fromkeys(("mean", "variance")[: 1 + self.variance], Term(self.per, DType.FP32, "out"))
 
-    def axes(self, rank: int) -> tuple[int, ...]:
-        """Those that a statistic covers."""
-        return (0, *range(2, rank))[self.per == "image" :]
+    @property
+    def by_image(self) -> bool:
+        return self.per == "image"
 
-    def count(self, lengths: Lengths) -> int:
-        """The elements behind each statistic."""
-        return prod(lengths[axis] for axis in self.axes(len(lengths)))
+    @property
+    def build_params(self) -> dict[str, bool]:
+        return {"WITH_VARIANCE": self.variance, "PER_IMAGE": self.by_image}
 
     def expected(self, name: str, selection: Selection, inputs: Inputs, output: str, lengths: Lengths) -> Expected:
-        """One of its tensors in float64, from what the run wrote to `output`."""
         import numpy as np
 
         from hipfind.solvers.common.reference import Expected
@@ -67,10 +106,7 @@ class Statistics(FusedStep):
         mean_error = 32 * FP32_ROUNDING * abs(mean)
         return Expected(variance, share * variance + mean_error * (spread + mean_error))
 
-    def pytorch(self, value: torch.Tensor, given: Given) -> torch.Tensor:
-        return value
-
-    def pytorch_outputs(self, value: torch.Tensor) -> dict[str, torch.Tensor]:
+    def pytorch_outputs(self, value: torch.Tensor, given: Given) -> dict[str, torch.Tensor]:
         import torch
 
         if not self.variance:

@@ -12,9 +12,10 @@ from hipfind.solvers import roofline
 from hipfind.solvers.common.wrapper import Wrapper, redirected
 from hipfind.solvers.plan import ACCESS_BYTES, Plan, Workspace, tensor_arg
 from hipfind.solvers.solver import Config, Solver
-from hipfind.solvers.steps import ALL_STEPS, Statistics
+from hipfind.solvers.steps import ALL_STEPS
 from hipfind.solvers.steps.launches import APPLY_FILE, STATISTICS_FILE, Stored, apply_step, statistics_steps
 from hipfind.solvers.steps.problem import element_wise, step_of
+from hipfind.solvers.steps.statistics import SummingStep
 from hipfind.solvers.steps.step import PREFIXES, ElementWiseStep, StepList
 
 ID_SUFFIX = "_then_epilogue"
@@ -51,10 +52,12 @@ class ThenEpilogue(Wrapper[Any]):
     def estimate_us(self, problem: Any, device: Device, config: Config) -> float:
         inner = self._inner(problem)
         loads, stores, statistics = _left_over(problem, inner)
+        sums, output = (each.operands[_output_name(each)].tensor.elements for each in (inner, problem))
+        reread = bool(statistics and statistics.names("in"))
         passes = (
             (loads, 1, problem.x.elements + inner.x.elements),
-            (stores, 1, inner.y.elements + (1 + problem.residual) * problem.y.elements),
-            (statistics, 2, problem.y.elements),
+            (stores, 1, sums + (1 + len(problem.element_terms) - reread) * output),
+            (statistics, 2, (1 + reread) * output),
         )
         return self._solver.estimate_us(inner, device, config) + sum(
             launches * roofline.LAUNCH_US + roofline.memory_us(device, elements * problem.dtype.size)
@@ -67,7 +70,7 @@ class ThenEpilogue(Wrapper[Any]):
         plan, workspace = self._solver.plan(inner, device, config), Workspace()
         workspace.take(plan.workspace_bytes)
         loads, stores, statistics = _left_over(problem, inner)
-        name = "y" if problem.direction == "forward" else "dx"
+        name = _output_name(problem)
         stored = partial(Stored, vectors="along_channels" if self.dynamic else "any")
         output = sums = stored(problem.operands[name].tensor, tensor_arg(name))
         before, after, places = [], [], {}
@@ -85,6 +88,10 @@ class ThenEpilogue(Wrapper[Any]):
         steps = [*before, *redirected(plan.steps, places), *after]
         alignment_bytes = max(plan.alignment_bytes, ACCESS_BYTES)
         return replace(plan, steps=steps, workspace_bytes=workspace.size_bytes, alignment_bytes=alignment_bytes)
+
+
+def _output_name(problem: Any) -> str:
+    return "y" if problem.direction == "forward" else "dx"
 
 
 @cached_unless_traced
@@ -105,8 +112,8 @@ def _partly_fused(solver: Solver[Any], problem: Any) -> Any:
     return next(filter(solver.computes, choices), None) or problem.with_steps((), ())
 
 
-def _left_over(problem: Any, inner: Any) -> tuple[StepList, StepList, Statistics | None]:
+def _left_over(problem: Any, inner: Any) -> tuple[StepList, StepList, SummingStep | None]:
     """The load steps, the store steps and the statistics that need launches."""
     loads, stores = (problem.loads[: len(problem.loads) - len(inner.loads)], problem.stores[len(inner.stores) :])
-    statistics = step_of(Statistics, stores)
+    statistics = step_of(SummingStep, stores)
     return loads, stores[:-1] if statistics else stores, statistics

@@ -14,6 +14,8 @@ MEAN = {"step": "statistics", "per": "image", "variance": False}
 AROUND = "conv_igemm_dynamic_then_epilogue"
 UNPADDED = "conv_winograd_then_epilogue"
 """Its solver cannot pad, so the launch before it does."""
+MASK = {"direction": "backward_data", "stores": ["residual", "mask"]}
+SUMS = {"direction": "backward_data", "stores": [{"step": "norm_sums", "relu": True}]}
 
 FAULTS = {
     "epsilon is ignored": ("conv_naive", {"stores": ["batchnorm"]}, "+ norm.epsilon", "+ 1e-5f"),
@@ -53,6 +55,13 @@ FAULTS = {
         "own[c].count == 0 ? 0 : own[c].first;",
     ),
     "the mean takes in a tile's overhang": ("conv_boxes", {"stores": [MEAN]}, "::below(BOX_ROWS)", "::below(64)"),
+    "a mask multiplies an infinity": ("conv_naive", MASK, "off ? 0 : dy *", "!off * dy *"),
+    "a mask is on at zero": ("conv_naive", MASK, "Kind == Relu ? x <= 0", "Kind == Relu ? x < 0"),
+    "a mask is off at a NaN": ("conv_naive", MASK, "Kind == Relu ? x <= 0", "Kind == Relu ? !(x > 0)"),
+    "a mask reads the residual": ("conv_boxes", MASK, "inputs[WITH_RESIDUAL])", "inputs[0])"),
+    "a norm's sums are not centred": (AROUND, SUMS, "+= gradient * centred", "+= gradient * input"),
+    "a norm's sums ignore its bias": ("conv_naive", SUMS, "centred * scale + bias <= 0", "centred * scale <= 0"),
+    "a norm's sums take in a tile's overhang": ("conv_boxes", SUMS, "own.has(2 * eighth + i % 2)", "true"),
 }
 
 

@@ -26,6 +26,7 @@ pytestmark = [
 SEEDS = range(100) if THOROUGH else (0, 1, 2, 3, 75)  # in the last, an output with open sizes has axes of length 1
 LINEAR_SEEDS = range(60) if THOROUGH else [1]
 FUSED_SEEDS = range(100) if THOROUGH else [0]
+BLOCK_SEEDS = range(60) if THOROUGH else [0]
 AUTOCAST_SEEDS = range(60) if THOROUGH else [0]
 SMOOTH = [functional.silu, functional.gelu, partial(functional.gelu, approximate="tanh"), torch.sigmoid]
 KINKED = [
@@ -275,6 +276,27 @@ def draw_fused_model(rng):
     return model
 
 
+def add_skipped_convolution(model, lengths):
+    w, ones = model.tensor([lengths[1], lengths[1], *[1] * (len(lengths) - 2)]), [1] * (len(lengths) - 2)
+    options = (ones, [0] * len(ones), ones, False, [0] * len(ones), 1)
+    model.has_convolution = True
+    model.steps.append(lambda y, tensors: torch.convolution(y, w(tensors), None, *options).sin() + y)
+
+
+def draw_block_model(rng):
+    """Convolutions in training, after the norms, sums and activations whose gradients they can take in."""
+    model = Model(rng, torch.float32, is_training=True, flaw=rng.choice(FLAWS), is_dynamic=rng.random() < 0.1)
+    model.tensor([rng.choice([1, 2]), 4, *(rng.choice([3, 4]) for _ in range(rng.choice([1, 2, 2, 3])))])
+    for _ in range(rng.choice([1, 2])):
+        for chance, add in [(0.8, add_batch_norm), (0.4, partial(add_term, combine=torch.add, per_channel=False))]:
+            if rng.random() < chance:
+                add(model, model.lengths())
+        activation = rng.choice([*KINKED, torch.relu, functional.leaky_relu, torch.clone])
+        model.steps.append(lambda y, _, activation=activation: activation(y.clone()))
+        rng.choice([add_convolution, add_skipped_convolution])(model, model.lengths())
+    return model
+
+
 def add_linear(model, lengths):
     outputs = model.rng.choice([1, 4, 8, lengths[-1]])
     if model.rng.random() < 0.2:
@@ -364,12 +386,12 @@ def are_close(got, expected, exact, precision):
 
 
 DRAWS = {draw_model: SEEDS, draw_autocast_model: AUTOCAST_SEEDS, draw_linear_model: LINEAR_SEEDS}
-DRAWS[draw_fused_model] = FUSED_SEEDS
+DRAWS |= {draw_fused_model: FUSED_SEEDS, draw_block_model: BLOCK_SEEDS}
 
 
 @pytest.mark.parametrize(("draw", "seed"), [(draw, seed) for draw, seeds in DRAWS.items() for seed in seeds])
 def test_a_random_model_behaves_as_in_pytorch(draw, seed, recwarn, monkeypatch):
-    if draw is draw_fused_model:
+    if draw in (draw_fused_model, draw_block_model):
         monkeypatch.setattr("hipfind.torch.compiled.fusions.LEAST_STATISTICS_BYTES", 0)
     torch.manual_seed(seed)
     model = draw(random.Random(seed))

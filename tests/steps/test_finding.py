@@ -10,7 +10,7 @@ from hipfind.solvers.steps import ALL_STEPS
 from support.conv_shapes import random_conv
 from support.services import find, refusal, service
 from support.solver_checks import finder
-from support.step_cases import conv, with_random_steps
+from support.step_cases import conv, with_gradient_steps, with_random_steps
 
 PROBLEM = conv([2, 3, 4, 4], [2, 3, 1, 1], "fp32", "NCHW", loads=["gate"], stores=["relu", "factor", "statistics"])
 
@@ -38,8 +38,8 @@ def test_it_is_found_stored_and_called_with_the_names_of_its_steps(tmp_path):
 def test_pytorch_computes_every_step_as_a_baseline():
     pytest.importorskip("torch", reason="PyTorch is not installed")
     rng, seen = random.Random(1), set()
-    for _ in range(40):
-        problem = with_random_steps(rng, random_conv(rng, usual=True))
+    for with_steps in [with_random_steps] * 40 + [with_gradient_steps] * 6:
+        problem = with_steps(rng, random_conv(rng, usual=True))
         baseline = finder().baseline(problem)
         assert baseline.time_us and baseline.bare_time_us, f"{problem.network_config}: {baseline.reason}"
         seen |= problem.step_kinds

@@ -11,7 +11,7 @@ from hipfind.solvers.operations import operation_of, reference_for
 from hipfind.solvers.steps import ALL_STEPS
 from support.conv_shapes import random_conv
 from support.linear_cases import random_linear
-from support.step_cases import with_random_steps
+from support.step_cases import with_gradient_steps, with_random_steps
 
 torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 
@@ -34,8 +34,8 @@ def assert_agrees_with_pytorch(problem, rng):
 
 def test_a_convolution_with_any_steps_is_pytorchs():
     rng, seen = random.Random(0), set()
-    for _ in range(80):
-        problem = with_random_steps(rng, random_conv(rng, DType.FP32))
+    for with_steps in [with_random_steps] * 80 + [with_gradient_steps] * 30:
+        problem = with_steps(rng, random_conv(rng, DType.FP32))
         assert_agrees_with_pytorch(problem, rng)
         seen |= problem.step_kinds
     assert seen == ALL_STEPS

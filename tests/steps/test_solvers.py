@@ -12,7 +12,7 @@ from hipfind.solvers.solver import Solver
 from hipfind.solvers.steps.then_epilogue import ThenEpilogue
 from support.conv_shapes import random_conv
 from support.solver_checks import assert_right, assert_right_on_random, finder
-from support.step_cases import as_slice, conv, with_random_steps, with_steps
+from support.step_cases import as_slice, conv, with_gradient_steps, with_random_steps, with_steps
 
 BY_ID = {solver.id: solver for solver in all_solvers()}
 X, W = [2, 16, 7, 9], [24, 16, 3, 3]
@@ -49,6 +49,14 @@ def test_any_config_is_right_with_the_steps_that_its_solver_declares(solver):
 )
 def test_backward_data_adds_a_residual(solver, form):
     assert_right(conv(X, W, direction="backward_data", strides=[2, 2], residual=True), BY_ID[solver], form=form)
+
+
+@pytest.mark.parametrize("solver", ["conv_naive", "conv_igemm_dynamic_then_epilogue"])
+def test_any_steps_of_backward_data_are_right(solver):
+    def fused(rng):
+        return with_gradient_steps(rng, random_conv(rng, usual=rng.random() < 0.7))
+
+    assert_right_on_random(fused, BY_ID[solver], 6, any_config=False)
 
 
 def depthwise(rng):

@@ -90,6 +90,9 @@ def test_titles_are_plain_words():
         ({"stores": ["statistics"], "bias": True}, "not by both"),
         ({"loads": [{"step": "pad", "before": [1], "after": [0, -1]}]}, "before of the step pad must be 2 numbers"),
         ({"loads": ["relu"], "direction": "backward_data"}, "belong to forward"),
+        ({"stores": ["mask"]}, "belongs to a convolution's backward_data"),
+        ({"stores": ["mask", "residual"], "direction": "backward_data"}, "in the order residual, mask, norm_sums"),
+        ({"stores": [{"step": "mask", "activation": "silu"}], "direction": "backward_data"}, "activation"),
         ({"residual": True, "direction": "backward_weights"}, "not to backward_weights"),
     ],
 )

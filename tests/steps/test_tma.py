@@ -10,10 +10,11 @@ from hipfind.kernels.resources import read_resources
 from hipfind.solvers import steps
 from hipfind.solvers.conv.tma.data import ConvTma
 from support.solver_checks import assert_right, assert_right_on_random, finder
-from support.step_cases import conv, with_random_steps
+from support.step_cases import conv, with_gradient_steps, with_random_steps
 
 SOLVER = ConvTma()
 PER_IMAGE, GEGLU = {"step": "statistics", "per": "image"}, {"step": "glu", "activation": "gelu"}
+AFTER_A_BLOCK = {"direction": "backward_data", "stores": ["residual", "mask", "norm_sums"]}
 
 
 def aligned_conv(rng):
@@ -46,6 +47,10 @@ def test_any_config_is_right_with_any_steps(kinds, cases):
         return with_random_steps(rng, aligned_conv(rng), kinds)
 
     assert_right_on_random(fused, SOLVER, cases, forms=["sm90"], seed=len(kinds))
+
+
+def test_any_config_is_right_with_any_steps_of_backward_data():
+    assert_right_on_random(lambda rng: with_gradient_steps(rng, aligned_conv(rng)), SOLVER, 8, forms=["sm90"])
 
 
 @pytest.mark.parametrize("alternate", [0, 1])
@@ -84,9 +89,19 @@ def test_a_group_gathers_the_statistics_of_all_its_tiles_into_one_part(images, s
     assert_right(problem, InFourBlocks(), config, "sm90")
 
 
+@pytest.mark.parametrize(("alternate", "slabs", "stride"), [(0, 1, 2), (1, 2, 1)])
+def test_a_group_gathers_a_norms_sums_over_all_its_tiles(alternate, slabs, stride):
+    problem = conv([3, 104, 11, 13], [16, 104, 1, 1], strides=[stride] * 2, **AFTER_A_BLOCK)
+    config = {"slabs": slabs, "alternate": alternate, "columns": 8}
+    assert InFourBlocks().plan(problem, finder("sm90").device, config).steps[1].args[3].value == 4 * (1 + alternate)
+    assert_right(problem, InFourBlocks(), config, "sm90")
+
+
 @pytest.mark.parametrize(
     "fields",
     [
+        AFTER_A_BLOCK,
+        {"direction": "backward_data", "stores": [{"step": "norm_sums", "relu": True}]},
         {"stores": ["bias", "residual", PER_IMAGE]},
         {"stores": ["bias", "residual", "statistics"]},
         {"stores": ["bias", GEGLU]},

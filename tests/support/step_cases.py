@@ -56,6 +56,13 @@ def _last_store(rng, axes):
     )
 
 
+def with_gradient_steps(rng, problem):
+    """The problem's backward data, with a mask or a norm's sums or both."""
+    mask, sums = steps.Mask(rng.choice(("relu", "relu6", "leaky_relu"))), steps.NormSums(rng.random() < 0.5)
+    stores = [steps.Residual()] * rng.randint(0, 1) + rng.choice(([mask], [sums], [mask, sums]))
+    return replace(problem.bare, direction="backward_data", stores=tuple(stores))
+
+
 def with_random_steps(rng, problem, kinds=steps.ALL_STEPS):
     """The problem's forward direction, with at least one step. All are of those kinds."""
     for _ in range(1000):

@@ -34,7 +34,7 @@ HF_DEVICE void convolve(const T* in, const T* w, T* out, const Shape& s, const P
         };
         hf::store(out + offset, hf::convert<T>(fused::combined(place, Forward ? s.y_lengths : s.x_lengths, [&](const Axes& at) {
             const hf::Vec<float, 1> sum{{s.data_sum<Forward, false>(in, w, at, loaded)}};
-            return epilogue.apply(sum, epilogue.terms<1>(int(at.at[1])), epilogue.residual_at<1>(offset));
+            return epilogue.apply(sum, epilogue.terms<1>(int(at.at[1])), epilogue.residual_at<1>(offset), epilogue.activated_at<1>(offset));
         })));
     }
 }

@@ -26,13 +26,14 @@ constexpr int tile_channels = (ALTERNATE ? 1 : multiplying_groups) * PANELS * pa
 constexpr int channel_tiles = (WRITTEN + tile_channels - 1) / tile_channels, chunks = (REDUCED + panel_width - 1) / panel_width;
 constexpr int weight_bytes = tile_channels * row_bytes;
 constexpr int weights_at = PATCHES * PATCH_BYTES, slots_at = weights_at + WEIGHT_BUFFERS * weight_bytes;
-using Writer = TmaWriter<SLOTS, slots_at, BOX_ROWS * row_bytes>;
+constexpr int step_inputs = WITH_RESIDUAL + WITH_MASK + WITH_NORM_INPUT;
+using Writer = TmaWriter<SLOTS, slots_at, BOX_ROWS * row_bytes, step_inputs>;
 constexpr int barriers_at = slots_at + multiplying_groups * SLOTS * Writer::slot_bytes, halves = 1 + fused::has_glu;
 
 struct Barriers {
     Ring<PATCHES> patches;
     Ring<WEIGHT_BUFFERS> weights;
-    Barrier turns[multiplying_groups], residuals[multiplying_groups][SLOTS];
+    Barrier turns[multiplying_groups], inputs[multiplying_groups][SLOTS];
 };
 
 HF_DEVICE Barriers& barriers() { return *reinterpret_cast<Barriers*>(hf::lds<hf::u8>() + barriers_at); }
@@ -207,7 +208,7 @@ HF_DEVICE ChannelTerms<4> column_terms(const Epilogue& epilogue, int first_colum
     return terms;
 }
 
-HF_DEVICE void multiply_tiles(Writer writer, Prologue prologue, const Epilogue& epilogue, fused::Moments* partials) {
+HF_DEVICE void multiply_tiles(Writer writer, Prologue prologue, const Epilogue& epilogue, fused::Moments* partials, const fused::SavedNorm& norm) {
     prologue = fused::with_terms_in_lds(prologue, hf::lds<hf::u8>() + barriers_at + BARRIER_BYTES, GROUPS * REDUCED);
     const int group = writer.group, channel = ALTERNATE ? 0 : group * PANELS * panel_width;
     Reader reader;
@@ -240,23 +241,30 @@ HF_DEVICE void multiply_tiles(Writer writer, Prologue prologue, const Epilogue& 
             const Corner corner = corner_of(set);
             fused::PanelMoments moments(partials + part * (GROUPS * WRITTEN) + corner.at[0], GROUPS * WRITTEN - corner.at[0],
                                         PARTS_BY_BLOCK && round > ALTERNATE);
+            fused::PanelNormSums norm_sums(norm, corner.at[0], GROUPS * WRITTEN);
+            const auto own = NORM_SUMS ? tile.own_columns() : fused::OwnColumns{};
             hf::Vec<T, 4> outputs[eighths];
-            writer.write(set, corner, [&](int i, const hf::Vec<T, 4>& residuals) {
+            writer.write(set, corner, [&](int i, const hf::Vec<T, 4>* inputs) {
+                const hf::Vec<T, 4>& residuals = inputs[0];
                 hf::Vec<float, 4> values = sums.four(set, i);
                 if constexpr (PLANES) values = epilogue.apply(values, column_terms(epilogue, tile.pixel[3] + 8 * i), residuals);
-                else values = epilogue.apply(values, terms[set], residuals);
+                else values = epilogue.apply(values, terms[set], residuals, inputs[WITH_RESIDUAL]);
                 if constexpr (fused::has_glu) values = fused::glu(values, epilogue.apply(sums.four(1, i), terms[PANELS - 1], residuals));
-                return outputs[i] = hf::convert<T>(values);
+                outputs[i] = hf::convert<T>(values);
+                if constexpr (NORM_SUMS) norm_sums.add(i, outputs[i], inputs[WITH_RESIDUAL + WITH_MASK], own);
+                return outputs[i];
             }, [&](hf::u8* rows) { tile.pool(rows, group); });
-            if constexpr (fused::has_statistics) moments.write(outputs, tile.own_columns());
+            if constexpr (NORM_SUMS) moments.write(norm_sums.sums);
+            else if constexpr (fused::has_statistics) moments.write(outputs, tile.own_columns());
         }
     }
     if (writer.leads()) hf::tma::wait_stores<0>();
 }
 
 HF_KERNEL(conv_boxes, threads, HF_TENSOR_MAP image, HF_TENSOR_MAP filter, HF_TENSOR_MAP result
-          STEP_IF(WITH_RESIDUAL)(, HF_TENSOR_MAP residual_map) STEP_IF(WITH_GATE)(, HF_TENSOR_MAP gate_map)
-          PROLOGUE_PARAMETERS EPILOGUE_PARAMETERS STATISTICS_PARAMETERS) {
+          STEP_IF(WITH_RESIDUAL)(, HF_TENSOR_MAP residual_map) STEP_IF(WITH_MASK)(, HF_TENSOR_MAP activated_map)
+          STEP_IF(WITH_NORM_INPUT)(, HF_TENSOR_MAP norm_input_map) STEP_IF(WITH_GATE)(, HF_TENSOR_MAP gate_map)
+          PROLOGUE_PARAMETERS EPILOGUE_PARAMETERS STATISTICS_PARAMETERS NORM_SUMS_PARAMETERS) {
     const int wave = own_wave(), loader = wave - 4 * multiplying_groups;
     if (loader >= 0 && loader < 3 && hf::lane() == 0) hf::tma::prefetch_map(loader == 0 ? image : loader == 1 ? filter : result);
     STEP_IF(WITH_GATE)(if (loader == 3 && hf::lane() == 0) hf::tma::prefetch_map(gate_map);)
@@ -265,18 +273,19 @@ HF_KERNEL(conv_boxes, threads, HF_TENSOR_MAP image, HF_TENSOR_MAP filter, HF_TEN
     barriers().weights.start(reading_waves);
     if (threadIdx.x < multiplying_groups) {
         barriers().turns[threadIdx.x].start(4);
-        HF_UNROLL for (int i = 0; i < SLOTS; ++i) barriers().residuals[threadIdx.x][i].start(1);
+        HF_UNROLL for (int i = 0; i < SLOTS; ++i) barriers().inputs[threadIdx.x][i].start(1);
     }
     hf::tma::publish_lds();
     __syncthreads();
 
-    const TensorMap* maps[] = {&result STEP_IF(WITH_RESIDUAL)(, &residual_map) STEP_IF(WITH_GATE)(, &gate_map)};
+    const TensorMap* maps[] = {&result STEP_IF(WITH_RESIDUAL)(, &residual_map) STEP_IF(WITH_MASK)(, &activated_map)
+                               STEP_IF(WITH_NORM_INPUT)(, &norm_input_map) STEP_IF(WITH_GATE)(, &gate_map)};
     if (loader >= 0) {
         hf::tma::give_registers();
-        if (loader == 0 && hf::lane() == 0) load_patches(image, *maps[WITH_RESIDUAL + WITH_GATE]);
+        if (loader == 0 && hf::lane() == 0) load_patches(image, *maps[step_inputs + WITH_GATE]);
         if (loader == 1 && hf::lane() == 0) load_weights(filter);
     } else {
         hf::tma::take_registers();
-        multiply_tiles({result, *maps[WITH_RESIDUAL], barriers().residuals, wave / 4}, GIVEN_PROLOGUE, GIVEN_EPILOGUE, GIVEN_PARTIALS);
+        multiply_tiles({result, maps + 1, barriers().inputs, wave / 4}, GIVEN_PROLOGUE, GIVEN_EPILOGUE, GIVEN_PARTIALS, GIVEN_NORM);
     }
 }

@@ -48,18 +48,19 @@ using Runs = hf::Vec<float, TOGETHER * WIDTH>;
 // so that no load waits behind a branch.
 HF_DEVICE Runs stepped_runs(const T* source, const Shape& shape, const Epilogue& list, Axes place) {
     const Count first = place.at[4], last = shape.source.lengths.at[4] - WIDTH / run_channels;
-    hf::Vec<T, WIDTH> given[TOGETHER], residuals[TOGETHER];
+    hf::Vec<T, WIDTH> given[TOGETHER], residuals[TOGETHER], activated[TOGETHER];
     HF_UNROLL for (int i = 0; i < TOGETHER; ++i) {
         place.at[4] = hf::min(first + i * Count(shape.gap), last);
         given[i] = hf::load<WIDTH>(source + shape.source.offset_of(place));
         residuals[i] = list.residual_at<WIDTH>(shape.target.offset_of(place));
+        activated[i] = list.activated_at<WIDTH>(shape.target.offset_of(place));
     }
     const auto terms = list.terms<run_channels>(int(place.at[1]));
     const auto gates = list.gates_at<WIDTH, run_channels>(place.at[0] * shape.source.lengths.at[1] + place.at[1]);
     hf::keep_order();
     Runs runs;
     HF_UNROLL for (int i = 0; i < TOGETHER; ++i) {
-        const auto run = list.apply(hf::convert<float>(given[i]), terms, Epilogue::has_gate ? gates : residuals[i]);
+        const auto run = list.apply(hf::convert<float>(given[i]), terms, Epilogue::has_gate ? gates : residuals[i], activated[i]);
         HF_UNROLL for (int e = 0; e < WIDTH; ++e) runs[i * WIDTH + e] = run[e];
     }
     return runs;

@@ -10,18 +10,19 @@
 #define STEP_PASTED(flag) STEP_IF_##flag
 #define STEP_IF(flag) STEP_PASTED(flag)
 #define STEP_EXPANDED(macro, ...) macro(__VA_ARGS__)
-#define STEP_PARAMETERS(List, p, scales, biases, norms, adds, gates, multiplies, leaks)                                  \
+#define STEP_PARAMETERS(List, p, scales, biases, norms, adds, gates, masks, multiplies, leaks)                           \
     STEP_IF(scales)(, const List::ScaleType* __restrict__ p##scale) STEP_IF(biases)(, const List::BiasType* __restrict__ p##bias) \
     STEP_IF(norms)(, const List::NormType* __restrict__ p##norm_scale, const List::NormType* __restrict__ p##norm_bias,  \
                    const List::NormType* __restrict__ p##norm_mean, const List::NormType* __restrict__ p##norm_variance) \
     STEP_IF(adds)(, const T* __restrict__ p##residual) STEP_IF(gates)(, const T* __restrict__ p##gate)                   \
+    STEP_IF(masks)(, const T* __restrict__ p##activated)                                                                 \
     STEP_IF(norms)(, float p##epsilon) STEP_IF(multiplies)(, float p##factor) STEP_IF(leaks)(, float p##slope)
-#define STEP_FIELDS(List, p, scales, biases, norms, adds, gates, multiplies, leaks)                                      \
+#define STEP_FIELDS(List, p, scales, biases, norms, adds, gates, masks, multiplies, leaks)                               \
     List{{STEP_IF(scales)(p##scale)}, {STEP_IF(biases)(p##bias)}, {STEP_IF(adds)(p##residual)}, {STEP_IF(leaks)(p##slope)}, \
          {STEP_IF(multiplies)(p##factor)}, {STEP_IF(gates)(p##gate)},                                                    \
-         {STEP_IF(norms)(p##norm_scale, p##norm_bias, p##norm_mean, p##norm_variance, p##epsilon)}}
+         {STEP_IF(norms)(p##norm_scale, p##norm_bias, p##norm_mean, p##norm_variance, p##epsilon)}, {STEP_IF(masks)(p##activated)}}
 #define NO_STEPS float, float, float, 0
-#define NO_STEP_FLAGS 0, 0, 0, 0, 0, 0, 0
+#define NO_STEP_FLAGS 0, 0, 0, 0, 0, 0, 0, 0
 
 // The factor and the addend of `Count` neighbouring channels.
 template <int Count>
@@ -31,7 +32,7 @@ struct ChannelTerms {
 
 namespace fused {
 
-enum { Scale = 1, Bias, Batchnorm, Factor, Residual, Gate, Activate };
+enum { Scale = 1, Bias, Batchnorm, Factor, Residual, Gate, Activate, Mask };
 
 template <class ScaleT, class BiasT, class NormT, int Activation, int... Kinds>
 struct ElementWise {
@@ -39,7 +40,7 @@ struct ElementWise {
     using BiasType = BiasT;
     using NormType = NormT;
     template <int Kind> static constexpr bool has = ((Kinds == Kind) || ...);
-    static constexpr bool is_empty = sizeof...(Kinds) == 0, has_residual = has<Residual>, has_gate = has<Gate>;
+    static constexpr bool is_empty = sizeof...(Kinds) == 0, has_residual = has<Residual>, has_gate = has<Gate>, has_mask = has<Mask>;
     static constexpr bool has_terms = has<Scale> || has<Bias> || has<Batchnorm>, is_gate_alone = has_gate && sizeof...(Kinds) == 1;
 
     const ScaleT* scale;
@@ -53,13 +54,14 @@ struct ElementWise {
         bool is_folded;  // then these hold its terms
         const float *scales, *biases;
     } norm;
+    const T* activated;  // it has the strides of the output
 
     // The steps of a part of the tensor that starts at a channel and at an offset.
     template <class Offset>
     HF_DEVICE ElementWise from(int channel, Offset offset) const {
         ElementWise part = *this;
         part.scale += has<Scale> * channel, part.bias += has<Bias> * channel, part.gate += has_gate * channel;
-        part.residual += has_residual * offset;
+        part.residual += has_residual * offset, part.activated += has_mask * offset;
         if constexpr (has<Batchnorm>) {
             if (norm.is_folded) part.norm.scales += channel, part.norm.biases += channel;
             else part.norm.scale += channel, part.norm.bias += channel, part.norm.mean += channel, part.norm.variance += channel;
@@ -119,6 +121,12 @@ struct ElementWise {
         else return {};
     }
 
+    template <int Count, class Offset>
+    HF_DEVICE hf::Vec<T, Count> activated_at(Offset offset) const {
+        if constexpr (has_mask) return hf::load<Count>(activated + offset);
+        else return {};
+    }
+
     // The gates of `Count` elements in `Channels` channels: one, or one each. `place` is image * channels + channel.
     template <int Count, int Channels = Count, class Offset>
     HF_DEVICE hf::Vec<T, Count> gates_at(Offset place) const {
@@ -131,23 +139,25 @@ struct ElementWise {
     }
 
     template <int Kind>
-    HF_DEVICE float step(float value, float channel_scale, float channel_bias, float other) const {
+    HF_DEVICE float step(float value, float channel_scale, float channel_bias, float other, float output) const {
         if constexpr (Kind == Scale) return value * channel_scale;
         else if constexpr (Kind == Bias) return has<Batchnorm> ? value : value + channel_bias;
         else if constexpr (Kind == Batchnorm) return value * channel_scale + channel_bias;
         else if constexpr (Kind == Factor) return value * factor;
         else if constexpr (Kind == Residual) return value + other;
         else if constexpr (Kind == Gate) return value * other;
+        else if constexpr (Kind == Mask) return activation::gradient<Activation>(output, value, slope);
         else return activation::value<Activation, T>(value, slope);
     }
 
     // The values are those of `Channels` channels, each channel's together. `others` are their residuals or their gates.
+    // A kernel that computes a mask also gives their `activated_at`.
     template <int Count, int Channels>
     HF_DEVICE hf::Vec<float, Count> apply(hf::Vec<float, Count> values, const ChannelTerms<Channels>& terms,
-                                          const hf::Vec<T, Count>& others) const {
-        const auto wide = hf::convert<float>(others);
+                                          const hf::Vec<T, Count>& others, const hf::Vec<T, Count>& outputs = {}) const {
+        const auto wide = hf::convert<float>(others), wide_outputs = has_mask ? hf::convert<float>(outputs) : hf::Vec<float, Count>{};
         HF_UNROLL for (int i = 0; i < Count; ++i)
-            ((values[i] = step<Kinds>(values[i], terms.scale[i / (Count / Channels)], terms.bias[i / (Count / Channels)], wide[i])), ...);
+            ((values[i] = step<Kinds>(values[i], terms.scale[i / (Count / Channels)], terms.bias[i / (Count / Channels)], wide[i], wide_outputs[i])), ...);
         return values;
     }
 

@@ -12,6 +12,10 @@
 #define IN_PARTS 1
 #endif
 
+#ifndef NORM_SUMS
+#define NORM_SUMS 0
+#endif
+
 #ifdef WITH_VARIANCE
 #define STATISTICS_PARAMETERS , fused::Moments* __restrict__ partials
 #define GIVEN_PARTIALS partials
@@ -36,7 +40,8 @@ constexpr bool has_statistics = true;
 #endif
 
 // Deviations are taken from the mean so far, so nothing large is subtracted from something large. A mean that is
-// wanted alone is a plain sum, in which an infinity stays one.
+// wanted alone is a plain sum, in which an infinity stays one. With NORM_SUMS, `first` and `squares` are the two plain
+// sums of norm_sums.h.
 struct alignas(16) Moments {
     float count, first, squares;  // `first` is the mean WITH_VARIANCE, and else the sum. `squares` sums (value - mean)^2.
 
@@ -62,18 +67,20 @@ struct alignas(16) Moments {
             else if (other.count != 0) first += step, squares += other.squares + step * count * gap;
         } else {
             first += other.first;
+            if (NORM_SUMS) squares += other.squares;
         }
         count += other.count;
     }
 
     // Merges with the lane whose number differs by `mask`. All lanes of the wave must call it.
     HF_DEVICE void merge_lane(int mask) {
-        merge({hf::shuffle_xor(count, mask), hf::shuffle_xor(first, mask), WITH_VARIANCE ? hf::shuffle_xor(squares, mask) : 0});
+        merge({hf::shuffle_xor(count, mask), hf::shuffle_xor(first, mask), WITH_VARIANCE || NORM_SUMS ? hf::shuffle_xor(squares, mask) : 0});
     }
 
     // Rounding can leave a constant's squares just below zero.
     HF_DEVICE void write(float* mean, float* variance, hf::i64 place) const {
-        mean[place] = WITH_VARIANCE ? first : first / count;
+        mean[place] = WITH_VARIANCE || NORM_SUMS ? first : first / count;
+        if (NORM_SUMS) variance[place] = squares;
         if (WITH_VARIANCE) variance[place] = (squares < 0 ? 0 : squares) / count;
     }
 };

@@ -28,6 +28,7 @@ HF_KERNEL(merge_statistics, THREADS, const Moments* __restrict__ partials, float
 }
 
 #else
+#include "norm_sums.h"
 
 using Index = INDEX;
 using Count = hf::Either<sizeof(Index) == 4, hf::u32, hf::u64>;
@@ -49,7 +50,7 @@ struct Shape {
 };
 
 // CHANNEL_LANES neighbouring threads take neighbouring channels, and the grid's second side is the parts.
-HF_KERNEL(gather_statistics, THREADS, const T* __restrict__ data, Shape shape STATISTICS_OUTPUT_PARAMETERS) {
+HF_KERNEL(gather_statistics, THREADS, const T* __restrict__ data, Shape shape STATISTICS_OUTPUT_PARAMETERS NORM_SUMS_PARAMETERS) {
     __shared__ Moments shared[THREADS];
     constexpr int rows = THREADS / CHANNEL_LANES, together = 4;
     const int channels = shape.lengths[1], columns = hf::ceil_div(channels, CHANNEL_LANES * run_channels);
@@ -58,16 +59,23 @@ HF_KERNEL(gather_statistics, THREADS, const T* __restrict__ data, Shape shape ST
     const T* start = data + image * shape.strides[0] + Index(hf::min(channel, channels - run_channels)) * shape.strides[1];
 
     const fused::StatisticsOutput output GIVEN_STATISTICS_OUTPUT;
+    const fused::SavedNorm norm GIVEN_NORM;
+    fused::NormChannel saved[run_channels];
+    HF_UNROLL for (int c = 0; c < run_channels; ++c) saved[c] = norm.channel(hf::min(channel, channels - run_channels) + c);
     Moments own[run_channels] = {};
     for (Index first = blockIdx.y * rows + threadIdx.x / CHANNEL_LANES; first < shape.runs; first += step * together) {
-        hf::Vec<float, WIDTH> runs[together];
+        hf::Vec<float, WIDTH> runs[together], inputs[together];
         int count = 0;
         HF_UNROLL for (int i = 0; i < together; ++i) {
             const bool exists = first + i * step < shape.runs;
-            runs[i] = hf::convert<float>(hf::load<WIDTH>(start + shape.offset_of(exists ? first + i * step : first)));
+            const T* run = start + shape.offset_of(exists ? first + i * step : first);
+            runs[i] = hf::convert<float>(hf::load<WIDTH>(run));
+            if constexpr (NORM_SUMS) inputs[i] = hf::convert<float>(hf::load<WIDTH>(norm.input + (run - data)));
             count += exists;
         }
-        HF_UNROLL for (int c = 0; c < run_channels; ++c) {
+        HF_UNROLL for (int i = 0; i < NORM_SUMS * together * WIDTH; ++i)
+            saved[i % run_channels].add(own[i % run_channels], runs[i / WIDTH][i % WIDTH], inputs[i / WIDTH][i % WIDTH], i / WIDTH < count);
+        HF_UNROLL for (int c = 0; c < !NORM_SUMS * run_channels; ++c) {
             const float pivot = own[c].pivot(runs[0][c]);
             float deviations = 0, squared = 0;
             HF_UNROLL for (int i = 0; i < together * run_pixels; ++i) {

@@ -1,6 +1,6 @@
 // The statistics of a panel of outputs that a group of waves holds as it holds its sums (platform/tma.h): 64 channels
 // by so many columns. A lane has two channels, and two columns in every eight. It shares its channels with three others.
-#include "statistics.h"
+#include "norm_sums.h"
 
 namespace fused {
 
@@ -60,6 +60,31 @@ struct PanelMoments {
         const int c = hf::lane() % 4;
         earlier.merge({count, c ? firsts[1] : firsts[0], c ? squares[1] : squares[0]});
         if (is_owner) *place = earlier;
+    }
+
+    // The same for what each lane has summed of its two channels.
+    HF_DEVICE void write(const Moments (&sums)[2]) {
+        Moments all[2] = {sums[0], sums[1]};
+        HF_UNROLL for (int c = 0; c < 2; ++c) all[c].first = hf::wave_sum<4>(all[c].first), all[c].squares = hf::wave_sum<4>(all[c].squares);
+        const int c = hf::lane() % 4;
+        earlier.merge({0, c ? all[1].first : all[0].first, c ? all[1].squares : all[0].squares});
+        if (is_owner) *place = earlier;
+    }
+};
+
+// A lane's share of a panel's norm sums, if the problem has that step. They are taken as the panel is stored.
+struct PanelNormSums {
+    NormChannel saved[2];
+    Moments sums[2] = {};
+
+    // The panel starts at `first` of so many `channels`.
+    HF_DEVICE PanelNormSums(const SavedNorm& norm, int first, int channels) {
+        HF_UNROLL for (int c = 0; c < 2; ++c) saved[c] = norm.channel(hf::min(first + hf::wave() % 4 * 16 + hf::lane() / 4 + 8 * c, channels - 1));
+    }
+
+    HF_DEVICE void add(int eighth, const hf::Vec<T, 4>& outputs, const hf::Vec<T, 4>& inputs, OwnColumns own) {
+        const auto gradients = hf::convert<float>(outputs), wide = hf::convert<float>(inputs);
+        HF_UNROLL for (int i = 0; i < 4; ++i) saved[i / 2].add(sums[i / 2], gradients[i], wide[i], own.has(2 * eighth + i % 2));
     }
 };
 

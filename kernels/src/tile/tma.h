@@ -59,11 +59,13 @@ struct GroupSums : Accumulators<1, PANELS, PRODUCT_COLUMNS / 2, true> {
 };
 
 // Each panel of a tile leaves through one of the group's `Slots` in LDS, from `SlotsAt` on, while the next tile loads.
-// A residual of `BoxBytes` arrives in the same slot.
-template <int Slots, int SlotsAt, int BoxBytes>
+// The store steps read so many `Inputs`, such as a residual. A box of `BoxBytes` of each arrives in the same slot, and
+// the panel takes the place of the first.
+template <int Slots, int SlotsAt, int BoxBytes, int Inputs>
 struct TmaWriter {
-    static constexpr int slot_bytes = PRODUCT_COLUMNS * row_bytes;
-    const TensorMap &result, &residual;
+    static constexpr int panel_bytes = PRODUCT_COLUMNS * row_bytes, slot_bytes = (Inputs ? Inputs : 1) * panel_bytes;
+    const TensorMap& result;
+    const TensorMap* const* inputs;
     Barrier (*arrivals)[Slots];
     int group;
     unsigned written = 0;
@@ -71,30 +73,30 @@ struct TmaWriter {
     HF_DEVICE bool leads() const { return threadIdx.x % group_threads == 0; }
     HF_DEVICE hf::u8* slot(int set) const { return hf::lds<hf::u8>() + SlotsAt + (group * Slots + set % Slots) * slot_bytes; }
 
-    HF_DEVICE void load_residual(int set, const Corner& corner) const {
+    HF_DEVICE void load_inputs(int set, const Corner& corner) const {
         Barrier& barrier = arrivals[group][set % Slots];
-        barrier.arrive_expecting(BoxBytes);
-        hf::tma::load_box(slot(set), residual, corner, barrier);
+        barrier.arrive_expecting(Inputs * BoxBytes);
+        HF_UNROLL for (int n = 0; n < Inputs; ++n) hf::tma::load_box(slot(set) + n * panel_bytes, *inputs[n], corner, barrier);
     }
 
     template <class CornerOf>
     HF_DEVICE void begin_tile(CornerOf corner_of) const {
-        if (!Epilogue::has_residual || !leads()) return;
+        if (!Inputs || !leads()) return;
         hf::tma::wait_stores<0>();
         HF_UNROLL for (int set = 0; set < PANELS; ++set) {
-            if (set < Slots) load_residual(set, corner_of(set));
-            else hf::tma::prefetch_box(residual, corner_of(set));
+            if (set < Slots) load_inputs(set, corner_of(set));
+            HF_UNROLL for (int n = 0; n < Inputs * (set >= Slots); ++n) hf::tma::prefetch_box(*inputs[n], corner_of(set));
         }
     }
 
-    // finished(i, residuals) gives this lane's four outputs in the i-th eight columns. change(rows) comes last.
+    // finished(i, inputs) gives this lane's four outputs in the i-th eight columns. change(rows) comes last.
     template <class Finished, class Change>
     HF_DEVICE void write(int set, const Corner& corner, Finished finished, Change change) {
-        if (leads() && (!Epilogue::has_residual || set >= Slots)) {
+        if (leads() && (!Inputs || set >= Slots)) {
             hf::tma::wait_stores<Slots - 1>();
-            if (Epilogue::has_residual) load_residual(set, corner);
+            if (Inputs) load_inputs(set, corner);
         }
-        if (Epilogue::has_residual) arrivals[group][set % Slots].wait(written++ / Slots % 2);
+        if (Inputs) arrivals[group][set % Slots].wait(written++ / Slots % 2);
         else hf::tma::sync_group(group);
         hf::sync_wave();
 
@@ -102,11 +104,11 @@ struct TmaWriter {
         hf::u8* rows = slot(set) + column * row_bytes + (piece ^ column) * 16;
         constexpr int together = 4;
         HF_UNROLL for (int first = 0; first < eighths; first += together) {
-            hf::Vec<T, 4> residuals[together] = {};
+            hf::Vec<T, 4> given[together][Inputs + 1] = {};
             HF_UNROLL for (int i = first; i < hf::min(first + together, eighths); ++i)
-                if (Epilogue::has_residual) residuals[i - first] = hf::tma::load_columns<T>(rows + i * 8 * row_bytes);
+                HF_UNROLL for (int n = 0; n < Inputs; ++n) given[i - first][n] = hf::tma::load_columns<T>(rows + n * panel_bytes + i * 8 * row_bytes);
             HF_UNROLL for (int i = first; i < hf::min(first + together, eighths); ++i)
-                hf::tma::store_columns(rows + i * 8 * row_bytes, finished(i, residuals[i - first]));
+                hf::tma::store_columns(rows + i * 8 * row_bytes, finished(i, given[i - first]));
         }
         change(slot(set));
         hf::tma::publish_lds();

@@ -79,13 +79,13 @@ class ConvTma(TiledSolver[ConvProblem]):
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
         launch = self._launch(problem, device, config)
         result = Operands.of(problem.geometry).result_name
-        maps = [*launch.maps.items(), *[("residual", launch.maps[result])] * problem.residual]
+        maps = [*launch.maps.items(), *((name, launch.maps[result]) for name in problem.element_terms)]
         if launch.gate_rows:
             gate = with_spatial_axes(problem.operands["x_gate"].tensor, 3)
             maps.append(("x_gate", tensor_map(gate, (2, 3, 4, 0), (1, 1, 1, launch.gate_rows))))
         program = Program(_FILE, BuildParams(**launch.build_params))
         workspace, parts = Workspace(), launch.block_parts or launch.box.tiles * launch.pixels.phases
-        last_args, after = launch.steps.args_and_launches(problem.y, parts, workspace)
+        last_args, after = launch.steps.args_and_launches(problem.output, parts, workspace)
         args = [*(tensor_arg(name) for name, _ in maps), *last_args]
         sizes = ((launch.blocks,), THREADS, args, launch.lds_bytes(launch.buffers))
         main = Step(program, "conv_boxes", *sizes, tensor_maps=tuple(each for _, each in maps))
@@ -177,7 +177,8 @@ class TmaLaunch(TiledLaunch[ConvProblem]):
         return (round_up(self.patch_rows, 8) + round_up(self.gate_rows, 8)) * ROW_BYTES
 
     def lds_bytes(self, buffers: _Buffers) -> int:
-        rows = buffers.weights * self.tile_channels + 2 * buffers.slots * self.config["columns"]
+        slot_rows = self.steps.boxes_per_slot * self.config["columns"]
+        rows = buffers.weights * self.tile_channels + 2 * buffers.slots * slot_rows
         terms_bytes = self.steps.lds_bytes_per_channel * self.problem.x.lengths[1]
         return buffers.patches * self._patch_bytes + rows * ROW_BYTES + BARRIER_BYTES + terms_bytes
 
