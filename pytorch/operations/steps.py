@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 from hipfind.solvers.steps import Bias, Scale, StepList
-from hipfind.solvers.steps.problem import step_of
+from hipfind.solvers.steps.problem import summing_step
 from hipfind.solvers.steps.spelling import STEP_LIST
-from hipfind.solvers.steps.statistics import SummingStep
 from hipfind.solvers.steps.step import PREFIXES, ListName, Term
 from hipfind.torch.operations.binding import Call, Number, Part
 from hipfind.torch.operations.forms import Form, NoProblemError, type_name
@@ -101,7 +100,7 @@ def term_lengths(term: Term, data: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def _stored(steps: StepList, sums: Tensor, named: dict[str, Any]) -> list[Tensor]:
-    y, summing = _through(steps, "stores", sums, named), step_of(SummingStep, steps)
+    y, summing = _through(steps, "stores", sums, named), summing_step(steps)
     if not summing:
         return [y]
     return [y, *summing.pytorch_outputs(y.float(), _given_to((summing,), "stores", y, named)).values()]

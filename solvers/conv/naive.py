@@ -20,8 +20,7 @@ from hipfind.solvers.solver import Config, Solver
 from hipfind.solvers.steps import ALL_STEPS
 from hipfind.solvers.steps.arguments import epilogue_args, epilogue_params, prologue_args, prologue_params
 from hipfind.solvers.steps.launches import STATISTICS_FILE, Stored, statistics_steps
-from hipfind.solvers.steps.problem import combining_step, step_of
-from hipfind.solvers.steps.statistics import SummingStep
+from hipfind.solvers.steps.problem import combining_step, summing_step
 
 _FILE = SOURCE_ROOT / "conv" / "naive.hip"
 _THREADS = 256
@@ -60,7 +59,7 @@ class ConvNaive(Solver[ConvProblem]):
         if g.direction == "backward_weights":
             args += [integers(DType.INT32, lanes) for lanes in team]
         args += [*prologue_args(problem), *epilogue_args(problem)]
-        combining, statistics = combining_step(problem.stores), step_of(SummingStep, problem.stores)
+        combining, statistics = combining_step(problem.stores), summing_step(problem.stores)
         fused = prologue_params(problem) | epilogue_params(problem) | (combining.build_params if combining else {})
         program = Program(_FILE, BuildParams(T=g.x.dtype, INDEX=index, THREADS=_THREADS, **fused))
         blocks = least(ceil_div(output.elements * prod(team), _THREADS), _MOST_BLOCKS)

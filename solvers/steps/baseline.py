@@ -10,8 +10,7 @@ from torch import Tensor
 
 from hipfind.solvers.common.baseline import Peer, narrowed
 from hipfind.solvers.steps.element_wise import Bias, Scale
-from hipfind.solvers.steps.problem import FusedProblem, step_of
-from hipfind.solvers.steps.statistics import SummingStep
+from hipfind.solvers.steps.problem import FusedProblem, summing_step
 from hipfind.solvers.steps.step import PREFIXES, Given, StepList
 
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
@@ -62,7 +61,7 @@ def _through(
     for own, term in (pair for step in steps for pair in step.terms.items() if pair[1].access == "in"):
         tensor = named[prefix + own]
         given[own] = seen(tensor) if term.per == "element" else tensor.view(*tensor.shape, *image)
-    value, summing = _applied(steps, seen(value), given) if steps else value, step_of(SummingStep, steps)
+    value, summing = _applied(steps, seen(value), given) if steps else value, summing_step(steps)
     return value, summing.pytorch_outputs(value, given) if summing else {}
 
 

@@ -120,11 +120,13 @@ class NormSums(SummingStep):
 
     def pytorch_terms(self, value: torch.Tensor, given: Given) -> tuple[torch.Tensor, torch.Tensor]:
         """The gradient at the norm's result, and the norm's input less its mean. Both have at least 32 bits."""
+        import torch
+
         centred = given["norm_input"] - given["saved_mean"]
         gradient = value.to(centred.dtype)
         if self.relu:
             normalised = centred * (given["saved_inv_variance"] * given["norm_scale"]) + given["norm_bias"]
-            gradient = gradient.masked_fill(normalised <= 0, 0)
+            gradient = torch.where(normalised <= 0, 0.0, gradient)
         return gradient, centred
 
     def pytorch_outputs(self, value: torch.Tensor, given: Given) -> dict[str, torch.Tensor]:

@@ -14,9 +14,8 @@ from hipfind.solvers.steps.arguments import epilogue_args, epilogue_params, prol
 from hipfind.solvers.steps.element_wise import Activate, Gate
 from hipfind.solvers.steps.gradients import Mask, NormSums
 from hipfind.solvers.steps.launches import merging_step, statistics_params, summing_inputs, take_partials
-from hipfind.solvers.steps.problem import FusedProblem, element_wise, step_of
+from hipfind.solvers.steps.problem import FusedProblem, element_wise, step_of, summing_step
 from hipfind.solvers.steps.reshaping import AxisWindows, Glu, MaxPool
-from hipfind.solvers.steps.statistics import SummingStep
 
 MOST_POOL_TAPS = 9
 _SIMPLE_ACTIVATIONS = ("none", "relu", "relu6", "leaky_relu")
@@ -58,7 +57,7 @@ class StepsInBoxes:
         self.glu, self.pool, self.statistics = (
             step_of(Glu, stores),
             step_of(MaxPool, stores),
-            step_of(SummingStep, stores),
+            summing_step(stores),
         )
 
     @property

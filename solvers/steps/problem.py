@@ -18,6 +18,7 @@ from hipfind.solvers.steps.element_wise import Activate, Bias, InferenceBatchnor
 from hipfind.solvers.steps.gradients import Mask, NormSums
 from hipfind.solvers.steps.reshaping import CombiningStep
 from hipfind.solvers.steps.spelling import STEP_LIST
+from hipfind.solvers.steps.statistics import SummingStep
 from hipfind.solvers.steps.step import PREFIXES, ElementWiseStep, FusedStep, Lengths, ListName, StepKinds, StepList
 
 Math = Literal["exact", "tf32"]
@@ -36,6 +37,10 @@ def element_wise(steps: StepList) -> tuple[ElementWiseStep, ...]:
 
 def combining_step(steps: StepList) -> CombiningStep | None:
     return steps[-1] if steps and isinstance(steps[-1], CombiningStep) else None
+
+
+def summing_step(steps: StepList) -> SummingStep | None:
+    return steps[-1] if steps and isinstance(steps[-1], SummingStep) else None
 
 
 def lengths_after(steps: StepList, lengths: Lengths) -> Lengths:

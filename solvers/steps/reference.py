@@ -11,9 +11,9 @@ import numpy as np
 
 from hipfind.kernels.dtypes import DType
 from hipfind.solvers.common.reference import Expected, HardData, Inputs, Reference, Selection, Uniform, Values
-from hipfind.solvers.steps.problem import combining_step, element_wise, step_of
+from hipfind.solvers.steps.problem import combining_step, element_wise, summing_step
 from hipfind.solvers.steps.reshaping import Glu
-from hipfind.solvers.steps.statistics import Statistics, SummingStep
+from hipfind.solvers.steps.statistics import Statistics
 from hipfind.solvers.steps.step import PREFIXES, ListName
 
 _HALF_ROUNDING = {DType.FP16: 2.0**-11, DType.BF16: 2.0**-8}
@@ -30,7 +30,7 @@ class FusedReference(Reference):
         self._output = "y" if problem.direction == "forward" else "dx"
         self._lengths = problem.operands[self._output].tensor.lengths
         self._combining = combining_step(problem.stores)
-        self._statistics = step_of(SummingStep, problem.stores)
+        self._statistics = summing_step(problem.stores)
 
     def _distributions(self, wide: bool) -> dict[str, Uniform]:
         """In hard data the load steps keep their usual ranges, since x is wide already."""

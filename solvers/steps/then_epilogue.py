@@ -14,7 +14,7 @@ from hipfind.solvers.plan import ACCESS_BYTES, Plan, Workspace, tensor_arg
 from hipfind.solvers.solver import Config, Solver
 from hipfind.solvers.steps import ALL_STEPS
 from hipfind.solvers.steps.launches import APPLY_FILE, STATISTICS_FILE, Stored, apply_step, statistics_steps
-from hipfind.solvers.steps.problem import element_wise, step_of
+from hipfind.solvers.steps.problem import element_wise, summing_step
 from hipfind.solvers.steps.statistics import SummingStep
 from hipfind.solvers.steps.step import PREFIXES, ElementWiseStep, StepList
 
@@ -115,5 +115,5 @@ def _partly_fused(solver: Solver[Any], problem: Any) -> Any:
 def _left_over(problem: Any, inner: Any) -> tuple[StepList, StepList, SummingStep | None]:
     """The load steps, the store steps and the statistics that need launches."""
     loads, stores = (problem.loads[: len(problem.loads) - len(inner.loads)], problem.stores[len(inner.stores) :])
-    statistics = step_of(SummingStep, stores)
+    statistics = summing_step(stores)
     return loads, stores[:-1] if statistics else stores, statistics
