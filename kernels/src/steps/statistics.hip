@@ -61,21 +61,25 @@ HF_KERNEL(gather_statistics, THREADS, const T* __restrict__ data, Shape shape ST
     const fused::StatisticsOutput output GIVEN_STATISTICS_OUTPUT;
     const fused::SavedNorm norm GIVEN_NORM;
     fused::NormChannel saved[run_channels];
-    HF_UNROLL for (int c = 0; c < run_channels; ++c) saved[c] = norm.channel(hf::min(channel, channels - run_channels) + c);
+    if constexpr (NORM_SUMS)
+        HF_UNROLL for (int c = 0; c < run_channels; ++c) saved[c] = norm.channel(hf::min(channel, channels - run_channels) + c);
     Moments own[run_channels] = {};
     for (Index first = blockIdx.y * rows + threadIdx.x / CHANNEL_LANES; first < shape.runs; first += step * together) {
         hf::Vec<float, WIDTH> runs[together], inputs[together];
         int count = 0;
         HF_UNROLL for (int i = 0; i < together; ++i) {
             const bool exists = first + i * step < shape.runs;
-            const T* run = start + shape.offset_of(exists ? first + i * step : first);
-            runs[i] = hf::convert<float>(hf::load<WIDTH>(run));
-            if constexpr (NORM_SUMS) inputs[i] = hf::convert<float>(hf::load<WIDTH>(norm.input + (run - data)));
+            const Index offset = shape.offset_of(exists ? first + i * step : first);
+            runs[i] = hf::convert<float>(hf::load<WIDTH>(start + offset));
+            if constexpr (NORM_SUMS) inputs[i] = hf::convert<float>(hf::load<WIDTH>(norm.input + (start - data) + offset));
             count += exists;
         }
-        HF_UNROLL for (int i = 0; i < NORM_SUMS * together * WIDTH; ++i)
-            saved[i % run_channels].add(own[i % run_channels], runs[i / WIDTH][i % WIDTH], inputs[i / WIDTH][i % WIDTH], i / WIDTH < count);
-        HF_UNROLL for (int c = 0; c < !NORM_SUMS * run_channels; ++c) {
+        if constexpr (NORM_SUMS) {
+            HF_UNROLL for (int i = 0; i < together * WIDTH; ++i)
+                saved[i % run_channels].add(own[i % run_channels], runs[i / WIDTH][i % WIDTH], inputs[i / WIDTH][i % WIDTH], i / WIDTH < count);
+            continue;
+        }
+        HF_UNROLL for (int c = 0; c < run_channels; ++c) {
             const float pivot = own[c].pivot(runs[0][c]);
             float deviations = 0, squared = 0;
             HF_UNROLL for (int i = 0; i < together * run_pixels; ++i) {
