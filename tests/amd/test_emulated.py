@@ -26,6 +26,7 @@ except MissingToolError as error:  # CI has no checkout either, so this skips ev
 
 BY_ID = {solver.id: solver for solver in AMD_SOLVERS}
 DEPTHWISE = "conv-forward-x:2x8x5x6:NHWC:bf16-w:8x1x3x3:bf16-pads:1x1-strides:1x1-dilations:1x1-groups:8"
+GRADIENT = DEPTHWISE.replace("forward", "backward_data")
 LOADS, POOLING = "batchnorm,relu,gate,pad.before=1x0.after=0x0", "max_pool.window=2x2.strides=2x2.pads=0x0"
 
 
@@ -53,6 +54,7 @@ def test_the_default_config_is_right_on_every_example(arch, solver, record_prope
         ("conv_direct", f"{DEPTHWISE}-y:2x8x5x6:NHWC:bf16-stores:batchnorm,silu,factor,residual,statistics"),
         ("conv_direct_then_epilogue", f"{DEPTHWISE}-y:2x8x6x6:NHWC:bf16-loads:{LOADS}-stores:statistics.per=image"),
         ("conv_direct_then_epilogue", f"{DEPTHWISE}-y:2x4x5x6:NHWC:bf16-stores:glu.activation=gelu"),
+        ("conv_direct_then_epilogue", f"{GRADIENT}-y:2x8x5x6:NHWC:bf16-stores:residual,mask,norm_sums.relu=1"),
         ("conv_direct_then_epilogue", f"{DEPTHWISE}-y:2x8x2x3:NHWC:bf16-stores:{POOLING}"),
         (
             "batchnorm_direct_static",
