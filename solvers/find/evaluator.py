@@ -153,7 +153,7 @@ class Evaluator:
                     self.overturned = True
             yield
 
-    def _use(self, verify_code: bytes) -> bool:
+    def _use(self, verify_code: bytes, retries: int = 1) -> bool:
         """Whether the runner has lost the agreed result, because it is a new process or made room for other finds."""
         self._runner.revive()
         earlier = self._agreement or Agreement()
@@ -164,6 +164,11 @@ class Evaluator:
                 f"the problem's tensors take {tensor_bytes(self.problem):,} bytes, and too little of the"
                 f" {self.device.memory_bytes:,} bytes of {self.device.name} is free: {error}"
             ) from None
+        except DeviceError as error:
+            # A runner that was dying still looked alive. This request runs no solver's kernel, so a new one may try it.
+            if not retries or isinstance(error, DeadlineError):
+                raise
+            return self._use(verify_code, retries - 1)
         self._agreement = now
         return not now.token or now.token != earlier.token
 
