@@ -83,6 +83,7 @@ _AMD = {
     "gfx942": replace(_CDNA3, features=_CDNA3.features | Feature.MATRIX_TF32, units_per_die=38),  # MI300X
     "gfx950": replace(  # MI355X
         _CDNA3,
+        features=_CDNA3.features | Feature.TRANSPOSING_READ,
         cycles_per_us=2400,
         memory_bytes_per_cycle=13.0,
         half_macs_per_cycle=2048,

@@ -128,8 +128,7 @@ class Tiling:
     @property
     def reads_mn_major(self) -> bool:
         """Whether an MN-major operand can stay so in LDS. Otherwise it is transposed in registers on its way there."""
-        has_read = self.target.has(Feature.TRANSPOSING_READ) or self.target.arch.endswith("gfx950")
-        return has_read or self.dtype.size > 2 or not self.on_cores
+        return self.target.has(Feature.TRANSPOSING_READ) or self.dtype.size > 2 or not self.on_cores
 
     @property
     def _in_tf32(self) -> bool:
