@@ -24,7 +24,9 @@ const FILTERS = {
   library: "Library",
   effort: "Effort",
 };
-const STEPS = ["scale", "bias", "residual", "batchnorm", "factor", "gate", "pad", "glu", "max_pool", "statistics"];
+const STEPS = [
+  "scale", "bias", "residual", "batchnorm", "factor", "gate", "pad", "glu", "max_pool", "statistics", "mask", "norm_sums",
+];
 const ACTIVATIONS = ["relu", "relu6", "leaky_relu", "silu", "gelu", "gelu_tanh", "hardswish", "sigmoid"];
 /** The service does not count these filters' values. */
 const UNCOUNTED_FILTERS = {
