@@ -43,6 +43,9 @@ class Wrapper(Solver[P]):
     def prune(self, problem: P, device: Device, config: Config) -> str | None:
         return self._solver.prune(self._inner(problem), device, config)
 
+    def accepts(self, problem: P, device: Device, config: Config) -> bool:
+        return not self.why_inapplicable(problem, device) and self._solver.accepts(self._inner(problem), device, config)
+
     def can_run(self, problem: P, device: Device, config: Config) -> bool:
         return not self.why_inapplicable(problem, device) and self._solver.can_run(self._inner(problem), device, config)
 

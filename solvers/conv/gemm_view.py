@@ -13,7 +13,6 @@ from hipfind.kernels.dtypes import DType
 from hipfind.kernels.formulas import cached_unless_traced, gcd, most
 from hipfind.kernels.tensor import Tensor
 from hipfind.solvers.common.tile_steps import TileSteps
-from hipfind.solvers.common.tiling import is_buffered as is_buffered
 from hipfind.solvers.conv.geometry import Geometry, with_spatial_axes
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.plan import ACCESS_BYTES, ceil_div, divisor, round_up

@@ -13,8 +13,8 @@ from hipfind.kernels.formulas import gcd, least, most
 from hipfind.kernels.invoker import Arg
 from hipfind.solvers import roofline
 from hipfind.solvers.common.shape import power_of_two
-from hipfind.solvers.common.tiling import helper_us, overlapped_us
-from hipfind.solvers.conv.gemm_view import Operands, Strides, dimensions_of, is_buffered
+from hipfind.solvers.common.tiling import helper_us, is_buffered, overlapped_us
+from hipfind.solvers.conv.gemm_view import Operands, Strides, dimensions_of
 from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.plan import (

@@ -13,9 +13,10 @@ from hipfind.kernels.chips import Feature
 from hipfind.kernels.device import Device
 from hipfind.solvers import roofline
 from hipfind.solvers.common.box import C, D, H, W, few_waves_cost, memory_order
+from hipfind.solvers.common.tiling import is_buffered
 from hipfind.solvers.conv.direct.block import Block, best_block, smallest_block
 from hipfind.solvers.conv.direct.stencil import Stencil, StencilAxis, Tile, stencil_of
-from hipfind.solvers.conv.gemm_view import Operands, is_buffered
+from hipfind.solvers.conv.gemm_view import Operands
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.plan import Plan, Step, Workspace, ceil_div, index_type, tensor_arg
 from hipfind.solvers.solver import Config, Solver, Space, points
