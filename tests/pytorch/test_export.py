@@ -174,11 +174,11 @@ def test_with_fixed_sizes_a_package_holds_all_the_back_ends_layers_and_steps(cou
     model, x = Parts([*list(SPELLINGS)[:count], pooled_and_normed]), channels_last(image(2, 8, 4, 6))
     workload = record_fused_workload(model.to(memory_format=torch.channels_last), x).splitlines()
     package = aoti_load_package(exported(model, x, tmp_path))
-    misaligned = image(385)[1:].view(2, 4, 6, 8).permute(0, 3, 1, 2)
+    misaligned = image(385).to(x.device)[1:].view(2, 4, 6, 8).permute(0, 3, 1, 2)
     for given in (x, misaligned):
         for got, wanted in zip(package(given), model(given), strict=True):
             assert_close(got, wanted)
-        assert what_ran(capfd.readouterr().err) == ["variant"] * len(workload)
+        assert what_ran(capfd.readouterr().err) == ["variant"] * len(workload), hipfind.torch.report()
     titles = " ".join(row.title for row in hipfind.torch.report().rows)
     assert all(word in titles for word in ("+factor", "+statistics", "+glu", "gate", "pad", "pooling", "layernorm"))
 
@@ -271,4 +271,4 @@ def test_a_package_runs_on_a_side_stream_and_in_a_graph(tmp_path, capfd):
         y = package(x.zero_().add_(given))
     graph.replay()
     assert_close(y, expected, 1e-2)
-    assert what_ran(capfd.readouterr().err) == ["variant"] * 6
+    assert what_ran(capfd.readouterr().err) == ["variant"] * 3 * 3  # two convolutions and a pooling
