@@ -44,7 +44,12 @@ def test_training_fuses_the_norms_and_updates_the_running_statistics():
         ("backward", False, "relu"),
     }
     assert steps_of("groupnorm") == {("forward", False, "silu"), ("backward", False, "silu")}
-    assert len(steps_of("conv")) == 3
+    assert steps_of("conv") == {
+        ("forward", False, "none"),
+        ("backward_data", False, "none"),
+        ("backward_data", True, "none"),  # it adds the gradient of the shortcut
+        ("backward_weights", False, "none"),
+    }
 
 
 def test_under_autocast_the_gradient_of_a_1x1_filter_has_its_parameters_strides():
