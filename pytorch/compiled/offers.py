@@ -20,7 +20,7 @@ from hipfind.torch.compiled import chains, ops
 from hipfind.torch.compiled.editing import Builder, operation_of
 from hipfind.torch.compiled.layouts import axis_order, example, hint, laid_out, vendor_takes_channels_last
 from hipfind.torch.compiled.nodes import arguments, name_of, value
-from hipfind.torch.operations.binding import Binding, Part
+from hipfind.torch.operations.binding import Binding, Call, Part
 from hipfind.torch.operations.flags import Flags
 from hipfind.torch.operations.forms import Form
 from hipfind.torch.settings import TorchSettings
@@ -143,10 +143,14 @@ def example_arguments(given: Sequence[Any]) -> list[Any]:
     return list(map_arg(given, lambda node: example(it) if isinstance(it := value(node), Tensor) else hint(it)))
 
 
-def part_of(operation: Any, given: Sequence[Any], device: torch.device) -> Part:
+def call_of(operation: Any, given: Sequence[Any], device: torch.device) -> Call:
     binding = ops.BINDINGS[operation]
     with unset_fake_temporarily():
-        return binding.read(given, binding.forms(given), device.type != "cpu", False).parts[0]
+        return binding.read(given, binding.forms(given), device.type != "cpu", False)
+
+
+def part_of(operation: Any, given: Sequence[Any], device: torch.device) -> Part:
+    return call_of(operation, given, device).parts[0]
 
 
 def arranged(build: Builder, node: Node | None, channels_last: bool) -> Node | None:

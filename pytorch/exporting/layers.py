@@ -16,7 +16,7 @@ from hipfind.torch.compiled import ops, rivalry
 from hipfind.torch.compiled.layouts import example
 from hipfind.torch.compiled.linear_choice import winning_linears
 from hipfind.torch.compiled.nodes import arguments, value
-from hipfind.torch.compiled.offers import Offer, part_of
+from hipfind.torch.compiled.offers import Offer, call_of, part_of
 from hipfind.torch.dispatch import tally
 from hipfind.torch.dispatch.calls import route_of
 from hipfind.torch.dispatch.launching import Kernel
@@ -55,9 +55,7 @@ class ExportedLayer:
         self._given = dict(zip((each.name for each in operation._schema.arguments), given, strict=True))
         self.router = session.router(x.device)
         self.is_dynamic = not all(isinstance(length, int) for length in x.shape)
-        binding = ops.BINDINGS[operation]
-        with unset_fake_temporarily():
-            self.call = binding.read(given, binding.forms(given), x.device.type != "cpu", False)
+        self.call = call_of(operation, given, x.device)
         self.example = self._case()
         self.cases = [self.example]
         if not isinstance(x.shape[0], int):  # a batch of 1 has a family of its own
