@@ -238,12 +238,10 @@ class GemmView:
         channels = (self.radix, strides.channel)
         return [channels, *taps] if self.channels_outer else [*taps, channels]
 
-    def depth_stride(self, role: Role) -> int:
-        """The distance in a tensor between any two neighbouring depths, or 0 if a kernel must work out each place."""
-        padded = self.depth_axis == "window" and self.radix != self.operands.reduced
-        if self.dynamic or self.phases > 1 or padded:
-            return 0
-        if not (digits := [digit for digit in self._digits(role, self.depth_axis) if digit[0] > 1]):
+    def even_stride(self, role: Role, axis: Axis) -> int:
+        """The distance in a tensor between any two neighbours on an axis, or 0 if a kernel must work out each place."""
+        padded = axis == "window" and self.radix != self.operands.reduced
+        if self.phases > 1 or padded or not (digits := [digit for digit in self._digits(role, axis) if digit[0] > 1]):
             return 0
         even = all(stride == length * inner for (_, stride), (length, inner) in pairwise(digits))
         return digits[-1][1] if even else 0
@@ -305,6 +303,11 @@ class GemmView:
     @cached_property
     def out(self) -> Access:
         return self._contiguous("filter" if self.weight_gradient else "result")
+
+    @property
+    def out_row_stride(self) -> int:
+        """Between the result's pixels, if they are evenly spaced and its runs lie across them. Else 0."""
+        return self.even_stride("result", "pixel") if self.out.axis == "channel" and not self.weight_gradient else 0
 
 
 @cached_unless_traced

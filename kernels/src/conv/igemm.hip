@@ -62,7 +62,8 @@ struct Tile {
 
     template <AxisName Name>
     HF_DEVICE Spot<INDEX> out_spot(int index) const {
-        const Place place = shape.place<out_role, Name>(index);
+        Place place{index * shape.strides.out_row, 1};
+        if constexpr (Name != first_axis || !EVEN_ROWS) place = shape.place<out_role, Name>(index);
         const bool is_used = Name != first_axis || tile_rows == TILE_M || index - first < tile_rows;
         return {place.offset, index < shape.count<Name>() && place.room > 0 && is_used};
     }

@@ -29,7 +29,8 @@ struct Sizes {
 
 // `outer` is the stride of n in the image and the result, and of k in the filter.
 struct TensorStrides { INDEX group, outer, channel, spatial[3]; };
-struct Strides { TensorStrides image, filter, result; };
+// With EVEN_ROWS, all neighbouring rows of the product lie `out_row` apart in the output.
+struct Strides { TensorStrides image, filter, result; INDEX out_row; };
 
 enum Role { Image, Filter, Result };
 enum AxisName { Pixel, Window, Channel };

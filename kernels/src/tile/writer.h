@@ -192,13 +192,17 @@ struct SumsWriter {
         constexpr bool together = whole_tiles && AlongFirst;
         T* strip = strips + hf::wave() * 16 * pitch;
         const auto tile_at = [&](int tile) { return strip + (AlongFirst ? tile / Interleaved * 16 * Interleaved + tile % Interleaved : tile * 16); };
-        ChannelTerms<Sums::results> part_terms[parts + 1];
-        if (AlongFirst) part_terms[0] = terms_of(epilogue, first_channel, channels);
+        // Each column's terms are loaded once: a part ahead if the parts are columns, and else with the first part.
+        ChannelTerms<Sums::results> terms[columns][halves];
+        const auto load_terms = [&](int column, int half) HF_INLINE {
+            terms[column][half] = terms_of(epilogue.from(half * channels, 0), first_channel + 16 * column, channels);
+        };
+        if constexpr (AlongFirst) load_terms(0, 0);
         if (!Loaded) load_residuals<ahead>(residuals, epilogue);
 
         for_each_constant<parts>([&](auto number) HF_INLINE {
             constexpr int part = decltype(number)::value;
-            if (AlongFirst && part + 1 < parts) part_terms[part + 1] = terms_of(epilogue, first_channel + 16 * (part + 1), channels);
+            if constexpr (AlongFirst && part + 1 < parts) load_terms(part + 1, 0);
             Values values[tiles] = {};
             if constexpr (Epilogue::has_residual) {
                 for_each_run(part, [&](int turn, int at, auto, bool inside) {
@@ -216,9 +220,8 @@ struct SumsWriter {
                 HF_UNROLL for (int half = 0; half < halves; ++half) {
                     HF_UNROLL for (int r = 0; r < Sums::results; ++r)
                         sums[half][r] = product.sums[layer + turn][row][(column * halves + half) * Sums::results + r];
-                    const auto terms = AlongFirst && !half ? part_terms[part]
-                                                           : terms_of(epilogue.from(half * channels, 0), first_channel + 16 * column, channels);
-                    sums[half] = epilogue.apply(sums[half], terms, values[tile]);
+                    if (AlongFirst ? half && tile == 0 : part == 0) load_terms(column, half);
+                    sums[half] = epilogue.apply(sums[half], terms[column][half], values[tile]);
                 }
                 values[tile] = hf::convert<T>(fused::has_glu ? fused::glu(sums[0], sums[halves - 1]) : sums[0]);
                 if (!together) store_tile(tile_at(tile), values[tile]);

@@ -195,8 +195,10 @@ class IgemmLaunch(PipelineLaunch[ConvProblem]):
             "CHANNELS_OUTER": view.channels_outer,
             "OUT_ALONG_FIRST": view.out.axis == view.first_axis,
             "OUT_WIDTH": gcd(view.out.width, self._tile_rows) if view.out.axis == view.first_axis else view.out.width,
+            "EVEN_ROWS": bool(view.out_row_stride),
             "SIZES": () if view.dynamic else view.sizes,
         }
         for name, role, (access, _) in zip("AB", ("image", view.b_role), self._operands, strict=True):
-            params[f"{name}_RUNS"] = (access.axis != view.depth_axis, *access[1:], view.depth_stride(role))
+            depth_stride = 0 if view.dynamic else view.even_stride(role, view.depth_axis)
+            params[f"{name}_RUNS"] = (access.axis != view.depth_axis, *access[1:], depth_stride)
         return params

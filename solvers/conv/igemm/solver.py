@@ -106,7 +106,7 @@ class ConvIgemm(PipelineSolver[ConvProblem]):
         result = tensor_arg(view.operands.result_name)
         b, out = (result, filter_) if view.weight_gradient else (filter_, result)
 
-        strides = tuple(chain(*view.strides.values()))
+        strides = (*chain(*view.strides.values()), view.out_row_stride)
         shape = (
             [integers(DType.INT32, *view.sizes), integers(index_type(launch.reach), *strides)] if self.dynamic else []
         )
