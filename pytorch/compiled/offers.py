@@ -126,6 +126,11 @@ class OfferContext:
         return is_suggested and ("convolution" not in name_of(layer) or vendor_takes_channels_last(layer))
 
 
+def with_their_needs(offers: Iterable[Offer], winning: Collection[Node]) -> set[Node]:
+    """The calls of the offers that win, and whose needed offers all win too."""
+    return {offer.call for offer in offers if all(each.call in winning for each in (offer, *offer.needs))}
+
+
 def is_frozen(graph: Graph) -> bool:
     """Whether Inductor will make constants of its weights."""
     return bool(config.freezing) and not has_backward_pass(graph.nodes)

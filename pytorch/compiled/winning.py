@@ -12,7 +12,7 @@ from torch.fx import Node
 from hipfind.torch.compiled import rivalry
 from hipfind.torch.compiled.layouts import laid_out
 from hipfind.torch.compiled.linear_choice import is_promising, winning_linears
-from hipfind.torch.compiled.offers import Offer, Taken
+from hipfind.torch.compiled.offers import Offer, Taken, with_their_needs
 from hipfind.torch.compiled.storing import final_readers
 from hipfind.torch.dispatch.calls import route_of
 from hipfind.torch.dispatch.route import Route
@@ -45,7 +45,7 @@ def worth_taking(session: Session, offers: list[Offer]) -> Taken:
             router.expect(list(of_calls.values()), wait=_waits_for_finds(session))
             taken |= {call for call, problem in of_calls.items() if _may_win(router, *problem, call in feeding)}
             untuned |= {call for call, (route, sizes) in of_calls.items() if not route.candidate(sizes)}
-    return Taken({it.call for it in offers if all(each.call in taken for each in (it, *it.needs))} | linears, untuned)
+    return Taken(with_their_needs(offers, taken) | linears, untuned)
 
 
 def _waits_for_finds(session: Session) -> bool:

@@ -16,7 +16,7 @@ from hipfind.torch.compiled import ops, rivalry
 from hipfind.torch.compiled.layouts import example
 from hipfind.torch.compiled.linear_choice import winning_linears
 from hipfind.torch.compiled.nodes import arguments, value
-from hipfind.torch.compiled.offers import Offer, call_of, part_of
+from hipfind.torch.compiled.offers import Offer, call_of, part_of, with_their_needs
 from hipfind.torch.dispatch import tally
 from hipfind.torch.dispatch.calls import route_of
 from hipfind.torch.dispatch.launching import Kernel
@@ -119,7 +119,7 @@ def tune_and_choose(session: Session, offers: list[Offer]) -> set[Node]:
     linears = winning_linears(session, unproven, wait=True)
     with tally.changed:
         winning = linears | {call for call, layer in layers.items() if layer.is_worth_taking}
-    return {offer.call for offer in offers if all(each.call in winning for each in (offer, *offer.needs))}
+    return with_their_needs(offers, winning)
 
 
 def tune(router: Router, layers: list[ExportedLayer]) -> None:

@@ -17,7 +17,7 @@ from hipfind.torch.compiled.decompositions import Decompositions
 from hipfind.torch.compiled.editing import editing
 from hipfind.torch.compiled.group_norm_layout import drop_corrections
 from hipfind.torch.compiled.instance_norms import as_group_norms
-from hipfind.torch.compiled.offers import Offer, OfferContext, Taken, is_frozen
+from hipfind.torch.compiled.offers import Offer, OfferContext, Taken, is_frozen, with_their_needs
 from hipfind.torch.operations.binding import Json
 from hipfind.torch.settings import TorchSettings
 
@@ -59,5 +59,5 @@ def _all_that_can_run(offers: list[Offer]) -> Taken:
     for offer in offers:
         with suppress(HipfindError):
             if not parse_problem(offer.part().to_json()).unsupported():
-                able.add(offer)
-    return Taken({offer.call for offer in able if able.issuperset(offer.needs)}, untuned=())
+                able.add(offer.call)
+    return Taken(with_their_needs(offers, able), untuned=())
