@@ -5,7 +5,7 @@ whatever can tell layouts apart, such as the graph's caller, gets the one that i
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -60,10 +60,11 @@ def strides_of(graph: Graph) -> dict[Node, Tensor]:
     return {node: value(node) for node in graph.nodes if isinstance(value(node), Tensor)}
 
 
-def propagate(graph: Graph, before: dict[Node, Tensor]) -> None:
+def propagate(graph: Graph, before: dict[Node, Tensor], stale: Collection[Node] = ()) -> None:
     """Turns each `laid_out` node into a copy or into nothing, and carries the new strides through the graph.
 
-    `before` has, for each node that stands for a value of the traced graph, that value.
+    `before` has, for each node that stands for a value of the traced graph, that value. The `stale` nodes are
+    evaluated again even if their inputs are as they were.
     """
     blind = {node for node in graph.nodes if _is_blind(node)}
     pinned = {base_of(source) for node in graph.nodes if node not in blind for source in node.all_input_nodes}
@@ -78,7 +79,7 @@ def propagate(graph: Graph, before: dict[Node, Tensor]) -> None:
             node.replace_all_uses_with(right or _copy(Builder(node), versions[0], order))
             graph.erase_node(node)
             continue
-        if node in blind and not changed.isdisjoint(node.all_input_nodes):
+        if node in blind and (node in stale or not changed.isdisjoint(node.all_input_nodes)):
             if node.target in (aten.view.default, aten._unsafe_view.default):
                 node.target = aten.reshape.default
             evaluate(node)

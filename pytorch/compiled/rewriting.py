@@ -66,6 +66,10 @@ class FusingPass(SharedPass):
             self._rewrite(graph)
         super().__call__(graph)
 
+    def correct_strides(self, graph: Graph) -> bool:
+        """Gives the nodes the strides of a run, where the trace has others. Returns whether any may have changed."""
+        return False
+
     def context(self, graph: Graph) -> OfferContext:
         return OfferContext(self._session.settings, self._session.serves, self._decompositions, is_frozen(graph))
 
@@ -77,6 +81,7 @@ class FusingPass(SharedPass):
         drop_corrections(graph)
         fold_conv_inputs(graph, self._decompositions)
         before = layouts.strides_of(graph)
+        is_corrected = self.correct_strides(graph)
         chosen = offers_to_take(graph, self.context(graph), self.take)
         chosen.concatenations.share_buffers(chosen.offers, before)
         for offer in chosen.offers:
@@ -88,7 +93,7 @@ class FusingPass(SharedPass):
         for node in graph.find_nodes(op="call_function", target=torch.ops.aten.convolution_backward.default):
             _drop_unused_gradients(node)
         decompose(graph, self._decompositions, self._kept, before)
-        layouts.propagate(graph, before)
+        layouts.propagate(graph, before, stale=set(graph.nodes) if is_corrected else ())
         graph.eliminate_dead_code()
         for node in graph.nodes:
             # Inductor keeps to an operation's strides only if its node lists them.

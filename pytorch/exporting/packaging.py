@@ -12,6 +12,7 @@ from unittest import mock
 import torch
 from torch._inductor import compile_fx, config
 from torch._inductor.package import package_aoti
+from torch._subclasses import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
@@ -21,7 +22,8 @@ from hipfind.torch.compiled.buffers import write_in_place
 from hipfind.torch.compiled.decompositions import Decompositions
 from hipfind.torch.compiled.editing import editing
 from hipfind.torch.compiled.instance_norms import is_group_norm
-from hipfind.torch.compiled.nodes import arguments, value
+from hipfind.torch.compiled.layouts import propagate
+from hipfind.torch.compiled.nodes import arguments, name_of, value
 from hipfind.torch.compiled.offers import Offer, OfferContext, Taken
 from hipfind.torch.compiled.rewriting import FusingPass, SharedPass
 from hipfind.torch.exporting.constants import fold_operands
@@ -43,6 +45,16 @@ class _TuningPass(FusingPass):
     def __call__(self, graph: Graph) -> None:
         super().__call__(graph)
         fold_operands(graph)
+
+    def correct_strides(self, graph: Graph) -> bool:
+        """`torch.export` traces with cuDNN and oneDNN off, where a convolution's result is channels first.
+
+        The cache of fake tensors hands those strides on to AOTInductor's trace. That trace needs them, since the export
+        has dropped each `contiguous()` that did nothing. Only here can a view become a copy.
+        """
+        FakeTensorMode.cache_clear()
+        propagate(graph, before={}, stale={node for node in graph.nodes if name_of(node) == "convolution"})
+        return True
 
     def context(self, graph: Graph) -> OfferContext:
         has_open_sizes = bool(has_free_symbols([value(node) for node in graph.find_nodes(op="placeholder")]))

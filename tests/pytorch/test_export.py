@@ -175,12 +175,29 @@ def test_with_fixed_sizes_a_package_holds_all_the_back_ends_layers_and_steps(cou
     workload = record_fused_workload(model.to(memory_format=torch.channels_last), x).splitlines()
     package = aoti_load_package(exported(model, x, tmp_path))
     misaligned = image(385).to(x.device)[1:].view(2, 4, 6, 8).permute(0, 3, 1, 2)
+    titles = "\n".join(row.title for row in hipfind.torch.report().rows)
     for given in (x, misaligned):
         for got, wanted in zip(package(given), model(given), strict=True):
             assert_close(got, wanted)
-        assert what_ran(capfd.readouterr().err) == ["variant"] * len(workload), hipfind.torch.report()
-    titles = " ".join(row.title for row in hipfind.torch.report().rows)
+        assert what_ran(capfd.readouterr().err) == ["variant"] * len(workload), f"export found only:\n{titles}"
     assert all(word in titles for word in ("+factor", "+statistics", "+glu", "gate", "pad", "pooling", "layernorm"))
+
+
+@pytest.mark.usefixtures("unmeasured")
+def test_layers_are_chosen_by_the_strides_of_a_run_and_not_by_those_of_the_export(tmp_path, capfd):
+    """Without the vendor's library, as in an export, this convolution's result is channels first."""
+
+    def normed_and_viewed(m, x):
+        y = m.conv(x)
+        normed = torch.nn.functional.layer_norm(y.movedim(1, -1), [8], m.norm.weight, m.norm.bias)
+        return normed, y.contiguous().view(-1).sin(), m.conv(y).relu()
+
+    model, x = Parts([normed_and_viewed]), image(2, 8, 3, 4, 5).contiguous(memory_format=torch.channels_last_3d)
+    model.conv = nn.Conv3d(8, 8, 2)
+    package = aoti_load_package(exported(model, x, tmp_path))
+    for got, wanted in zip(*package(x), *model(x), strict=True):
+        assert_close(got, wanted)
+    assert what_ran(capfd.readouterr().err) == ["variant"] * 3
 
 
 @thorough
