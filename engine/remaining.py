@@ -9,7 +9,7 @@ from hipfind.perfdb.results.counting import Cause, Counted
 from hipfind.perfdb.results.history import limits_of
 from hipfind.solvers.find import FindOptions, Hint, rank, unsettled
 from hipfind.solvers.find.proposals import fitting
-from hipfind.solvers.registry import solver_for
+from hipfind.solvers.registry import solver_for, solvers_for
 
 
 def open_solvers(counted: Counted, device: Device, options: FindOptions) -> frozenset[str]:
@@ -20,9 +20,20 @@ def open_solvers(counted: Counted, device: Device, options: FindOptions) -> froz
     codeless = (stored.trial for stored, cause in counted.former_best if cause is Cause.NO_CODE)
     hints = [Hint(trial.solver, trial.config) for trial in codeless]
     searched -= {each.solver.id for each in fitting(problem, device, hints, options)}
-    # A caller who measures only dynamic solvers is still given a static one that is already stored.
-    found = unsettled(problem, device, replace(options, dynamic_only=False), counted.trials, searched)
+    found = unsettled(problem, device, answering(counted, options), counted.trials, searched)
     return frozenset(name for name in found if not options.dynamic_only or is_dynamic(counted, name))
+
+
+def answering(counted: Counted, options: FindOptions) -> FindOptions:
+    """The options of an answer. A caller who measures only dynamic solvers is still given a stored static one.
+
+    Where none is stored, the static solvers are left out: asking them would take most of the answer's time.
+    """
+    solvers = options.solvers
+    if options.dynamic_only and all(stored.trial.dynamic for stored in counted.history.trials):
+        dynamic = (each.id for each in solvers_for(counted.history.problem) if each.dynamic)
+        solvers = frozenset(filter(options.takes, dynamic))
+    return replace(options, dynamic_only=False, solvers=solvers)
 
 
 def is_answered(counted: Counted, device: Device, options: FindOptions) -> bool:

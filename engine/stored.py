@@ -4,17 +4,22 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from hipfind.engine.answers import answer_of
 from hipfind.engine.models import Answer, BaselineEntry, CandidateEntry, FindTerms
-from hipfind.engine.remaining import is_dynamic, open_solvers
+from hipfind.engine.remaining import answering, is_dynamic, open_solvers
 from hipfind.kernels.device import Device
 from hipfind.kernels.invoker import InvokerPlan
 from hipfind.perfdb.results.counting import Cause, Counted
 from hipfind.perfdb.results.history import StoredTrial, best_of_each_solver
-from hipfind.solvers.find import Baseline, FindOptions, rejections, torch_version
+from hipfind.solvers.find import Baseline, FindOptions, Rejection, rejections, torch_version
+from hipfind.solvers.registry import solvers_for
+from hipfind.solvers.solver import Solver
 
 _FACTS = ("time_us", "prepared_time_us", "spread_us", "max_error", "compile_s", "workspace_bytes", "deterministic")
+_ONLY_DYNAMIC = "only dynamic solvers have been measured, so a faster kernel may exist"
+_LEFT_OUT = "it compiles for each shape, and mode dynamic_hybrid measures only dynamic solvers"
 
 
 @dataclass(frozen=True)
@@ -42,8 +47,8 @@ class StoredResults:
 
     @cached_property
     def unmeasured(self) -> frozenset[str]:
-        """The solvers that a plain find would still measure."""
-        return self._open(replace(self.terms.ranking(), budget_s=self.terms.budget_s))
+        """The solvers that a plain find would still measure, apart from those that the mode leaves out."""
+        return self._open(self._plain)
 
     @cached_property
     def is_complete(self) -> bool:
@@ -71,7 +76,8 @@ class StoredResults:
         """Raises, with each solver's reason, if none has a trial to offer. `baseline` replaces the stored one."""
         problem, trials = self.counted.history.problem, self.counted.trials
         candidates = [_candidate(stored) for stored, _ in self.ranked]
-        rejected = rejections(problem, self.device, self.terms.ranking(), trials)
+        rejected = rejections(problem, self.device, self._plain, trials)
+        rejected += [Rejection(solver.id, _LEFT_OUT) for solver in self._left_out]
         answer = answer_of("stored", problem, label, candidates, rejected)
         answer.note = self.note
         if self.terms.trials:
@@ -92,13 +98,24 @@ class StoredResults:
         if cause := self.ranked[0][1]:
             return f"the winner is older code: it was verified, but {cause}"
         if not self.unmeasured:
-            return None
+            problem = self.counted.history.problem
+            any_applies = not all(solver.why_inapplicable(problem, self.device) for solver in self._left_out)
+            return _ONLY_DYNAMIC if any_applies and not self.is_final else None
         names = ", ".join(sorted(self.unmeasured))
         if self.unmeasured & {stored.trial.solver for stored, _ in self.counted.former_best}:
             return f"some results are outdated, so a faster kernel may exist: {names} must be measured again"
         if self.lacks_only_static:
-            return f"only dynamic solvers have been measured, so a faster kernel may exist: {names} had no turn"
+            return _ONLY_DYNAMIC
         return f"its find is unfinished, so a faster kernel may exist: {names} did not have a whole turn"
+
+    @cached_property
+    def _plain(self) -> FindOptions:
+        return answering(self.counted, replace(self.terms.measuring(), effort="find", remeasure=False))
+
+    @cached_property
+    def _left_out(self) -> list[Solver[Any]]:
+        wanted, solvers = self.terms.ranking(), solvers_for(self.counted.history.problem)
+        return [each for each in solvers if wanted.takes(each.id) and not self._plain.takes(each.id)]
 
     def _open(self, options: FindOptions) -> frozenset[str]:
         return frozenset() if self.is_final else open_solvers(self.counted, self.device, options)

@@ -109,6 +109,23 @@ def test_a_killed_compiler_is_tried_again(db, solvers, monkeypatch):
     assert ("note" in answer, answer["rejected"]) == (False, [])
 
 
+def test_a_dynamic_find_plans_no_static_solver_and_says_why_it_is_left_out(db, solvers, monkeypatch):
+    planned, plan = [], solvers["static"].plan
+    monkeypatch.setattr(solvers["static"], "plan", lambda *args: planned.append(args) or plan(*args))
+    for source in ("measured", "stored"):
+        with service(db) as http:
+            answer = find(http, PROBLEM, mode="dynamic_hybrid")
+        [rejected] = answer["rejected"]
+        assert (answer["source"], rejected["solver"], planned) == (source, "static", [])
+        assert "only dynamic solvers" in rejected["reason"]
+    with service(db) as http:
+        assert "note" not in find(http, PROBLEM, mode="dynamic_hybrid", solvers=["plain"])
+        assert find(http, PROBLEM)["source"] == "measured"
+        answer = find(http, PROBLEM, mode="dynamic_hybrid")
+    assert ("note" in answer, answer["rejected"]) == (False, [])
+    assert "static" in [each["solver"] for each in answer["candidates"]]
+
+
 def test_an_answer_from_a_dynamic_or_unfinished_find_says_so(db, solvers):
     with service(db) as http:
         assert "only dynamic solvers" in find(http, PROBLEM, mode="dynamic_hybrid")["note"]
