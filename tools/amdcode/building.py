@@ -22,7 +22,7 @@ from hipfind.kernels.errors import CompileError, HipfindError
 CACHE = CodeCache(Path(__file__).parents[2] / "build" / "test-cache")
 """The one that the tests use."""
 _CLANG = "clang-22"
-_UNKNOWN_TO_HIPRTC = ("gfx950",)
+_UNKNOWN_TO_ROCM_6 = ("gfx950",)
 """ROCm 6.3's hiprtc crashes on these."""
 
 
@@ -64,8 +64,9 @@ def llvm_tool(name: str) -> str:
 
 def described_device(arch: str, clang: bool = False) -> Device:
     """A typical card of an architecture. Its `compiler` tells `build` whether to use hiprtc or clang."""
-    tool = _CLANG if clang or arch in _UNKNOWN_TO_HIPRTC else "hiprtc"
     release = (rocm_folder() / "lib/libhiprtc.so").resolve().name
+    is_unknown = arch in _UNKNOWN_TO_ROCM_6 and release.startswith("libhiprtc.so.6")
+    tool = _CLANG if clang or is_unknown else "hiprtc"
     units, l2_mib = _CARDS.get(arch, _SMALL_CARD)
     return Device(amd_target(arch), units, "described", 2**37, l2_mib * 2**20, "none", f"{tool} {release} {OPTIONS}")
 
