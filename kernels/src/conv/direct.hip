@@ -128,13 +128,10 @@ HF_KERNEL_FITTING(conv_direct, THREADS, RESIDENT_BLOCKS,
     Tile tile = {};
     if (active) {
         HF_NO_UNROLL for (int part = 0; part < PARTS; ++part) {
-            hf::Vec<float, 4> held[PART_PITCH / 4];
-            HF_UNROLL for (int i = 0; i < PART_PITCH / 4; ++i)
-                held[i] = hf::load<4>(hf::lds<float>() + mine.at[C] * SLOT_PITCH + part * PART_PITCH + 4 * i);
-            float flat[HELD];  // LLVM 19 may put the vectors in scratch if pairs are made from them
-            HF_UNROLL for (int i = 0; i < HELD; ++i) flat[i] = held[i / 4][i % 4];
-            const auto weight = [&](int i) -> float& { return hf::has_packed_fp32 ? flat[i] : held[i / 4][i % 4]; };
-            add_products<false>(staged, start, part, tile, weight);
+            const float* first = hf::lds<float>() + mine.at[C] * SLOT_PITCH + part * PART_PITCH;
+            float held[HELD];
+            HF_UNROLL for (int i = 0; i < HELD; ++i) held[i] = hf::load<4>(first + i / 4 * 4)[i % 4];
+            add_products<false>(staged, start, part, tile, held);
         }
     }
 

@@ -32,7 +32,7 @@ struct Shape {
         return group * group_stride + (channel - group * group_channels) * stride;
     }
 
-    HF_DEVICE int taps() const { return dimensions[0].taps * dimensions[1].taps * dimensions[2].taps; }
+    HF_DEVICE int weights() const { return channels * reduced * dimensions[0].taps * dimensions[1].taps * dimensions[2].taps; }
 
     // Where a weight lies in the filter, from its number in the order (reduced channel, depth, height, width, channel).
     HF_DEVICE u32 weight_offset(u32 number) const {
@@ -110,9 +110,9 @@ HF_DEVICE u32 carries(u32& counter, u32 step, u32 end) {
 }
 
 // Copies the filter into the order of `weight_offset`, in which neighbouring channels are neighbours.
-HF_KERNEL(pack_weights, THREADS, const T* __restrict__ filter, T* __restrict__ packed, Shape shape, int weights) {
+HF_KERNEL(pack_weights, THREADS, const T* __restrict__ filter, T* __restrict__ packed, Shape shape) {
     const int number = blockIdx.x * THREADS + threadIdx.x;
-    if (number < weights) packed[number] = filter[shape.weight_offset(number)];
+    if (number < shape.weights()) packed[number] = filter[shape.weight_offset(number)];
 }
 
 // Threads are numbered by their vector of channels and their lane, either of which may be the faster, and then by their
@@ -210,7 +210,7 @@ HF_KERNEL(direct_dynamic_weights, THREADS, const T* __restrict__ image, const T*
         HF_UNROLL for (int s = 0; s < taps_together; ++s)
             HF_UNROLL for (int t = 0; t < taps_together; ++t) add_product(sums[s][t], gradients, values[s][t], places[s][t]);
     }
-    float* own_partials = partials + hf::i64(slice) * (shape.reduced * shape.taps() * shape.channels) + channel;
+    float* own_partials = partials + hf::i64(slice) * shape.weights() + channel;
     HF_UNROLL for (int s = 0; s < taps_together; ++s) {
         add_lanes(sums[s], across);
         const u32 row = ((c * depth.taps + z) * height.taps + y + s) * width.taps;
@@ -222,7 +222,8 @@ HF_KERNEL(direct_dynamic_weights, THREADS, const T* __restrict__ image, const T*
 
 // A block adds the slices of `across` weights.
 HF_KERNEL(direct_dynamic_sum, THREADS, const float* __restrict__ partials, T* __restrict__ filter, Shape shape,
-          int across, int weights, int slices) {
+          int across, int slices) {
+    const int weights = shape.weights();
     const SplitSum<THREADS, 1, 4> sum(blockIdx.x, THREADS / across);
     sum.run(partials + hf::min(sum.item, weights - 1), weights, slices, sum.item < weights,
             [&](auto total) { filter[shape.weight_offset(sum.item)] = hf::convert<T>(total[0]); });

@@ -36,7 +36,7 @@ HF_DEVICE void add_tile(float (&sums)[HELD], const Boxes& boxes, const Point& st
         const hf::u32 mask = Plain<Rows::targets, Rows::tile>::mask(start.at[H], y);
         read_row<Target, Across>(tile[y], corner + y * row_pitch, start.at[W], mask);
     }
-    add_products<true>(boxes.x, start, part, tile, [&](int i) -> float& { return sums[i]; });
+    add_products<true>(boxes.x, start, part, tile, sums);
 }
 
 HF_KERNEL_FITTING(conv_direct_weights, THREADS, RESIDENT_BLOCKS,

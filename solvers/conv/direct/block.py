@@ -5,13 +5,12 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import hypot, lcm, prod
 
 from hipfind.kernels.device import Device
 from hipfind.solvers import roofline
-from hipfind.solvers.common.box import AXES, Box, C, D, H, N, W, box_of, few_waves_cost, memory_order
+from hipfind.solvers.common.box import AXES, C, D, H, N, W, box_of, few_waves_cost, memory_order
 from hipfind.solvers.common.shape import even_share, even_shares
 from hipfind.solvers.common.tiling import resident_blocks
 from hipfind.solvers.conv.direct.stencil import Tile
@@ -21,47 +20,37 @@ _SECTOR_BYTES = 32
 _CACHED_BYTE_COST = 0.3  # of a byte that a neighbouring block has brought into L2, against one from memory
 
 
-@dataclass(frozen=True)
 class Block:
-    tile: Tile
-    counts: tuple[int, ...]
-    """Tiles by axis."""
-    device: Device
-    stages: int
-    """For a weight gradient, the pairs of boxes in LDS. Otherwise 1 if the target goes out through LDS, else 0."""
+    """It has `counts` tiles by axis. `stages` are its buffers in LDS, through which a `staged` target goes out."""
 
-    @cached_property
-    def grid(self) -> tuple[int, ...]:
-        return tuple(map(ceil_div, self.tile.counts, self.counts))
+    def __init__(self, tile: Tile, counts: tuple[int, ...], device: Device, stages: int, staged: int) -> None:
+        self.tile, self.counts, self.device, self.stages, self.staged = tile, counts, device, stages, staged
+        stencil, gpu = tile.stencil, device.target
+        self.grid = tuple(map(ceil_div, tile.counts, counts))
+        self.threads = round_up(prod(counts) * tile.threads, gpu.wave_size)
 
-    @cached_property
-    def threads(self) -> int:
-        return round_up(prod(self.counts) * self.tile.threads, self.device.target.wave_size)
-
-    @cached_property
-    def target(self) -> Box:
-        spans = [count * size for count, size in zip(self.counts, self.tile.size, strict=True)]
-        steps = [span if blocks > 1 else 0 for span, blocks in zip(spans, self.grid, strict=True)]
-        return box_of(self.tile.stencil.target, spans, steps, [0] * len(AXES))
-
-    @cached_property
-    def source(self) -> Box:
-        stencil = self.tile.stencil
-        sizes = [count * size for count, size in zip(self.counts, self.tile.size, strict=True)]
-        sizes[C] = sizes[C] // stencil.outs * stencil.ins
+        sizes = [count * size for count, size in zip(counts, tile.size, strict=True)]
+        steps = [size if blocks > 1 else 0 for size, blocks in zip(sizes, self.grid, strict=True)]
+        self.target = box_of(stencil.target, sizes, steps, [0] * len(AXES))
+        sizes[C], steps[C] = (each[C] // stencil.outs * stencil.ins for each in (sizes, steps))
         spans = [axis.span(size) for axis, size in zip(stencil.axes, sizes, strict=True)]
-        steps = [
-            0 if blocks == 1 else 1 if size % axis.up else size * axis.stride // axis.up
-            for axis, size, blocks in zip(stencil.axes, sizes, self.grid, strict=True)
-        ]
-        return box_of(stencil.source, spans, steps, [axis.origin(0) for axis in stencil.axes])
+        steps = [1 if step % it.up else step * it.stride // it.up for it, step in zip(stencil.axes, steps, strict=True)]
+        self.source = box_of(stencil.source, spans, steps, [axis.origin(0) for axis in stencil.axes])
 
-    @cached_property
-    def slot_pitch(self) -> int:
+        size, (before, after) = stencil.source.dtype.size, self._margins()
+        self.slot_pitch = 4 * (tile.parts * ceil_div(tile.held, 4) | 1)
         """Floats between two slots' weights in LDS: an odd number of chunks, against bank conflicts."""
-        return 4 * (self.tile.parts * ceil_div(self.tile.held, 4) | 1)
+        self.source_at = max(before, 0 if stencil.for_weights else counts[C] * self.slot_pitch * 4 // size)
+        """Where the source's box starts in LDS. The weights, which come first, double as its margin."""
+        self.stage_pitch = self.source.size + stencil.for_weights * self.target.size
+        if stencil.for_weights:
+            overhang = (tile.rows - 1) * self.target.pitches[H] + tile.columns * self.target.pitches[W]
+            after, last_bytes = max(after - self.target.size, overhang), self.threads * tile.sums_bytes
+        else:
+            last_bytes = staged * size * self.target.size
+        self.lds_bytes = max(size * (self.source_at + stages * self.stage_pitch + after), last_bytes)
+        self.resident = resident_blocks(gpu, self.threads, tile.registers, self.lds_bytes, gpu.chip.waves_per_cu)
 
-    @cached_property
     def _margins(self) -> tuple[int, int]:
         """How many elements before and after the source's box a thread may read, to mask them as padding."""
         tile, box = self.tile, self.source
@@ -75,42 +64,12 @@ class Block:
         return round_up(before, tile.stencil.chunk), round_up(after, tile.stencil.chunk)
 
     @cached_property
-    def source_at(self) -> int:
-        """Where the source's box starts in LDS. The weights, which come first, double as its margin."""
-        stencil = self.tile.stencil
-        weights = 0 if stencil.for_weights else self.counts[C] * self.slot_pitch * 4 // stencil.source.dtype.size
-        return max(weights, self._margins[0])
-
-    @property
-    def target_at(self) -> int:
-        return self.source_at + self.source.size
-
-    @property
-    def stage_pitch(self) -> int:
-        return self.source.size + self.target.size
-
-    @cached_property
-    def lds_bytes(self) -> int:
-        tile, size = self.tile, self.tile.stencil.source.dtype.size
-        if not tile.stencil.for_weights:
-            return size * max(self.target_at + self._margins[1], self.target.size if self.stages else 0)
-        overhang = (tile.rows - 1) * self.target.pitches[H] + tile.columns * self.target.pitches[W]
-        boxes = self.source_at + self.stages * self.stage_pitch + max(self._margins[1] - self.target.size, overhang)
-        return max(size * boxes, self.threads * tile.sums_bytes)
-
-    @cached_property
-    def resident(self) -> int:
-        """How many such blocks a compute unit holds."""
-        target = self.device.target
-        return resident_blocks(target, self.threads, self.tile.registers, self.lds_bytes, target.chip.waves_per_cu)
-
-    @cached_property
     def estimate_us(self) -> float:
         tile, stencil, device = self.tile, self.tile.stencil, self.device
         boxes = (self.source, self.target)
         issued = self.threads * (tile.thread_instructions(device.target) + 120)
         issued += 0 if stencil.for_weights else 6 * self.counts[C] * tile.parts * tile.held
-        issued += sum(box.chunks * (8 if box.even else 14) for box in boxes[: 1 + bool(self.stages)])
+        issued += sum(box.chunks * (8 if box.even else 14) for box in boxes[: 1 + (self.staged or stencil.for_weights)])
         blocks = prod(self.grid)
         compute_us = roofline.vector_us(device, issued * round_up(blocks, device.compute_units))
 
@@ -126,20 +85,16 @@ class Block:
         return roofline.LAUNCH_US + overlapped_us * idle + exposed_us
 
     @cached_property
-    def conflicts(self) -> float:
-        return self._conflicts(self.thread_order)
-
-    @cached_property
     def thread_order(self) -> tuple[int, ...]:
         """The axes from fastest to slowest among the threads: the order with the fewest bank conflicts."""
         stencil = self.tile.stencil
         if stencil.channels_last:
-            return min([(C, W, H, D, N), (C, H, W, D, N)], key=self._conflicts)
-        if not self.stages:
+            return min([(C, W, H, D, N), (C, H, W, D, N)], key=self.conflicts)
+        if not (self.staged or stencil.for_weights):
             return memory_order(stencil.target)  # so that neighbouring threads store to neighbouring addresses
-        return min([(W, H, D, C, N), (H, W, D, C, N), (W, C, H, D, N), (C, W, H, D, N)], key=self._conflicts)
+        return min([(W, H, D, C, N), (H, W, D, C, N), (W, C, H, D, N), (C, W, H, D, N)], key=self.conflicts)
 
-    def _conflicts(self, order: tuple[int, ...]) -> float:
+    def conflicts(self, order: tuple[int, ...]) -> float:
         """LDS cycles for the first threads to read the corners of their windows, over those with no conflict."""
         tile, stencil = self.tile, self.tile.stencil
         size, banks = stencil.source.dtype.size, self.device.target.chip.lds_banks
@@ -154,23 +109,19 @@ class Block:
         return sum(max(Counter(word % banks for word in each).values()) for each in together) / len(together)
 
 
-def smallest_block(tile: Tile, device: Device, stages: int) -> Block:
-    return Block(tile, (1, tile.slots_per_group, 1, 1, 1), device, stages)
-
-
 @lru_cache(maxsize=8192)
-def best_block(tile: Tile, device: Device, stages: int, threads: int, run_bytes: int) -> Block:
-    """The block of up to so many threads with the lowest estimate. The smallest block must fit.
+def best_block(tile: Tile, device: Device, stages: int, staged: int, threads: int = 0, run_bytes: int = 0) -> Block:
+    """The block of up to so many threads with the lowest estimate, or the smallest one if none fits.
 
     With channels last, it takes about `run_bytes` of each pixel.
     """
     tiles = threads // tile.threads
     while tiles >= tile.slots_per_group:
-        blocks = (Block(tile, counts, device, stages) for counts in _shapes(tile, tiles, run_bytes))
+        blocks = (Block(tile, counts, device, stages, staged) for counts in _shapes(tile, tiles, run_bytes))
         if fitting := [block for block in blocks if block.lds_bytes <= device.target.lds_bytes]:
             return min(fitting, key=lambda block: block.estimate_us)
         tiles //= 2
-    return smallest_block(tile, device, stages)
+    return Block(tile, (1, tile.slots_per_group, 1, 1, 1), device, stages, staged)
 
 
 def _shapes(tile: Tile, tiles: int, run_bytes: int) -> Iterator[tuple[int, ...]]:

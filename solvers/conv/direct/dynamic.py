@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import cached_property
 from math import prod
 
 from hipfind.kernels.build import SOURCE_ROOT, BuildParams, Program
@@ -68,10 +66,9 @@ class ConvDirectDynamic(Solver[ConvProblem]):
     def estimate_us(self, problem: ConvProblem, device: Device, config: Config) -> float:
         work, g = _Grouped(problem.geometry), problem.geometry
         depth, height, width = g.filter
-        squares = work.squares if work.for_weights else 1
         rows = round_up(height, _TAPS_TOGETHER) if work.for_weights else height
         taps = work.operands.reduced * depth * rows * round_up(width, _TAPS_TOGETHER)
-        each = squares * _PIXEL_INSTRUCTIONS + taps * (_TAP_INSTRUCTIONS + _PRODUCT_INSTRUCTIONS * work.vector)
+        each = work.squares * _PIXEL_INSTRUCTIONS + taps * (_TAP_INSTRUCTIONS + _PRODUCT_INSTRUCTIONS * work.vector)
         busy_us = roofline.vector_us(device, work.pixels * work.vectors * each)
         has_helper = work.for_weights or work.channels_faster
         return overlapped_us(device, busy_us, problem.moved_bytes) + has_helper * helper_us(device, g.w.span_bytes)
@@ -94,66 +91,26 @@ class ConvDirectDynamic(Solver[ConvProblem]):
         return Plan(steps, workspace.size_bytes, alignment_bytes=ACCESS_BYTES if work.vector > 1 else 1)
 
 
-@dataclass(frozen=True)
 class _Grouped:
     """A convolution as the kernels count it. Channels and pixels are the result's, which for weights is dy."""
 
-    geometry: Geometry
-
-    @cached_property
-    def operands(self) -> Operands:
-        return Operands.of(self.geometry)
-
-    @property
-    def for_weights(self) -> bool:
-        return self.geometry.direction == "backward_weights"
-
-    @property
-    def channels(self) -> int:
-        return self.geometry.groups * self.operands.channels
-
-    @cached_property
-    def pixels(self) -> int:
-        return self.geometry.batch * prod(self.operands.result_tensor.lengths[2:])
-
-    @cached_property
-    def channels_faster(self) -> bool:
+    def __init__(self, geometry: Geometry) -> None:
+        self.geometry, self.for_weights = geometry, geometry.direction == "backward_weights"
+        self.operands = operands = Operands.of(geometry)
+        image, result = operands.image, operands.result
+        self.channels = geometry.groups * operands.channels
+        self.pixels = geometry.batch * prod(operands.result_tensor.lengths[2:])
+        self.channels_faster = (result.group if operands.channels == 1 else result.channel) == 1
         """Whether neighbouring threads take neighbouring channels, and not neighbouring pixels."""
-        result = self.operands.result
-        return (result.group if self.operands.channels == 1 else result.channel) == 1
-
-    @cached_property
-    def vector(self) -> int:
-        image, result = self.operands.image, self.operands.result
-        if (self.operands.reduced, self.operands.channels, image.group, result.group) != (1, 1, 1, 1):
-            return 1
-        return _VECTOR if gcd(_VECTOR, self.channels, *image[1:], *result[1:]) == _VECTOR else 1
-
-    @property
-    def vectors(self) -> int:
-        return self.channels // self.vector
-
-    @property
-    def lanes(self) -> int:
+        in_rows = (operands.reduced, operands.channels, image.group, result.group) == (1, 1, 1, 1)
+        self.vector = _VECTOR if in_rows and gcd(_VECTOR, self.channels, *image[1:], *result[1:]) == _VECTOR else 1
+        self.vectors = self.channels // self.vector
+        self.lanes = least(_THREADS, ceil_div(self.pixels, _RUN))
         """The threads that share a piece of one channel."""
-        return least(_THREADS, ceil_div(self.pixels, _RUN))
-
-    @property
-    def threads(self) -> int:
-        return ceil_div(self.pixels, _RUN * self.lanes) * self.lanes * self.vectors
-
-    @property
-    def squares(self) -> int:
-        """The blocks that share the weights of one of the result's channels."""
-        depth, height, width = self.geometry.filter
-        return self.operands.reduced * depth * ceil_div(height, _TAPS_TOGETHER) * ceil_div(width, _TAPS_TOGETHER)
-
-    @property
-    def packed_filter(self) -> Strides:
-        """Of the copy that `pack_weights` makes."""
-        _, height, width = self.geometry.filter
-        steps = (self.geometry.taps, height * width, width, 1)
-        return Strides(self.operands.channels, 1, *(step * self.channels for step in steps))
+        self.threads = ceil_div(self.pixels, _RUN * self.lanes) * self.lanes * self.vectors
+        squares = prod(map(ceil_div, geometry.filter, (1, _TAPS_TOGETHER, _TAPS_TOGETHER)))
+        self.squares = operands.reduced * squares if self.for_weights else 1
+        """The blocks that share the weight gradient of one of the result's channels."""
 
     def shape(self, filter_: Strides) -> Arg:
         """The kernels' `Shape`."""
@@ -171,12 +128,12 @@ def _data_steps(work: _Grouped, program: Program, workspace: Workspace, epilogue
     filter_: Arg = tensor_arg(g.w_name)
     shape = work.shape(operands.filter)
     if work.channels_faster:
-        size_bytes = g.w.elements * g.w.dtype.size
-        packed = workspace.take(size_bytes)
-        args = [filter_, packed, shape, integers(DType.INT32, g.w.elements)]
-        pack = Step(program, "pack_weights", (ceil_div(g.w.elements, _THREADS),), _THREADS, args)
+        size_bytes, (_, height, width) = g.w.elements * g.w.dtype.size, g.filter
+        packed, blocks = workspace.take(size_bytes), ceil_div(g.w.elements, _THREADS)
+        pack = Step(program, "pack_weights", (blocks,), _THREADS, [filter_, packed, shape])
         steps.append(pack.preparing(packed, size_bytes))
-        filter_, shape = packed, work.shape(work.packed_filter)
+        strides = (step * work.channels for step in (g.taps, height * width, width, 1))
+        filter_, shape = packed, work.shape(Strides(operands.channels, 1, *strides))
     faster, slower = (work.vectors, work.lanes) if work.channels_faster else (work.lanes, work.vectors)
     threads = integers(DType.INT32, *divisor(faster), *divisor(slower), int(work.channels_faster))
     kernel = "direct_dynamic_strided" if g.direction == "backward_data" and max(g.strides) > 1 else "direct_dynamic"
@@ -198,5 +155,5 @@ def _weight_steps(work: _Grouped, device: Device, program: Program, workspace: W
     args = [tensor_arg(g.x_name), tensor_arg(g.y_name), partials, shape, *numbers]
     first = Step(program, "direct_dynamic_weights", (per_slice_blocks * slices,), _THREADS, args)
     together = _THREADS // least(32, power_of_two(ceil_div(slices, 4)))
-    args = [partials, tensor_arg(g.w_name), shape, *(integers(DType.INT32, n) for n in (together, weights, slices))]
+    args = [partials, tensor_arg(g.w_name), shape, *(integers(DType.INT32, n) for n in (together, slices))]
     return [first, Step(program, "direct_dynamic_sum", (ceil_div(weights, together),), _THREADS, args)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import abstractmethod
 from collections.abc import Callable
 from functools import lru_cache
 from itertools import islice
@@ -14,7 +13,7 @@ from hipfind.kernels.device import Device
 from hipfind.solvers import roofline
 from hipfind.solvers.common.box import C, D, H, W, few_waves_cost, memory_order
 from hipfind.solvers.common.tiling import is_buffered
-from hipfind.solvers.conv.direct.block import Block, best_block, smallest_block
+from hipfind.solvers.conv.direct.block import Block, best_block
 from hipfind.solvers.conv.direct.stencil import Stencil, StencilAxis, Tile, stencil_of
 from hipfind.solvers.conv.gemm_view import Operands
 from hipfind.solvers.conv.problem import ConvProblem
@@ -37,7 +36,7 @@ _SUM_THREADS = 256
 _CONFLICT_COST = 0.1  # a guess for AMD, where it mostly breaks ties between shapes of a block
 _HALO = 1.4  # a usual box of the source, over that box without its halo
 
-_tile = lru_cache(maxsize=8192)(Tile)
+_cached_tile = lru_cache(maxsize=8192)(Tile)
 
 
 class _DirectSolver(Solver[ConvProblem]):
@@ -49,8 +48,6 @@ class _DirectSolver(Solver[ConvProblem]):
 
     operation = "conv"
     for_weights: bool
-    stages_name: str
-    """Of the parameter that gives `Block.stages`."""
 
     def reject(self, problem: ConvProblem, device: Device) -> str | None:
         geometry = problem.geometry
@@ -75,8 +72,8 @@ class _DirectSolver(Solver[ConvProblem]):
         return _space(stencil_of(problem.geometry), device.target.wave_size)
 
     def prune(self, problem: ConvProblem, device: Device, config: Config) -> str | None:
-        tile = self._tile(problem, config)
-        if reason := _misfit(tile, device, config[self.stages_name]):
+        tile = _tile(problem, config)
+        if reason := _misfit(tile, device, config.get("stages", 1), config.get("staged", 0)):
             return reason
         if tile.slots_per_group * tile.threads > config["threads"]:
             return "one group needs more threads"
@@ -87,10 +84,10 @@ class _DirectSolver(Solver[ConvProblem]):
         return None
 
     def estimate_us(self, problem: ConvProblem, device: Device, config: Config) -> float:
-        block = self._block(problem, device, config)
+        block = _block(problem, device, config)
         if device.target.has(Feature.ASYNC_COPY):
             return block.estimate_us
-        return block.estimate_us * (1 + _CONFLICT_COST * (block.conflicts - 1))
+        return block.estimate_us * (1 + _CONFLICT_COST * (block.conflicts(block.thread_order) - 1))
 
     def shortlist(self, problem: ConvProblem, device: Device) -> list[Config]:
         """The best few tiles, each in its best block. Shaping a block is slow, so only promising tiles get one."""
@@ -119,29 +116,15 @@ class _DirectSolver(Solver[ConvProblem]):
     ) -> list[list[Config]]:
         """The usual configs of so many of the tiles that cost least."""
         space = self.space(problem, device)
-        by_tile: dict[Tile, list[Space]] = {}
-        for shape in points({name: space[name] for name in space if name in _TILE_PARAMETERS}):
-            by_tile.setdefault(self._tile(problem, shape), []).append({**space, **{it: (shape[it],) for it in shape}})
-        sound = (tile for tile in by_tile if not tile.fault())
-        ranked = sorted(sound, key=lambda tile: (_may_spill(tile, device), cost(tile, device)))
+        shapes = points({name: space[name] for name in space if name in _TILE_PARAMETERS})
+        parts = {_tile(problem, shape): {**space, **{it: (shape[it],) for it in shape}} for shape in shapes}
+        ranked = sorted(parts, key=lambda tile: (_may_spill(tile, device), cost(tile, device)))
 
         def usual(tile: Tile) -> list[Config]:
-            configs = [config for part in by_tile[tile] for config in self._configs_in(problem, device, part)]
-            return [each for each in configs if self._is_usual(tile, device, each)] or configs
+            configs = list(self._configs_in(problem, device, parts[tile]))
+            return [each for each in configs if _is_usual(tile, device, each)] or configs
 
         return list(islice(filter(None, map(usual, ranked)), count))
-
-    @abstractmethod
-    def _is_usual(self, tile: Tile, device: Device, config: Config) -> bool:
-        """Whether a config is worth a plain find's while."""
-
-    def _tile(self, problem: ConvProblem, config: Config) -> Tile:
-        shape = (config["rows"], config["columns"], config["channels"], config.get("walk", 1))
-        return _tile(stencil_of(problem.geometry), *shape)
-
-    def _block(self, problem: ConvProblem, device: Device, config: Config) -> Block:
-        tile = self._tile(problem, config)
-        return best_block(tile, device, config[self.stages_name], config["threads"], config.get("run_bytes", 0))
 
 
 class ConvDirect(_DirectSolver):
@@ -152,18 +135,18 @@ class ConvDirect(_DirectSolver):
 
     id = "conv_direct"
     files = (SOURCE_ROOT / "conv/direct.hip", STATISTICS_FILE)
-    for_weights, stages_name = False, "staged"
+    for_weights = False
     takes_fused = True
     steps = ELEMENT_WISE_STORES | PADDING | STATISTICS
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
-        geometry, block = problem.geometry, self._block(problem, device, config)
+        geometry, block = problem.geometry, _block(problem, device, config)
         workspace, written, lds_bytes = Workspace(), StatisticsOutput(), block.lds_bytes
         if statistics := step_of(Statistics, problem.stores):
             parts = prod(block.grid[axis] for axis in statistics.axes(len(block.grid)))
             written = statistics_output(statistics, problem.y, parts, workspace if parts > 1 else None)
             lds_bytes = max(lds_bytes, table_bytes(statistics, block.threads, block.tile.channels))
-        staging = {"SLOT_PITCH": block.slot_pitch, "STAGE_TARGET": block.stages}
+        staging = {"SLOT_PITCH": block.slot_pitch, "STAGE_TARGET": block.staged}
         program = Program(
             self.files[0], BuildParams(**_params(block), **staging, **epilogue_params(problem), **written.params)
         )
@@ -172,12 +155,6 @@ class ConvDirect(_DirectSolver):
         args = [*tensors, *epilogue_args(problem), *written.args]
         main = Step(program, "conv_direct", (prod(block.grid),), block.threads, args, lds_bytes)
         return Plan([main, *written.after], workspace.size_bytes)
-
-    def _is_usual(self, tile: Tile, device: Device, config: Config) -> bool:
-        # Staging frees the order of the threads, which AMD's LDS needs to serve reads under 16 bytes without conflicts.
-        least = 4 if device.target.has(Feature.ASYNC_COPY) else tile.stencil.chunk
-        scattered = not tile.stencil.channels_last and tile.target_vector.columns < max(tile.columns, least)
-        return config["threads"] in (128, 256) and config["staged"] == scattered
 
 
 class ConvDirectWeights(_DirectSolver):
@@ -192,10 +169,10 @@ class ConvDirectWeights(_DirectSolver):
     id = "conv_direct_weights"
     version = 2
     files = (SOURCE_ROOT / "conv/direct_weights.hip",)
-    for_weights, stages_name = True, "stages"
+    for_weights = True
 
     def estimate_us(self, problem: ConvProblem, device: Device, config: Config) -> float:
-        block = self._block(problem, device, config)
+        block = _block(problem, device, config)
         splits = _splits(block, config["quarter_fills"])
         blocks, turns = block.grid[C] * splits, ceil_div(prod(block.grid), block.grid[C] * splits)
         busiest = ceil_div(blocks, device.compute_units)
@@ -205,14 +182,14 @@ class ConvDirectWeights(_DirectSolver):
         return block.estimate_us * imbalance * idle + summing_us + roofline.LAUNCH_US * (splits > 1)
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
-        geometry, block = problem.geometry, self._block(problem, device, config)
+        geometry, block = problem.geometry, _block(problem, device, config)
         splits, weights = _splits(block, config["quarter_fills"]), geometry.w.elements
         columns = next((count for count in (128, 32) if splits * count <= 8 * _SUM_THREADS), 8)
         params = BuildParams(
             **_params(block, splits * weights),
             STAGES=block.stages,
             STAGE_PITCH=block.stage_pitch,
-            TARGET_AT=block.target_at,
+            TARGET_AT=block.source_at + block.source.size,
             SPLITS=splits,
             WEIGHTS=weights,
             SUM_THREADS=_SUM_THREADS,
@@ -226,9 +203,26 @@ class ConvDirectWeights(_DirectSolver):
             steps.append(Step(program, "conv_direct_sum", (ceil_div(weights, columns),), _SUM_THREADS, [sums, dw]))
         return Plan(steps, workspace.size_bytes)
 
-    def _is_usual(self, tile: Tile, device: Device, config: Config) -> bool:
-        stages = 2 if device.target.has(Feature.ASYNC_COPY) else 1  # only such copies go on during the products
-        return config["threads"] in (128, 256) and config["quarter_fills"] == 4 and config["stages"] == stages
+
+def _tile(problem: ConvProblem, config: Config) -> Tile:
+    return _cached_tile(stencil_of(problem.geometry), *(config.get(name, 1) for name in _TILE_PARAMETERS))
+
+
+def _block(problem: ConvProblem, device: Device, config: Config) -> Block:
+    shape = (config.get("stages", 1), config.get("staged", 0), config["threads"], config.get("run_bytes", 0))
+    return best_block(_tile(problem, config), device, *shape)
+
+
+def _is_usual(tile: Tile, device: Device, config: Config) -> bool:
+    """Whether a config is worth a plain find's while."""
+    is_async = device.target.has(Feature.ASYNC_COPY)
+    if config["threads"] not in (128, 256):
+        return False
+    if tile.stencil.for_weights:  # only asynchronous copies go on during the products
+        return config["quarter_fills"] == 4 and config["stages"] == 1 + is_async
+    # Staging frees the order of the threads, which AMD's LDS needs to serve reads under 16 bytes without conflicts.
+    least = max(tile.columns, 4 if is_async else tile.stencil.chunk)
+    return config["staged"] == (not tile.stencil.channels_last and tile.target_vector.columns < least)
 
 
 @lru_cache(maxsize=256)
@@ -263,18 +257,19 @@ def _tile_lengths(axis: StencilAxis, usual: tuple[int, ...]) -> list[int]:
 
 
 @lru_cache(maxsize=8192)
-def _misfit(tile: Tile, device: Device, stages: int) -> str | None:
-    if reason := tile.fault():
-        return reason
-    if any(tile.stencil.axes[axis].span(size) > _MOST_WINDOW for axis, size in tile.unrolled):
+def _misfit(tile: Tile, device: Device, stages: int, staged: int) -> str | None:
+    axes = tile.stencil.axes
+    if any(size % axes[axis].up for axis, size in tile.unrolled if size < axes[axis].targets):
+        return "backward, a tile must be a multiple of the stride"
+    if any(axes[axis].span(size) > _MOST_WINDOW for axis, size in tile.unrolled):
         return "the tile's window is too large"
     if tile.products > _MOST_PRODUCTS:
         return "the tile needs too many instructions"
     if tile.registers > min(_MOST_REGISTERS, device.target.registers_per_thread):
         return "the tile needs too many registers"
-    if tile.walk > 1 and tile.rows * tile.walk > tile.stencil.axes[H].targets:
+    if tile.walk > 1 and tile.rows * tile.walk > axes[H].targets:
         return "a thread would walk past the image"
-    if smallest_block(tile, device, stages).lds_bytes > device.target.lds_bytes:
+    if best_block(tile, device, stages, staged).lds_bytes > device.target.lds_bytes:
         return "the tile's window does not fit LDS"
     return None
 
@@ -297,7 +292,8 @@ def _small_tile_work(tile: Tile, device: Device) -> float:
 def _tile_cost(tile: Tile, device: Device) -> float:
     """The same, and the cost of the few waves that a large tile leaves room for."""
     target, stencil = device.target, tile.stencil
-    held_bytes = _HALO * tile.source_bytes
+    sources = prod(size * axis.stride / axis.up for size, axis in zip(tile.size, stencil.axes, strict=True))
+    held_bytes = _HALO * sources * stencil.ins / stencil.outs * stencil.source.dtype.size
     if stencil.for_weights:
         boxes = (held_bytes + prod(tile.size) * stencil.target.dtype.size) / tile.parts
         held_bytes = max(boxes, tile.sums_bytes)

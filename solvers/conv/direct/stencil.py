@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import gcd, prod
 from typing import NamedTuple
 
 from hipfind.kernels.chips import Feature
 from hipfind.kernels.device import Target
-from hipfind.kernels.tensor import Tensor
-from hipfind.solvers.common.box import C, D, H, Vector, W, memory_order, widest_vector
+from hipfind.solvers.common.box import C, D, H, W, memory_order, widest_vector
+from hipfind.solvers.common.shape import power_of_two_within
 from hipfind.solvers.conv.gemm_view import Operands, dimensions_of
 from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.plan import ACCESS_BYTES, ceil_div
@@ -25,11 +24,11 @@ class StencilAxis(NamedTuple):
 
     sources: int
     targets: int
-    taps: int
-    stride: int
-    up: int
-    dilation: int
-    pad: int
+    taps: int = 1
+    stride: int = 1
+    up: int = 1
+    dilation: int = 1
+    pad: int = 0
 
     def origin(self, target: int) -> int:
         """The first source that a target can reach."""
@@ -46,135 +45,66 @@ class StencilAxis(NamedTuple):
         return [at // self.up for at in scaled if at % self.up == 0 and -last <= at // self.up < self.sources]
 
 
-def plain_axis(length: int) -> StencilAxis:
-    return StencilAxis(length, length, taps=1, stride=1, up=1, dilation=1, pad=0)
-
-
-@dataclass(frozen=True, eq=False)
 class Stencil:
-    geometry: Geometry
-    source: Tensor
-    target: Tensor
-    axes: tuple[StencilAxis, ...]
-    """By tensor axis. Those for N and C are plain."""
-    ins: int
-    """Source channels per group."""
-    outs: int
-    weight_strides: tuple[int, ...]
-    """The first weight's offset, then the steps per group, target channel, source channel, plane, row and column."""
+    """`ins` and `outs` are a group's channels in the source and the target, and a `chunk` fills the widest access."""
 
-    @property
-    def for_weights(self) -> bool:
-        return self.geometry.direction == "backward_weights"
+    def __init__(self, geometry: Geometry) -> None:
+        operands = Operands.of(geometry)
+        self.geometry, self.for_weights = geometry, geometry.direction == "backward_weights"
+        self.source, self.ins = operands.image_tensor, operands.reduced
+        self.target, self.outs = operands.result_tensor, operands.channels
+        self.channels_last = memory_order(self.source)[0] == C
+        self.chunk = ACCESS_BYTES // self.source.dtype.size
 
-    @cached_property
-    def channels_last(self) -> bool:
-        return memory_order(self.source)[0] == C
-
-    @property
-    def chunk(self) -> int:
-        """Elements in the widest access."""
-        return ACCESS_BYTES // self.source.dtype.size
-
-
-@lru_cache(maxsize=256)
-def stencil_of(geometry: Geometry) -> Stencil:
-    operands, axes = Operands.of(geometry), [plain_axis(geometry.batch), plain_axis(geometry.groups)]
-    per_k, per_c, *per_tap = geometry.w.strides
-    strides = (0, per_k * geometry.k_per_group, per_k, per_c, *per_tap)
-    if geometry.direction == "backward_data":  # the filter is read backwards, so that the source is read forwards
-        last_tap = sum((taps - 1) * step for taps, step in zip(geometry.filter, per_tap, strict=True))
-        strides = (last_tap, strides[1], per_c, per_k, *(-step for step in per_tap))
-    for dim in dimensions_of(geometry):
-        lengths = (dim.image_length, dim.result_length, dim.filter_length)
-        pad = -dim.origin - min(0, (dim.filter_length - 1) * dim.tap_distance)
-        axes.append(StencilAxis(*lengths, dim.image_step, dim.phases, dim.dilation, pad))
-    tensors = (operands.image_tensor, operands.result_tensor)
-    return Stencil(geometry, *tensors, tuple(axes), operands.reduced, operands.channels, strides)
+        self.axes = [StencilAxis(length, length) for length in (geometry.batch, geometry.groups)]
+        """By tensor axis. Those for N and C are plain."""
+        first, steps = 0, list(operands.filter)
+        for axis, dim in enumerate(dimensions_of(geometry), D):
+            last, pad = dim.filter_length - 1, -dim.origin
+            if dim.tap_distance < 0:  # the filter is read backwards, so that the source is read forwards
+                first, pad = first + last * steps[axis + 1], pad + last * dim.dilation
+                steps[axis + 1] *= -1
+            lengths = (dim.image_length, dim.result_length, dim.filter_length)
+            self.axes.append(StencilAxis(*lengths, dim.image_step, dim.phases, dim.dilation, pad))
+        self.weight_strides = (first, *steps)
+        """The first weight's offset, then the steps per group, target and source channel, plane, row and column."""
 
 
-@dataclass(frozen=True)
+stencil_of = lru_cache(maxsize=256)(Stencil)
+
+
 class Tile:
-    """The targets that a thread holds in registers."""
+    """The targets that a thread holds in registers. It takes `walk` such tiles from each box, one below the other."""
 
-    stencil: Stencil
-    rows: int
-    columns: int
-    channels: int
-    walk: int = 1
-    """How many such tiles it takes from each box, one below the other."""
-
-    @cached_property
-    def size(self) -> tuple[int, ...]:
-        """The targets that a thread takes from a box, by axis."""
-        return (1, self.channels, 1, self.rows * self.walk, self.columns)
-
-    @cached_property
-    def counts(self) -> tuple[int, ...]:
+    def __init__(self, stencil: Stencil, rows: int, columns: int, channels: int, walk: int) -> None:
+        self.stencil, self.rows, self.columns, self.channels, self.walk = stencil, rows, columns, channels, walk
+        self.size = (1, channels, 1, rows * walk, columns)
+        self.counts = tuple(map(ceil_div, stencil.target.lengths, self.size))
         """Tiles in the whole target, by axis."""
-        return tuple(map(ceil_div, self.stencil.target.lengths, self.size))
+        self.outs = min(channels, stencil.outs)
+        self.groups, self.slots_per_group = channels // self.outs, stencil.outs // self.outs
 
-    @property
-    def outs(self) -> int:
-        return min(self.channels, self.stencil.outs)
-
-    @property
-    def groups(self) -> int:
-        return self.channels // self.outs
-
-    @property
-    def slots_per_group(self) -> int:
-        return self.stencil.outs // self.outs
-
-    @cached_property
-    def rolls_rows(self) -> bool:
-        axes = self.stencil.axes
-        return self.rows == 1 and axes[H].taps * axes[W].taps * self.channels > _ROLLED_ABOVE
-
-    @property
-    def held_taps(self) -> int:
-        return self.stencil.axes[W].taps * (1 if self.rolls_rows else self.stencil.axes[H].taps)
-
-    @cached_property
-    def ins(self) -> int:
+        height, width = stencil.axes[H], stencil.axes[W]
+        self.rolls_rows = rows == 1 and height.taps * width.taps * channels > _ROLLED_ABOVE
+        self.unrolled = [(W, columns)] if self.rolls_rows else [(H, rows), (W, columns)]
+        """The axes whose taps are unrolled, each with the tile's length."""
+        taps = prod(stencil.axes[axis].taps for axis, _ in self.unrolled)
+        fitting = max(1, _HELD_WEIGHTS // (taps * channels)) if stencil.channels_last else 1
+        self.ins = stencil.ins if self.groups > 1 else gcd(stencil.ins, stencil.chunk, power_of_two_within(fitting))
         """Source channels per group that are read at once."""
-        if self.groups > 1:
-            return self.stencil.ins
-        fitting = max(1, _HELD_WEIGHTS // (self.held_taps * self.channels)) if self.stencil.channels_last else 1
-        return gcd(self.stencil.ins, self.stencil.chunk, 1 << fitting.bit_length() - 1)
-
-    @cached_property
-    def held(self) -> int:
-        return self.held_taps * self.channels * self.ins
-
-    @cached_property
-    def parts(self) -> int:
-        return self.stencil.ins * self.stencil.geometry.taps // (self.ins * self.held_taps)
-
-    @property
-    def threads(self) -> int:
+        self.held = taps * channels * self.ins
+        self.parts = stencil.ins * stencil.geometry.taps // (self.ins * taps)
+        self.threads = self.parts if stencil.for_weights else 1
         """Those that share it. For a weight gradient, each has one part."""
-        return self.parts if self.stencil.for_weights else 1
+        self.sums_bytes = 4 * (self.held + 2)
+        """A thread's share of the table in which a weight gradient's sums are added."""
 
-    @cached_property
-    def source_vector(self) -> Vector:
-        axis = self.stencil.axes[W]
-        step = self.columns * axis.stride // axis.up if self.counts[W] > 1 else 0
-        return widest_vector(self.stencil.source, self.groups * self.ins, step)
-
-    @cached_property
-    def target_vector(self) -> Vector:
-        return widest_vector(self.stencil.target, self.channels, self.columns if self.counts[W] > 1 else 0)
-
-    @cached_property
-    def _meetings(self) -> tuple[list[int], list[int]]:
-        axes = self.stencil.axes
-        return [0] if self.rolls_rows else axes[H].meetings(self.rows), axes[W].meetings(self.columns)
-
-    @cached_property
-    def products(self) -> int:
+        step = columns if self.counts[W] > 1 else 0
+        self.source_vector = widest_vector(stencil.source, self.groups * self.ins, step * width.stride // width.up)
+        self.target_vector = widest_vector(stencil.target, channels, step)
+        self._meetings = [0] if self.rolls_rows else height.meetings(rows), width.meetings(columns)
+        self.products = prod(map(len, self._meetings)) * channels * self.ins
         """Multiply-adds for one part of the weights. The kernel's loop holds each as an instruction of its own."""
-        return prod(map(len, self._meetings)) * self.channels * self.ins
 
     @cached_property
     def registers(self) -> int:
@@ -208,32 +138,3 @@ class Tile:
             length = self.stencil.axes[W].taps if for_weights else self.columns
             unpaired = self.parts * self.products * (length % 2) / length
         return (self.instructions + unpaired) * self.walk / self.threads
-
-    @property
-    def source_bytes(self) -> float:
-        """A thread's share of the source's box, less the halo."""
-        sources = prod(size * axis.stride / axis.up for size, axis in zip(self.size, self.stencil.axes, strict=True))
-        return sources * self.stencil.ins / self.stencil.outs * self.stencil.source.dtype.size
-
-    @property
-    def sums_bytes(self) -> int:
-        """A thread's share of the table in which a weight gradient's sums are added."""
-        return 4 * (self.held + 2)
-
-    def fault(self) -> str | None:
-        """Why the kernels cannot have such a tile, or None."""
-        stencil = self.stencil
-        if (
-            self.outs * self.groups != self.channels
-            or stencil.outs % self.outs
-            or stencil.axes[C].targets % self.groups
-        ):
-            return "a thread's channels must divide a group, or be whole groups that divide the rest"
-        if any(size % stencil.axes[axis].up for axis, size in self.unrolled if size < stencil.axes[axis].targets):
-            return "backward, a tile must be a multiple of the stride"
-        return None
-
-    @property
-    def unrolled(self) -> list[tuple[int, int]]:
-        """The axes whose taps are unrolled, each with the tile's length."""
-        return [(W, self.columns)] if self.rolls_rows else [(H, self.rows), (W, self.columns)]
