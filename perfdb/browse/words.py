@@ -41,6 +41,7 @@ _MOST_WORDS = 40
 _ARROW = "\N{RIGHTWARDS ARROW}"
 _SIGNS = {"\N{ASTERISK OPERATOR}", "*", "\N{MIDDLE DOT}"}
 _SWITCHED_STEPS = ("scale", "bias", "residual")
+_STEP_SWITCH = re.compile(r"\bwith(?P<off>out)? (?P<name>relu|variance|ceil mode)\b")
 _SHORT_DIRECTIONS = {"forward": "fwd", "backward": "bwd"}
 _SIZE_FIELDS = {"stride": "strides", "pad": "pads", "dilation": "dilations", "window": "window", "groups": "groups"}
 _SIZES = r"\d+(?:x\d+)*"
@@ -58,6 +59,7 @@ def split(text: str) -> list[str]:
     """In lower case, and without the signs that the dashboard puts into a label."""
     plain = text.lower().replace("\N{MULTIPLICATION SIGN}", "x").replace(",", " ").replace("->", _ARROW)
     plain = re.sub(r"\bdynamic[\s-]+only\b", "dynamic_only", plain)
+    plain = _STEP_SWITCH.sub(lambda it: f"{it['name'].replace(' ', '_')}={0 if it['off'] else 1}", plain)
     return [word for word in plain.split() if word not in _SIGNS][:_MOST_WORDS]
 
 

@@ -64,6 +64,20 @@ def test_no_two_problems_share_a_label_and_whatever_a_row_shows_finds_it(page, h
     expect(rows(page)).to_contain_text(["groupnorm fwd", "batchnorm training"])
 
 
+@pytest.mark.parametrize(
+    ("direction", "steps", "shown"),
+    [
+        ("forward", "loads:batchnorm,relu-stores:statistics.per=image", ["batchnorm, relu", "statistics per image"]),
+        ("forward", "stores:statistics.variance=0", ["statistics without variance"]),
+        ("backward_data", "stores:mask,norm_sums.relu=1", ["mask, norm sums with relu"]),
+    ],
+)
+def test_the_shape_panel_gives_the_steps_in_words(page, direction, steps, shown):
+    bare = parse_problem(TUNED).network_config.replace("forward", direction)
+    page.open("problem", problem=f"{bare}-{steps}")
+    assert page.panel("Shape").locator("dd").all_inner_texts()[-1 - len(shown) : -1] == shown
+
+
 def test_a_family_is_labelled_like_a_problem_with_a_row_for_each_variant(page, http):
     page.open("families")
     expect(page.locator("main")).to_contain_text("None is stored yet")

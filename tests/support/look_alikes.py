@@ -31,6 +31,7 @@ _FAMILIES = [
         {"stores": [], "loads": ["batchnorm", "hardswish"]},
         *({"stores": ["gelu", {"step": "statistics", "per": per}]} for per in ("channel", "image")),
         {"stores": [{"step": "glu", "activation": "gelu_tanh"}]},
+        {"stores": ["gelu", {"step": "statistics", "variance": False}]},
     ),
     ({"operation": "conv", "x": _HALVES, "w": _x(4, 4, 1, 1, dtype="fp16"), "bias": True}, {"bias_type": "fp16"}),
     (

@@ -2,6 +2,7 @@
 
 import { h, joined } from "../dom.js";
 import { amount, bytes, count, counted, date, round, seconds, sum, words } from "../format.js";
+import { describe } from "./describe.js";
 import { facts, panel } from "./frame.js";
 import { solverName } from "./labels.js";
 import { winningTrial } from "./ranking.js";
@@ -11,7 +12,7 @@ import { table } from "./table.js";
 const HASH_CHARS = 12;
 
 export function shapePanel(result) {
-  const { operation, direction, ...fields } = result.problem ?? {};
+  const { operation, direction, ...fields } = { ...result.problem, ...describe(result.network_config)?.steps };
   const tensors = Object.entries(fields).filter(([, value]) => value?.lengths);
   const text = (name, value) => (Array.isArray(value) ? value.join(name === "axes" ? ", " : " × ") : value === true ? "yes" : words(String(value)));
   const options = Object.entries(fields).filter(([, value]) => value != null && value !== false && value !== "none" && !value.lengths);

@@ -14,6 +14,7 @@ const SWITCHES = {
 /** Fields whose value speaks for itself, and the value that goes unsaid. */
 const CHOICES = { mode: "spatial", op: null, activation: "none", math: "exact" };
 const STEP_LISTS = ["loads", "stores"];
+const STEP_SWITCH = /\.(relu|variance|ceil_mode)=([01])/g;
 /** Types that go unsaid while they are the usual one for sums. */
 const SUM_TYPES = ["scale_type", "compute"];
 
@@ -36,6 +37,7 @@ export function describe(networkConfig) {
     direction,
     shape: times(x.lengths) + (w ? ` ${operation === "linear" ? "·" : "∗"} ${times(w.lengths)}` : "") + (showsOutput ? ` → ${times(y.lengths)}` : ""),
     options: [...others.map(([name, value]) => option(name, value, fields, x)), ...Object.entries(tensors).map((entry) => oddity(...entry, x))].filter(Boolean),
+    steps: Object.fromEntries(STEP_LISTS.filter((name) => fields[name]).map((name) => [name, stepTitles(fields[name])])),
     type: [x.dtype, x.layout].filter(Boolean).join(" "),
   };
 }
@@ -43,7 +45,11 @@ export function describe(networkConfig) {
 /** A family's open lengths stay as they are. */
 const numbers = (text) => text.split("x").map((each) => (each === "*" ? each : Number(each)));
 const times = (values) => values.join("×");
-const stepTitle = (text) => words(text.replace(/[.=]/g, " ").replace(/(?<=\d)x(?=\d)/g, "×"));
+
+function stepTitles(list) {
+  const switched = list.replace(STEP_SWITCH, (_, name, value) => ` ${value === "1" ? "with" : "without"} ${name}`);
+  return words(switched.replace(/[.=]/g, " ").replace(/(?<=\d)x(?=\d)/g, "×")).replaceAll(",", ", ");
+}
 
 function tensorOf(text) {
   const parts = text.split(":");
@@ -62,7 +68,7 @@ function option(name, value, fields, x) {
     const text = new Set(sizes).size === 1 && name !== "window" ? sizes[0] : times(sizes);
     return text !== usual && `${label} ${text}`;
   }
-  if (STEP_LISTS.includes(name)) return `${name} (${value.split(",").map(stepTitle).join(", ")})`;
+  if (STEP_LISTS.includes(name)) return `${name} (${stepTitles(value)})`;
   if (name in SWITCHES) return value === "1" && SWITCHES[name];
   if (name in CHOICES) return value !== CHOICES[name] && words(value);
   if (SUM_TYPES.includes(name) && value === (x.dtype === "fp64" ? "fp64" : "fp32")) return null;
