@@ -21,6 +21,7 @@ from hipfind.torch.compiled.conv_inputs import fold_conv_inputs
 from hipfind.torch.compiled.decompositions import Decompositions
 from hipfind.torch.compiled.editing import Builder, decompose, editing, evaluate, operation_of
 from hipfind.torch.compiled.group_norm_layout import drop_corrections
+from hipfind.torch.compiled.grouping import group_small_operators
 from hipfind.torch.compiled.joining import is_layer, join_layers
 from hipfind.torch.compiled.nodes import result, value
 from hipfind.torch.compiled.offers import Offer, OfferContext, Taken, is_frozen
@@ -129,6 +130,7 @@ class HostTimePass(SharedPass):
         untouched = copy.deepcopy(graph)
         try:
             with editing(graph):
+                group_small_operators(graph)
                 slices = write_in_place(graph)
                 if not config.cpp_wrapper:
                     join_layers(graph, slices)
