@@ -29,14 +29,20 @@ _TRAILING_COUNT = re.compile(
     rf"""(?:
         \s*[\t;|]\s* | (?<=["'])\s*[,:]\s* | [,:]\s+        # the end of a cell
         | \s*(?:=>?|->)\s* | \s+\(?                         # = 40, (40), or only a space
-        | (?<=-[FVt][ ]\d), | (?<=[FBW]), | (?<=:\d),       # a comma after a value that can hold none
+        | (?<=-[FVt][ ]\d), | (?<=[FBWa-z]),                # a comma after a value that can hold none,
+        | (?<=[a-z:=]\d), | (?<=[a-z:=]\d\d), | (?<=:\d\d\d), # as a network config's last one
         | [\s\#(]+ (?: {_TIMES}\s* | (?=[\d,]+\s*{_UNIT}) ) # x40, 40x, (40 calls)
     ) "?{_NUMBER}"? \s*{_UNIT}? [\s,;|)\]]*$""",
     re.VERBOSE,
 )
 _TRAILING_CHARS = 40
-_END_OF_PROBLEM = re.compile(r"""(?:\s-\S+\s+(?:\d[\dx,.]*(?:,[A-Z]+)?|[A-Za-z]\w*)|^\W*\w[\w:.+-]+|\})["'`]?$""")
-"""A flag with its value, a key or a JSON object. A number after anything else is a value, or part of other text."""
+_END_OF_PROBLEM = re.compile(
+    r"""(?:\s-\S+\s+(?:\d[\dx,.]*(?:,[A-Z]+)?|[A-Za-z]\w*)|^(?!.*\.[a-z_]+$)\W*\w[\w:.+,=-]+|\})["'`]?$"""
+)
+"""A flag with its value, a key or a JSON object. A number after anything else is a value, or part of other text.
+
+A network config does not end in the name of a step's option, such as `.relu`.
+"""
 
 _READ_AS_COUNT = "the number before the problem was read as its count of calls, not as a rank or a line number"
 _READ_AS_LABEL = (

@@ -96,6 +96,21 @@ def test_a_count_is_read_however_it_is_written_and_a_doubtful_number_is_explaine
         assert (found, note in notes, bool(notes)) == (calls, True, bool(note)), spelling
 
 
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        *(f"{SPELLINGS[2]}-stores:{steps}" for steps in ("statistics.variance=0", "relu,statistics.per=image")),
+        SPELLINGS[2].replace("forward", "backward_data") + "-stores:norm_sums.relu=1",
+        f"{SPELLINGS[2]}-activation:relu",
+        "linear-forward-x:10x16:bf16-w:32x16:bf16-y:10x32:bf16",
+    ],
+)
+def test_the_end_of_a_network_config_is_told_from_a_count(spelling):
+    assert entries(spelling) == [(parse_problem(spelling), 1, 1)]
+    for form in ("40 {}", "{} 40", "{}\t40", "{},40", "{}=40", "{} x40", '"{}",40'):
+        assert entries(form.format(spelling)) == [(parse_problem(spelling), 40, 1)], form
+
+
 def test_a_number_beside_a_logged_line_or_a_flag_is_not_always_a_count():
     assert [reading(f"{lead}{LOGGED}")[0] for lead in ("     40 ", "40\t", "40x ", "40 ", "3: ")] == [40] * 3 + [1] * 2
     assert reading(f"{LOGGED}Epoch: 3") == reading(f"{LOGGED} 3") == reading(f"{A}  # layer: 3") == (1, "")
