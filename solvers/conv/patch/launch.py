@@ -5,13 +5,12 @@ from __future__ import annotations
 from functools import cached_property, lru_cache
 
 from hipfind.kernels.chips import Feature
-from hipfind.kernels.device import Matrix, Target
+from hipfind.kernels.device import Matrix
 from hipfind.solvers.common.pipeline import PipelineLaunch
 from hipfind.solvers.common.tile_steps import TERM_BYTES
-from hipfind.solvers.common.tiling import BASE_REGISTERS, FRAGMENT, StageLoad, Tiling, helper_us, step_granules
-from hipfind.solvers.conv.gemm_view import dimensions_of, written_geometry
-from hipfind.solvers.conv.geometry import Geometry
-from hipfind.solvers.conv.patch.layout import PatchLayout, merge_factor, strip_width
+from hipfind.solvers.common.tiling import BASE_REGISTERS, FRAGMENT, StageLoad, Tiling, helper_us
+from hipfind.solvers.conv.gemm_view import written_geometry
+from hipfind.solvers.conv.patch.layout import PatchLayout
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.plan import ACCESS_BYTES, ceil_div, round_up
 
@@ -27,12 +26,15 @@ _STATIONARY_COST = {False: 0.9, True: 1.1}
 _SHORT_RUN_COST = 1.05
 """Of stacked fragments, which are stored 16 pixels at a time."""
 
+_layout_of = lru_cache(maxsize=1024)(PatchLayout)
+
 
 class PatchLaunch(PipelineLaunch[ConvProblem]):
     @cached_property
     def layout(self) -> PatchLayout:
-        sizes = (self.config[name] for name in ("merge", "strip", "granules", "tile_m"))
-        return layout_of(written_geometry(self.problem), *sizes, self.device.target, bool(self.config.get("stack")))
+        config = self.config
+        sizes = (config["merge"], config["strip"], bool(config.get("stack")), config["granules"], config["tile_m"])
+        return _layout_of(written_geometry(self.problem), *sizes, self.device.target)
 
     @cached_property
     def tiling(self) -> Tiling:
@@ -62,8 +64,11 @@ class PatchLaunch(PipelineLaunch[ConvProblem]):
             return "only a product of one stage keeps its weights, in a loop of its own"
         if self.steps.needs_whole_sums and layout.multiplies_zero_weights:
             return "its last store step cannot be computed again where an infinity meets a zero weight"
-        if layout.stacked and (reason := self._why_not_stacked):
-            return reason
+        rows = self.tiling.wave_m // FRAGMENT
+        if layout.stacked and (rows < 2 or layout.first_reads(rows) == 1):
+            return "no fragment would be used twice"
+        if layout.stacked and (layout.down.pixels % rows or self.tiling.waves_m * FRAGMENT % layout.strip):
+            return "the waves' stacks do not fill the strip's height and width"
         if layout.fold > 1 and config["granules"] > 1:
             return "one granule holds all the channels"
         if layout.steps * layout.step_granules > _MOST_GRANULES:
@@ -80,15 +85,6 @@ class PatchLaunch(PipelineLaunch[ConvProblem]):
     @property
     def _column_tiles(self) -> int:
         return self.layout.groups * ceil_div(self.layout.written, self.tile_channels)
-
-    @property
-    def _why_not_stacked(self) -> str | None:
-        layout, rows = self.layout, self.tiling.wave_m // FRAGMENT
-        if rows < 2 or layout.first_reads(rows) == 1:
-            return "no fragment would be used twice"
-        if layout.dimensions[1].pixels % rows or self.tiling.waves_m * FRAGMENT % layout.strip:
-            return "the waves' stacks do not fill the strip's height and width"
-        return None
 
     @cached_property
     def tiles(self) -> int:
@@ -119,7 +115,7 @@ class PatchLaunch(PipelineLaunch[ConvProblem]):
 
     @property
     def strip_bytes(self) -> int:
-        return self.tiling.strip_bytes(self.layout.out[0], self.layout.dimensions[2].phases)
+        return self.tiling.strip_bytes(self.layout.out[0], self.layout.across.phases)
 
     @property
     def _pipeline_bytes(self) -> int:
@@ -174,20 +170,3 @@ class PatchLaunch(PipelineLaunch[ConvProblem]):
         conflicts = layout.read_conflicts(self.tiling.target.chip.lds_banks)
         depth = layout.steps * layout.step_granules * layout.granule
         return StageLoad(depth, copied, gathered, patch * layout.granule, first_reads=reads, first_conflicts=conflicts)
-
-
-@lru_cache(maxsize=1024)
-def layout_of(
-    g: Geometry,
-    merge: int,
-    strip: int = 16,
-    granules: int = 1,
-    tile_m: int = 64,
-    target: Target | None = None,
-    stack: bool = False,
-) -> PatchLayout:
-    """Without a target, only what holds for every target may be read from it."""
-    step = step_granules(target) if target else 2
-    two_planes = target is not None and target.matrix in (Matrix.MFMA, Matrix.WMMA_GFX12)
-    width = strip if stack else strip_width(dimensions_of(g)[2].pixels, strip)
-    return PatchLayout(g, merge_factor(g, merge), width, granules, tile_m, step, stack, two_planes)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, product
 from math import gcd
 from typing import NamedTuple
 
 from hipfind.kernels.build import BuildValue
+from hipfind.kernels.device import Matrix, Target
+from hipfind.solvers.common.shape import power_of_two_within
+from hipfind.solvers.common.tiling import step_granules
 from hipfind.solvers.conv.definition import convolution_fields
-from hipfind.solvers.conv.gemm_view import Dimension, Operands, access_width, dimensions_of
+from hipfind.solvers.conv.gemm_view import Dimension, Operands, Strides, access_width, dimensions_of
 from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.plan import ACCESS_BYTES, ceil_div, round_up
 
@@ -25,37 +27,22 @@ class Tap(NamedTuple):
     shift: int
 
 
-@dataclass(frozen=True)
 class Side:
     """Rows or columns. A tap reads the image at (pixel + shift) * step + origin + residue * residue_step."""
 
-    dimension: Dimension
-    taps: tuple[Tap, ...]
-    origin: int
-    residue_step: int
-
-    @classmethod
-    def of(cls, dim: Dimension, fold: int = 1, lead: int = 0) -> Side:
+    def __init__(self, dim: Dimension, fold: int = 1, lead: int = 0) -> None:
         """With `fold`, each tap stands for that many, in the order in which they lie in the image.
 
         `lead` taps that the filter lacks come before its first.
         """
         taps = ((index, *dim.read_by(index)) for index in range(-lead, dim.filter_length))
         reads = sorted((offset, index, phase) for index, phase, offset in taps)[::fold]
-        origin = reads[0][0]
-        unit = gcd(dim.image_step, *(offset - origin for offset, _, _ in reads))
-        places = ((index, phase, *divmod(offset - origin, dim.image_step)) for offset, index, phase in reads)
-        return cls(
-            dim, tuple(Tap(index, phase, rest // unit, shift) for index, phase, shift, rest in places), origin, unit
-        )
-
-    @cached_property
-    def halo(self) -> int:
-        return max(tap.shift for tap in self.taps)
-
-    @cached_property
-    def residues(self) -> int:
-        return 1 + max(tap.residue for tap in self.taps)
+        self.dimension, self.origin = dim, reads[0][0]
+        self.residue_step = gcd(dim.image_step, *(offset - self.origin for offset, _, _ in reads))
+        places = ((index, phase, *divmod(offset - self.origin, dim.image_step)) for offset, index, phase in reads)
+        self.taps = [Tap(index, phase, rest // self.residue_step, shift) for index, phase, shift, rest in places]
+        self.halo = max(tap.shift for tap in self.taps)
+        self.residues = 1 + max(tap.residue for tap in self.taps)
 
     def fields(self, pixels: int) -> tuple[int, ...]:
         """The kernel's `Dimension`."""
@@ -77,65 +64,32 @@ def strip_width(pixels: int, most: int) -> int:
     return min(range(most, most // 2, -1), key=lambda width: round_up(pixels, width) * (1 + 0.1 / gcd(width, 8)))
 
 
-@dataclass(frozen=True)
-class PatchLayout:
-    geometry: Geometry
-    merge: int
-    strip: int
-    """In pixels."""
-    granules: int
-    """Of channels, in a stage."""
-    tile_m: int
-    step_granules: int
-    """How many granules deep one product of fragments is."""
-    stacked: bool = False
-    """Whether a wave's fragments lie one below the other, so that a tap can use those of the tap above it."""
-    reads_two_planes: bool = False
-    """Whether LDS may serve lanes that read different planes in one cycle."""
+class PatchShape:
+    """The product with its groups merged and its pixels in strips, whatever the tile and the target."""
 
-    @property
-    def granule(self) -> int:
+    def __init__(self, g: Geometry, most_channels: int = 16, strip: int = 16, stacked: bool = False) -> None:
+        """With `stacked`, a wave's fragments lie one below the other, so a tap can use those of the tap above it."""
+        self.geometry, self.stacked, self.merge = g, stacked, merge_factor(g, most_channels)
+        self.operands, self.groups = Operands.of(g, self.merge), g.groups // self.merge
+        self.reduced, self.written = self.operands.reduced * self.merge, self.operands.channels * self.merge
+        self.granule = ACCESS_BYTES // g.x.dtype.size
         """Elements in 16 bytes."""
-        return ACCESS_BYTES // self.geometry.x.dtype.size
+        self.deep, self.down, self.across = deep, down, across = dimensions_of(g)
+        self.layers = down.phases * across.phases
+        foldable = min(self.granule // self.reduced, 2 * across.filter_length - 1)
+        self.fold = 1 if across.phases > 1 else power_of_two_within(foldable)
+        self.strip = strip if stacked else strip_width(across.pixels, strip)
+        self.strips = ceil_div(across.pixels, self.strip)
+        self.slices = g.batch * deep.pixels * self.strips
+        self.pixels = self.slices * down.pixels * self.strip
 
-    @cached_property
-    def operands(self) -> Operands:
-        return Operands.of(self.geometry, self.merge)
-
-    @property
-    def groups(self) -> int:
-        return self.geometry.groups // self.merge
-
-    @property
-    def reduced(self) -> int:
-        return self.operands.reduced * self.merge
-
-    @property
-    def written(self) -> int:
-        return self.operands.channels * self.merge
-
-    @cached_property
-    def dimensions(self) -> tuple[Dimension, ...]:
-        return dimensions_of(self.geometry)
-
-    @cached_property
-    def fold(self) -> int:
-        columns = self.dimensions[2]
-        most = 1 if columns.phases > 1 else min(self.granule // self.reduced, 2 * columns.filter_length - 1)
-        return 1 << max(most.bit_length() - 1, 0)
-
-    @cached_property
-    def rows(self) -> Side:
-        return Side.of(self.dimensions[1])
-
-    @cached_property
-    def columns(self) -> Side:
-        return Side.of(self.dimensions[2], self.fold, self.dimensions[2].origin % 2 if self.folds_words else 0)
+    def stages_of(self, granules: int) -> int:
+        return self.deep.filter_length * ceil_div(self.reduced, granules * self.granule // self.fold)
 
     @cached_property
     def folds_words(self) -> bool:
         """Whether each two folded columns are whole words of the image, as in a first layer with a stride of 2."""
-        image, across = self.operands.image, self.dimensions[2]
+        image, across = self.operands.image, self.across
         if (self.fold, self.geometry.x.dtype.size, across.tap_step) != (2, 2, 1):
             return False
         is_dense = image.width == 1 or (image.channel, image.width) == (1, self.reduced)
@@ -143,59 +97,63 @@ class PatchLayout:
         is_aligned = gcd(across.image_length, across.image_step, *starts) % 2 == 0
         return is_dense and is_aligned and across.origin % 2 <= across.filter_length % 2
 
-    @property
-    def layers(self) -> int:
-        return self.dimensions[1].phases * self.dimensions[2].phases
-
-    @property
-    def strips(self) -> int:
-        return ceil_div(self.dimensions[2].pixels, self.strip)
-
-    @property
-    def slices(self) -> int:
-        return self.geometry.batch * self.dimensions[0].pixels * self.strips
+    def _width_along_channels(self, channels: int, strides: Strides) -> int:
+        others = (strides.group, strides.outer, *strides[3:])
+        return access_width(self.geometry.x.dtype, [(channels, strides.channel)], others)
 
     @cached_property
-    def pixels(self) -> int:
-        return self.slices * self.dimensions[1].pixels * self.strip
+    def out(self) -> tuple[bool, int]:
+        """Whether the result is stored in runs along the pixels rather than the channels, and their width."""
+        result, across = self.operands.result, self.across
+        others = [result.group, result.channel]
+        if self.strips == 1 and self.layers == 1 and not self.stacked:
+            lengths = (self.geometry.batch, self.deep.pixels, self.down.pixels, across.pixels)
+            digits = list(zip(lengths, (result.outer, *result[3:]), strict=True))
+        else:
+            others += [result.outer, result.depth, result.height, self.strip * across.phases]
+            digits = [(across.result_length, result.width)]
+        along_pixels = access_width(self.geometry.x.dtype, digits, others)
+        along_channels = self._width_along_channels(self.written, result)
+        if along_pixels == along_channels:
+            return not 0 < result.channel < (result.width or result.height), along_pixels
+        return along_pixels > along_channels, max(along_pixels, along_channels)
 
-    @property
-    def positions(self) -> int:
-        return self.slices * (self.dimensions[1].pixels + self.rows.halo) * self._pitch
 
-    @cached_property
-    def stages(self) -> int:
-        return self.geometry.filter[0] * ceil_div(self.reduced, self.granules * self.granule // self.fold)
+class PatchLayout(PatchShape):
+    """The patch of a tile of `tile_m` pixels, with so many `granules` of channels in a stage."""
 
-    @cached_property
-    def gathered(self) -> bool:
-        image = self.operands.image
-        others = (image.group, image.outer, *image[3:])
-        return access_width(self.geometry.x.dtype, [(self.reduced, image.channel)], others) < self.granule
-
-    @property
-    def _pitch(self) -> int:
-        return self.strip + self.columns.halo
-
-    @property
-    def _reach(self) -> int:
-        return self.rows.halo * self._pitch + self.columns.halo
-
-    @cached_property
-    def span(self) -> int:
-        """The most positions that a tile needs."""
+    def __init__(
+        self, g: Geometry, most_channels: int, strip: int, stacked: bool, granules: int, tile_m: int, target: Target
+    ) -> None:
+        super().__init__(g, most_channels, strip, stacked)
+        self.granules, self.step_granules, self.stages = granules, step_granules(target), self.stages_of(granules)
+        self.gathered = self._width_along_channels(self.reduced, self.operands.image) < self.granule
+        self.rows = rows = Side(self.down)
+        self.columns = columns = Side(self.across, self.fold, self.across.origin % 2 if self.folds_words else 0)
+        self._tap_granules = len(rows.taps) * len(columns.taps) * granules
+        self._pitch = self.strip + columns.halo
+        self._reach = rows.halo * self._pitch + columns.halo
+        self.positions = self.slices * (self.down.pixels + rows.halo) * self._pitch
 
         def crossings(period: int) -> int:
-            return min(period - gcd(period, self.tile_m) + self.tile_m - 1, self.pixels - 1) // period
+            return min(period - gcd(period, tile_m) + tile_m - 1, self.pixels - 1) // period
 
-        skipped = crossings(self.strip) * self.columns.halo
-        skipped += crossings(self.strip * self.dimensions[1].pixels) * self.rows.halo * self._pitch
-        return self.tile_m + skipped + self._reach
+        skipped = crossings(self.strip) * columns.halo
+        skipped += crossings(self.strip * self.down.pixels) * rows.halo * self._pitch
+        self.span = tile_m + skipped + self._reach
+        """The most positions that a tile needs."""
+        self.typical_span = tile_m * self.positions / self.pixels + self._reach
+
+        self.planes = granules * rows.residues * columns.residues
+        self.plane_pitch = self._plane_pitch(target)
+        apart = (columns.residues, 1) if self.gathered else (1, granules)
+        self._pitches = [planes * self.plane_pitch for planes in (*apart, granules * columns.residues)]
+        """From one granule of channels to the next, from one column residue to the next, and the same for rows."""
 
     @cached_property
     def pairs(self) -> int:
         """The most aligned pairs of columns that a tile's positions touch, or 0 if they are not loaded in pairs."""
-        image, across, step = self.operands.image, self.dimensions[2], self.dimensions[2].image_step
+        image, across, step = self.operands.image, self.across, self.across.image_step
         if not (self.gathered and self.geometry.x.dtype.size == 2 and self.fold == 1):
             return 0
         starts = (image.group, image.outer, image.channel, image.depth, image.height)
@@ -211,22 +169,13 @@ class PatchLayout:
 
         return 1 + max(pair_of(first + self.span - 1, step - 1) - pair_of(first, 0) for first in range(self._pitch))
 
-    @property
-    def typical_span(self) -> float:
-        return self.tile_m * self.positions / self.pixels + self._reach
-
-    @property
-    def planes(self) -> int:
-        return self.granules * self.rows.residues * self.columns.residues
-
-    @cached_property
-    def plane_pitch(self) -> int:
+    def _plane_pitch(self, target: Target) -> int:
         """In granules, and such that the planes which eight neighbouring threads fill start in different banks.
 
-        Planes that are read at once must be an even distance apart.
+        Where LDS serves lanes that read different planes in one cycle, those must be an even distance apart.
         """
         together = self.columns.residues * (1 if self.gathered else self.granules)
-        least = 2 if self.reads_two_planes else 1
+        least = 2 if target.matrix in (Matrix.MFMA, Matrix.WMMA_GFX12) else 1
         if together == 1:
             return round_up(self.span, least)
         return self.span + (max(least, _BANK_GRANULES // together) - self.span) % _BANK_GRANULES
@@ -239,32 +188,22 @@ class PatchLayout:
         return 2.0 if self.granules == 1 else 1 + min(1.0, (lanes - gcd(lanes, self.strip)) / self.strip)
 
     @cached_property
-    def _pitches(self) -> tuple[int, int, int]:
-        """From one granule of channels to the next, from one column residue to the next, and the same for rows."""
-        granule, column = (self.columns.residues, 1) if self.gathered else (1, self.granules)
-        row = self.granules * self.columns.residues
-        return granule * self.plane_pitch, column * self.plane_pitch, row * self.plane_pitch
-
-    @cached_property
     def _granule_taps(self) -> list[tuple[int, int, tuple[int, int, int]]]:
         """A stage's granules of depth, in whole steps: the layer, the shift in LDS, and the filter's part in it."""
         by_layer: dict[int, list[tuple[int, int, tuple[int, int, int]]]] = {}
-        along_rows = list(product(self.columns.taps, range(self.granules)))
+        along_rows, step = list(product(self.columns.taps, range(self.granules))), self.step_granules
         taps = [(row, *each) for row in self.rows.taps for each in along_rows]
         if self.stacked:
             rows = sorted(self.rows.taps, key=lambda row: (row.residue, row.shift))
-            steps = (
-                along_rows[first : first + self.step_granules]
-                for first in range(0, len(along_rows), self.step_granules)
-            )
-            taps = [(row, *each) for step in steps for row in rows for each in step]
+            firsts = range(0, len(along_rows), step)
+            taps = [(row, *each) for first in firsts for row in rows for each in along_rows[first : first + step]]
         for row, column, granule in taps:
             plane = sum(map(int.__mul__, (granule, column.residue, row.residue), self._pitches))
-            layer = row.phase * self.dimensions[2].phases + column.phase
+            layer = row.phase * self.across.phases + column.phase
             shift = plane + row.shift * self._pitch + column.shift
             by_layer.setdefault(layer, []).append((layer, shift, (row.index, column.index, granule)))
         for listed in by_layer.values():
-            listed += [(*listed[-1][:2], (-1, 0, 0))] * (-len(listed) % self.step_granules)
+            listed += [(*listed[-1][:2], (-1, 0, 0))] * (-len(listed) % step)
         return list(chain(*by_layer.values()))
 
     def first_reads(self, rows: int) -> float:
@@ -279,36 +218,17 @@ class PatchLayout:
     @cached_property
     def steps(self) -> int:
         if self.layers == 1 or self.granules % self.step_granules == 0:
-            return ceil_div(len(self.rows.taps) * len(self.columns.taps) * self.granules, self.step_granules)
+            return ceil_div(self._tap_granules, self.step_granules)
         return len(self._granule_taps) // self.step_granules
 
     @property
     def multiplies_zero_weights(self) -> bool:
         """Whether parts of the image meet weights that the filter lacks."""
-        granules = len(self.rows.taps) * len(self.columns.taps) * self.granules
-        return self.merge > 1 or self.fold > 1 or self.steps * self.step_granules > granules
-
-    @cached_property
-    def out(self) -> tuple[bool, int]:
-        """Whether the result is stored in runs along the pixels rather than the channels, and their width."""
-        dtype, result, (deep, down, across) = self.geometry.x.dtype, self.operands.result, self.dimensions
-        along_channels = access_width(
-            dtype, [(self.written, result.channel)], (result.group, result.outer, *result[3:])
-        )
-        others = (result.group, result.channel)
-        if self.strips == 1 and self.layers == 1 and not self.stacked:
-            lengths = (self.geometry.batch, deep.pixels, down.pixels, across.pixels)
-            along_pixels = access_width(dtype, list(zip(lengths, (result.outer, *result[3:]), strict=True)), others)
-        else:
-            others += (result.outer, result.depth, result.height, self.strip * across.phases)  # type: ignore[assignment]
-            along_pixels = access_width(dtype, [(across.result_length, result.width)], others)
-        if along_pixels == along_channels:
-            return not 0 < result.channel < (result.width or result.height), along_pixels
-        return along_pixels > along_channels, max(along_pixels, along_channels)
+        return self.merge > 1 or self.fold > 1 or self.steps * self.step_granules > self._tap_granules
 
     @property
     def build_params(self) -> dict[str, BuildValue]:
-        deep, down, across = self.dimensions
+        deep, down, across = self.deep, self.down, self.across
         depth_taps = (deep.filter_length, deep.tap_step)
         return {
             "DEPTHS": (deep.pixels, 0, deep.image_length, deep.image_step, deep.origin, *depth_taps, 1, deep.pixels),

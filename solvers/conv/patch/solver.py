@@ -11,8 +11,8 @@ from hipfind.solvers.common.pipeline import Pipeline, PipelineSolver, narrowed, 
 from hipfind.solvers.common.tile_steps import TileSteps
 from hipfind.solvers.common.tiling import best_of_each, flushes, on_cores, tile_sizes, usual_tilings
 from hipfind.solvers.conv.gemm_view import dimensions_of, gemm_view, written_geometry
-from hipfind.solvers.conv.patch.launch import PatchLaunch, layout_of
-from hipfind.solvers.conv.patch.layout import merge_factor, strip_width
+from hipfind.solvers.conv.patch.launch import PatchLaunch
+from hipfind.solvers.conv.patch.layout import PatchShape, Side, merge_factor, strip_width
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.plan import ACCESS_BYTES, Plan, Step, Workspace, ceil_div, tensor_arg
 from hipfind.solvers.solver import Config, Space, points
@@ -43,9 +43,9 @@ class ConvPatch(PipelineSolver[ConvProblem]):
         """Some steps need granules of one column's channels, or enough of those for a config with no zero weights."""
         if problem.step_kinds <= ELEMENT_WISE_STORES:
             return True
-        steps, layout = TileSteps(problem), layout_of(problem.geometry, 16)
-        has_channels = not (steps.loads and layout.fold > 1) and not (steps.needs_whole_sums and layout.reduced <= 16)
-        return has_channels and steps.are_computed(layout.pixels)
+        steps, shape = TileSteps(problem), PatchShape(problem.geometry)
+        has_channels = not (steps.loads and shape.fold > 1) and not (steps.needs_whole_sums and shape.reduced <= 16)
+        return has_channels and steps.are_computed(shape.pixels)
 
     def reject(self, problem: ConvProblem, device: Device) -> str | None:
         g = problem.geometry
@@ -67,14 +67,14 @@ class ConvPatch(PipelineSolver[ConvProblem]):
         if version != 1:
             return version == self.version
         g, is_gradient = problem.geometry, problem.direction != "forward"
-        spread = merge_factor(g, 32) > 1 or layout_of(g, 16).fold > 1
+        spread = merge_factor(g, 32) > 1 or PatchShape(g).fold > 1
         return not (spread or (is_gradient and flushes(device.target, problem.dtype)))
 
     def space(self, problem: ConvProblem, device: Device) -> Space:
         g, halves = written_geometry(problem), TileSteps(problem).halves
         merges = _distinct((16, 32), lambda most: merge_factor(g, most))
-        widest = layout_of(g, merges[-1])
-        written = {layout_of(g, most).written * halves for most in merges}
+        shapes = [PatchShape(g, most) for most in merges]
+        widest, written = shapes[-1], {each.written * halves for each in shapes}
         tiles_n = {size for n in written for size in tile_sizes(n, (16, 32, 64, 96, 128, 160)[halves - 1 :])[-3:]}
         many_granules = (2, 4, 8) if g.filter[1] * g.filter[2] <= 4 else (2, 4)
         granules = _distinct((1, *many_granules), lambda count: min(count, ceil_div(widest.reduced, widest.granule)))
@@ -82,13 +82,13 @@ class ConvPatch(PipelineSolver[ConvProblem]):
             "tile_m": (64, 128, 192, 256, 512),
             "tile_n": sorted(tiles_n | {min(*tiles_n, 32)} if widest.layers > 1 else tiles_n),
             "granules": granules[1:] if widest.reduced > 32 and g.filter[1] * g.filter[2] < 25 else granules,
-            "strip": _distinct((16, 32, 64, 128), lambda most: strip_width(widest.dimensions[2].pixels, most)),
+            "strip": _distinct((16, 32, 64, 128), lambda most: strip_width(widest.across.pixels, most)),
             "merge": merges,
             **pipeline_space(device, 3, Pipeline.LOADING_WAVES),
             "waves": (4, 8),
             "waves_n": (1, 2),
-            **({"stack": (0, 1)} if widest.layers == 1 and widest.rows.halo else {}),
-            **({"walk": (0, 1)} if layout_of(g, merges[0], granules=granules[-1]).stages == 1 else {}),
+            **({"stack": (0, 1)} if widest.layers == 1 and Side(widest.down).halo else {}),
+            **({"walk": (0, 1)} if shapes[0].stages_of(granules[-1]) == 1 else {}),
         }
 
     def _launch(self, problem: ConvProblem, device: Device, config: Config) -> PatchLaunch:
@@ -112,7 +112,7 @@ class ConvPatch(PipelineSolver[ConvProblem]):
             "granules": [count for count in space["granules"] if count <= 2][-1:],
             "strip": space["strip"][:1] if problem.x.is_channels_last else space["strip"][-3:],
         }
-        parts = usual_tilings(usual, layout_of(problem.geometry, 16).written, (128, 256))
+        parts = usual_tilings(usual, PatchShape(problem.geometry).written, (128, 256))
         return self._best_in_each(problem, device, parts)
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:

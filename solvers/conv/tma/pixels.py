@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import groupby
 from math import gcd, prod
 from typing import NamedTuple
 
 from hipfind.solvers.common.shape import even_sizes
 from hipfind.solvers.common.tma import MOST_SPAN
-from hipfind.solvers.conv.gemm_view import Dimension, Operands, dimensions_of
+from hipfind.solvers.conv.gemm_view import Dimension, dimensions_of
 from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.conv.tma.common import flattened
 from hipfind.solvers.plan import ceil_div, round_up
@@ -64,92 +64,62 @@ class PixelBox(NamedTuple):
     """How many cover one phase of the result."""
     period: int
     """Along the last axis, taps that are this far apart share a patch."""
-    patch_length: int
-    """Along that axis."""
-
-    @property
-    def inner_rows(self) -> int:
-        return prod(self.sizes[:3])
-
-    @property
-    def patch_rows(self) -> int:
-        return self.inner_rows * self.patch_length
+    shift_rows: int
+    """Between the rows of LDS at which two such taps start."""
+    patch_rows: int
 
 
-@dataclass(frozen=True)
-class Pixels:
+class Pixels(NamedTuple):
     geometry: Geometry
-    by_image: bool = False
-    """Whether a box must lie in one image."""
-    pool: MaxPool | None = None
-
-    @cached_property
-    def operands(self) -> Operands:
-        return Operands.of(self.geometry)
-
-    @cached_property
-    def axes(self) -> tuple[PixelAxis, ...]:
-        """Two spatial ones, the batch, and last the one with the most taps."""
-        poolings = self.pool.by_axis(self.geometry.y.lengths) if self.pool else (None,) * 3
-        depth, height, width = map(PixelAxis.of, (2, 3, 4), dimensions_of(self.geometry), poolings)
-        last = max(
-            (height, depth, width), key=lambda each: each.most_taps / each.image_step * (each.pooling.outputs > 1)
-        )
-        batch = PixelAxis(0, 1, 1, 1, (PhaseTaps(1, 0, 0),), AxisWindows(self.geometry.batch))
-        return *(each for each in (width, height, depth) if each is not last), batch, last
-
-    @cached_property
-    def phases(self) -> int:
-        return prod(len(each.phases) for each in self.axes)
-
-    @property
-    def shift(self) -> int:
-        """In pixels of the last axis, between taps that share a patch."""
-        last = self.axes[3]
-        return last.tap_step // gcd(last.tap_step, last.image_step)
-
-    @cached_property
-    def boxes(self) -> dict[int, PixelBox]:
-        """The best box for each width of product that needs fewer boxes than every narrower one."""
-        last = self.axes[3]
-        best: dict[int, tuple[tuple[float, int], PixelBox]] = {}
-        for box in self._all_boxes():
-            columns = round_up(box.inner_rows * box.sizes[3], 8)
-            loaded = box.patch_rows * min(box.period, last.most_taps) / last.most_taps
-            key = (box.tiles * (2 * columns + loaded + 128), -box.sizes[0])
-            if columns not in best or key < best[columns][0]:
-                best[columns] = (key, box)
-        useful: dict[int, PixelBox] = {}
-        for columns, (_, box) in sorted(best.items()):
-            if all(box.tiles < other.tiles for other in useful.values()):
-                useful[columns] = box
-        return useful
-
-    def _all_boxes(self) -> Iterator[PixelBox]:
-        partial: list[tuple[tuple[int, ...], int, int]] = [((), 1, 1)]
-        for each in self.axes:
-            most = 1 if self.by_image and each.axis == 0 else MOST_SPAN // max(each.image_step, len(each.phases))
-            choices = [
-                each.pooling.span(count) for count in even_sizes(each.pooling.outputs, each.pooling.within(most))
-            ]
-            partial = [
-                ((*sizes, size), rows * size, count * each.pooling.boxes(size))
-                for sizes, rows, count in partial
-                for size in choices
-                if rows * size <= MOST_COLUMNS
-            ]
-        last = self.axes[3]
-        period = last.image_step // gcd(last.tap_step, last.image_step)
-        halo = self.shift * (ceil_div(last.most_taps, period) - 1)
-        for sizes, rows, count in partial:
-            length = sizes[3] + halo
-            fits = length * last.image_step <= MOST_SPAN and rows // sizes[3] * length <= _MOST_PATCH_ROWS
-            if fits and self.shift < sizes[3]:
-                yield PixelBox(sizes, count, period, length)
-            else:
-                yield PixelBox(sizes, count, last.most_taps, sizes[3])
+    """As the kernel sees it."""
+    axes: tuple[PixelAxis, ...]
+    """Two spatial ones, the batch, and last the one with the most taps."""
+    boxes: dict[int, PixelBox]
+    """The best box for each width of product that needs fewer boxes than every narrower one."""
 
 
 @lru_cache(maxsize=256)
 def pixels_of(g: Geometry, by_image: bool = False, pool: MaxPool | None = None) -> Pixels:
-    return Pixels(g if pool else flattened(g, by_image), by_image, pool)
+    """With `by_image`, a box must lie in one image."""
+    g = g if pool else flattened(g, by_image)
+    poolings = pool.by_axis(g.y.lengths) if pool else (None,) * 3
+    depth, height, width = map(PixelAxis.of, (2, 3, 4), dimensions_of(g), poolings)
+    last = max((height, depth, width), key=lambda each: each.most_taps / each.image_step * (each.pooling.outputs > 1))
+    batch = PixelAxis(0, 1, 1, 1, (PhaseTaps(1, 0, 0),), AxisWindows(g.batch))
+    axes = (*(each for each in (width, height, depth) if each is not last), batch, last)
+
+    def columns(box: PixelBox) -> int:
+        return round_up(prod(box.sizes), 8)
+
+    def cost(box: PixelBox) -> float:
+        loaded = box.patch_rows * min(box.period, last.most_taps) / last.most_taps
+        return box.tiles * (2 * columns(box) + loaded + 128)
+
+    useful: dict[int, PixelBox] = {}
+    ranked = sorted(_all_boxes(axes, by_image), key=lambda box: (columns(box), cost(box), -box.sizes[0]))
+    for count, (best, *_) in groupby(ranked, columns):
+        if all(best.tiles < other.tiles for other in useful.values()):
+            useful[count] = best
+    return Pixels(g, axes, useful)
+
+
+def _all_boxes(axes: Sequence[PixelAxis], by_image: bool) -> Iterator[PixelBox]:
+    partial: list[tuple[tuple[int, ...], int, int]] = [((), 1, 1)]
+    for each in axes:
+        most = 1 if by_image and each.axis == 0 else MOST_SPAN // max(each.image_step, len(each.phases))
+        choices = [each.pooling.span(count) for count in even_sizes(each.pooling.outputs, each.pooling.within(most))]
+        partial = [
+            ((*sizes, size), rows * size, count * each.pooling.boxes(size))
+            for sizes, rows, count in partial
+            for size in choices
+            if rows * size <= MOST_COLUMNS
+        ]
+    last = axes[3]
+    shift, period = (step // gcd(last.tap_step, last.image_step) for step in (last.tap_step, last.image_step))
+    halo = shift * (ceil_div(last.most_taps, period) - 1)
+    for sizes, rows, count in partial:
+        inner_rows, length = rows // sizes[3], sizes[3] + halo
+        if length * last.image_step <= MOST_SPAN and inner_rows * length <= _MOST_PATCH_ROWS and shift < sizes[3]:
+            yield PixelBox(sizes, count, period, shift * inner_rows, inner_rows * length)
+        else:
+            yield PixelBox(sizes, count, last.most_taps, shift * inner_rows, rows)

@@ -6,10 +6,9 @@ Its M is the positions of one image, its groups are the images, and its pixels a
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from math import prod
 
-from hipfind.kernels.build import BuildValue
 from hipfind.kernels.device import Device
 from hipfind.kernels.invoker import TensorMap
 from hipfind.kernels.tensor import Tensor
@@ -21,7 +20,7 @@ from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.conv.tma import common
 from hipfind.solvers.conv.tma.data import ConvTma, TmaLaunch
-from hipfind.solvers.conv.tma.pixels import MOST_COLUMNS, PixelBox, Pixels
+from hipfind.solvers.conv.tma.pixels import MOST_COLUMNS, PixelBox, Pixels, pixels_of
 from hipfind.solvers.plan import ceil_div, round_up
 from hipfind.solvers.solver import Config
 from hipfind.solvers.steps import ELEMENT_WISE_STORES
@@ -45,8 +44,11 @@ class ConvTmaPlanes(ConvTma):
             return "it needs a filter whose rows are a multiple of 8 long"
         return common.why_not_at_all(problem, device)
 
+    def _pixels(self, problem: ConvProblem) -> Pixels:
+        return _channels_as_pixels(problem.geometry)
+
     def _launch(self, problem: ConvProblem, device: Device, config: Config) -> TmaLaunch:
-        return _PlanesLaunch(problem, device, config)
+        return _PlanesLaunch(problem, device, config, self._pixels(problem))
 
 
 def _has_whole_planes(tensor: Tensor) -> bool:
@@ -60,56 +62,28 @@ def _swapped(tensor: Tensor) -> Tensor:
     return Tensor((batch, prod(places), 1, 1, channels), (strides[0], 1, 1, 1, strides[1]), tensor.dtype)
 
 
-class _ChannelPixels(Pixels):
-    @cached_property
-    def boxes(self) -> dict[int, PixelBox]:
-        """Their sizes are multiples of 8, since the filter may be contiguous along them."""
-        channels = self.axes[3].pooling.outputs
-        widths = {round_up(size, 8) for size in even_sizes(channels, MOST_COLUMNS)}
-        return {width: PixelBox((1, 1, 1, width), ceil_div(channels, width), 1, width) for width in widths}
-
-
 @lru_cache(maxsize=256)
 def _channels_as_pixels(g: Geometry) -> Pixels:
-    """One image's product, as backward data with channels last."""
-    positions, depth, width = prod(g.x.lengths[2:]), Operands.of(g).reduced, Operands.of(g).channels
-    shapes = ((1, positions, 1, 1, width), (depth, positions, 1, 1, 1), (1, depth, 1, 1, width))
+    """The product as backward data with channels last, in which each image is a group."""
+    positions, depth, width = prod(g.x.lengths[2:]), Operands.of(g).reduced * g.batch, Operands.of(g).channels
+    shapes = ((1, positions * g.batch, 1, 1, width), (depth, positions, 1, 1, 1), (1, depth, 1, 1, width))
     x, w, y = (Tensor.packed(lengths, g.x.dtype, "NDHWC") for lengths in shapes)
-    return _ChannelPixels(replace(g, direction="backward_data", x=x, w=w, y=y))
+    # Backward data's filter is contiguous along the boxes. So their sizes are multiples of 8, and it comes in panels.
+    unit = PANEL if g.direction == "backward_data" else 8
+    sizes = (round_up(size, 8) for size in even_sizes(width, MOST_COLUMNS))
+    boxes = {size: PixelBox((1, 1, 1, size), ceil_div(width, size), 1, 1, round_up(size, unit)) for size in sizes}
+    return pixels_of(replace(g, direction="backward_data", x=x, w=w, y=y, groups=g.batch))._replace(boxes=boxes)
 
 
 class _PlanesLaunch(TmaLaunch):
-    may_keep_weights = False
+    is_planes = True
 
-    @cached_property
-    def pixels(self) -> Pixels:
-        return _channels_as_pixels(self.problem.geometry)
-
-    @property
-    def _is_mn_major(self) -> bool:
-        """Whether the filter is contiguous along the columns, and so comes in panels of them."""
-        return self.problem.geometry.direction == "backward_data"
-
-    @property
-    def groups(self) -> int:
-        return self.problem.geometry.batch
-
-    @property
-    def patch_rows(self) -> int:
-        return round_up(self.config["columns"], PANEL) if self._is_mn_major else self.config["columns"]
-
-    @property
     def maps(self) -> dict[str, TensorMap]:
         g, columns, operands = self.problem.geometry, self.config["columns"], Operands.of(self.problem.geometry)
         rows = Tensor((1, g.c_per_group, 1, 1, g.k_per_group), (1, 1, 1, 1, g.w.strides[0]), g.w.dtype)
         boxes = (
-            (g.w_name, rows, PANEL if self._is_mn_major else columns),
+            (g.w_name, rows, PANEL if g.direction == "backward_data" else columns),
             (operands.image_name, _swapped(operands.image_tensor), PANEL),
             (operands.result_name, _swapped(operands.result_tensor), columns),
         )
         return {name: tensor_map(tensor, (3, 2, 0, 4), (1, 1, 1, count)) for name, tensor, count in boxes}
-
-    @property
-    def build_params(self) -> dict[str, BuildValue]:
-        planes = {"PLANES": True, "PLANE_COUNT": self.pixels.axes[3].pooling.outputs}
-        return {**super().build_params, **planes, "SECOND_MN_MAJOR": self._is_mn_major}

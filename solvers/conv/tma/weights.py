@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import product
 from math import prod
 from operator import itemgetter
-from typing import NamedTuple
 
 from hipfind.kernels.build import SOURCE_ROOT, BuildParams, Program
 from hipfind.kernels.device import Device
 from hipfind.solvers import roofline
 from hipfind.solvers.common import tma
 from hipfind.solvers.common.pipeline import TiledLaunch, TiledSolver
+from hipfind.solvers.common.shape import even_share
 from hipfind.solvers.common.tiling import best_of_each
 from hipfind.solvers.common.tma import BARRIER_BYTES, MOST_SPAN, MOST_SUMS, PANEL, ROW_BYTES, THREADS, tensor_map
 from hipfind.solvers.conv.definition import convolution_fields
 from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.conv.tma import common
-from hipfind.solvers.plan import Plan, Step, Workspace, ceil_div, round_up, tensor_arg
+from hipfind.solvers.plan import Plan, Step, Workspace, ceil_div, tensor_arg
 from hipfind.solvers.solver import Config, Space, points
 
 _FILE = SOURCE_ROOT / "conv" / "tma_weights.hip"
@@ -64,15 +64,15 @@ class ConvTmaWeights(TiledSolver[ConvProblem]):
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
         launch, workspace = _WeightsLaunch(problem, device, config), Workspace()
-        (g, box, _), program = launch.cover, Program(_FILE, launch.build_params)
+        g, program = launch.geometry, Program(_FILE, launch.build_params)
         out = workspace.take(launch.partial_bytes) if launch.splits > 1 else tensor_arg(g.w_name)
-        maps = (tensor_map(g.x, _AXES, box, _steps(g)), tensor_map(g.y, _AXES, box))
+        maps = (tensor_map(g.x, _AXES, launch.box, _steps(g)), tensor_map(g.y, _AXES, launch.box))
         inputs = [tensor_arg(g.x_name), tensor_arg(g.y_name)]
         args = [*inputs, out, *inputs]  # the first two become the tensor maps
         sizes = ((launch.tiles * launch.splits,), THREADS, args, launch.buffers * launch.buffer_bytes + BARRIER_BYTES)
         steps = [Step(program, "conv_boxes_weights", *sizes, tensor_maps=maps)]
         if launch.splits > 1:
-            blocks = launch.partial_bytes // launch.splits // 16 * launch.teams // _SUM_THREADS
+            blocks = launch.tiles * launch.tile_sums // 4 * launch.teams // _SUM_THREADS
             steps.append(Step(program, "sum_splits", (blocks,), _SUM_THREADS, [out, tensor_arg(g.w_name), *inputs]))
         return Plan(steps, workspace.size_bytes)
 
@@ -81,78 +81,48 @@ def _steps(g: Geometry) -> tuple[int, ...]:
     return *g.strides[::-1], 1
 
 
-class _Cover(NamedTuple):
-    geometry: Geometry
-    """As the kernel sees it."""
-    box: tuple[int, ...]
-    boxes: int
-
-
 @lru_cache(maxsize=256)
-def _covering(g: Geometry, rows: int) -> _Cover:
-    """With the box of exactly so many pixels that wastes the fewest."""
+def _covering(g: Geometry, rows: int) -> tuple[Geometry, tuple[int, ...], int]:
+    """The geometry as the kernel sees it, the box of exactly so many pixels that wastes the fewest, and its count."""
     g = common.flattened(g)
     lengths, powers = [g.y.lengths[axis] for axis in _AXES], [2**bits for bits in reversed(range(rows.bit_length()))]
     choices = [[size for size in powers if size * step <= MOST_SPAN] for step in _steps(g)]
-    boxes = [sizes for sizes in product(*choices) if prod(sizes) == rows]
-    counts = {sizes: prod(map(ceil_div, lengths, sizes)) for sizes in boxes}
-    box = min(counts, key=counts.__getitem__, default=())
-    return _Cover(g, box, counts.get(box, 0))
+    counts = {sizes: prod(map(ceil_div, lengths, sizes)) for sizes in product(*choices) if prod(sizes) == rows}
+    return g, *min(counts.items(), key=itemgetter(1))
 
 
 class _WeightsLaunch(TiledLaunch[ConvProblem]):
-    @cached_property
-    def cover(self) -> _Cover:
-        return _covering(self.problem.geometry, self.config["rows"])
+    def __init__(self, problem: ConvProblem, device: Device, config: Config) -> None:
+        super().__init__(problem, device, config)
+        g, tile_panels, columns = problem.geometry, 2 * config["slabs"], config["columns"]
+        self.geometry, self.box, self.boxes = _covering(g, config["rows"])
+        self.panels = g.taps * ceil_div(g.c_per_group, PANEL)
+        self.tiles = ceil_div(self.panels, tile_panels) * ceil_div(g.k_per_group, columns) * g.groups
+        self.tile_sums = tile_panels * PANEL * columns
+        self.buffer_bytes = (tile_panels + ceil_div(columns, PANEL)) * config["rows"] * ROW_BYTES
+        self.buffers = min((device.target.lds_bytes - BARRIER_BYTES) // self.buffer_bytes, _MOST_BUFFERS)
+        self.splits = self._splits_at(config["fill"])
+        self.partial_bytes = 4 * self.tiles * self.splits * self.tile_sums
 
     def misfit(self) -> str | None:
-        config, columns, channels = self.config, self.config["columns"], self.problem.geometry.k_per_group
-        if columns != round_up(ceil_div(channels, ceil_div(channels, columns)), 16):
+        config, columns = self.config, self.config["columns"]
+        if columns != even_share(self.geometry.k_per_group, columns, 16):
             return "a narrower product needs no more tiles"
-        if config["slabs"] * columns > MOST_SUMS or (config["slabs"] > 1 and self._panels <= 2):
+        if config["slabs"] * columns > MOST_SUMS or (config["slabs"] > 1 and self.panels <= 2):
             return "its tile does not suit the registers or the channels"
-        if self.buffers < _LEAST_BUFFERS or not self.cover.box:
+        if self.buffers < _LEAST_BUFFERS:
             return "its boxes do not fit"
         if config["fill"] and self.splits == self._splits_at(config["fill"] // 4 * 2):
             return "it splits the pixels no further than a lower fill"
         return None
 
-    @property
-    def _panels(self) -> int:
-        return self.problem.geometry.taps * ceil_div(self.problem.geometry.c_per_group, PANEL)
-
-    @cached_property
-    def tiles(self) -> int:
-        g, config = self.problem.geometry, self.config
-        return ceil_div(self._panels, 2 * config["slabs"]) * ceil_div(g.k_per_group, config["columns"]) * g.groups
-
     def _splits_at(self, fill: int) -> int:
-        return max(1, min(fill * self.device.compute_units // 4 // self.tiles, self.cover.boxes // 2))
-
-    @cached_property
-    def splits(self) -> int:
-        return self._splits_at(self.config["fill"])
-
-    @property
-    def buffer_bytes(self) -> int:
-        return (2 * self.config["slabs"] + ceil_div(self.config["columns"], PANEL)) * self.config["rows"] * ROW_BYTES
-
-    @property
-    def buffers(self) -> int:
-        return min((self.device.target.lds_bytes - BARRIER_BYTES) // self.buffer_bytes, _MOST_BUFFERS)
-
-    @property
-    def _tile_sums(self) -> int:
-        return 2 * self.config["slabs"] * PANEL * self.config["columns"]
-
-    @property
-    def partial_bytes(self) -> int:
-        return 4 * self.tiles * self.splits * self._tile_sums
+        return max(1, min(fill * self.device.compute_units // 4 // self.tiles, self.boxes // 2))
 
     @property
     def teams(self) -> int:
         """How many threads share each four sums of the second launch, so that it fills the GPU."""
-        threads, wanted = self.tiles * self._tile_sums // 4, 1024 * self.device.compute_units
+        threads, wanted = self.tiles * self.tile_sums // 4, 1024 * self.device.compute_units
         return next((count for count in (8, 4, 2) if 2 * count <= self.splits and threads * count <= wanted), 1)
 
     def time_us(self) -> float:
@@ -160,27 +130,20 @@ class _WeightsLaunch(TiledLaunch[ConvProblem]):
         multiplying = config["rows"] // 16 * 2 * config["slabs"] * tma.product_cycles(config["columns"])
         running, trips = min(blocks, device.compute_units), 1 / (self.buffers - 1.5)
         per_box = tma.busy_cycles(device, running, multiplying, self.buffer_bytes, trips) + _BOX_CYCLES
-        writing = self._tile_sums / (5 if self.splits > 1 else 4)
-        cycles = tma.START_CYCLES + ceil_div(self.cover.boxes, self.splits) * per_box + writing
+        writing = self.tile_sums / (5 if self.splits > 1 else 4)
+        cycles = tma.START_CYCLES + ceil_div(self.boxes, self.splits) * per_box + writing
         main_us = tma.launch_us(device, ceil_div(blocks, device.compute_units) * cycles, self.problem.moved_bytes)
         summing_us = 0.6 * roofline.LAUNCH_US + 2 * roofline.memory_us(device, self.partial_bytes)
         return main_us + (self.splits > 1) * summing_us
 
     @property
-    def _overhangs_onto_x(self) -> bool:
-        """Whether a box has pixels beyond dy, which some tap still pairs with an element of x."""
-        g = self.cover.geometry
-        return any(
-            g.y.lengths[axis] % size and g.y.lengths[axis] * step - g.pads[axis - 2] < g.x.lengths[axis]
-            for axis, size, step in zip(_AXES[:3], self.cover.box, _steps(g), strict=False)
-        )
-
-    @property
     def build_params(self) -> BuildParams:
-        g, tables = self.cover.geometry, []
-        for axis, size, step in zip(_AXES, self.cover.box, _steps(g), strict=True):
-            taps = (-g.pads[axis - 2], g.dilations[axis - 2], g.w.lengths[axis])
-            tables += [size, ceil_div(g.y.lengths[axis], size), step, *(taps if axis else (0, 0, 1))]
+        g, tables, overhangs = self.geometry, [], False
+        for axis, size, step in zip(_AXES, self.box, _steps(g), strict=True):
+            pad, dilation, taps = (g.pads[axis - 2], g.dilations[axis - 2], g.w.lengths[axis]) if axis else (0, 0, 1)
+            tables += [size, ceil_div(g.y.lengths[axis], size), step, -pad, dilation, taps]
+            # Whether a box has pixels beyond dy, which some tap still pairs with an element of x.
+            overhangs |= g.y.lengths[axis] % size > 0 and g.y.lengths[axis] * step - pad < g.x.lengths[axis]
         return BuildParams(
             T=self.problem.dtype,
             PANELS=self.config["slabs"],
@@ -193,9 +156,9 @@ class _WeightsLaunch(TiledLaunch[ConvProblem]):
             TAPS=g.taps,
             AXES=tuple(tables),
             CONVOLUTION=convolution_fields(g),
-            GUARDED=self._overhangs_onto_x,
+            GUARDED=overhangs,
             BOX_ROWS=self.config["rows"],
-            BOXES=self.cover.boxes,
+            BOXES=self.boxes,
             BUFFERS=self.buffers,
             SPLITS=self.splits,
             SUM_THREADS=_SUM_THREADS,
