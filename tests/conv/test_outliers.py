@@ -72,6 +72,13 @@ def test_verification_refuses_a_kernel_that_spreads_them(case, guard, without, t
     assert "an infinity and an outlier" in trial.message
 
 
+@pytest.mark.parametrize("direction", [1, 2, 4])
+def test_winograd_is_right_when_it_computes_every_window_again(direction, tmp_path):
+    depth = "--spatial_dim 3 --in_d 4 --fil_d 2 --pad_d 1 --conv_stride_d 2"
+    line = f"conv -n 2 -c 32 -H 5 -W 7 -k 34 -y 2 -x 3 -q 1 -g 2 {depth} -F {direction}"
+    assert_right(line, with_source_changed(BY_ID["conv_winograd"], "!finite ||", "true ||", tmp_path))
+
+
 @pytest.mark.parametrize(("solver", "direction"), [("conv_igemm", 2), ("conv_igemm", 4), ("conv_patch", 2)])
 def test_gfx90a_keeps_fp16_gradients_that_its_fp16_instruction_would_flush(solver, direction, tmp_path):
     problem = parse_problem(f"convfp16 -n 2 -c 16 -H 5 -W 6 -k 24 {SAME} {NHWC} -F {direction}")

@@ -10,13 +10,12 @@ constexpr int out_rows = INVERSE ? window_rows : PLANE_ROWS, out_columns = INVER
 
 #include "winograd_guard.h"
 
-// A window's number has five digits, fastest first. Each also moves it through the tensor by its `steps`.
-struct Digits {
-    hf::Divisor radix[5];
-    Window steps[5];
-    int count, height, width, first_row, first_column;
+// How many lie along each of the tensor's axes. They are numbered with the axes in ORDER, fastest first.
+struct Windows {
+    hf::Divisor counts[5];
+    int count, height, width, first_row, first_column, row_step, column_step;
 };
-struct Strides { INDEX tensor[5], planes[5], row, column, plane; };
+struct Strides { Axes tensor, planes; INDEX plane; };
 
 template <int Rows, int Columns>
 HF_DEVICE constexpr float largest_factor(const float (&matrix)[Rows][Columns], int column) {
@@ -25,32 +24,24 @@ HF_DEVICE constexpr float largest_factor(const float (&matrix)[Rows][Columns], i
     return largest;
 }
 
-#if INVERSE
-#define GUARD_PARAMETERS , const float* __restrict__ image, const float* __restrict__ other, Inputs inputs, Items items
-#else
-#define GUARD_PARAMETERS
-#endif
-
-HF_KERNEL(transform, 128, const float* __restrict__ from, float* __restrict__ to, Digits digits, Strides strides
-          GUARD_PARAMETERS EPILOGUE_PARAMETERS) {
+HF_KERNEL(transform, 128, const float* __restrict__ from, float* __restrict__ to, Windows windows, Strides strides
+          STEP_IF(INVERSE)(, const float* __restrict__ image, const float* __restrict__ other, Convolution convolution) EPILOGUE_PARAMETERS) {
     const int number = blockIdx.x * 128 + threadIdx.x;
-    const bool exists = number < digits.count;
+    const bool exists = number < windows.count;
     if (!INVERSE && !exists) return;
-    int rest = hf::min(number, digits.count - 1);
-    Window window{0, 0, 0, digits.first_row, digits.first_column};
-    INDEX in_tensor = 0, in_planes = 0;
-    HF_UNROLL for (int i = 0; i < 5; ++i) {
-        const int quotient = digits.radix[i].divide(rest), digit = rest - quotient * digits.radix[i];
-        const Window& step = digits.steps[i];
-        rest = quotient;
-        window = {window.outer + digit * step.outer, window.channel + digit * step.channel, window.depth + digit * step.depth,
-                  window.top + digit * step.top, window.left + digit * step.left};
-        in_tensor += digit * strides.tensor[i];
-        in_planes += digit * strides.planes[i];
+    constexpr int order[5] = {ORDER};
+    int rest = hf::min(number, windows.count - 1);
+    Axes window;
+    HF_UNROLL for (const int axis : order) {
+        const int quotient = windows.counts[axis].divide(rest);
+        window.at[axis] = rest - quotient * windows.counts[axis], rest = quotient;
     }
-    const int top = window.top, left = window.left;
-    const auto inside = [&](int i, int j) { return unsigned(top + i) < digits.height && unsigned(left + j) < digits.width; };
-    const auto offset = [&](int i, int j) { return in_tensor + (top + i) * strides.row + (left + j) * strides.column; };
+    const INDEX in_planes = Convolution::offset_of(window, strides.planes);
+    const int top = window.at[3] = windows.first_row + window.at[3] * windows.row_step;
+    const int left = window.at[4] = windows.first_column + window.at[4] * windows.column_step;
+    const INDEX in_tensor = Convolution::offset_of(window, strides.tensor);
+    const auto inside = [&](int i, int j) { return unsigned(top + i) < windows.height && unsigned(left + j) < windows.width; };
+    const auto offset = [&](int i, int j) { return in_tensor + i * strides.tensor.at[3] + j * strides.tensor.at[4]; };
 
     constexpr float down[out_rows][in_rows] = {DOWN}, across[out_columns][in_columns] = {ACROSS};
     float in[in_rows][in_columns], largest = 0;
@@ -81,13 +72,13 @@ HF_KERNEL(transform, 128, const float* __restrict__ from, float* __restrict__ to
             HF_UNROLL for (int j = 0; j < out_columns; j += WIDTH) {
                 hf::Vec<float, WIDTH> values;
                 HF_UNROLL for (int e = 0; e < WIDTH; ++e) values[e] = results[i][j + e];
-                if (inside(i, j)) GIVEN_EPILOGUE.store<1>(to, offset(i, j), window.channel, values);
+                if (inside(i, j)) GIVEN_EPILOGUE.store<1>(to, offset(i, j), int(window.at[1]), values);
             }
         }
     };
-    const int rows = hf::min(out_rows, digits.height - top), columns = hf::min(out_columns, digits.width - left);
+    const int rows = hf::min(out_rows, windows.height - top), columns = hf::min(out_columns, windows.width - left);
     const bool spoilt = exists && is_spoilt(out, rows, columns, largest);
     if (exists && !spoilt) store(out);
-    mend(spoilt, window, image, other, inputs, items, store);
+    mend(spoilt, window, image, other, convolution, store);
 #endif
 }
