@@ -22,8 +22,7 @@ Cost = Callable[[str, tuple[int, ...]], int]
 
 def hard_data(problem: ConvProblem, terms: int, cost: Cost) -> list[HardData]:
     """`terms` is the length of an output's sum."""
-    g = problem.geometry
-    [output] = (name for name, operand in problem.operands.items() if operand.access == "out")
+    g, output = problem.geometry, problem.output_name
     inputs = [name for name in (g.x_name, g.w_name, g.y_name) if name != output]
     wide = dict.fromkeys(problem.operands, Uniform(-3, 3, doublings=2))
     sets = [HardData("values of a wider range", wide, scalars={"slope": -0.3})]

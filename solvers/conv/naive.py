@@ -9,7 +9,6 @@ from hipfind.kernels.device import Device
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.formulas import least, most
 from hipfind.kernels.invoker import Arg
-from hipfind.kernels.tensor import Tensor
 from hipfind.solvers import roofline
 from hipfind.solvers.common.shape import closed_strides, power_of_two_within
 from hipfind.solvers.conv.definition import convolution_fields
@@ -42,7 +41,7 @@ class ConvNaive(Solver[ConvProblem]):
 
     def estimate_us(self, problem: ConvProblem, device: Device, config: Config) -> float:
         g = problem.geometry
-        outputs = _output(problem).elements
+        outputs = problem.output.elements
         # Two loads feed each multiply-add, and they cost far more where neighbouring threads' loads lie apart.
         instructions = (12 if _loads_coalesce(g) else 64) * g.macs + 200 * outputs
         longest_loop_us = roofline.cycles_us(device, 8 * g.macs / (outputs * prod(_team(g))))
@@ -51,7 +50,7 @@ class ConvNaive(Solver[ConvProblem]):
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
         g = problem.geometry
-        output, team = _output(problem), _team(g)
+        output, team = with_spatial_axes(problem.output, 3), _team(g)
         shape = (*convolution_fields(g), *closed_strides(output), *output.lengths, *output.strides, output.elements)
         padded = map(sum, zip(g.x.lengths[2:], g.pads, g.end_pads, strict=True))
         index = index_type(*shape, *padded, *(most(each.span, each.elements) for each in (g.x, g.w, g.y, output)))
@@ -68,11 +67,6 @@ class ConvNaive(Solver[ConvProblem]):
             stored = Stored(problem.output, tensor_arg(problem.output_name), "none")
             launches += statistics_steps(statistics, stored, device, None)
         return Plan(launches, alignment_bytes=1)
-
-
-def _output(problem: ConvProblem) -> Tensor:
-    written = {"forward": problem.y, "backward_data": problem.x, "backward_weights": problem.w}[problem.direction]
-    return with_spatial_axes(written, 3)
 
 
 def _team(g: Geometry) -> tuple[int, int]:

@@ -76,15 +76,14 @@ class ConvProblem(FusedProblem):
             raise ProblemError(f"the vector length must be at least 1, not {self.vector_length}")
         if self.math == "tf32" and self.x.dtype != DType.FP32:
             raise ProblemError(f"math tf32 is for fp32 tensors, not {self.x.dtype}")
-        output = _OUTPUT[self.direction]
-        if self.operands[output].tensor.overlaps:
+        output = self.output_name
+        if self.output.overlaps:
             raise ProblemError(f"{output} is written, so its strides must not let two elements share an address")
 
     @cached_property
     def operands(self) -> Mapping[str, Operand]:
         tensors = zip(_NAMES[self.direction], (self.x, self.w, self.y), strict=True)
-        output = _OUTPUT[self.direction]
-        own = {name: Operand(tensor, "out" if name == output else "in") for name, tensor in tensors}
+        own = {name: Operand(tensor, "out" if name == self.output_name else "in") for name, tensor in tensors}
         return own | dict(self._step_operands(self.x, self._sums if self.direction == "forward" else self.x))
 
     @property

@@ -1,14 +1,13 @@
-// A convolution's sums, straight from its definition. solvers/conv/definition.py gives the fields of `Convolution`.
+// A convolution's sums, straight from its definition. solvers/conv/definition.py gives the fields of `Definition`.
 //
 // A kernel that pads its product with zeros makes a NaN wherever one of those meets an infinity or a NaN. It then asks
 // here for the sums that were spoilt.
-namespace definition {
+#include "steps/prologue.h"
 
 template <class Index>
-struct Convolution {
+struct Definition {
     struct Axes { Index at[5]; };
     struct Spatial { Index at[3]; };
-    struct AsItIs { HF_DEVICE T operator()(T element, Index) const { return element; } };
 
     Axes x_lengths, x_strides, w_lengths, w_strides, y_lengths, y_strides;
     Spatial pads, strides, dilations;
@@ -32,11 +31,10 @@ struct Convolution {
         return scaled >= 0 && o * strides.at[axis] == scaled && o < y_lengths.at[2 + axis] ? o : -1;
     }
 
-    // One element of y from x if `Forward`, and else one of x from y.
+    // One element of y from x if `Forward`, and else one of x from y. The input passes through the load steps.
     // `Mending` is for a kernel's rare path. It keeps the code small, and ends at the first NaN, since all may be NaNs.
-    // read(element, channel) is what an element of the input counts as.
-    template <bool Forward, bool Mending, class Read = AsItIs>
-    HF_DEVICE float data_sum(const T* in, const T* w, const Axes& at, Read read = {}) const {
+    template <bool Forward, bool Mending>
+    HF_DEVICE float data_sum(const T* in, const T* w, const Axes& at, const Prologue& prologue) const {
         const Axes& in_strides = Forward ? x_strides : y_strides;
         const Index written = Forward ? k_per_group : w_lengths.at[1], summed = Forward ? w_lengths.at[1] : k_per_group;
         const Index in_step = in_strides.at[1], w_step = w_strides.at[Forward ? 1 : 0];
@@ -44,6 +42,11 @@ struct Convolution {
         const Index k = Forward ? at.at[1] : first_read, c = Forward ? 0 : at.at[1] % written;
         const auto linked = [&](int axis, Index tap) {
             return Forward ? x_place(axis, at.at[2 + axis], tap) : y_place(axis, at.at[2 + axis], tap);
+        };
+        const auto loaded = [&](T element, Index channel) {
+            if constexpr (Prologue::is_empty) return element;
+            const auto gate = prologue.gates_at<1>(at.at[0] * (Forward ? x_lengths : y_lengths).at[1] + channel);
+            return prologue.finish(hf::Vec<float, 1>{{hf::convert<float>(element)}}, prologue.terms<1>(int(channel)), gate)[0];
         };
         float sum = 0;
         HF_NO_UNROLL for (Index tap_d = 0; tap_d < w_lengths.at[2]; ++tap_d) {
@@ -56,7 +59,7 @@ struct Convolution {
                     const T* data = in + offset_of({{at.at[0], first_read, d, h, column}}, in_strides);
                     const T* weights = w + offset_of({{k, c, tap_d, tap_h, tap_w}}, w_strides);
                     const auto term = [&](Index i) {
-                        return hf::convert<float>(read(data[i * in_step], first_read + i)) * hf::convert<float>(weights[i * w_step]);
+                        return hf::convert<float>(loaded(data[i * in_step], first_read + i)) * hf::convert<float>(weights[i * w_step]);
                     };
                     float part = 0;
                     if constexpr (Mending) {
@@ -93,5 +96,3 @@ struct Convolution {
         return sum;
     }
 };
-
-}  // namespace definition

@@ -1,13 +1,12 @@
 // Any convolution, straight from its definition. Build parameters: T, INDEX and THREADS.
 #include "definition.h"
 #include "steps/epilogue.h"
-#include "steps/prologue.h"
 #include "steps/reshaping.h"
 
 using Index = INDEX;
-using Axes = definition::Convolution<Index>::Axes;
+using Axes = Definition<Index>::Axes;
 
-struct Shape : definition::Convolution<Index> {
+struct Shape : Definition<Index> {
     // The outputs are numbered in memory order, so that neighbouring threads write neighbouring elements.
     // `steps` tells how far apart in that order two outputs are that differ by one on an axis.
     // `lengths` and `output_strides` are those of the tensor that is written, which a store step may have made from y.
@@ -27,13 +26,8 @@ HF_DEVICE void convolve(const T* in, const T* w, T* out, const Shape& s, const P
     for (Index number = Index(blockIdx.x) * THREADS + threadIdx.x; number < s.outputs; number += gridDim.x * THREADS) {
         const Axes place = s.place_of(number);
         const Index offset = s.offset_of(place, s.output_strides);
-        const auto loaded = [&](T element, Index channel) {
-            if constexpr (Prologue::is_empty) return element;
-            const auto gate = prologue.gates_at<1>(place.at[0] * (Forward ? s.x_lengths : s.y_lengths).at[1] + channel);
-            return prologue.finish(hf::Vec<float, 1>{{hf::convert<float>(element)}}, prologue.terms<1>(int(channel)), gate)[0];
-        };
         hf::store(out + offset, hf::convert<T>(fused::combined(place, Forward ? s.y_lengths : s.x_lengths, [&](const Axes& at) {
-            const hf::Vec<float, 1> sum{{s.data_sum<Forward, false>(in, w, at, loaded)}};
+            const hf::Vec<float, 1> sum{{s.data_sum<Forward, false>(in, w, at, prologue)}};
             return epilogue.apply(sum, epilogue.terms<1>(int(at.at[1])), epilogue.residual_at<1>(offset), epilogue.activated_at<1>(offset));
         })));
     }

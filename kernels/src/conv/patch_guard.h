@@ -39,23 +39,18 @@ struct SpoiltPixels {
     }
 
     static HF_DEVICE void mend_pixel(const Tile& tile, int i, const Arguments& given) {
-        constexpr definition::Convolution<INDEX> convolution{CONVOLUTION};
+        constexpr Definition<INDEX> convolution{CONVOLUTION};
         const int layer = i / per_lane / Sums::rows, mn = Op::first(i % per_lane * Op::run);
         const int pixel = tile.pixel_of(i / per_lane % Sums::rows * 16 + mn);
         const Point at(pixel, down.pixels, across.pixels);
         const int h = at.row * down.phases + layer / across.phases, w = at.whole_column() * across.phases + layer % across.phases;
         if (pixel >= PIXELS || h >= down.result_length || w >= across.result_length) return;
         const INDEX offset = result_strides.at(at.image(), at.depth(), h, w);
-        const auto loaded = [&](T element, INDEX channel) {
-            const Prologue& prologue = given.x_steps.prologue;
-            const auto gate = prologue.gates_at<1>(INDEX(at.image()) * GROUPS * merged.reduced + channel);
-            return Prologue::is_empty ? element : prologue.finish(hf::Vec<float, 1>{{hf::convert<float>(element)}}, prologue.terms<1>(channel), gate)[0];
-        };
         HF_NO_UNROLL for (int r = 0; r < Sums::columns * Sums::results; ++r) {
             const int channel = tile.own_channel() + r / Sums::results * 16 + Op::second(r % Sums::results);
             if (Op::first(r % Sums::results) != mn || channel >= merged.written) continue;
             const float sum = convolution.data_sum<FORWARD, true>(
-                given.image, given.filter, {{at.image(), tile.group() * merged.written + channel, at.depth(), h, w}}, loaded);
+                given.image, given.filter, {{at.image(), tile.group() * merged.written + channel, at.depth(), h, w}}, given.x_steps.prologue);
             tile.epilogue(given).store<1>(tile.result(given), offset + channel * result_strides.channel, channel, hf::Vec<float, 1>{{sum}});
         }
     }

@@ -12,7 +12,7 @@
 
 // One of the pixels' four axes. Tap j reads x at pixel * step + origin + j * dilation.
 struct Axis { int box, tiles, step, origin, dilation, taps; };
-using Convolution = definition::Convolution<hf::i64>;
+using Convolution = Definition<hf::i64>;
 
 constexpr int x_panels = multiplying_groups * PANELS, chunks = (C_PER_GROUP + panel_width - 1) / panel_width;
 constexpr int all_panels = TAPS * chunks, panel_tiles = (all_panels + x_panels - 1) / x_panels;

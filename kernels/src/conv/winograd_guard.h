@@ -3,7 +3,7 @@
 // finds such windows, and each wave computes its own again as plain sums.
 #include "definition.h"
 
-using Convolution = definition::Convolution<INDEX>;
+using Convolution = Definition<INDEX>;
 using Axes = Convolution::Axes;
 using Results = float[window_rows][window_columns];
 
