@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property, partial
 from operator import itemgetter
-from typing import Generic
+from typing import Generic, NamedTuple
 
 from hipfind.kernels.build import BuildValue
 from hipfind.kernels.chips import SIMDS_PER_CU, Feature
@@ -31,24 +31,38 @@ from hipfind.solvers.solver import Config, P, Solver, Space, points
 from hipfind.solvers.steps.launches import MOMENTS_BYTES
 
 # In cycles, or per cycle of one compute unit. They were fitted to trials on an H100, and only order candidates.
-_STORE_BYTES_PER_CYCLE, _BARRIER_CYCLES, _START_CYCLES = 16, 20, 1430
+_STORE_BYTES_PER_CYCLE, _BARRIER_CYCLES = 16, 20
 _MOST_WAVES = 32
 _LOADING_WAVES = SIMDS_PER_CU
 _PERSISTENT_REGISTERS = 16
 """What a loop over tiles keeps."""
 _MOST_VARIED, _WORTH_TRYING = 32, 1.35
 """So many of the best configs are weighed with each persistent pipeline, and listed within this factor of the best."""
+_CLOSE = 1.15
+"""The same for a second config with one pipeline."""
 _SPARE_REGISTERS = 8
-"""AMD's compilers spill a few registers of a tile that is counted to fill the file exactly."""
+"""Compilers spill a few registers of a tile that is counted to fill the file exactly."""
 _LONE_WAVE_COST = 1.6
 """Where data passes through registers, a SIMD with one wave idles at each barrier and each write to LDS. A guess."""
 _CONFLICT_STALL = 0.15
 """In a loop with two waves on a SIMD, a bank conflict also delays the products that wait for the read. A guess."""
+_QUEUING_COST = 0.9
+"""Of waves that only queue products, which no address holds up. Fitted to trials on an H100."""
 _UNPROVEN_COST = 1.02
 """Of a choice that only a measurement can judge. It just breaks the tie."""
 
 Trade = Callable[[Config], Hashable]
 """It sorts configs into two kinds."""
+
+
+class Delays(NamedTuple):
+    """What a block waits for if no other block hides it. They are fitted to trials on an H100."""
+
+    start_cycles: float = 1430
+    writing: float = 0.5
+    """A factor on the cycles that the tile's stores take of a compute unit."""
+    latency: float = 1
+    """A factor on that of one load, since a stage waits for its slowest."""
 
 
 class Pipeline(IntEnum):
@@ -165,6 +179,20 @@ class PipelineLaunch(TiledLaunch[P]):
         """What a wave holds while it multiplies, beside its tile and its loads."""
         return 0
 
+    @property
+    def queues(self) -> bool:
+        """Whether the matrix cores read both operands from LDS, a stage behind the waves, which hold no fragments."""
+        return False
+
+    @property
+    def delays(self) -> Delays:
+        return Delays()
+
+    @property
+    def only_queues(self) -> bool:
+        """Whether some waves do nothing else. They can hold a larger tile than those of any other pipeline."""
+        return bool(self._loading_waves) and self.queues
+
     @cached_property
     def steps(self) -> TileSteps:
         return TileSteps(self.problem)
@@ -212,6 +240,8 @@ class PipelineLaunch(TiledLaunch[P]):
 
     @cached_property
     def registers(self) -> int:
+        if self.only_queues:
+            return max(self.tiling.writing_registers(self.problem.operands), self.load_registers) + _SPARE_REGISTERS
         multiplying = self.tiling.registers + self.held_registers
         if not self.pipeline:
             return multiplying + self.load_registers
@@ -263,7 +293,7 @@ class PipelineLaunch(TiledLaunch[P]):
             return f"it needs about {self.registers} registers, and a thread may have {limit}"
         if self.pipeline == Pipeline.ALL_WAVES_LOAD and self.blocks == self.tiles:
             return "no block would have a second tile"
-        return self._with_one_tile().misfit() if self.pipeline else None
+        return self._with_one_tile().misfit() if self.pipeline and not self.only_queues else None
 
     def _with_one_tile(self) -> PipelineLaunch[P]:
         return replace(self, config={**self.config, "pipeline": 0})
@@ -272,10 +302,13 @@ class PipelineLaunch(TiledLaunch[P]):
         """The time without the helpers that pack and add up. `cost` is a factor on the blocks' own time.
 
         A persistent block won a third of the problems on an H100, but the model cannot tell which. So it is never
-        expected to beat the same config without.
+        expected to beat the same config without, unless its waves only queue products.
         """
         cycles = self._cycles()
-        cycles = max(cycles, self._with_one_tile()._cycles()) * _UNPROVEN_COST if self.pipeline else cycles
+        if self.only_queues:
+            cycles *= _QUEUING_COST
+        elif self.pipeline:
+            cycles = max(cycles, self._with_one_tile()._cycles()) * _UNPROVEN_COST
         main_us = overlapped_us(self.device, cost * roofline.cycles_us(self.device, cycles), self.problem.moved_bytes)
         return main_us + (
             helper_us(self.device, self.tiles * self.tiling.tile_n * MOMENTS_BYTES) if self.steps.statistics else 0
@@ -283,14 +316,16 @@ class PipelineLaunch(TiledLaunch[P]):
 
     def _cycles(self) -> float:
         tiling, load, chip, stages = self.tiling, self.load, self.device.target.chip, self.stages / self.splits
-        queued = bool(self._loading_waves) and tiling.grouped  # a stage that still runs keeps its buffer from them
+        # A stage that still runs keeps its buffer from the loading waves.
+        queued = 0.5 if self.only_queues else bool(self._loading_waves) and tiling.grouped
         ahead = 1 if load.gathered_elements or self.steps.loads else max(1, self.buffers - 1 - queued)
         busy = tiling.busy_cycles(load) + load.x_elements * self.steps.load_instructions / chip.vector_macs_per_cycle
         writing = tiling.layers * tiling.tile_m * tiling.tile_n * tiling.dtype.size / _STORE_BYTES_PER_CYCLE
-        loaded = load.copied_bytes + load.gathered_elements * tiling.dtype.size
-        latency = (chip.latency_cycles + loaded / chip.load_bytes_per_cycle) / ahead
+        delays, loaded = self.delays, load.copied_bytes + load.gathered_elements * tiling.dtype.size
+        latency = (chip.latency_cycles * delays.latency + loaded / chip.load_bytes_per_cycle) / ahead
         barriers = 2 if self.buffers == 1 else 1
-        alone = _START_CYCLES + stages * max(busy + barriers * _BARRIER_CYCLES, latency) + 0.5 * writing
+        stage_cycles = max(busy + barriers * _BARRIER_CYCLES, latency)
+        alone = delays.start_cycles + stages * stage_cycles + delays.writing * writing
 
         def together(count: int) -> float:
             shared = count * (stages * busy + writing)
@@ -324,6 +359,7 @@ class PipelineSolver(TiledSolver[P]):
         Only a measurement on an AMD GPU can settle one buffer or two, one block on a compute unit or more, and the
         order of the blocks.
         """
+        configs = list(configs)
         ranked, has_async_copy = self._ranked(problem, device, configs), device.target.has(Feature.ASYNC_COPY)
         chosen = best_of_each(ranked, itemgetter("tile_m", "tile_n", "waves"), 4 if has_async_copy else 3)
         if has_async_copy:
@@ -332,17 +368,31 @@ class PipelineSolver(TiledSolver[P]):
             sides = (lambda each: each["stages"] > 1, lambda each: self._launch(problem, device, each).resident > 1)
             chosen = with_both_kinds(ranked, chosen, *sides)
             chosen += [{**config, "by_die": 0} for config in chosen[:1] if config.get("by_die")]
-        return with_both_kinds(ranked, chosen, *trades) + self._persistent(problem, device, ranked)
+        return with_both_kinds(ranked, chosen, *trades) + self._persistent(problem, device, configs, ranked)
 
     @abstractmethod
     def _variants(self, ranked: list[Config]) -> list[Config]:
         """What a short list adds to its best tiles where loads are asynchronous."""
 
-    def _persistent(self, problem: P, device: Device, ranked: list[Config]) -> list[Config]:
-        """For a short list: the best config with each persistent pipeline. On the cpu nothing overlaps, so none."""
+    def _persistent(self, problem: P, device: Device, configs: list[Config], ranked: list[Config]) -> list[Config]:
+        """For a short list: the best config with each persistent pipeline. On the cpu nothing overlaps, so none.
+
+        Waves that only queue can hold tiles that fit no other pipeline, so all `configs` are weighed for them. The best
+        large tile and the best smaller one are both listed, if both come close to the first of `ranked`.
+        """
         space = self.space(problem, device)
         kinds = {"pipeline": space.get("pipeline", ())[1:] if device.is_gpu else (), "stages": space["stages"]}
         varied = ({**config, **kind} for config in ranked[:_MOST_VARIED] for kind in points(kinds))
         bests = best_of_each(self._ranked(problem, device, varied), lambda config: config["pipeline"], len(Pipeline))
         estimate_us = partial(self.estimate_us, problem, device)
+        if kinds["pipeline"] and device.target.has_group_product:
+            loaded = ({**each, "pipeline": Pipeline.LOADING_WAVES.value} for each in configs if each["stages"] > 3)
+            queuing = (each for each in loaded if self._launch(problem, device, each).only_queues)
+            if sizes := best_of_each(self._ranked(problem, device, queuing), _is_large, 2):
+                bests = [each for each in bests if each["pipeline"] != Pipeline.LOADING_WAVES] + sizes[:1]
+                bests += [each for each in sizes[1:] if estimate_us(each) <= _CLOSE * estimate_us(ranked[0])]
         return [config for config in bests if estimate_us(config) <= _WORTH_TRYING * estimate_us(ranked[0])]
+
+
+def _is_large(config: Config) -> bool:
+    return config["tile_m"] * config["tile_n"] > 128 * 128

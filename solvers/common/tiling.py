@@ -34,6 +34,11 @@ def on_cores(target: Target, dtype: DType, tf32: bool = False) -> bool:
     return target.has(Feature.MATRIX_FP32) or (tf32 and target.has(Feature.MATRIX_TF32))
 
 
+def has_groups(target: Target) -> bool:
+    """Whether four waves can multiply as one, as on Hopper and on the cpu device that imitates it."""
+    return target.has_group_product or target.has(Feature.TMA)
+
+
 def flushes(target: Target, dtype: DType) -> bool:
     """Whether the matrix instruction for this type reads its smallest values as zero."""
     return dtype == DType.FP16 and target.has(Feature.FLUSHING_FP16)
@@ -170,7 +175,7 @@ class Tiling:
     @cached_property
     def grouped(self) -> bool:
         takes_type = self.dtype.size == 2 or (self._in_tf32 and not self.second_mn_major and not self.in_parts)
-        return self.target.has_group_product and takes_type and self.waves_m % 4 == 0
+        return has_groups(self.target) and takes_type and self.waves_m % 4 == 0
 
     @property
     def build_params(self) -> dict[str, int]:

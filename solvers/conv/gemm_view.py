@@ -157,7 +157,8 @@ class GemmView:
     radix: int
     """The window's channels, padded where they are gathered."""
     channels_outer: bool = False
-    repacked: bool = False
+    repacked: tuple[Role, ...] = ()
+    """Those that are first copied, to [group][outer][z][y][x][channels]."""
     stepped: bool = False
     """Whether the image passes through load steps, for which a run must lie in one image and at one tap."""
 
@@ -191,27 +192,29 @@ class GemmView:
         pixels = self.geometry.batch * prod(dim.pixels for dim in self.dimensions)
         return {"pixel": pixels, "window": self.geometry.taps * self.radix, "channel": self.operands.channels}
 
+    def packed_lengths(self, role: Role) -> tuple[int, ...]:
+        g, operands = self.geometry, self.operands
+        if role == "filter":
+            return g.groups, operands.channels, *g.filter, self.radix
+        if role == "image":
+            return g.groups, g.batch, *operands.image_tensor.lengths[2:], self.radix
+        return g.groups, g.batch, *operands.result_tensor.lengths[2:], operands.channels
+
     @cached_property
     def strides(self) -> dict[Role, Strides]:
-        filter_ = self.operands.filter
-        if self.repacked:
-            lengths = (self.geometry.groups, self.operands.channels, *self.geometry.filter, self.radix)
-            steps = [prod(lengths[axis + 1 :]) if lengths[axis] > 1 else 0 for axis in range(6)]
-            filter_ = Strides(steps[0], steps[1], 1, *steps[2:5])
-        return {"image": self.operands.image, "filter": filter_, "result": self.operands.result}
-
-    @property
-    def repacked_elements(self) -> int:
-        return self.geometry.groups * self.operands.channels * self.counts["window"]
+        strides: dict[Role, Strides] = {role: getattr(self.operands, role) for role in _AXES}
+        for role in self.repacked:
+            lengths = self.packed_lengths(role)
+            group, outer, *spatial = (prod(lengths[axis + 1 :]) if lengths[axis] > 1 else 0 for axis in range(5))
+            strides[role] = Strides(group, outer, 1, *spatial)
+        return strides
 
     @cached_property
     def reach(self) -> int:
         """No offset in any of the tensors is larger. One is computed before it is known to lie in the padding."""
-        g = self.geometry
-        overhang = sum(
-            2 * max(pads) * stride for *pads, stride in zip(g.pads, g.end_pads, g.x.strides[2:], strict=True)
-        )
-        return most(g.x.span + overhang, g.y.span, g.w.span, self.repacked_elements)
+        g, copies = self.geometry, (prod(self.packed_lengths(role)) for role in self.repacked)
+        sides = zip(g.pads, g.end_pads, map(most, g.x.strides[2:], self.strides["image"][3:]), strict=True)
+        return most(g.x.span, g.y.span, g.w.span, *copies) + sum(2 * max(pads) * stride for *pads, stride in sides)
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:
@@ -259,7 +262,7 @@ class GemmView:
         if self.dynamic and role != "filter":
             multiples.append(strides.outer)
         multiples += [strides.outer] * (self.stepped and role == "image")
-        padded = self.radix != self.operands.reduced and role != "result" and not (role == "filter" and self.repacked)
+        padded = self.radix != self.operands.reduced and role != "result" and role not in self.repacked
         choices = []
         for axis, other in (_AXES[role], _AXES[role][::-1]):
             digits = self._digits(role, axis)
@@ -311,8 +314,8 @@ class GemmView:
 
 
 @cached_unless_traced
-def gemm_view(geometry: Geometry, dynamic: bool, repacked: bool, stepped: bool = False) -> GemmView:
-    """The view with the widest loads, of the image above all. With `repacked`, the filter is first copied."""
+def gemm_view(geometry: Geometry, dynamic: bool, stepped: bool = False, repacked: tuple[Role, ...] = ()) -> GemmView:
+    """The view with the widest loads, of the image above all."""
     operands = Operands.of(geometry)
     view = GemmView(geometry, operands, dynamic, operands.reduced, repacked=repacked, stepped=stepped)
     if not view.a.gathered:

@@ -196,6 +196,18 @@ def test_a_dynamic_loop_finds_its_tap_on_the_scalar_unit(target, layer):
     assert counts.names["v_readfirstlane_b32"] == 0
 
 
+@pytest.mark.parametrize("layer", ["nchw-c128", "image-up"])
+@pytest.mark.parametrize("solver", ["conv_igemm", "conv_igemm_dynamic"])
+@pytest.mark.parametrize("target", ["gfx942", "gfx1100"])
+def test_a_find_tries_implicit_gemm_with_an_nchw_image_loaded_in_whole_runs(target, solver, layer):
+    device = amd_device(target)
+    step = first_choice(layer, device, solver, having={"repack": 2}).main_step
+    counts = count(step, build(step.program, device), device.target)
+    assert counts.scratch_bytes == 0
+    assert_loads_are_hidden(counts)
+    assert counts.access_bytes[Category.LOAD].keys() == {16}
+
+
 @pytest.mark.parametrize(("layer", "target"), [("nhwc-c256", "gfx1201"), ("nchw-c128", "gfx942")])
 def test_load_steps_and_statistics_leave_the_loads_hidden(layer, target):
     problem = replace(

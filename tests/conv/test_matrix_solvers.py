@@ -80,6 +80,23 @@ def test_runs_that_are_shifted_out_of_aligned_words_are_right():
     assert_right_on_random(weight_gradient_of_aligned_rows, BY_ID["conv_igemm"], 12)
 
 
+@pytest.mark.parametrize(
+    ("solver", "form", "layer"),
+    [
+        ("conv_igemm", "sm90", "convfp16 -c 40 -k 24 -F 1"),
+        ("conv_igemm", "gfx942", "convbfp16 -c 6 -k 24 -g 2 -u 2 -F 1"),
+        ("conv_igemm", "gfx1100", "convfp16 -c 20 -k 26 -g 2 -u 2 -v 3 -F 2"),
+        ("conv_igemm", "gfx942", "conv -c 11 -k 20 -F 4"),
+        ("conv_igemm_dynamic", "sm90", "convbfp16 -c 48 -k 32 -g 2 -F 4"),
+        ("conv_igemm_dynamic", "gfx1201", "convfp16 -c 64 -k 72 -F 1"),
+    ],
+)
+def test_images_that_are_first_copied_to_rows_of_channels_are_right(solver, form, layer):
+    problem, device = parse_problem(f"{layer} -n 3 -H 7 -W 9 -y 3 -x 3 -p 1 -q 1"), finder(form).device
+    config = next(each for each in BY_ID[solver].configs(problem, device) if each["repack"] == 2)
+    assert_right(problem, BY_ID[solver], config, form)
+
+
 @pytest.mark.parametrize("layer", [f"{NHWC} -y 2 -x 2 -F 4", "-y 1 -x 1 -F 1"])
 def test_the_transposing_read_of_gfx950_is_right(layer):
     assert_right(f"convbfp16 -n 2 -c 40 -H 8 -W 9 -k 48 {layer}", BY_ID["conv_igemm"], form="gfx950")

@@ -71,9 +71,9 @@ def described(target):
     [
         (described(amd_target("gfx1100")), [1, 2]),
         (described(amd_target("gfx942")), [1, 2, 3]),
-        (described(nvidia_target(90)), [1, 2]),
+        (described(nvidia_target(80)), [1, 2]),
     ],
-    ids=["RDNA", "CDNA", "Hopper"],
+    ids=["RDNA", "CDNA", "Ampere"],
 )
 def test_a_find_tries_each_pipeline_once_and_never_first(device, pipelines):
     problem = parse_problem(LAYERS["nhwc-bf16"])
@@ -82,6 +82,21 @@ def test_a_find_tries_each_pipeline_once_and_never_first(device, pipelines):
     assert sorted(config["pipeline"] for config in persistent) == pipelines
     assert not first.get("pipeline")
     assert all(IGEMM.estimate_us(problem, device, it) > IGEMM.estimate_us(problem, device, first) for it in persistent)
+
+
+def test_hopper_tries_loading_waves_with_a_tile_that_fits_no_other_pipeline():
+    problem, device = parse_problem(LAYERS["nhwc-c256"]), replace(described(nvidia_target(90)), compute_units=132)
+    loaded = [each for each in IGEMM.shortlist(problem, device) if each["pipeline"] == Pipeline.LOADING_WAVES]
+    assert any(not IGEMM.accepts(problem, device, {**each, "pipeline": 0}) for each in loaded)
+
+
+@pytest.mark.parametrize(
+    ("layer", "tile_n", "waves_n", "stages"), [("-k 448 -F 1", 224, 2, 4), ("-k 192 -F 4", 192, 1, 6)]
+)
+def test_wide_tiles_and_deep_pipelines_are_right_on_hopper(layer, tile_n, waves_n, stages):
+    tile = {"tile_m": 64, "tile_n": tile_n, "tile_k": 64, "waves": 4 * waves_n, "waves_n": waves_n}
+    config = {**tile, "stages": stages, "pipeline": 2, "fill": 0, "repack": 0}
+    assert_right(f"convfp16 -n 5 -c 64 -H 10 -W 10 -y 3 -x 3 -p 1 -q 1 {NHWC} {layer}", IGEMM, config, "sm90")
 
 
 def test_a_config_that_was_stored_without_a_pipeline_still_means_one_tile_for_each_block():

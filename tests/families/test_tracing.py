@@ -12,6 +12,7 @@ from hipfind.solvers.families import Family, sizes_of
 from hipfind.solvers.families.choices import contenders, fixed_choice, offers
 from hipfind.solvers.families.edges import edge_sizes
 from hipfind.solvers.families.tracing import scattered_sizes, traced_invoker
+from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.problem import ProblemError
 from hipfind.solvers.registry import all_solvers
 from support import model_layers
@@ -95,6 +96,16 @@ def test_one_invoker_covers_every_size_of_a_usual_layer_that_is_not_tiny_or_huge
                 assert [other for other in wanted if not invoker.fits(other)] == [], (each.solver.id, family.key)
 
 
+@pytest.mark.parametrize("direction", [1, 2, 4])
+def test_the_copy_of_an_image_follows_its_size(direction):
+    line = "convfp16 -n {} -c 64 -H {} -W {} -k 96 -y 3 -x 3 -p 1 -q 1 -F {}"
+    problem, other = (parse_problem(line.format(*sizes, direction)) for sizes in ((4, 56, 56), (3, 37, 301)))
+    family, device = Family.of(problem), DEVICES[1]
+    copying = next(each for each in offers(family, problem, device) if each.config.get("repack") == 2)
+    invoker = traced_invoker(family, sizes_of(problem), device, copying.solver, copying.config)
+    assert invoker.at(sizes_of(other)) == copying.solver.plan(other, device, copying.config).invoker(other, device)
+
+
 def test_the_conditions_end_where_32_bit_indices_do():
     problem, device = of_x("batchnorm", (4, 16, 12, 10), direction="training"), DEVICES[0]
     family = Family.of(problem)
@@ -134,8 +145,8 @@ def test_the_naive_convolution_is_not_tried_while_another_applies():
     [
         (model_layers.vocoder, 10),
         (model_layers.detector, 9),
-        (model_layers.decoder, 10),
-        (model_layers.mobilenet_training, 16),
+        (model_layers.decoder, 11),
+        (model_layers.mobilenet_training, 17),
     ],
 )
 def test_a_whole_model_needs_few_binaries(layers, most):

@@ -17,13 +17,11 @@ using OperandTile = hf::Either<PADDED, PaddedTile<T, MnSize, TILE_K, MnMajor>,
 using TileA = OperandTile<TILE_M, a_runs.along_mn>;
 using TileB = OperandTile<TILE_N, b_runs.along_mn, hf::matrix::has_group_product ? wave_n : TILE_N>;
 using Sums = Product<T, 1, wave_m / 16, wave_n / 16, TileA::mn_major, TileB, WAVES_M, MATH>;
-// Queuing a whole stage delays the next loads, which only a third buffer makes up for.
-constexpr bool queued = Sums::can_queue && STAGES > 2 && !a_runs.shifted;
 constexpr int step_depth = Sums::Op::depth, steps = TILE_K / step_depth;
 constexpr int tile_rows = TILE_M / Operand<Image>::rows * Operand<Image>::rows;  // those that are used
 
 // The tile's row that is a wave's i-th. Four waves that queue their steps take 16 rows each, in turns.
-HF_DEVICE int own_row(unsigned i) { return queued ? own_m(hf::wave() / 4 * 4) + i / 16 * 64 + hf::wave() % 4 * 16 + i % 16 : own_m() + i; }
+HF_DEVICE int own_row(unsigned i) { return QUEUED ? own_m(hf::wave() / 4 * 4) + i / 16 * 64 + hf::wave() % 4 * 16 + i % 16 : own_m() + i; }
 
 HF_DEVICE T* tile_b(int buffer) { return hf::sole_lds<T>() + buffer * (TileA::elements + TileB::elements); }
 HF_DEVICE T* tile_a(int buffer) { return tile_b(buffer) + TileB::elements; }
@@ -115,7 +113,7 @@ HF_MATRIX_KERNEL(igemm, threads, RESIDENT, const T* __restrict__ a, const T* __r
     const Shape whole = GIVEN_SHAPE;
     const auto x_steps = LoadSteps::start(GIVEN_PROLOGUE, whole.window.fastest, whole.groups * whole.window.fastest);
     const auto loader_of = [&](unsigned number) HF_INLINE { return Loader(share_of(GIVEN_SHAPE, number), a, b, x_steps); };
-    run_pipeline<steps, queued>(loader_of, [&](const Share tile, auto run) HF_INLINE {
+    run_pipeline<steps, QUEUED>(loader_of, [&](const Share tile, auto run) HF_INLINE {
         const int own_channel = tile.second + own_n() / halves;
         const int first_channel = tile.group * tile.shape.channels, channels = hf::min(tile_channels, tile.shape.channels - tile.second);
         const INDEX group_offset = tile.group_offset<out_role>();
@@ -124,12 +122,12 @@ HF_MATRIX_KERNEL(igemm, threads, RESIDENT, const T* __restrict__ a, const T* __r
             [&](int i) HF_INLINE { return tile.out_spot<first_axis>(tile.first + own_row(i)); },
             [&](int j) HF_INLINE { return tile.out_spot<Channel>(own_channel + j); });
         epilogue.from(tile.second, 0).prefetch_terms(channels);
-        if (tile.split == 0) writer.template prefetch<queued && OUT_ALONG_FIRST ? 16 : TILE_M + TILE_N>(epilogue);
+        if (tile.split == 0) writer.template prefetch<QUEUED && OUT_ALONG_FIRST ? 16 : TILE_M + TILE_N>(epilogue);
 
         Sums product;
         const int wave = Sums::is_grouped && multiplying_waves > 4 ? own_wave() : hf::wave();  // a group's addresses are scalars
         run(product, [&](int buffer, int step) HF_INLINE {
-            if constexpr (queued) {
+            if constexpr (QUEUED) {
                 product.queue_step<TileA>(tile_a(buffer), own_m(wave / 4 * 4), tile_b(buffer), own_n(wave), step * step_depth);
             } else {
                 const auto at = [&](int i, int row, int mn, int k) {

@@ -31,12 +31,14 @@ HF_DEVICE u64 describe(const void* tile, int mn, int depth) {
 #define HF_SUMS_32(X) HF_SUMS_24(X) X(24) X(25) X(26) X(27) X(28) X(29) X(30) X(31)
 #define HF_SUMS_40(X) HF_SUMS_32(X) X(32) X(33) X(34) X(35) X(36) X(37) X(38) X(39)
 #define HF_SUMS_48(X) HF_SUMS_40(X) X(40) X(41) X(42) X(43) X(44) X(45) X(46) X(47)
-#define HF_SUMS_64(X) HF_SUMS_48(X) X(48) X(49) X(50) X(51) X(52) X(53) X(54) X(55) X(56) X(57) X(58) X(59) X(60) X(61) X(62) X(63)
+#define HF_SUMS_56(X) HF_SUMS_48(X) X(48) X(49) X(50) X(51) X(52) X(53) X(54) X(55)
+#define HF_SUMS_64(X) HF_SUMS_56(X) X(56) X(57) X(58) X(59) X(60) X(61) X(62) X(63)
 #define HF_SUMS_80(X) HF_SUMS_64(X) X(64) X(65) X(66) X(67) X(68) X(69) X(70) X(71) X(72) X(73) X(74) X(75) X(76) X(77) X(78) X(79)
-#define HF_SUMS_128(X)                                                                                                    \
-    HF_SUMS_80(X) X(80) X(81) X(82) X(83) X(84) X(85) X(86) X(87) X(88) X(89) X(90) X(91) X(92) X(93) X(94) X(95) X(96) X(97) \
-    X(98) X(99) X(100) X(101) X(102) X(103) X(104) X(105) X(106) X(107) X(108) X(109) X(110) X(111) X(112) X(113) X(114)  \
-    X(115) X(116) X(117) X(118) X(119) X(120) X(121) X(122) X(123) X(124) X(125) X(126) X(127)
+#define HF_SUMS_96(X) HF_SUMS_80(X) X(80) X(81) X(82) X(83) X(84) X(85) X(86) X(87) X(88) X(89) X(90) X(91) X(92) X(93) X(94) X(95)
+#define HF_SUMS_112(X) \
+    HF_SUMS_96(X) X(96) X(97) X(98) X(99) X(100) X(101) X(102) X(103) X(104) X(105) X(106) X(107) X(108) X(109) X(110) X(111)
+#define HF_SUMS_128(X) \
+    HF_SUMS_112(X) X(112) X(113) X(114) X(115) X(116) X(117) X(118) X(119) X(120) X(121) X(122) X(123) X(124) X(125) X(126) X(127)
 #define HF_SUM_NAME(i) ", %" #i
 #define HF_SUM(i) , "+f"(sums[i])
 #define HF_WGMMA_OF(shape, type, names, sums, ...) \
@@ -64,7 +66,7 @@ HF_DEVICE u64 describe(const void* tile, int mn, int depth) {
 // The first operand is this wave's fragment, or the group's `GroupRows`.
 template <class Kind, class Tile, int N, class First>
 HF_DEVICE void group_multiply(float* sums, const First& a, const void* tile, int mn, int depth) {
-    static_assert(N % 16 == 0 && (N <= 96 || N == 128 || N == 160 || N == 256), "one instruction reads the first operand once");
+    static_assert(N % 16 == 0 && (N <= 128 || (N % 32 == 0 && N <= 256)), "one instruction reads the first operand once");
     const u64 second = describe<Tile>(tile, mn, depth);
     HF_WGMMA(16, 8, 9, 10, 11, 12, 13)
     HF_WGMMA(32, 16, 17, 18, 19, 20, 21)
@@ -72,8 +74,11 @@ HF_DEVICE void group_multiply(float* sums, const First& a, const void* tile, int
     HF_WGMMA(64, 32, 33, 34, 35, 36, 37)
     HF_WGMMA(80, 40, 41, 42, 43, 44, 45)
     HF_WGMMA(96, 48, 49, 50, 51, 52, 53)
+    HF_WGMMA(112, 56, 57, 58, 59, 60, 61)
     HF_WGMMA(128, 64, 65, 66, 67, 68, 69)
     HF_WGMMA(160, 80, 81, 82, 83, 84, 85)
+    HF_WGMMA(192, 96, 97, 98, 99, 100, 101)
+    HF_WGMMA(224, 112, 113, 114, 115, 116, 117)
     HF_WGMMA(256, 128, 129, 130, 131, 132, 133)
 }
 

@@ -50,7 +50,7 @@ struct Product : Accumulators<Layers, Rows, Columns * hf::matrix::results, Group
     using FirstFragment = typename Op::template Fragment<hf::matrix::First>;
     using SecondFragment = typename Op::template Fragment<hf::matrix::Second>;
     static constexpr int rows = Rows, columns = Columns, results = hf::matrix::results, reads_ahead = Op::reads_ahead;
-    static constexpr bool is_grouped = Grouped, can_queue = Grouped && (hf::is_half<Elem> || !FirstMnMajor);
+    static constexpr bool is_grouped = Grouped;
 
     // Step `i` of a stage's `Steps`, each of which adds Op::depth deep to the layer `layer(i)`.
     //
@@ -102,8 +102,8 @@ struct Product : Accumulators<Layers, Rows, Columns * hf::matrix::results, Group
         }
     }
 
-    // With `can_queue`: a step that takes the first operand from LDS too, and does not wait. The four waves' fragments in
-    // row r start at `first_mn + 64 r`.
+    // If `Grouped`: a step that takes the first operand from LDS too, where floats must be K-major, and does not wait.
+    // The four waves' fragments in row r start at `first_mn + 64 r`.
     template <class FirstTile>
     HF_DEVICE void queue_step(const Elem* first_tile, int first_mn, const Elem* tile, int mn, int depth) {
         HF_UNROLL for (int row = 0; row < Rows; ++row)

@@ -5,20 +5,23 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import starmap
+from math import prod
 
 from hipfind.kernels.build import BuildValue
 from hipfind.kernels.chips import SIMDS_PER_CU, Feature
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.formulas import gcd, least, most
-from hipfind.solvers.common.pipeline import Pipeline, PipelineLaunch
+from hipfind.solvers.common.pipeline import Delays, Pipeline, PipelineLaunch
 from hipfind.solvers.common.tiling import StageLoad, Tiling, helper_us, is_buffered
 from hipfind.solvers.conv.gemm_view import Access, GemmView
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.plan import ACCESS_BYTES, ceil_div, round_up
 
 _LEAST_STAGES_PER_SPLIT = 4
-_DYNAMIC_ADDRESS_CYCLES = 31
-_MASK_BITS = 32
+_DYNAMIC_ADDRESS_CYCLES = 19
+_UNCACHED_SHARE = 0.4
+"""Of the partial sums. The rest is still in L2 when it is added up."""
+_MASK_BITS, _LINE_BYTES = 32, 128
 _SHIFTED_LOADS = 3
 """A piece of the image's row, and what the taps need on each side of it."""
 _TRANSPOSED_ADDRESSES = 12
@@ -34,6 +37,9 @@ class IgemmLaunch(PipelineLaunch[ConvProblem]):
         fill = self.config["fill"]
         if not self.view.dynamic and self.config["stages"] > self.stages + self.device.target.has(Feature.ASYNC_COPY):
             return "the pipeline is deeper than the product"
+        is_shallow = self.config["tile_k"] * self.problem.dtype.size < _LINE_BYTES
+        if self.config["stages"] > 4 and (is_shallow or self.view.a.gathered or self.steps.loads):
+            return "so many buffers pay only for the deepest stages, and for loads that bypass the registers"
         if self.pipeline == Pipeline.DIRECT_LOADS and not all(starmap(self._loads_directly, self._operands)):
             return "direct loads need K-major operands that fill whole passes of the loading waves"
         if fill and (self.splits == self._splits_at(fill - 1) or fill > self.resident):
@@ -41,9 +47,9 @@ class IgemmLaunch(PipelineLaunch[ConvProblem]):
         return super().misfit()
 
     def time_us(self) -> float:
-        summing_us = helper_us(self.device, self.partial_bytes) if self.splits > 1 else 0
-        packing_us = helper_us(self.device, 4 * self.view.repacked_elements) if self.view.repacked else 0
-        return self.main_us() + summing_us + packing_us
+        summing_us = helper_us(self.device, _UNCACHED_SHARE * self.partial_bytes) if self.splits > 1 else 0
+        copied = (prod(self.view.packed_lengths(role)) * self.problem.dtype.size for role in self.view.repacked)
+        return self.main_us() + summing_us + sum(helper_us(self.device, size_bytes) for size_bytes in copied)
 
     @cached_property
     def tiling(self) -> Tiling:
@@ -51,6 +57,17 @@ class IgemmLaunch(PipelineLaunch[ConvProblem]):
         return Tiling.of(
             self.device.target, self.problem, self.config, second_mn_major=is_mn_major, in_parts=self.in_parts
         )
+
+    @property
+    def queues(self) -> bool:
+        """Queuing a whole stage delays the next loads, which only a third buffer makes up for."""
+        is_readable = self.tiling.dtype.size == 2 or self.view.a.axis == self.view.depth_axis
+        return self.tiling.grouped and is_readable and self.buffers > 2 and not self.view.a.shifted
+
+    @property
+    def delays(self) -> Delays:
+        is_fitted = (self.tiling.dtype.size == 2 or self.tiling.grouped) and self.device.target.has(Feature.ASYNC_COPY)
+        return Delays(start_cycles=500, writing=1.2, latency=1.5) if is_fitted else Delays()
 
     @property
     def _tile_rows(self) -> int:
@@ -185,6 +202,7 @@ class IgemmLaunch(PipelineLaunch[ConvProblem]):
             **self.pipeline_params(view.operands.reduced, self.reach),
             "TILE_K": self.config["tile_k"],
             "READS_MN_MAJOR": self.tiling.reads_mn_major,
+            "QUEUED": self.queues,
             "PADDED": self._is_padded,
             "ONE_TAP_STAGES": self._has_one_tap_stages,
             "TAP_MASKS": self._has_tap_masks,
