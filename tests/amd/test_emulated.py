@@ -17,6 +17,7 @@ from hipfind.solvers.find.messages import VERIFY_PROGRAM
 from hipfind.solvers.find.verification import Verifier
 from hipfind.solvers.operations import OPERATIONS
 from hipfind.solvers.parse import parse_problem
+from hipfind.solvers.steps import Statistics
 from support.rocm import AMD_SOLVERS, NHWC, amd_device, build
 
 try:
@@ -86,6 +87,18 @@ def test_a_persistent_block_is_right_on_all_its_tiles(arch, solver, pipeline):
     spelling = f"convfp16 -n 2 -c 32 -H 18 -W 20 -k 64 -y 2 -x 2 -p 1 -q 0 {NHWC} -F 3"
     cases = cases_of(BY_ID[solver], device, [spelling], 0, 1, {"pipeline": pipeline, "tile_m": 64})
     assert [(result.outcome, result.message) for _, result in emulate(cases, device)] == [("right", "")] * 2
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+@pytest.mark.parametrize("arch", AMD_ARCHS)
+def test_conv_direct_is_right_on_all_tiles_of_a_thread_and_all_boxes_of_a_block(arch, stages):
+    device = replace(amd_device(arch), compute_units=1)
+    problem = parse_problem(f"convbfp16 -n 3 -c 16 -H 15 -W 14 -k 16 -y 3 -x 3 -p 1 -q 1 -g 16 {NHWC} -F 1")
+    problem = replace(problem, stores=(Statistics(),))
+    config = {"rows": 1, "columns": 1, "channels": 2, "threads": 64, "run_bytes": 32, "staged": 0}
+    config |= {"walk": 2, "stages": stages}
+    case = EmulatedCase(problem, "conv_direct", config, BY_ID["conv_direct"].plan(problem, device, config))
+    assert [(result.outcome, result.message) for _, result in emulate([case], device)] == [("right", "")]
 
 
 @pytest.mark.parametrize("pipeline", [1, 2])

@@ -1,5 +1,7 @@
 """The direct solvers, for few channels per group."""
 
+from dataclasses import replace
+
 import pytest
 
 from hipfind.kernels.device import Device, amd_target, nvidia_target
@@ -7,6 +9,7 @@ from hipfind.kernels.tensor import Tensor, channels_last
 from hipfind.solvers.conv.direct.solver import ConvDirect, ConvDirectWeights
 from hipfind.solvers.conv.problem import DIRECTIONS, SUPPORTED_TYPES, ConvProblem, output_lengths
 from hipfind.solvers.parse import parse_problem
+from hipfind.solvers.steps import Residual, Statistics
 from support.solver_checks import assert_right, assert_right_on_random, finder
 
 NHWC = "--in_layout NHWC --fil_layout NHWC --out_layout NHWC"
@@ -63,6 +66,34 @@ def test_any_config_is_right_on_random_problems(solver, cases):
 def test_unusual_filters_are_right(line):
     problem = parse_problem(line)
     assert_right(problem, solver_for(problem), form="sm90")
+
+
+@pytest.mark.parametrize("form", ["sm90", "gfx942"])
+@pytest.mark.parametrize(
+    ("options", "stores"),
+    [
+        ("-u 1 -v 1 -F 1", (Residual(), Statistics())),
+        ("-u 2 -v 2 -F 1", (Statistics("image", variance=False),)),
+        ("-u 2 -v 2 -F 2", ()),
+    ],
+)
+def test_a_block_is_right_over_many_boxes_and_a_thread_over_many_tiles(options, stores, form):
+    bare = parse_problem(f"convbfp16 -n 9 -c 40 -H 45 -W 38 -k 40 -y 3 -x 3 -p 1 -q 1 -g 40 {NHWC} {options}")
+    problem, device = replace(bare, stores=stores), finder(form).device
+    tile = {"rows": 2, "columns": 2, "channels": 2, "threads": 64, "run_bytes": 32, "staged": 0}
+    plans = [ConvDirect().plan(problem, device, {**tile, "walk": 2, "stages": stages}) for stages in (1, 2)]
+    boxes, blocks = (plan.steps[0].grid[0] for plan in plans)
+    assert boxes > 2 * blocks
+    assert_right(problem, ConvDirect(), {**tile, "walk": 2, "stages": 2}, form=form)
+
+
+def test_a_config_without_a_walk_or_stages_has_one_of_each():
+    problem = parse_problem(f"convbfp16 -n 64 -c 96 -H 56 -W 56 -k 96 -y 3 -x 3 -p 1 -q 1 -g 96 {NHWC} -F 1")
+    solver, device = ConvDirect(), GPUS[-1]
+    config = solver.shortlist(problem, device)[0]
+    stored = {name: value for name, value in config.items() if name not in ("walk", "stages")}
+    assert solver.accepts(problem, device, stored)
+    assert solver.estimate_us(problem, device, stored) == solver.estimate_us(problem, device, config)
 
 
 def test_a_weight_gradient_is_right_with_and_without_a_workspace():

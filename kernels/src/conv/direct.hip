@@ -1,10 +1,11 @@
 // Forward and backward-data convolution for few channels per group, with channels first or last.
-// A block copies its box of the source to LDS, and each thread computes one register tile of the target from there.
+// A block copies its box of the source to LDS, and each thread computes register tiles of the target from there.
 #include "direct_products.h"
 #include "steps/epilogue.h"
 #include "steps/statistics_in_tiles.h"
 
 constexpr int PART_PITCH = (HELD + 3) / 4 * 4;
+using ThreadMoments = fused::Moments[TARGET_CHANNELS];
 
 // Puts the block's weights in LDS as floats, in the order in which threads use them. The order repeats from group to
 // group, so a thread finds one weight's place and then takes that weight of several groups.
@@ -47,17 +48,16 @@ HF_DEVICE void for_each_piece(const Point& start, Visit visit) {
     constexpr Box box = Target::box();
     HF_UNROLL for (int y = 0; y < Rows::tile; ++y) {
         HF_UNROLL for (int x = 0; x < Columns::tile; x += box.vector_w) {
-            if (!Plain<Rows::targets, Rows::tile>::mask(start.at[H], y)) continue;
-            if (!Plain<Columns::targets, Columns::tile>::mask(start.at[W], x)) continue;
+            if (!TileRows::mask(start.at[H], y) || !TileColumns::mask(start.at[W], x)) continue;
             HF_UNROLL for (int channel = 0; channel < TARGET_CHANNELS; channel += box.vector_c) visit(y, x, channel);
         }
     }
 }
 
 // Writes the tile to LDS or to the tensor itself: `steps` are the pitches of the one or the strides of the other.
-// The epilogue starts at the tile's first element. For the statistics, the tile is left with what was written.
+// The epilogue starts at the tile's first element. What was written is added to the `moments`.
 template <class Step>
-HF_DEVICE void write_tile(T* to, PerAxis<Step> steps, const Point& start, Tile& tile, const Epilogue& epilogue) {
+HF_DEVICE void write_tile(T* to, PerAxis<Step> steps, const Point& start, Tile& tile, const Epilogue& epilogue, ThreadMoments& moments) {
     constexpr int across = Target::box().vector_w, deep = Target::box().vector_c;
     ChannelTerms<deep> terms[TARGET_CHANNELS / deep];
     HF_UNROLL for (int i = 0; i < TARGET_CHANNELS / deep; ++i) terms[i] = epilogue.terms<deep>(i * deep);
@@ -81,68 +81,67 @@ HF_DEVICE void write_tile(T* to, PerAxis<Step> steps, const Point& start, Tile& 
         const auto residual = loads_first ? hf::bit_cast<Piece>(residuals[y][x / across][channel / deep]) : residual_at(y, x, channel);
         const Piece finished = epilogue.finish(piece, terms[channel / deep], residual);
         hf::store(to + y * steps[H] + x * steps[W] + channel * steps[C], finished);
-        if constexpr (fused::has_statistics) {
-            piece = hf::convert<float>(finished);
-            HF_UNROLL for (int i = 0; i < across * deep; ++i) tile[y][x + i % across][channel + i / across] = piece[i];
-        }
+        piece = hf::convert<float>(finished);
+        HF_UNROLL for (int i = 0; i < across * deep; ++i) tile[y][x + i % across][channel + i / across] = piece[i];
     });
-}
-
-// A block is a part of the statistics. Where that is the only one, it writes them.
-HF_DEVICE void write_statistics(const Tile& tile, const Point& block, const Point& mine, bool active, fused::StatisticsOutput out) {
-    constexpr PerAxis<int> count = block_spread().count, blocks = grid_spread().count, length = Target::box().length;
-    constexpr int across = Target::box().vector_w, deep = Target::box().vector_c;
-    fused::Moments own[TARGET_CHANNELS] = {};
-    if (active) fused::gather_moments(own, [&](auto visit) {
-        for_each_piece(tile_start(block, mine), [&](int y, int x, int channel) {
+    ThreadMoments more = {};
+    if constexpr (fused::has_statistics) fused::gather_moments(more, [&](auto visit) {
+        for_each_piece(start, [&](int y, int x, int channel) {
             HF_UNROLL for (int i = 0; i < across * deep; ++i) visit(channel + i / across, tile[y][x + i % across][channel + i / across]);
         });
     });
+    HF_UNROLL for (int channel = 0; channel < TARGET_CHANNELS; ++channel) moments[channel].merge(more[channel]);
+}
+
+// A box is a part of the statistics. Where that is the only one, its block writes them.
+HF_DEVICE void write_statistics(const ThreadMoments& own, const Point& block, const Point& mine, float* table, fused::StatisticsOutput out) {
+    constexpr PerAxis<int> count = block_spread().count, blocks = grid_spread().count, length = Target::box().length;
     const auto place = [](const Point& p, PerAxis<int> of) { return fused::TilePlace{p.at[N], p.at[C], (p.at[D] * of.h + p.at[H]) * of.w + p.at[W]}; };
     fused::write_block_moments<THREADS, count.n, count.c, count.d * count.h * count.w>(
-        out, hf::lds<float>(), own, threadIdx.x < block_spread().total() ? place(mine, count) : fused::TilePlace{0, 0, -1},
+        out, table, own, threadIdx.x < block_spread().total() ? place(mine, count) : fused::TilePlace{0, 0, -1},
         place(block, blocks), blocks.d * blocks.h * blocks.w, {length.n, length.c});
 }
 
 HF_KERNEL_FITTING(conv_direct, THREADS, RESIDENT_BLOCKS,
                   const T* __restrict__ source, const T* __restrict__ weights, T* __restrict__ target EPILOGUE_PARAMETERS
                   STATISTICS_OUTPUT_PARAMETERS) {
-    constexpr Spread spread = block_spread(), grid = grid_spread();
+    constexpr Spread spread = block_spread();
     constexpr Box box = Target::box();
-    const Point block = grid.locate(blockIdx.x), block_start = tile_start(block, {});
-    const Staged<Source> staged(hf::lds<T>() + SOURCE_AT, window_start(block_start));
-    staged.fetch(source, [&] {
-        hf::commit_copies();
-        stage_weights(hf::lds<float>(), weights, block.at[C] * spread.count[C]);
-    });
-
-    const Point mine = spread.locate(threadIdx.x), start = tile_start(block, mine);
-    const bool active = threadIdx.x < spread.total() && in_target(start);
-    Index offset = 0;
-    HF_UNROLL for (int axis = 0; axis < AXES; ++axis) offset += start.at[axis] * box.stride[axis];
-    const Epilogue epilogue = GIVEN_EPILOGUE.from(start.at[C], offset);
-    if (active) epilogue.prefetch_term(0);
-    hf::wait_copies<0>();
-    __syncthreads();
-
-    Tile tile = {};
-    if (active) {
-        HF_NO_UNROLL for (int part = 0; part < PARTS; ++part) {
-            const float* first = hf::lds<float>() + mine.at[C] * SLOT_PITCH + part * PART_PITCH;
-            float held[HELD];
-            HF_UNROLL for (int i = 0; i < HELD; ++i) held[i] = hf::load<4>(first + i / 4 * 4)[i % 4];
-            add_products<false>(staged, start, part, tile, held);
+    const Point mine = spread.locate(threadIdx.x), first = grid_spread().locate(blockIdx.x);
+    const int channel = tile_start(first, mine).at[C];
+    const auto fetch = [&](const Point& block, T* buffer, bool is_first) HF_INLINE {
+        staged_source(block, buffer).fetch(source, [&]() HF_INLINE {
+            if (is_first) stage_weights(hf::lds<float>(), weights, first.at[C] * spread.count[C]);
+        });
+        if (is_first && channel < box.length[C]) GIVEN_EPILOGUE.prefetch_term(channel);
+    };
+    for_each_box(fetch, [&](const Point& block, T* buffer) HF_INLINE {
+        ThreadMoments moments = {};
+        Point start = tile_start(block, mine);
+        HF_NO_UNROLL for (int step = 0; step < WALK; ++step, start.at[H] += Rows::tile) {
+            const bool active = threadIdx.x < spread.total() && in_target(start);
+            if (!STAGE_TARGET && !active) break;
+            Index offset = 0;
+            HF_UNROLL for (int axis = 0; axis < AXES; ++axis) offset += start.at[axis] * box.stride[axis];
+            const Epilogue epilogue = GIVEN_EPILOGUE.from(channel, offset);
+            Tile tile = {};
+            if (active) HF_NO_UNROLL for (int part = 0; part < PARTS; ++part) {
+                const float* own = hf::lds<float>() + mine.at[C] * SLOT_PITCH + part * PART_PITCH;
+                float held[HELD];
+                HF_UNROLL for (int i = 0; i < HELD; ++i) held[i] = hf::load<4>(own + i / 4 * 4)[i % 4];
+                add_products<false>(staged_source(block, buffer), start, part, tile, held);
+            }
+            if constexpr (STAGE_TARGET) {  // over the source and the weights, so there is one tile and one box
+                const Staged<Target> result(hf::lds<T>(), tile_start(block));
+                __syncthreads();
+                if (active) write_tile(result.at(start), box.pitch, start, tile, epilogue, moments);
+                __syncthreads();
+                result.flush(target);
+            } else {
+                write_tile(target + offset, box.stride, start, tile, epilogue, moments);
+            }
         }
-    }
-
-    if constexpr (STAGE_TARGET) {
-        const Staged<Target> result(hf::lds<T>(), block_start);
-        __syncthreads();
-        if (active) write_tile(result.at(start), box.pitch, start, tile, epilogue);
-        __syncthreads();
-        result.flush(target);
-    } else if (active) {
-        write_tile(target + offset, box.stride, start, tile, epilogue);
-    }
-    if constexpr (fused::has_statistics) write_statistics(tile, block, mine, active, GIVEN_STATISTICS_OUTPUT);
+        float* table = STAGES > 1 ? reinterpret_cast<float*>(buffer) : hf::lds<float>();
+        if constexpr (fused::has_statistics) write_statistics(moments, block, mine, table, GIVEN_STATISTICS_OUTPUT);
+    });
 }

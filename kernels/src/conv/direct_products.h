@@ -32,8 +32,10 @@ HF_DEVICE void add_products(const Staged<Source>& staged, const Point& start, Pa
                 const int out = pair / INS, in = out / OUTS * INS + pair % INS;
                 const float source = row[Columns::place(x, tap)][in];
                 float &held = weights[(tap_y * Columns::taps + tap) * TARGET_CHANNELS * INS + pair], &target = tile[tile_y][x][out];
-                if constexpr (SumsAreWeights) return {held, unless_overhanging(source, start, tile_y, tap_y, x, tap), target};
-                else return {target, source, held};
+                if constexpr (!SumsAreWeights) return {target, source, held};
+                // Beyond its edge dy reads as zeros, which must not meet an infinity.
+                const hf::u32 mask = HeldRows::overhang_mask(start.at[H], tile_y, tap_y) & Columns::overhang_mask(start.at[W], x, tap);
+                return {held, hf::bit_cast<float>(hf::bit_cast<hf::u32>(source) & mask), target};
             };
             HF_UNROLL for (int tap = 0; tap < Columns::taps; ++tap)
                 HF_UNROLL for (int x = 0; x < Columns::tile; ++x)

@@ -15,7 +15,6 @@ struct Target { static HF_DEVICE constexpr Box box() { return {TARGET_BOX}; } };
 template <int SourceLength, int TargetLength, int Taps, int Stride, int Up, int Dilation, int Pad, int Tile>
 struct Axis {
     static constexpr int taps = Taps, tile = Tile, targets = TargetLength;
-    static constexpr bool overhangs = TargetLength % Tile != 0;
 
     // The first source that target `o` can reach. The bias keeps the dividend positive, so that it rounds up.
     static HF_DEVICE constexpr int origin(int o) {
@@ -66,6 +65,8 @@ template <int Length, int Tile> using Plain = Axis<Length, Length, 1, 1, 1, 1, 0
 using Planes = Axis<PLANES>;
 using Rows = Axis<ROWS>;
 using Columns = Axis<COLUMNS>;
+using TileRows = Plain<Rows::targets, Rows::tile>;
+using TileColumns = Plain<Columns::targets, Columns::tile>;
 using HeldRows = hf::Either<ROLL_ROWS, Plain<1, 1>, Rows>;
 
 constexpr int SOURCE_CHANNELS = GROUPS_AT_ONCE * INS, TARGET_CHANNELS = GROUPS_AT_ONCE * OUTS;
@@ -97,12 +98,12 @@ HF_DEVICE Index weight_offset(unsigned slot, Part part, unsigned held) {
         + (part.row + tap / Columns::taps) * stride.row + tap % Columns::taps * stride.column;
 }
 
-// The tiles of a block, and the blocks of the target. C counts slots.
+// The tiles of a box, and the boxes of the target. C counts slots.
 HF_DEVICE constexpr Spread block_spread() { return {BLOCK}; }
 HF_DEVICE constexpr Spread grid_spread() { return {GRID}; }
 
 // The target element at which a block's tile starts. A thread takes WALK tiles, one below the other.
-HF_DEVICE Point tile_start(const Point& block, const Point& tile) {
+HF_DEVICE Point tile_start(const Point& block, const Point& tile = {}) {
     constexpr Spread spread = block_spread();
     constexpr PerAxis<int> size{1, TARGET_CHANNELS, 1, Rows::tile * WALK, Columns::tile};
     Point start;
@@ -117,20 +118,31 @@ HF_DEVICE Point window_start(const Point& start) {
              Rows::origin(start.at[H]), Columns::origin(start.at[W])}};
 }
 
+HF_DEVICE Staged<Source> staged_source(const Point& block, T* buffer) { return {buffer, window_start(tile_start(block))}; }
+
+// Takes every BLOCKS-th box of the grid, all of the same channels, through STAGES buffers in LDS. With two, one box
+// arrives while another is used. fetch(box, buffer, is_first) starts the copies, and use(box, buffer) finds them done.
+template <class Fetch, class Use>
+HF_DEVICE void for_each_box(Fetch fetch, Use use) {
+    constexpr Spread grid = grid_spread();
+    const int turns = grid.total() == BLOCKS ? 1 : hf::ceil_div<unsigned>(grid.total() - blockIdx.x, BLOCKS);
+    const auto box = [&](unsigned turn) { return grid.locate(blockIdx.x + turn * BLOCKS); };
+    const auto buffer = [](unsigned turn) { return hf::lds<T>() + SOURCE_AT + turn % STAGES * STAGE_PITCH; };
+    HF_NO_UNROLL for (int next = 0; next < turns + STAGES - 1; ++next) {
+        if (STAGES > 1) hf::wait_copies<0>();
+        if (next > 0) __syncthreads();
+        if (next < turns) fetch(box(next), buffer(next), next == 0);
+        hf::commit_copies();
+        if (STAGES == 1) hf::wait_copies<0>(), __syncthreads();
+        if (const int turn = next + 1 - STAGES; turn >= 0) use(box(turn), buffer(turn));
+    }
+}
+
 HF_DEVICE bool in_target(const Point& point) {
     constexpr Box box = Target::box();
     bool inside = true;
     HF_UNROLL for (int axis = 0; axis < AXES; ++axis) inside &= point.at[axis] < box.length[axis];
     return inside;
-}
-
-template <int Count>
-HF_DEVICE hf::Vec<float, Count> read_masked(const T* from, hf::u32 mask) {
-    using Bits = hf::Either<(Count * sizeof(T) >= 4), hf::u32, hf::u16>;
-    constexpr int words = Count * sizeof(T) / sizeof(Bits);
-    auto bits = hf::bit_cast<hf::Vec<Bits, words>>(hf::load<Count>(from));
-    HF_UNROLL for (int i = 0; i < words; ++i) bits[i] &= mask;
-    return hf::convert<float>(hf::bit_cast<hf::Vec<T, Count>>(bits));
 }
 
 // Reads one row of a window from LDS as floats, with zeros for padding. `left` is the window's first column.
@@ -139,23 +151,19 @@ template <class Shape, class Along, int Span, int Channels>
 HF_DEVICE void read_row(float (&row)[Span][Channels], const T* from, int left, hf::u32 row_mask) {
     constexpr Box box = Shape::box();
     constexpr int lead = Along::origin(0) & (box.vector_w - 1), count = box.vector_w * box.vector_c;
+    using Bits = hf::Either<(count * sizeof(T) >= 4), hf::u32, hf::u16>;
+    constexpr int words = count * sizeof(T) / sizeof(Bits);
     HF_UNROLL for (int at = -lead; at < Span; at += box.vector_w) {
         hf::u32 mask = box.holds_padding(H) ? ~0u : row_mask;
         if (!box.holds_padding(W)) mask &= Along::mask(left, at);
         HF_UNROLL for (int channel = 0; channel < Channels; channel += box.vector_c) {
-            const auto piece = read_masked<count>(from + at * box.pitch[W] + channel * box.pitch[C], mask);
+            auto bits = hf::bit_cast<hf::Vec<Bits, words>>(hf::load<count>(from + at * box.pitch[W] + channel * box.pitch[C]));
+            HF_UNROLL for (int i = 0; i < words; ++i) bits[i] &= mask;
+            const auto piece = hf::convert<float>(hf::bit_cast<hf::Vec<T, count>>(bits));
             HF_UNROLL for (int i = 0; i < count; ++i) {
                 const int column = at + i % box.vector_w;
                 if (column >= 0 && column < Span) row[column][channel + i / box.vector_w] = piece[i];
             }
         }
     }
-}
-
-// A source as a factor of the weight gradient. Beyond its edge dy reads as zeros, which must not meet an infinity.
-HF_DEVICE float unless_overhanging(float source, const Point& start, int tile_y, int tap_y, int tile_x, int tap_x) {
-    hf::u32 bits = hf::bit_cast<hf::u32>(source);
-    if constexpr (HeldRows::overhangs) bits &= HeldRows::overhang_mask(start.at[H], tile_y, tap_y);
-    if constexpr (Columns::overhangs) bits &= Columns::overhang_mask(start.at[W], tile_x, tap_x);
-    return hf::bit_cast<float>(bits);
 }

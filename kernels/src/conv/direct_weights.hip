@@ -8,64 +8,32 @@
 
 using Sums = hf::Either<SPLITS == 1, T, float>;
 
-// One box of x with its box of dy, in one of the STAGES areas of LDS.
-struct Boxes {
-    Point block;
-    Staged<Source> x;
-    Staged<Target> dy;
-
-    HF_DEVICE Boxes(const Point& where, T* lds)
-        : block(where), x(lds + SOURCE_AT, window_start(tile_start(where, {}))),
-          dy(lds + TARGET_AT, tile_start(where, {})) {}
-};
-
-HF_DEVICE Boxes boxes_at(unsigned turn) {
-    constexpr int channel_blocks = grid_spread().count[C];
-    constexpr Spread boxes = grid_spread().with(C, 1);
-    Point block = boxes.locate(blockIdx.x / channel_blocks + turn * SPLITS);
-    block.at[C] = blockIdx.x % channel_blocks;
-    return Boxes(block, hf::lds<T>() + turn % STAGES * STAGE_PITCH);
-}
-
-HF_DEVICE void add_tile(float (&sums)[HELD], const Boxes& boxes, const Point& start, Part part) {
-    using Across = Plain<Columns::targets, Columns::tile>;
-    constexpr int row_pitch = Target::box().pitch[H];
-    const T* corner = boxes.dy.at(start);
-    Tile tile;
-    HF_UNROLL for (int y = 0; y < Rows::tile; ++y) {
-        const hf::u32 mask = Plain<Rows::targets, Rows::tile>::mask(start.at[H], y);
-        read_row<Target, Across>(tile[y], corner + y * row_pitch, start.at[W], mask);
-    }
-    add_products<true>(boxes.x, start, part, tile, sums);
-}
+// A buffer holds a box of x, and then its box of dy.
+HF_DEVICE Staged<Target> staged_dy(const Point& block, T* buffer) { return {buffer + SOURCE_SIZE, tile_start(block)}; }
 
 HF_KERNEL_FITTING(conv_direct_weights, THREADS, RESIDENT_BLOCKS,
                   const T* __restrict__ x, const T* __restrict__ dy, Sums* __restrict__ dw) {
     constexpr Spread spread = block_spread();
-    constexpr int channel_blocks = grid_spread().count[C], all_boxes = grid_spread().with(C, 1).total();
-    constexpr int tiles = spread.total(), slots = spread.count[C];
-    const int split = blockIdx.x / channel_blocks, turns = hf::ceil_div(all_boxes - split, SPLITS);
+    constexpr int channel_blocks = grid_spread().count[C], tiles = spread.total(), slots = spread.count[C];
     const Point mine = spread.locate(threadIdx.x % tiles);
     const int part = threadIdx.x / tiles;
 
     float sums[HELD] = {};
-    HF_NO_UNROLL for (int turn = 1 - STAGES; turn < turns; ++turn) {
-        if (turn + STAGES - 1 < turns) {
-            const Boxes next = boxes_at(turn + STAGES - 1);
-            next.x.fetch(x, [&] { next.dy.fetch(dy, [] {}); });
+    const auto fetch = [&](const Point& block, T* buffer, bool) HF_INLINE {
+        staged_source(block, buffer).fetch(x, [&] { staged_dy(block, buffer).fetch(dy, [] {}); });
+    };
+    for_each_box(fetch, [&](const Point& block, T* buffer) HF_INLINE {
+        Point start = tile_start(block, mine);
+        HF_NO_UNROLL for (int step = 0; step < WALK && part < PARTS && in_target(start); ++step, start.at[H] += Rows::tile) {
+            constexpr int row_pitch = Target::box().pitch[H];
+            const T* corner = staged_dy(block, buffer).at(start);
+            Tile tile;
+            HF_UNROLL for (int y = 0; y < Rows::tile; ++y)
+                read_row<Target, TileColumns>(tile[y], corner + y * row_pitch, start.at[W], TileRows::mask(start.at[H], y));
+            add_products<true>(staged_source(block, buffer), start, part, tile, sums);
         }
-        hf::commit_copies();
-        if (turn < 0) continue;
-        hf::wait_copies<STAGES - 1>();
-        __syncthreads();
-        const Boxes boxes = boxes_at(turn);
-        Point start = tile_start(boxes.block, mine);
-        HF_NO_UNROLL for (int step = 0; step < WALK && part < PARTS && in_target(start); ++step) {
-            add_tile(sums, boxes, start, part);
-            start.at[H] += Rows::tile;
-        }
-        __syncthreads();
-    }
+    });
+    __syncthreads();
 
     // One row of LDS per place in the box. Odd pitches keep neighbouring threads in different banks.
     constexpr int places = tiles / slots, cells = slots * PARTS;
@@ -85,7 +53,7 @@ HF_KERNEL_FITTING(conv_direct_weights, THREADS, RESIDENT_BLOCKS,
         const float* column = table + cell * cell_pitch + item % HELD;
         float sum = 0;
         for (int place = 0; place < places; ++place) sum += column[place * place_pitch];
-        dw[Index(split) * WEIGHTS + weight_offset(slot, cell % PARTS, item % HELD)] = hf::convert<Sums>(sum);
+        dw[Index(blockIdx.x / channel_blocks) * WEIGHTS + weight_offset(slot, cell % PARTS, item % HELD)] = hf::convert<Sums>(sum);
     }
 }
 

@@ -15,8 +15,11 @@ from hipfind.solvers.common.shape import even_share, even_shares
 from hipfind.solvers.common.tiling import resident_blocks
 from hipfind.solvers.conv.direct.stencil import Tile
 from hipfind.solvers.plan import ACCESS_BYTES, ceil_div, round_up
+from hipfind.solvers.steps import Statistics
+from hipfind.solvers.steps.launches import table_bytes
 
 _SECTOR_BYTES = 32
+_LOOP_REGISTERS = 16  # for what a loop over boxes keeps from one to the next
 _CACHED_BYTE_COST = 0.3  # of a byte that a neighbouring block has brought into L2, against one from memory
 
 
@@ -26,6 +29,7 @@ class Block:
     def __init__(self, tile: Tile, counts: tuple[int, ...], device: Device, stages: int, staged: int) -> None:
         self.tile, self.counts, self.device, self.stages, self.staged = tile, counts, device, stages, staged
         stencil, gpu = tile.stencil, device.target
+        self.is_persistent = stencil.for_weights or stages > 1
         self.grid = tuple(map(ceil_div, tile.counts, counts))
         self.threads = round_up(prod(counts) * tile.threads, gpu.wave_size)
 
@@ -42,14 +46,16 @@ class Block:
         """Floats between two slots' weights in LDS: an odd number of chunks, against bank conflicts."""
         self.source_at = max(before, 0 if stencil.for_weights else counts[C] * self.slot_pitch * 4 // size)
         """Where the source's box starts in LDS. The weights, which come first, double as its margin."""
-        self.stage_pitch = self.source.size + stencil.for_weights * self.target.size
         if stencil.for_weights:
+            self.stage_pitch, last_bytes = self.source.size + self.target.size, self.threads * tile.sums_bytes
             overhang = (tile.rows - 1) * self.target.pitches[H] + tile.columns * self.target.pitches[W]
-            after, last_bytes = max(after - self.target.size, overhang), self.threads * tile.sums_bytes
-        else:
-            last_bytes = staged * size * self.target.size
+            after = max(after - self.target.size, overhang)
+        else:  # a persistent block's buffer also takes its box's table of statistics
+            table = self.is_persistent * table_bytes(Statistics(), self.threads, tile.channels) // size
+            self.stage_pitch, last_bytes = max(self.source.size, table), staged * size * self.target.size
         self.lds_bytes = max(size * (self.source_at + stages * self.stage_pitch + after), last_bytes)
-        self.resident = resident_blocks(gpu, self.threads, tile.registers, self.lds_bytes, gpu.chip.waves_per_cu)
+        registers = tile.registers + _LOOP_REGISTERS * (stages > 1 and not stencil.for_weights)
+        self.resident = resident_blocks(gpu, self.threads, registers, self.lds_bytes, gpu.chip.waves_per_cu)
 
     def _margins(self) -> tuple[int, int]:
         """How many elements before and after the source's box a thread may read, to mask them as padding."""

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from math import inf, prod
 
 from hipfind.kernels.build import SOURCE_ROOT, BuildParams, BuildValue, Program
-from hipfind.kernels.chips import Feature
+from hipfind.kernels.chips import SIMDS_PER_CU, Feature
 from hipfind.kernels.device import Device
 from hipfind.solvers import roofline
 from hipfind.solvers.common.box import C, D, H, W, few_waves_cost, memory_order
+from hipfind.solvers.common.shape import distinct
 from hipfind.solvers.common.tiling import is_buffered
 from hipfind.solvers.conv.direct.block import Block, best_block
 from hipfind.solvers.conv.direct.stencil import Stencil, StencilAxis, Tile, stencil_of
-from hipfind.solvers.conv.gemm_view import Operands
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.plan import Plan, Step, Workspace, ceil_div, index_type, tensor_arg
 from hipfind.solvers.solver import Config, Solver, Space, points
@@ -30,12 +30,14 @@ _TILE_PARAMETERS = ("rows", "columns", "channels", "walk")
 _MOST_STRIDE = 8
 _MOST_WINDOW = 272  # the compilers unroll a window's rows and columns, used or not
 _MOST_PRODUCTS = 3200  # keeps a kernel within the instruction cache, and its compile near a second
+_FEW_PRODUCTS = 800  # about 20 kB of code. On Hopper, longer code ran further behind its count of instructions.
 _FEW_REGISTERS, _MOST_REGISTERS = 88, 192
-_PLAIN_REGISTERS = 256  # CDNA's further ones are accumulators, which serve only through moves
+_PAIRED_REGISTERS = 128  # pairs of operands can double them, and CDNA's beyond 256 serve only through moves
 _SUM_THREADS = 256
 _CONFLICT_COST = 0.1  # a guess for AMD, where it mostly breaks ties between shapes of a block
-_HALO = 1.4  # a usual box of the source, over that box without its halo
+_WALKS = (1, 2, 4, 7)
 
+_TileCost = Callable[[Tile, Device], float]
 _cached_tile = lru_cache(maxsize=8192)(Tile)
 
 
@@ -43,7 +45,8 @@ class _DirectSolver(Solver[ConvProblem]):
     """What the two kernels' solvers share.
 
     `rows`, `columns` and `channels` are a thread's tile, and `threads` is the most in a block. With channels last, a
-    block takes about `run_bytes` of each pixel. The block's shape follows from these.
+    block takes about `run_bytes` of each pixel. The block's shape follows from these. A thread takes `walk` tiles
+    from a box. With 2 `stages`, a block takes several boxes, and copies one while it computes another.
     """
 
     operation = "conv"
@@ -85,40 +88,54 @@ class _DirectSolver(Solver[ConvProblem]):
 
     def estimate_us(self, problem: ConvProblem, device: Device, config: Config) -> float:
         block = _block(problem, device, config)
-        if device.target.has(Feature.ASYNC_COPY):
-            return block.estimate_us
-        return block.estimate_us * (1 + _CONFLICT_COST * (block.conflicts(block.thread_order) - 1))
+        busy_us, blocks, units = block.estimate_us, _blocks(block, config), device.compute_units
+        if not (self.for_weights or device.target.has(Feature.ASYNC_COPY)):
+            busy_us *= 1 + _CONFLICT_COST * (block.conflicts(block.thread_order) - 1)
+        if not block.is_persistent:
+            return busy_us
+        busiest, turns = ceil_div(blocks, units), ceil_div(prod(block.grid), blocks)
+        imbalance = busiest * turns / ceil_div(prod(block.grid), units)
+        idle = max(1.0, 256 / (min(busiest, block.resident) * block.threads))
+        summing_us = roofline.vector_us(device, blocks * block.threads * (4 * block.tile.held + 100))
+        summing_us += roofline.LAUNCH_US * (blocks > block.grid[C])
+        return busy_us * imbalance * idle + self.for_weights * summing_us
 
     def shortlist(self, problem: ConvProblem, device: Device) -> list[Config]:
         """The best few tiles, each in its best block. Shaping a block is slow, so only promising tiles get one."""
 
-        def estimate_us(config: Config) -> float:
-            return self.estimate_us(problem, device, config)
+        def best(count: int, cost: _TileCost, **part: tuple[int, ...]) -> list[Config]:
+            estimate_us = partial(self.estimate_us, problem, device)
+            tiles = self._promising(problem, device, count, cost, part)
+            return sorted((min(configs, key=estimate_us) for configs in tiles), key=estimate_us)
 
-        bests = (min(configs, key=estimate_us) for configs in self._promising(problem, device, 8, _tile_cost))
-        ranked = sorted(bests, key=estimate_us)[:4]
-        is_async = device.target.has(Feature.ASYNC_COPY)
-        if is_async and not step_of(Statistics, problem.stores):
-            return ranked
+        listed, is_async = best(8, _tile_cost)[:4], device.target.has(Feature.ASYNC_COPY)
         # Only a measurement can tell whether many waves or few instructions matter more. So one tile is of the kind
         # that the estimate does not favour. With statistics, a block ends in two barriers that only others can hide.
-        others = self._promising(problem, device, 1, _small_tile_work if is_async else _tile_work)
-        return ranked + [config for configs in others if (config := min(configs, key=estimate_us)) not in ranked]
+        if not is_async or step_of(Statistics, problem.stores):
+            listed += best(1, _small_tile_work if is_async else _tile_work)
+        # Nor does the estimate know what a loop gains: short code, or copies that overlap a block's own products.
+        if not self.for_weights and "stages" in self.space(problem, device):
+            listed += best(3, partial(_short_tile_cost, stages=1), walk=_WALKS[1:])[:1]
+            if is_async:
+                listed += best(3, partial(_short_tile_cost, stages=2), walk=_WALKS, stages=(2,))[:1]
+        return distinct(listed)
 
     def favourites(self, problem: ConvProblem, device: Device) -> list[Config]:
         def oddness(config: Config) -> int:
             return abs(config["threads"] - 128) + abs(config.get("run_bytes", 128) - 128)
 
-        return [min(configs, key=oddness) for configs in self._promising(problem, device, 2, _tile_cost)]
+        return [min(configs, key=oddness) for configs in self._promising(problem, device, 2, _tile_cost, {})]
 
     def _promising(
-        self, problem: ConvProblem, device: Device, count: int, cost: Callable[[Tile, Device], float]
+        self, problem: ConvProblem, device: Device, count: int, cost: _TileCost, part: Space
     ) -> list[list[Config]]:
-        """The usual configs of so many of the tiles that cost least."""
-        space = self.space(problem, device)
+        """The usual configs of so many of the tiles that cost least, in a part of the space."""
+        part = part if self.for_weights else {"walk": (1,), "stages": (1,), **part}
+        space = {name: part.get(name, values) for name, values in self.space(problem, device).items()}
         shapes = points({name: space[name] for name in space if name in _TILE_PARAMETERS})
         parts = {_tile(problem, shape): {**space, **{it: (shape[it],) for it in shape}} for shape in shapes}
-        ranked = sorted(parts, key=lambda tile: (_may_spill(tile, device), cost(tile, device)))
+        most_registers = _PAIRED_REGISTERS if device.target.has(Feature.PACKED_FP32) else inf
+        ranked = sorted(parts, key=lambda tile: (tile.registers > most_registers, cost(tile, device)))
 
         def usual(tile: Tile) -> list[Config]:
             configs = list(self._configs_in(problem, device, parts[tile]))
@@ -139,28 +156,27 @@ class ConvDirect(_DirectSolver):
     takes_fused = True
     steps = ELEMENT_WISE_STORES | PADDING | STATISTICS
 
+    def accepts(self, problem: ConvProblem, device: Device, config: Config) -> bool:
+        """A config that names no walk and no stages, as an earlier release stored it, has one of each."""
+        filled = {"walk": 1, "stages": 1, **config}
+        return super().accepts(problem, device, config) or super().accepts(problem, device, filled)
+
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
-        geometry, block = problem.geometry, _block(problem, device, config)
+        block = _block(problem, device, config)
         workspace, written, lds_bytes = Workspace(), StatisticsOutput(), block.lds_bytes
         if statistics := step_of(Statistics, problem.stores):
             parts = prod(block.grid[axis] for axis in statistics.axes(len(block.grid)))
             written = statistics_output(statistics, problem.y, parts, workspace if parts > 1 else None)
             lds_bytes = max(lds_bytes, table_bytes(statistics, block.threads, block.tile.channels))
-        staging = {"SLOT_PITCH": block.slot_pitch, "STAGE_TARGET": block.staged}
-        program = Program(
-            self.files[0], BuildParams(**_params(block), **staging, **epilogue_params(problem), **written.params)
-        )
-        operands = Operands.of(geometry)
-        tensors = map(tensor_arg, (operands.image_name, geometry.w_name, operands.result_name))
-        args = [*tensors, *epilogue_args(problem), *written.args]
-        main = Step(program, "conv_direct", (prod(block.grid),), block.threads, args, lds_bytes)
+        params = _params(block, blocks := _blocks(block, config)) | epilogue_params(problem) | dict(written.params)
+        program = Program(self.files[0], BuildParams(**params, SLOT_PITCH=block.slot_pitch, STAGE_TARGET=block.staged))
+        args = [*map(tensor_arg, block.tile.stencil.names), *epilogue_args(problem), *written.args]
+        main = Step(program, "conv_direct", (blocks,), block.threads, args, lds_bytes)
         return Plan([main, *written.after], workspace.size_bytes)
 
 
 class ConvDirectWeights(_DirectSolver):
     """The weight gradient for depthwise filters and small groups, on the vector units.
-
-    With 2 `stages`, a block copies one box while it computes another.
 
     The batch and the image are split into `quarter_fills` / 4 times as many blocks as the device holds at once. 0 means
     no split, and so no workspace.
@@ -171,34 +187,17 @@ class ConvDirectWeights(_DirectSolver):
     files = (SOURCE_ROOT / "conv/direct_weights.hip",)
     for_weights = True
 
-    def estimate_us(self, problem: ConvProblem, device: Device, config: Config) -> float:
-        block = _block(problem, device, config)
-        splits = _splits(block, config["quarter_fills"])
-        blocks, turns = block.grid[C] * splits, ceil_div(prod(block.grid), block.grid[C] * splits)
-        busiest = ceil_div(blocks, device.compute_units)
-        imbalance = busiest * turns / ceil_div(prod(block.grid), device.compute_units)
-        idle = max(1.0, 256 / (min(busiest, block.resident) * block.threads))
-        summing_us = roofline.vector_us(device, blocks * block.threads * (4 * block.tile.held + 100))
-        return block.estimate_us * imbalance * idle + summing_us + roofline.LAUNCH_US * (splits > 1)
-
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
         geometry, block = problem.geometry, _block(problem, device, config)
-        splits, weights = _splits(block, config["quarter_fills"]), geometry.w.elements
+        blocks, weights = _blocks(block, config), geometry.w.elements
+        splits = blocks // block.grid[C]
         columns = next((count for count in (128, 32) if splits * count <= 8 * _SUM_THREADS), 8)
-        params = BuildParams(
-            **_params(block, splits * weights),
-            STAGES=block.stages,
-            STAGE_PITCH=block.stage_pitch,
-            TARGET_AT=block.source_at + block.source.size,
-            SPLITS=splits,
-            WEIGHTS=weights,
-            SUM_THREADS=_SUM_THREADS,
-            SUM_COLUMNS=columns,
-        )
+        summing = {"SPLITS": splits, "WEIGHTS": weights, "SUM_THREADS": _SUM_THREADS, "SUM_COLUMNS": columns}
+        params = BuildParams(**_params(block, blocks, splits * weights), **summing, SOURCE_SIZE=block.source.size)
         program, workspace, dw = Program(self.files[0], params), Workspace(), tensor_arg(geometry.w_name)
         sums = workspace.take(4 * splits * weights) if splits > 1 else dw
         args = [tensor_arg(geometry.x_name), tensor_arg(geometry.y_name), sums]
-        steps = [Step(program, "conv_direct_weights", (block.grid[C] * splits,), block.threads, args, block.lds_bytes)]
+        steps = [Step(program, "conv_direct_weights", (blocks,), block.threads, args, block.lds_bytes)]
         if splits > 1:
             steps.append(Step(program, "conv_direct_sum", (ceil_div(weights, columns),), _SUM_THREADS, [sums, dw]))
         return Plan(steps, workspace.size_bytes)
@@ -241,8 +240,9 @@ def _space(stencil: Stencil, wave_size: int) -> Space:
     if stencil.channels_last:
         pixel_bytes = stencil.target.lengths[C] * stencil.target.dtype.size
         space["run_bytes"] = [32, *(run for run in (64, 128, 256, 512) if run // 2 < pixel_bytes)]
-    if not stencil.for_weights:
-        return space | {"staged": [0] if stencil.channels_last and stencil.target.strides[C] == 1 else [0, 1]}
+    if not stencil.for_weights:  # a staged target takes the place of the source, so nothing can follow it
+        in_pixels = stencil.channels_last and stencil.target.strides[C] == 1
+        return space | ({"staged": [0], "walk": [*_WALKS], "stages": [1, 2]} if in_pixels else {"staged": [0, 1]})
     walks = _tile_lengths(stencil.axes[H], (1, 2, 4, 7, 8, 14, 16) if geometry.taps > 49 else (1, 2))
     return space | {"walk": sorted({1, *walks}), "stages": [1, 2], "quarter_fills": [0, 2, 4, 8]}
 
@@ -274,11 +274,6 @@ def _misfit(tile: Tile, device: Device, stages: int, staged: int) -> str | None:
     return None
 
 
-def _may_spill(tile: Tile, device: Device) -> bool:
-    """Packed multiply-adds want their operands in pairs, which can double the registers of a large tile."""
-    return device.target.has(Feature.PACKED_FP32) and 2 * tile.registers > _PLAIN_REGISTERS
-
-
 def _tile_work(tile: Tile, device: Device) -> float:
     """Instructions on the busiest lane, where there may be too few tiles to fill the device."""
     per_thread = tile.thread_instructions(device.target) + 200
@@ -289,11 +284,15 @@ def _small_tile_work(tile: Tile, device: Device) -> float:
     return _tile_work(tile, device) if tile.registers <= _FEW_REGISTERS else inf
 
 
+def _short_tile_cost(tile: Tile, device: Device, stages: int) -> float:
+    """Of a tile with short code, whose buffers leave room for three waves on each SIMD."""
+    fits = stages * tile.box_bytes * 3 * SIMDS_PER_CU * device.target.wave_size <= device.target.lds_bytes_per_cu
+    return _tile_cost(tile, device) if fits and tile.products <= _FEW_PRODUCTS else inf
+
+
 def _tile_cost(tile: Tile, device: Device) -> float:
-    """The same, and the cost of the few waves that a large tile leaves room for."""
-    target, stencil = device.target, tile.stencil
-    sources = prod(size * axis.stride / axis.up for size, axis in zip(tile.size, stencil.axes, strict=True))
-    held_bytes = _HALO * sources * stencil.ins / stencil.outs * stencil.source.dtype.size
+    """The work, and the cost of the few waves that a large tile leaves room for."""
+    target, stencil, held_bytes = device.target, tile.stencil, tile.box_bytes
     if stencil.for_weights:
         boxes = (held_bytes + prod(tile.size) * stencil.target.dtype.size) / tile.parts
         held_bytes = max(boxes, tile.sums_bytes)
@@ -301,17 +300,20 @@ def _tile_cost(tile: Tile, device: Device) -> float:
     return _tile_work(tile, device) * few_waves_cost(target, threads)
 
 
-def _splits(block: Block, quarter_fills: int) -> int:
-    """The fewest splits that give no block more boxes than the wanted number of blocks would."""
-    wanted = max(1, quarter_fills * block.resident * block.device.compute_units // (4 * block.grid[C]))
+def _blocks(block: Block, config: Config) -> int:
+    """If they are persistent, the fewest that give none more boxes than the wanted number of blocks would."""
+    if not block.is_persistent:
+        return prod(block.grid)
+    wanted = config.get("quarter_fills", 4) * block.resident * block.device.compute_units // (4 * block.grid[C])
     boxes = prod(block.grid) // block.grid[C]
-    return ceil_div(boxes, ceil_div(boxes, wanted))
+    return block.grid[C] * ceil_div(boxes, ceil_div(boxes, max(1, wanted)))
 
 
-def _params(block: Block, workspace_elements: int = 0) -> dict[str, BuildValue]:
+def _params(block: Block, blocks: int, workspace_elements: int = 0) -> dict[str, BuildValue]:
     tile, stencil = block.tile, block.tile.stencil
     # A box may hang over its tensor's end, and the offsets of what hangs over must not wrap either.
     reach = max(stencil.geometry.w.span, *(box.tensor.span + box.overhang for box in (block.source, block.target)))
+    order = sorted(memory_order(stencil.source), key=lambda axis: block.is_persistent and axis != C)
     return {
         "T": stencil.source.dtype,
         "INDEX": index_type(reach, workspace_elements),
@@ -319,7 +321,10 @@ def _params(block: Block, workspace_elements: int = 0) -> dict[str, BuildValue]:
         "THREADS": block.threads,
         "RESIDENT_BLOCKS": block.resident,
         "BLOCK": (*block.counts, *block.thread_order),
-        "GRID": (*block.grid, *memory_order(stencil.source)),
+        "GRID": (*block.grid, *order),
+        "BLOCKS": blocks,
+        "STAGES": block.stages,
+        "STAGE_PITCH": block.stage_pitch,
         "SOURCE_BOX": block.source.fields(block.threads, tile.source_vector),
         "TARGET_BOX": block.target.fields(block.threads, tile.target_vector),
         "SOURCE_AT": block.source_at,

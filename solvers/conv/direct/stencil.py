@@ -16,6 +16,7 @@ from hipfind.solvers.plan import ACCESS_BYTES, ceil_div
 
 _HELD_WEIGHTS = 80  # a thread takes further source channels at once while its weights stay under this
 _STREAMED = 48
+_HALO = 1.4  # a usual box of the source, over that box without its halo
 _ROLLED_ABOVE = 40  # a tile of one row gains nothing from holding more weights than this
 
 
@@ -53,6 +54,7 @@ class Stencil:
         self.geometry, self.for_weights = geometry, geometry.direction == "backward_weights"
         self.source, self.ins = operands.image_tensor, operands.reduced
         self.target, self.outs = operands.result_tensor, operands.channels
+        self.names = (operands.image_name, geometry.w_name, operands.result_name)
         self.channels_last = memory_order(self.source)[0] == C
         self.chunk = ACCESS_BYTES // self.source.dtype.size
 
@@ -96,6 +98,9 @@ class Tile:
         self.parts = stencil.ins * stencil.geometry.taps // (self.ins * taps)
         self.threads = self.parts if stencil.for_weights else 1
         """Those that share it. For a weight gradient, each has one part."""
+        sources = prod(size * axis.stride / axis.up for size, axis in zip(self.size, stencil.axes, strict=True))
+        self.box_bytes = _HALO * sources * stencil.ins / stencil.outs * stencil.source.dtype.size
+        """Roughly a thread's share of the source's box."""
         self.sums_bytes = 4 * (self.held + 2)
         """A thread's share of the table in which a weight gradient's sums are added."""
 
@@ -112,7 +117,8 @@ class Tile:
         row, held = len(set(self._meetings[1])) * self.groups * self.ins, self.held
         if self.rows == 1:  # a long row and its weights are read as they are needed
             row, held = min(row, _STREAMED), held if self.stencil.for_weights else min(held, _STREAMED)
-        return self.rows * self.columns * self.channels + held + row + (40 if self.stencil.for_weights else 24)
+        loops = self.stencil.for_weights or self.walk > 1
+        return self.rows * self.columns * self.channels + held + row + (40 if loops else 24)
 
     @cached_property
     def instructions(self) -> float:
