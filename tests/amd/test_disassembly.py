@@ -14,6 +14,7 @@ from hipfind.kernels.build import BuildParams, Program
 from hipfind.kernels.device import MORE_AMD_ARCHS
 from hipfind.kernels.resources import read_resources
 from hipfind.solvers.common.pipeline import Pipeline
+from hipfind.solvers.conv.direct.solver import ConvDirect
 from hipfind.solvers.conv.igemm.solver import ConvIgemm
 from hipfind.solvers.conv.patch.solver import ConvPatch
 from hipfind.solvers.find import FindOptions, shortlist
@@ -273,6 +274,14 @@ def test_a_large_tile_with_a_residual_keeps_its_sums_in_registers(layer):
     problem = replace(parse_problem(LAYERS[layer]), residual=True, scale=True, bias=True, activation="silu")
     step = ConvPatch().plan(problem, device, ConvPatch().shortlist(problem, device)[0]).steps[-1]
     assert count(step, build(step.program, device), device.target).scratch_bytes == 0
+
+
+def test_no_depthwise_tile_that_a_find_tries_spills_on_rdna():
+    stores = (Activate("silu"), Statistics("image", variance=False))
+    device, problem = amd_device("gfx1100"), replace(parse_problem(LAYERS["dw3-nhwc"]), stores=stores)
+    for config in ConvDirect().shortlist(problem, device):
+        step = ConvDirect().plan(problem, device, config).steps[0]
+        assert read_resources(build(step.program, device))[step.kernel].scratch_bytes == 0, config
 
 
 def test_a_depthwise_tile_loads_its_residual_in_one_trip():

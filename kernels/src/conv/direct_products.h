@@ -22,7 +22,7 @@ HF_DEVICE void add_products(const Staged<Source>& staged, const Point& start, Pa
     const auto exists = [](int tap, int x) { return tap < Columns::taps && x < Columns::tile && Columns::place(x, tap) >= 0; };
 
     HF_UNROLL for (int y = 0; y < height; ++y) {
-        if (hf::has_packed_fp32) hf::keep_order();
+        hf::keep_order();
         float row[width][SOURCE_CHANNELS];
         read_row<Source, Columns>(row, corner + y * row_pitch, window.at[W], HeldRows::mask(window.at[H], y));
         HF_UNROLL for (int tile_y = 0; tile_y < Rows::tile; ++tile_y) {
