@@ -69,6 +69,12 @@ class Geometry:
         """Multiply-adds, those on padding included. The same in every direction."""
         return self.y.elements * self.c_per_group * self.taps
 
+    @property
+    def fields(self) -> tuple[int, ...]:
+        """The initialiser of the kernels' `Definition` (conv/definition.h)."""
+        tensors = (value for tensor in (self.x, self.w, self.y) for value in tensor.lengths + tensor.strides)
+        return *tensors, *self.pads, *self.strides, *self.dilations, self.k_per_group
+
 
 def triple(values: tuple[int, ...], depth: int = 1) -> Triple:
     """Height and width with a depth put before them, or three values as they are."""

@@ -11,7 +11,6 @@ from hipfind.kernels.formulas import least, most
 from hipfind.kernels.invoker import Arg
 from hipfind.solvers import roofline
 from hipfind.solvers.common.shape import closed_strides, power_of_two_within
-from hipfind.solvers.conv.definition import convolution_fields
 from hipfind.solvers.conv.geometry import Geometry, with_spatial_axes
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.plan import Plan, Step, ceil_div, index_type, integers, tensor_arg
@@ -51,7 +50,7 @@ class ConvNaive(Solver[ConvProblem]):
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
         g = problem.geometry
         output, team = with_spatial_axes(problem.output, 3), _team(g)
-        shape = (*convolution_fields(g), *closed_strides(output), *output.lengths, *output.strides, output.elements)
+        shape = (*g.fields, *closed_strides(output), *output.lengths, *output.strides, output.elements)
         padded = map(sum, zip(g.x.lengths[2:], g.pads, g.end_pads, strict=True))
         index = index_type(*shape, *padded, *(most(each.span, each.elements) for each in (g.x, g.w, g.y, output)))
         args: list[Arg] = [*map(tensor_arg, (g.x_name, g.w_name, g.y_name)), integers(index, *shape)]

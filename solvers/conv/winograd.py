@@ -22,7 +22,6 @@ from hipfind.kernels.invoker import Arg
 from hipfind.kernels.tensor import Tensor
 from hipfind.solvers import roofline
 from hipfind.solvers.common.wrapper import Wrapper, redirected
-from hipfind.solvers.conv.definition import convolution_fields
 from hipfind.solvers.conv.gemm_view import Operands
 from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.conv.problem import ConvProblem
@@ -197,7 +196,7 @@ class _WinogradView:
         args += [integers(DType.INT32, *windows), integers(index, *tensor.strides, *apart, plane)]
         if inverse:  # winograd_guard.h may compute a window again from the two inputs
             args += [tensor_arg(name) for other, name in names.items() if other != part]
-            args += [integers(index, *convolution_fields(g)), *epilogue_args(problem)]
+            args += [integers(index, *g.fields), *epilogue_args(problem)]
         return Step(Program(_FILE, params), "transform", (ceil_div(prod(counts), _THREADS),), _THREADS, args)
 
 

@@ -1,4 +1,4 @@
-// A convolution's sums, straight from its definition. solvers/conv/definition.py gives the fields of `Definition`.
+// A convolution's sums, straight from its definition. `Geometry.fields` in solvers/conv/geometry.py fills it in.
 //
 // A kernel that pads its product with zeros makes a NaN wherever one of those meets an infinity or a NaN. It then asks
 // here for the sums that were spoilt.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cached_property, lru_cache
 
 from hipfind.kernels.chips import Feature
-from hipfind.kernels.device import Matrix
+from hipfind.kernels.device import Device, Matrix
 from hipfind.solvers.common.pipeline import PipelineLaunch
 from hipfind.solvers.common.tile_steps import TERM_BYTES
 from hipfind.solvers.common.tiling import BASE_REGISTERS, FRAGMENT, StageLoad, Tiling, helper_us
@@ -13,6 +13,7 @@ from hipfind.solvers.conv.gemm_view import written_geometry
 from hipfind.solvers.conv.patch.layout import PatchLayout
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.plan import ACCESS_BYTES, ceil_div, round_up
+from hipfind.solvers.solver import Config
 
 _ROW_ADDRESSES = 5
 _MOST_RESIDUAL_REGISTERS = 16
@@ -30,11 +31,15 @@ _layout_of = lru_cache(maxsize=1024)(PatchLayout)
 
 
 class PatchLaunch(PipelineLaunch[ConvProblem]):
-    @cached_property
-    def layout(self) -> PatchLayout:
-        config = self.config
+    def __init__(self, problem: ConvProblem, device: Device, config: Config) -> None:
+        super().__init__(problem, device, config)
         sizes = (config["merge"], config["strip"], bool(config.get("stack")), config["granules"], config["tile_m"])
-        return _layout_of(written_geometry(self.problem), *sizes, self.device.target)
+        self.layout = layout = _layout_of(written_geometry(problem), *sizes, device.target)
+        self._is_stationary = bool(config.get("walk"))
+        """Whether a block keeps its weights for many tiles."""
+        self._column_tiles = layout.groups * ceil_div(layout.written, self.tile_channels)
+        self._weight_granules = layout.step_granules * layout.steps * config["tile_n"]
+        self.packed_granules = self._column_tiles * layout.stages * self._weight_granules
 
     @cached_property
     def tiling(self) -> Tiling:
@@ -47,11 +52,6 @@ class PatchLaunch(PipelineLaunch[ConvProblem]):
     @property
     def stages(self) -> int:
         return self.layout.stages
-
-    @property
-    def _is_stationary(self) -> bool:
-        """Whether a block keeps its weights for many tiles."""
-        return bool(self.config.get("walk"))
 
     def misfit(self) -> str | None:
         layout, config = self.layout, self.config
@@ -82,10 +82,6 @@ class PatchLaunch(PipelineLaunch[ConvProblem]):
         cost *= _SHORT_RUN_COST if self.layout.stacked and self.layout.out[0] else 1
         return self.main_us(cost) + helper_us(self.device, 4 * self.packed_granules * self.layout.granule)
 
-    @property
-    def _column_tiles(self) -> int:
-        return self.layout.groups * ceil_div(self.layout.written, self.tile_channels)
-
     @cached_property
     def tiles(self) -> int:
         return ceil_div(self.layout.pixels, self.tiling.tile_m) * self._column_tiles
@@ -99,14 +95,6 @@ class PatchLaunch(PipelineLaunch[ConvProblem]):
     @property
     def blocks(self) -> int:
         return self.stationary_blocks * self._column_tiles or super().blocks
-
-    @property
-    def _weight_granules(self) -> int:
-        return self.layout.step_granules * self.layout.steps * self.tiling.tile_n
-
-    @property
-    def packed_granules(self) -> int:
-        return self._column_tiles * self.layout.stages * self._weight_granules
 
     @cached_property
     def buffer_bytes(self) -> int:

@@ -11,7 +11,6 @@ from hipfind.kernels.build import BuildValue
 from hipfind.kernels.device import Matrix, Target
 from hipfind.solvers.common.shape import power_of_two_within
 from hipfind.solvers.common.tiling import step_granules
-from hipfind.solvers.conv.definition import convolution_fields
 from hipfind.solvers.conv.gemm_view import Dimension, Operands, Strides, access_width, dimensions_of
 from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.plan import ACCESS_BYTES, ceil_div, round_up
@@ -259,7 +258,7 @@ class PatchLayout(PatchShape):
             "SHIFTS": tuple(shift for _, shift, _ in self._granule_taps),
             "GRANULE_TAPS": tuple(chain(*(tap for _, _, tap in self._granule_taps))),
             "GUARDED": self.multiplies_zero_weights,
-            "CONVOLUTION": convolution_fields(self.geometry),
+            "CONVOLUTION": self.geometry.fields,
             "FORWARD": self.geometry.direction == "forward",
             "OUT_ALONG_PIXELS": self.out[0],
             "OUT_WIDTH": self.out[1],

@@ -15,7 +15,6 @@ from hipfind.solvers.common.pipeline import TiledLaunch, TiledSolver
 from hipfind.solvers.common.shape import even_share
 from hipfind.solvers.common.tiling import best_of_each
 from hipfind.solvers.common.tma import BARRIER_BYTES, MOST_SPAN, MOST_SUMS, PANEL, ROW_BYTES, THREADS, tensor_map
-from hipfind.solvers.conv.definition import convolution_fields
 from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.conv.tma import common
@@ -155,7 +154,7 @@ class _WeightsLaunch(TiledLaunch[ConvProblem]):
             GROUPS=g.groups,
             TAPS=g.taps,
             AXES=tuple(tables),
-            CONVOLUTION=convolution_fields(g),
+            CONVOLUTION=g.fields,
             GUARDED=overhangs,
             BOX_ROWS=self.config["rows"],
             BOXES=self.boxes,
