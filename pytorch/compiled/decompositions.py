@@ -14,7 +14,7 @@ _HELD_BACK = {
     *(f"{name}_backward" for name in (*_ACTIVATIONS, "native_batch_norm", "native_group_norm")),
     *(f"_native_batch_norm_legit{kind}" for kind in ("", "_functional", "_no_training")),
     "native_group_norm",
-    *(f"max_pool{axes}d_with_indices" for axes in (2, 3)),
+    *(f"max_pool{axes}d_with_indices{way}" for axes in (2, 3) for way in ("", "_backward")),
     *(f"{name}{way}" for name in ("native_layer_norm", "_fused_rms_norm") for way in ("", "_backward")),
 }
 

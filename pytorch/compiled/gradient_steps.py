@@ -30,9 +30,10 @@ from hipfind.torch.compiled.nodes import (
 )
 from hipfind.torch.compiled.offers import bytes_of
 from hipfind.torch.compiled.patterns import Link
+from hipfind.torch.compiled.pooling import POOLING_BACKWARDS
 from hipfind.torch.compiled.storing import needs_memory, source_of
 
-_LAYER_BACKWARDS = {"convolution_backward", *chains.NORM_BACKWARDS}
+_LAYER_BACKWARDS = {"convolution_backward", *chains.NORM_BACKWARDS, *POOLING_BACKWARDS}
 _MASKED = {"threshold_backward": "relu", "hardtanh_backward": "hardtanh", "leaky_relu_backward": "leaky_relu"}
 """By the operator of its gradient, that of an activation."""
 

@@ -13,10 +13,10 @@ from hipfind.torch.compiled.concatenations import is_plain_cat
 from hipfind.torch.compiled.fusions import FusedLayer, add_conv_stores, add_loads, add_statistics, with_own_bias
 from hipfind.torch.compiled.gradient_steps import gradient_fusion
 from hipfind.torch.compiled.layouts import example
-from hipfind.torch.compiled.nodes import arguments, name_of, value
+from hipfind.torch.compiled.nodes import arguments, name_of, result, value
 from hipfind.torch.compiled.norm_offers import norm_backward_offers, norm_offers
 from hipfind.torch.compiled.offers import Offer, OfferContext
-from hipfind.torch.compiled.pooling import POOLINGS, pooled_result, pooling_offer
+from hipfind.torch.compiled.pooling import POOLINGS, backward_of, pooled_result, pooling_offers
 from hipfind.torch.compiled.product_offers import conv_backward_offers, conv_offer, linear_offers
 from hipfind.torch.compiled.row_norm_offers import row_norm_backward_offers, row_norm_offers
 from hipfind.torch.compiled.storing import needs_memory, source_of
@@ -86,7 +86,8 @@ class GraphLayers:
                 self._gradients[node] = gradient
                 self._giving |= {sums.end: node} if (sums := gradient.link(NormSums)) else {}
         elif name_of(node) in POOLINGS and node not in self._taken and context.takes(node, node.args[0]):
-            self._poolings |= {node: y} if (y := pooled_result(node)) else {}
+            y = result(node, 0) if backward_of(node) else pooled_result(node)
+            self._poolings |= {node: y} if y else {}
         elif chain := chains.training_norm_chain(node, self._taken):
             self._norms[node] = chain
 
@@ -114,7 +115,7 @@ class GraphLayers:
         elif linear := self._linears.get(node):
             yield from linear_offers(context, linear)
         elif y := self._poolings.get(node):
-            yield pooling_offer(context, node, y)
+            yield from pooling_offers(context, node, y)
         elif (chain := self._norms.get(node)) and node not in self._giving and context.takes(node):
             # The first offer of a convolution's backward node is that for dx.
             backwards = later.get(self._giving.get(chain.backward, chain.backward), [])[:1]

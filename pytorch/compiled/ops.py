@@ -16,6 +16,7 @@ from torch.nn import functional
 
 from hipfind.solvers.common.baseline import activate, activation_gradient
 from hipfind.solvers.steps.problem import lengths_after
+from hipfind.torch.compiled import window_indices
 from hipfind.torch.dispatch import calls, hooks
 from hipfind.torch.operations.binding import Binding
 from hipfind.torch.operations.conv import ConvOptions, output_lengths
@@ -28,6 +29,7 @@ from hipfind.torch.session import session_named
 
 aten = torch.ops.aten
 _CONV = "SymInt[] strides, SymInt[] pads, SymInt[] dilations, bool transposed, SymInt[] output_pads, SymInt groups"
+_POOL = "bool is_max, int[] window, int[] strides, int[] pads, bool ceil_mode, bool counts_pads, bool channels_last"
 _NORM = "int groups, float epsilon, str activation, float slope, bool channels_last"
 _ROW_NORM = "int[] axes, bool clamped, float epsilon, str activation, float slope, bool channels_last"
 _library = torch.library.Library("hipfind", "DEF")
@@ -146,6 +148,27 @@ def _pool_empty(x: Tensor, *rest: Any) -> list[Tensor]:
 def _pool_pytorch(x: Tensor, *rest: Any) -> list[Tensor]:
     options = PoolOptions(*rest)
     return [getattr(aten, f"{'max' if options.is_max else 'avg'}_pool{x.dim() - 2}d")(x, *options.for_pytorch)]
+
+
+def _indexed_pool_empty(x: Tensor, *rest: Any) -> list[Tensor]:
+    (y,) = _pool_empty(x, *rest)
+    return [y, blank(y.shape, torch.uint8, PoolOptions(*rest).channels_last, x.device)]
+
+
+def _indexed_pool_pytorch(x: Tensor, *rest: Any) -> list[Tensor]:
+    options = PoolOptions(*rest)
+    y, in_image = getattr(aten, f"max_pool{x.dim() - 2}d_with_indices")(x, *options.for_pytorch)
+    return [y, window_indices.from_image(in_image, x.shape[2:], options)]
+
+
+def _pool_backward_empty(dy: Tensor, _indices: Tensor, image: Sequence[int], *rest: Any) -> list[Tensor]:
+    return [blank((*dy.shape[:2], *image), dy.dtype, PoolOptions(*rest).channels_last, dy.device)]
+
+
+def _pool_backward_pytorch(dy: Tensor, indices: Tensor, image: Sequence[int], *rest: Any) -> list[Tensor]:
+    options, (like_x,) = PoolOptions(*rest), _pool_backward_empty(dy, indices, image, *rest)
+    backward = getattr(aten, f"max_pool{len(image)}d_with_indices_backward")
+    return [backward(dy, like_x, *options.for_pytorch, window_indices.to_image(indices, image, options))]
 
 
 def _norm_empty(x: Tensor, scale: Tensor, bias: Tensor, residual: object, *rest: Any) -> list[Tensor]:
@@ -273,12 +296,16 @@ conv_backward_weights = _define(
     _Ways(partial(_gradient_empty, 1), partial(_gradient_pytorch, 1)),
 )
 linear = _define("linear", f"Tensor x, Tensor w, {PARAMETERS}, bool tf32", 1, _Ways(_linear_empty, _linear_pytorch))
-pool = _define(
-    "pool",
-    "Tensor x, bool is_max, int[] window, int[] strides, int[] pads, bool ceil_mode, bool counts_pads,"
-    " bool channels_last",
+pool = _define("pool", f"Tensor x, {_POOL}", 1, _Ways(_pool_empty, _pool_pytorch))
+pool_with_indices = _define(
+    "pool_with_indices", f"Tensor x, {_POOL}", 2, _Ways(_indexed_pool_empty, _indexed_pool_pytorch)
+)
+"""A maximum, and for each result its row-major position in its window, as one byte."""
+pool_backward = _define(
+    "pool_backward",
+    f"Tensor dy, Tensor indices, int[] image, {_POOL}",
     1,
-    _Ways(_pool_empty, _pool_pytorch),
+    _Ways(_pool_backward_empty, _pool_backward_pytorch),
 )
 norm = _define(
     "norm", f"Tensor x, Tensor scale, Tensor bias, Tensor? residual, {_NORM}", 3, _Ways(_norm_empty, _norm_pytorch)

@@ -30,6 +30,8 @@ _NORM_SHARE_OF_BANDWIDTH = 0.8
 """What Inductor's reductions are assumed to reach."""
 _POOLING_SHARE_OF_BANDWIDTH = 0.7
 """And its poolings."""
+_INDEXED_POOLING_SHARE_OF_BANDWIDTH = 0.3
+"""And a max pooling with its backward pass. On an H100, ResNet's reached 45% forward and 12% backward."""
 _BRIEF_US = 6.0
 """A pooling that is over sooner stays ours: Inductor's could gain little, and would part a sequence in two."""
 _TOLERATED_LOSS = 0.02
@@ -50,7 +52,8 @@ def inductor_us(route: Route, sizes: Sizes) -> float | None:
     if part.operation == "pooling":
         x = part.tensors["x"]
         moved_us = tensor_us * (1 + x.elements / part.tensors["y"].elements)
-        return min(size.baseline.time_us, max(moved_us / _POOLING_SHARE_OF_BANDWIDTH + _LAUNCH_US, _BRIEF_US))
+        share = _INDEXED_POOLING_SHARE_OF_BANDWIDTH if "indices" in part.operands else _POOLING_SHARE_OF_BANDWIDTH
+        return min(size.baseline.time_us, max(moved_us / share + _LAUNCH_US, _BRIEF_US))
     if "axes" in part.fields and part.direction == "forward":  # one launch, which reads contiguous rows only once
         x = part.tensors["x"]
         tensors = (2 if any(x.strides[axis] == 1 for axis in part.fields["axes"]) else 3) + residual

@@ -18,6 +18,7 @@ _TYPE_NAMES = {
     torch.float32: "fp32",
     torch.float64: "fp64",
     torch.int64: "uint64",  # a pooling's indices, which are never negative
+    torch.uint8: "uint8",
 }
 
 

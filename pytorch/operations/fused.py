@@ -16,7 +16,7 @@ from hipfind.torch.operations.conv import ConvOptions, checked_lengths, conv_par
 from hipfind.torch.operations.forms import Form, NoProblemError
 from hipfind.torch.operations.linear import fused_linear
 from hipfind.torch.operations.norms import backward_part, norm_part, running_fields, saved_statistics
-from hipfind.torch.operations.pooling import fused_pool
+from hipfind.torch.operations.pooling import fused_pool, fused_pool_backward, fused_pool_with_indices
 from hipfind.torch.operations.row_norms import fused_row_norm, fused_row_norm_backward
 from hipfind.torch.operations.steps import CallSteps
 
@@ -134,6 +134,8 @@ FUSED_BINDINGS = {
         Binding("hipfind::conv_backward_weights", partial(_conv_gradient, "dw"), weights=(2,)),
         Binding("hipfind::linear", fused_linear, weights=(1,)),
         Binding("hipfind::pool", fused_pool),
+        Binding("hipfind::pool_with_indices", fused_pool_with_indices),
+        Binding("hipfind::pool_backward", fused_pool_backward),
         Binding("hipfind::norm", _norm, weights=(1,)),
         Binding("hipfind::tracking_norm", _tracking_norm, weights=(0,)),
         Binding("hipfind::norm_backward", _norm_backward, weights=(2,)),

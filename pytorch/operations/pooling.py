@@ -14,6 +14,14 @@ from hipfind.torch.operations.binding import Binding, Call, Json, Part, TooSmall
 from hipfind.torch.operations.forms import Form, NoProblemError, per_axis
 from hipfind.torch.operations.reductions import is_small
 
+MOST_INDEXED_TAPS = 254
+"""Of a window in which one byte names a position."""
+_INDEX_FIELDS = {
+    torch.int64: {"index_type": "uint64", "index_mode": "image"},
+    torch.uint8: {"index_type": "uint8", "index_mode": "mask"},
+}
+"""PyTorch's indices are positions in the image. Those of a compiled graph are positions in the window."""
+
 
 class PoolOptions(NamedTuple):
     """The last arguments of a compiled graph's `pool`. The lists have a number for each axis."""
@@ -47,7 +55,7 @@ class _Pooling(NamedTuple):
     def part(self, direction: str, x: Form, y: Form, operands: dict[str, Form]) -> Part:
         if x.rank == len(self.outputs) + 1:
             x, y = x.with_axis(0), y.with_axis(0)
-        indices = {"index_type": "uint64", "index_mode": "image"} if "indices" in operands else {}
+        indices = _INDEX_FIELDS[operands["indices"].dtype] if "indices" in operands else {}
         return Part("pooling", direction, {"x": x, "y": y}, self.fields | indices, operands, {})
 
 
@@ -154,6 +162,25 @@ def fused_pool(call: Call, x: Form, *rest: Any) -> None:
     y = call.output(pooling.y_lengths(x), x.dtype, options.channels_last)
     x = call.packed_or_sliced(x, options.channels_last)
     call.parts, call.results = [pooling.part("forward", x, y, {"x": x, "y": y})], [y]
+
+
+def fused_pool_with_indices(call: Call, x: Form, *rest: Any) -> None:
+    options = PoolOptions(*rest)
+    pooling, x = _plain(x.rank - 2, True, x, options.for_pytorch), call.packed(x, options.channels_last)
+    y, indices = (call.new(pooling.y_lengths(x), dtype, options.channels_last) for dtype in (x.dtype, torch.uint8))
+    call.parts, call.results = [pooling.part("forward", x, y, {"x": x, "y": y, "indices": indices})], [y, indices]
+
+
+def fused_pool_backward(call: Call, dy: Form, indices: Form, image: Sequence[int], *rest: Any) -> None:
+    """`image` has the lengths of x after its channels. To be given x itself would make the forward pass save it."""
+    options = PoolOptions(*rest)
+    if indices.dtype != torch.uint8:
+        raise NoProblemError("the indices have the wrong type")
+    dx = call.new((*dy.lengths[:2], *image), dy.dtype, options.channels_last)
+    pooling = _plain(len(image), True, dx, options.for_pytorch)
+    y = Form.packed(pooling.y_lengths(dx), dy.dtype, options.channels_last)
+    operands = {"dx": dx, "dy": call.laid_out_like(dy, y), "indices": call.laid_out_like(indices, y)}
+    call.parts, call.results = [pooling.part("backward", dx, y, operands)], [dx]
 
 
 BINDINGS = tuple(

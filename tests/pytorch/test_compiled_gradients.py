@@ -1,4 +1,4 @@
-"""The steps of a convolution's data gradient in a compiled training step."""
+"""The steps of a convolution's data gradient, and a max pooling's gradient, in a compiled training step."""
 
 import pytest
 
@@ -6,9 +6,13 @@ torch = pytest.importorskip("torch")
 
 from torch import nn  # noqa: E402
 
+import hipfind.torch  # noqa: E402
 from hipfind.client.record import record_fused_workload  # noqa: E402
 from hipfind.solvers.parse import parse_problem  # noqa: E402
-from hipfind.torch.compiled import fusions, rewriting  # noqa: E402
+from hipfind.torch.compiled import fusions, ops, rewriting  # noqa: E402
+from hipfind.torch.operations.pooling import PoolOptions  # noqa: E402
+from hipfind.torch.session import session_for  # noqa: E402
+from hipfind.torch.settings import TorchSettings  # noqa: E402
 from support.compiling import compiled  # noqa: E402
 from support.torch_models import assert_same, image, ran, step  # noqa: E402
 
@@ -103,3 +107,49 @@ def test_a_layer_gives_up_a_norms_sums_before_its_mask(monkeypatch):
     assert_same(step(model, x, compiled), step(model, x))
     assert gradient_steps(problems) == ["", "", "", "residual mask"]
     assert [it.direction for it in problems].count("backward") == 4
+
+
+class Pooled(nn.Module):
+    def __init__(self, pooling):
+        super().__init__()
+        self.pooling = pooling
+
+    def forward(self, x):
+        y = self.pooling(x.relu())  # its zeros make ties
+        return y[0] + y[1] if isinstance(y, tuple) else y
+
+
+@pytest.mark.parametrize(
+    ("pooling", "layout", "lengths"),
+    [
+        (nn.MaxPool2d(3, 2, 1), torch.channels_last, (2, 4, 7, 10)),
+        (nn.MaxPool3d((2, 3, 2), (1, 2, 3), (1, 0, 1), ceil_mode=True), torch.contiguous_format, (2, 2, 3, 6, 5)),
+    ],
+)
+def test_a_max_pooling_saves_one_byte_for_each_result(pooling, layout, lengths):
+    model, x, saved = Pooled(pooling), image(*lengths).contiguous(memory_format=layout), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda it: saved.append(it) or it, lambda it: it):
+        got = step(model, x, compiled)
+    assert sorted(problem.direction for problem in ran()) == ["backward", "forward"]
+    assert [it.dtype for it in saved if it.shape == got[0].shape] == [torch.uint8]
+    assert_same(got, step(model, x))
+
+
+@pytest.mark.parametrize("window", [(3, 4), (2, 3, 2), (15, 16)])
+def test_pytorch_and_our_kernels_can_each_read_the_others_indices(window):
+    lengths, axes = [taps + 3 for taps in window], len(window)
+    x, session = image(2, 3, *lengths).relu(), TorchSettings.current().name
+    options = PoolOptions(True, window, [2] * axes, [1] * axes, True, False, False)
+    session_for(TorchSettings.current())
+    y, indices = ops.pool_with_indices(x, *options, session)
+    ours = y, indices, ops.pool_backward(y, indices, lengths, *options, session)
+    assert len(ran()) == 2, hipfind.torch.report()
+    theirs = ops._indexed_pool_pytorch(x, *options) + ops._pool_backward_pytorch(y, indices, lengths, *options)
+    assert_same(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    "pooling", [nn.MaxPool2d(2, return_indices=True), nn.MaxPool2d(2, dilation=2), nn.MaxPool2d(16)]
+)
+def test_other_max_poolings_keep_inductors_backward_pass(pooling):
+    assert not record_fused_workload(Pooled(pooling), image(1, 2, 16, 16).requires_grad_())
