@@ -28,6 +28,8 @@ _LAUNCH_US = 1.5
 """What one more small kernel adds to a graph's time."""
 _NORM_SHARE_OF_BANDWIDTH = 0.8
 """What Inductor's reductions are assumed to reach."""
+_SHORT_ROWS_SHARE_OF_BANDWIDTH = 0.4
+"""And its norms over short rows. On an H200, those over 96 elements reached 20 to 45%, and ours 75%."""
 _POOLING_SHARE_OF_BANDWIDTH = 0.7
 """And its poolings."""
 _INDEXED_POOLING_SHARE_OF_BANDWIDTH = 0.3
@@ -40,6 +42,11 @@ _LEAST_LINEAR_LEAD = 0.05
 """Inductor's time is partly an estimate, so a Linear layer must be faster by this share of it."""
 _HOST_CALL_US = 20.0
 """What a layer is assumed to cost the host. A kernel that is over sooner gains nothing, unless it saves a launch."""
+
+
+def is_short_row(elements: int) -> bool:
+    """Whether Inductor's norm is slow on such rows, each of which it pads to a power of two."""
+    return elements < 128 and elements.bit_count() > 1
 
 
 def inductor_us(route: Route, sizes: Sizes) -> float | None:
@@ -56,8 +63,10 @@ def inductor_us(route: Route, sizes: Sizes) -> float | None:
         return min(size.baseline.time_us, max(moved_us / share + _LAUNCH_US, _BRIEF_US))
     if "axes" in part.fields and part.direction == "forward":  # one launch, which reads contiguous rows only once
         x = part.tensors["x"]
-        tensors = (2 if any(x.strides[axis] == 1 for axis in part.fields["axes"]) else 3) + residual
-        return min(size.baseline.time_us, tensors * tensor_us / _NORM_SHARE_OF_BANDWIDTH + _LAUNCH_US)
+        is_along_memory = any(x.strides[axis] == 1 for axis in part.fields["axes"])
+        is_short = is_along_memory and is_short_row(prod(x.lengths[axis] for axis in part.fields["axes"]))
+        share = _SHORT_ROWS_SHARE_OF_BANDWIDTH if is_short else _NORM_SHARE_OF_BANDWIDTH
+        return min(size.baseline.time_us, (3 - is_along_memory + residual) * tensor_us / share + _LAUNCH_US)
     if "w" not in part.tensors:  # it reads its inputs once to sum them, and again to write the result
         tensors = 5 if part.direction == "backward" else 3 + residual
         return min(size.baseline.time_us, tensors * tensor_us / _NORM_SHARE_OF_BANDWIDTH + 3 * _LAUNCH_US)

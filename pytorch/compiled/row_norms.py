@@ -25,9 +25,13 @@ from hipfind.torch.compiled.nodes import (
     result,
     value,
 )
+from hipfind.torch.compiled.offers import bytes_of
+from hipfind.torch.compiled.rivalry import is_short_row
 from hipfind.torch.compiled.storing import final_readers, needs_memory, source_of
 
 OPERATORS = ("native_layer_norm", "_fused_rms_norm")
+LEAST_SHORT_ROWS_BYTES = 2**23
+"""Of x. Below this, one more launch costs more than a slow norm."""
 _FP32 = torch.finfo(torch.float32)
 
 
@@ -54,13 +58,14 @@ def find_row_norms(graph: Graph, ends: Collection[Node], taken: set[Node]) -> li
     """Those that Inductor would run as a kernel of their own. `ends` has the results of our other layers.
 
     It fuses element-wise neighbours into a norm, such as the sum before a transformer's. Apart, they would cost a pass.
+    Only with short rows is that pass the lesser cost.
     """
     written, norms = set(ends), []
     for node in graph.nodes:
         claimed = set(taken)
         found = _operator(node, claimed) if name_of(node) in OPERATORS else _formula(node, claimed)
         is_in_memory = found and (needs_memory(source := source_of(found.x)) or source in written)
-        if found and is_in_memory and not _has_fusable_reader(found.chain, taken):
+        if found and (_has_short_rows(found) or (is_in_memory and not _has_fusable_reader(found.chain, taken))):
             norms.append(found)
             written.add(found.chain.last)
             taken |= claimed
@@ -71,6 +76,12 @@ def forward_of(backward: Node) -> Any:
     """The node whose statistics a backward node is given."""
     inverse = origin(arguments(backward)["rstd"])
     return inverse.args[0] if inverse.args else None
+
+
+def _has_short_rows(norm: RowNorm) -> bool:
+    is_along_memory = any(statically_known_true(value(norm.x).stride(axis) == 1) for axis in norm.axes)
+    is_large = bytes_of(norm.x) >= LEAST_SHORT_ROWS_BYTES
+    return is_along_memory and is_large and is_short_row(math.prod(norm.lengths))
 
 
 def _has_fusable_reader(chain: Chain, taken: Collection[Node]) -> bool:

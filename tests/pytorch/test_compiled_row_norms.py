@@ -157,3 +157,16 @@ def test_between_convolutions_it_works_channels_last():
     assert_same(compiled(model)(x), model(x), 3e-2)
     layouts = {it.operation: it.x.layout for it in ran()}
     assert layouts == {"conv": "NHWC", "rmsnorm": "NHWC", "layernorm": "NCHW"}
+
+
+@torch.no_grad()
+def test_a_large_norm_over_short_rows_is_ours_although_inductor_could_fuse_its_neighbours(monkeypatch):
+    def between_others(x, _):
+        return functional.layer_norm(x + 1, x.shape[-1:]).roll(1, 0)
+
+    model, x = Calling([between_others]), torch.randn(5, 12)
+    assert not recorded(model, x)
+    monkeypatch.setattr("hipfind.torch.compiled.row_norms.LEAST_SHORT_ROWS_BYTES", 0)
+    assert not recorded(model, torch.randn(5, 16)) + recorded(model, torch.randn(5, 192))
+    assert_same(compiled(model, dynamic=False)(x), model(x))
+    assert described(ran()) == [("layernorm", (1,), "none", False)]
