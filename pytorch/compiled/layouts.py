@@ -16,7 +16,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_known_true
 
 from hipfind.torch.compiled.editing import Builder, evaluate, operation_of
-from hipfind.torch.compiled.nodes import arguments, base_of, is_elementwise, name_of, value
+from hipfind.torch.compiled.nodes import arguments, base_of, is_elementwise, name_of, origin, value
 from hipfind.torch.operations.flags import miopen_wants_channels_first
 from hipfind.torch.operations.forms import Form, blank
 
@@ -73,8 +73,8 @@ def propagate(graph: Graph, before: dict[Node, Tensor], stale: Collection[Node] 
     for node in list(graph.nodes):
         if node.target is laid_out:
             source, order = node.args
-            # A value that was copied back to its old strides is here in two layouts.
-            versions = [unrestored.get(source, source), source]
+            # A value that the model has copied, or that was copied back to its old strides, is here in two layouts.
+            versions = [unrestored.get(source, source), source, unrestored.get(origin(source), origin(source))]
             right = next((each for each in versions if _form(value(each)) == _form(value(node))), None)
             node.replace_all_uses_with(right or _copy(Builder(node), versions[0], order))
             graph.erase_node(node)

@@ -9,6 +9,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 
 from hipfind.torch.compiled import rivalry
+from hipfind.torch.compiled.nodes import value
 from hipfind.torch.compiled.offers import Offer, bytes_of
 from hipfind.torch.dispatch import native, tally
 from hipfind.torch.dispatch.calls import route_of
@@ -21,12 +22,21 @@ from hipfind.torch.session import Session
 
 LEAST_PROMISING_BYTES = 2**22
 """Of a layer's result. From this size on, the device's time hides what our operation costs the host."""
+MOST_PRODUCTS_PER_ELEMENT = 160
+"""Multiply-adds for each element of x, y and the residual. With fewer, a 16-bit layer waits for memory on an H100 or an
+MI300X, so the vendor's product has no lead, and one pass less is a gain even where it saves no kernel."""
 
 
 def is_promising(offer: Offer) -> bool:
     """Whether it is taken untuned, as a convolution is. PyTorch's operators then make about Inductor's passes."""
     is_large = not offer.is_symbolic and bytes_of(offer.call) >= LEAST_PROMISING_BYTES
-    return is_large and offer.saves_a_kernel and not native.why_missing
+    return is_large and (offer.saves_a_kernel or _waits_for_memory(offer)) and not native.why_missing
+
+
+def _waits_for_memory(offer: Offer) -> bool:
+    w = value(offer.call.args[1])
+    outputs, inputs = w.shape
+    return bool(w.element_size() == 2 and inputs * outputs <= MOST_PRODUCTS_PER_ELEMENT * (inputs + 2 * outputs))
 
 
 def winning_linears(session: Session, offers: list[Offer], wait: bool) -> set[Node]:

@@ -46,7 +46,7 @@ def find_linears(graph: Graph, context: OfferContext, taken: set[Node]) -> list[
     for node in graph.nodes:
         if node.target in (aten.mm.default, aten.addmm.default) and (layer := _product(node, context)):
             claimed = _take_steps(layer, context, taken)
-            layer.saves_a_kernel = _saves_a_kernel(layer)  # now, while no offer is among the readers
+            layer.saves_a_kernel = _saves_a_kernel(layer, context)  # now, while no offer is among the readers
             if _is_worth_fusing(layer):
                 layers.append(layer)
                 taken |= claimed
@@ -95,11 +95,18 @@ def _take_steps(layer: LinearLayer, context: OfferContext, taken: set[Node]) -> 
     return claimed
 
 
-def _saves_a_kernel(layer: LinearLayer) -> bool:
+def _saves_a_kernel(layer: LinearLayer, context: OfferContext) -> bool:
     if [link.step for link in layer.fusion.stores] == [Residual()] and layer.shape is None:
         return False  # the vendor's library takes a matrix to add in the place of a bias
-    readers = list(final_readers(layer.fusion.last))  # a sum among them is a later layer's residual
+    direct = final_readers(layer.fusion.last)  # a sum among them is a later layer's residual
+    readers = [each for it in direct for each in (it.users if _is_needless_copy(it, context) else [it])]
     return any(map(needs_memory, readers)) and all(needs_memory(it) or name_of(it) == "add" for it in readers)
+
+
+def _is_needless_copy(node: Node, context: OfferContext) -> bool:
+    """Whether it makes a channels-last image contiguous only for convolutions, which will read the original."""
+    is_of_an_image = name_of(node) == "clone" and Form.of(example(value(node.args[0]))).is_channels_last
+    return is_of_an_image and all(name_of(it) == "convolution" and it in context.channels_last for it in node.users)
 
 
 def _is_worth_fusing(layer: LinearLayer) -> bool:

@@ -8,6 +8,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from torch import nn  # noqa: E402
+from torch._inductor import metrics  # noqa: E402
 from torch.nn import functional  # noqa: E402
 
 import hipfind.torch  # noqa: E402
@@ -15,7 +16,7 @@ from hipfind.client.record import Recorder, record_fused_workload, record_worklo
 from hipfind.engine import LocalClient  # noqa: E402
 from hipfind.perfdb.db.peeking import Contents  # noqa: E402
 from hipfind.solvers.parse import parse_problem  # noqa: E402
-from hipfind.torch.compiled import linear_choice, rivalry  # noqa: E402
+from hipfind.torch.compiled import linear_choice, rewriting, rivalry  # noqa: E402
 from hipfind.torch.dispatch import router, tally  # noqa: E402
 from hipfind.torch.dispatch.route import Route  # noqa: E402
 from hipfind.torch.operations.flags import Flags  # noqa: E402
@@ -207,3 +208,50 @@ def test_tuning_a_layer_outside_a_job_outdates_inductors_cached_graph(tmp_path):
         assert rivalry.generation(settings) == before
         client.find("linear-forward-x:5x8:fp32-w:16x8:fp32-y:5x16:fp32", solvers=["linear_naive"])
         assert rivalry.generation(settings) != before
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(("inputs", "calls"), [(320, 1), (2048, 0)])
+def test_a_large_layer_that_waits_for_memory_is_taken_untuned_although_it_saves_no_kernel(inputs, calls, monkeypatch):
+    offered = []
+
+    def take(_, offers):
+        offered.extend(filter(linear_choice.is_promising, offers))
+        return rewriting.Taken((), ())
+
+    monkeypatch.setattr(rewriting.FusingPass, "take", take)
+    monkeypatch.setattr(linear_choice, "LEAST_PROMISING_BYTES", 0)
+    x, w, residual = (torch.randn(lengths).bfloat16() for lengths in ((2, inputs), (320, inputs), (2, 320)))
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        compiled(lambda x, w, residual: (linear(x, w) + residual).softmax(-1))(x, w, residual)
+    assert len(offered) == calls
+
+
+class Tokens(nn.Module):
+    """The end of a diffusion model's transformer, which makes an image of its tokens."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.linear, self.last = nn.Conv2d(8, 8, 1), nn.Linear(8, 8), nn.Conv2d(8, 8, 1)
+
+    def forward(self, x):
+        tokens = self.first(x).permute(0, 2, 3, 1).flatten(1, 2)
+        tokens = self.linear(tokens) + tokens
+        return self.last(tokens.view(2, 4, 6, 8).permute(0, 3, 1, 2).contiguous())
+
+
+@torch.no_grad()
+def test_a_copy_that_only_changes_the_layout_for_a_convolution_is_left_out(monkeypatch):
+    saving, take = [], rewriting.FusingPass.take
+
+    def watched(self, offers):
+        saving.extend(offer.saves_a_kernel for offer in offers if offer.is_linear)
+        return take(self, offers)
+
+    monkeypatch.setattr(rewriting.FusingPass, "take", watched)
+    model, x = Tokens().half(), torch.randn(2, 8, 4, 6).half()
+    model, x = model.to(memory_format=torch.channels_last), x.contiguous(memory_format=torch.channels_last)
+    metrics.reset()
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        assert_same(compiled(model)(x), model(x), 5e-3)
+    assert (saving, metrics.generated_kernel_count) == ([True], 0)
