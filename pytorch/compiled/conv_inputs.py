@@ -1,13 +1,12 @@
 """Folding a zero padding or a nearest upsampling into the convolution that reads it, which saves a pass over memory.
 
-These rewrites give plain convolutions, so they pay whether hipfind or the vendor then runs the layer. In training they
-find nothing, since the backward pass reads the same tensor.
+In training these rewrites find nothing, since the backward pass reads the same tensor.
 """
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from fractions import Fraction
 from functools import partial
 from math import isfinite, prod
@@ -35,13 +34,15 @@ _DOUBLING_4X4 = ConvOptions([2, 2], [1, 1], [1, 1], True, [0, 0], 1)
 _LEAST_PIXELS = 2048
 """Of the batch before its upsampling. Summing the weights moves 50 bytes to save 20 multiply-adds for each pixel, so
 on a GPU that does 200 of those for each byte it is repaid by 500."""
+_LEAST_PIXELS_WITH_CONSTANTS = 256
+"""Constant weights are summed once, but each pass still reads 14 more bytes of them. That is repaid by 140 pixels."""
 _LEAST_CHANNELS = 16
 """With fewer, a layer's time is not in its products, and libraries have kernels of their own only for the plain one."""
 
 
-def fold_conv_inputs(graph: Graph, decompositions: Mapping[Any, Any]) -> None:
+def fold_conv_inputs(graph: Graph, constants: Collection[Node], decompositions: Mapping[Any, Any]) -> None:
     """A padding comes first, since an upsampling may lie behind it."""
-    for fold in (_without_padding, _without_upsampling):
+    for fold in (_without_padding, partial(_without_upsampling, constants)):
         for conv in graph.find_nodes(op="call_function", target=aten.convolution.default):
             _replace(conv, partial(fold, decompositions=decompositions))
         graph.eliminate_dead_code()
@@ -130,7 +131,9 @@ def _live_weights(dead: int, w: Tensor, bias: Tensor | None) -> tuple[Tensor, Te
     return w[:, :, dead:].clone(), zeros if bias is None else bias + zeros
 
 
-def _without_upsampling(conv: Node, step: Node, options: ConvOptions, decompositions: Mapping[Any, Any]) -> Node | None:
+def _without_upsampling(
+    constants: Collection[Node], conv: Node, step: Node, options: ConvOptions, decompositions: Mapping[Any, Any]
+) -> Node | None:
     """Each output of the 3x3 filter sees only 2x2 of the original pixels, so it needs 4 products in place of 9.
 
     The summed weights are rounded once to their type. An infinity reaches the same outputs, but it may stay an infinity
@@ -140,7 +143,8 @@ def _without_upsampling(conv: Node, step: Node, options: ConvOptions, decomposit
     if options != _SAME_3X3 or has_free_symbols(w.shape) or w.shape[2:] != (3, 3) or not _doubles_pixels(step):
         return None
     batch, _, *image = example(value(step.args[0])).shape
-    if batch * prod(image) < _LEAST_PIXELS or min(w.shape[:2]) < _LEAST_CHANNELS:
+    least_pixels = _LEAST_PIXELS_WITH_CONSTANTS if conv.args[1] in constants else _LEAST_PIXELS
+    if batch * prod(image) < least_pixels or min(w.shape[:2]) < _LEAST_CHANNELS:
         return None
     layout = torch.channels_last if Form.of(example(value(conv))).suggests_channels_last else torch.contiguous_format
     summed = Builder(conv).inline(partial(_summed_weights, layout), conv.args[1], decompositions=decompositions)

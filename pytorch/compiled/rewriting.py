@@ -17,7 +17,6 @@ from torch.fx import Graph, Node, map_arg
 from hipfind.torch.compiled import layouts, ops
 from hipfind.torch.compiled.buffers import in_buffer, write_in_place
 from hipfind.torch.compiled.choice import offers_to_take
-from hipfind.torch.compiled.conv_inputs import fold_conv_inputs
 from hipfind.torch.compiled.decompositions import Decompositions
 from hipfind.torch.compiled.editing import Builder, decompose, editing, evaluate, operation_of
 from hipfind.torch.compiled.group_norm_layout import drop_corrections
@@ -25,6 +24,7 @@ from hipfind.torch.compiled.grouping import group_small_operators
 from hipfind.torch.compiled.joining import is_layer, join_layers
 from hipfind.torch.compiled.nodes import result, value
 from hipfind.torch.compiled.offers import Offer, OfferContext, Taken, is_frozen
+from hipfind.torch.compiled.preparing import prepare
 from hipfind.torch.compiled.winning import worth_taking
 from hipfind.torch.session import Session
 
@@ -80,10 +80,10 @@ class FusingPass(SharedPass):
     def _rewrite(self, graph: Graph) -> None:
         graph.eliminate_dead_code()
         drop_corrections(graph)
-        fold_conv_inputs(graph, self._decompositions)
-        before = layouts.strides_of(graph)
-        is_corrected = self.correct_strides(graph)
-        chosen = offers_to_take(graph, self.context(graph), self.take)
+        traced, is_corrected, context = layouts.strides_of(graph), self.correct_strides(graph), self.context(graph)
+        prepare(graph, context)
+        before = layouts.strides_of(graph) | traced
+        chosen = offers_to_take(graph, context, self.take)
         chosen.concatenations.share_buffers(chosen.offers, before)
         for offer in chosen.offers:
             for old, new in offer.replacements.items():

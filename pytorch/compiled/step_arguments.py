@@ -70,13 +70,13 @@ def _with_folded_norm(build: Builder, links: list[Link], folds: bool, affines: A
     if not folds and norm.tensors and all(norm.tensors.values()):
         return links
     earlier = links[at - 1].tensors.get("bias") if at else None
-    scale, bias = _folded(build, norm, earlier) if norm.tensors else affines[norm.end]
+    scale, bias = folded_norm(build, norm, earlier) if norm.tensors else affines[norm.end]
     folded = [Link(Scale(), norm.end, {"scale": scale}), Link(Bias(), norm.end, {"bias": bias})]
     return [*links[: at - bool(earlier)], *folded, *links[at + 1 :]]
 
 
-def _folded(build: Builder, norm: Link, earlier: Node | None) -> tuple[Node, Node]:
-    """In fp32. A norm may lack its weight or its bias."""
+def folded_norm(build: Builder, norm: Link, earlier: Node | None) -> tuple[Node, Node]:
+    """Its scale and its bias in fp32, with an `earlier` bias in the latter. A norm may lack its weight or its bias."""
     given = (*norm.tensors.values(), earlier)
     weight, shift, mean, variance, bias = (it and build.cast(_vector(build, it), torch.float32) for it in given)
     scale = build(aten.rsqrt.default, build(aten.add.Tensor, variance, norm.numbers["epsilon"]))

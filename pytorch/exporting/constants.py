@@ -11,28 +11,18 @@ from functools import cache
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
-from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.utils._python_dispatch import _disable_current_modes
 
 from hipfind.torch.compiled import ops
-from hipfind.torch.compiled.layouts import example, laid_out
+from hipfind.torch.compiled.constants import constant_nodes
+from hipfind.torch.compiled.layouts import example
 from hipfind.torch.compiled.nodes import name_of, value
+from hipfind.torch.compiled.storing import source_of
 from hipfind.torch.operations.forms import Form, packed_strides
 
 
-def constant_nodes(graph: Graph) -> set[Node]:
-    """Those that have the same value in every call."""
-    attributes = graph.find_nodes(op="get_attr")
-    written = {node.target for node in attributes if any(map(_writes, node.users))}
-    constants = {node for node in attributes if node.target not in written and isinstance(value(node), Tensor)}
-    for node in graph.nodes:
-        if _is_pure(node) and constants.issuperset(node.all_input_nodes):
-            constants.add(node)
-    return constants
-
-
 def fold_operands(graph: Graph) -> None:
-    """Stores the constant operands of hipfind's operations, and the vendor's weights in the layout that it will use."""
+    """Stores the constant operands of hipfind's operations, and those of the vendor's that need computing or a copy."""
     constants = constant_nodes(graph)
 
     @cache
@@ -48,11 +38,16 @@ def fold_operands(graph: Graph) -> None:
         return stored
 
     for node in list(graph.nodes):
-        if node.target in ops.BINDINGS:
-            for operand in constants.intersection(node.all_input_nodes):
-                node.replace_input_with(operand, folded(operand, value(operand).stride()))
-        elif name_of(node) == "convolution" and (w := node.args[1]) in constants and _is_channels_last(value(node)):
-            node.update_arg(1, folded(w, packed_strides(value(w).shape, channels_last=True)))
+        operands = [each for each in node.all_input_nodes if each in constants]
+        if name_of(node) in ("convolution", "mm", "addmm"):
+            operands = [each for each in operands if source_of(each).op != "get_attr"]
+        elif node.target not in ops.BINDINGS:
+            continue
+        strides = {each: value(each).stride() for each in operands}
+        if name_of(node) == "convolution" and (w := node.args[1]) in constants and _is_channels_last(value(node)):
+            strides[w] = packed_strides(value(w).shape, channels_last=True)
+        for operand, wanted in strides.items():
+            node.replace_input_with(operand, folded(operand, wanted))
     graph.eliminate_dead_code()
 
 
@@ -65,18 +60,6 @@ def _compute(node: Node) -> Tensor:
         return each.target(*args, **kwargs)
 
     return compute(node)
-
-
-def _writes(node: Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and bool(node.target._schema.is_mutable)
-
-
-def _is_pure(node: Node) -> bool:
-    if not isinstance(node.target, torch._ops.OpOverload):
-        return node.target in (operator.getitem, laid_out)
-    is_random = torch.Tag.nondeterministic_seeded in node.target.tags
-    has_fixed_form = isinstance(value(node), Tensor | tuple | list) and not has_free_symbols(value(node))
-    return node.target.namespace in ("aten", "prims") and has_fixed_form and not (is_random or _writes(node))
 
 
 def _is_channels_last(tensor: Tensor) -> bool:

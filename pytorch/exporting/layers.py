@@ -13,6 +13,7 @@ from torch.fx import Node
 from torch.utils._pytree import tree_map_only
 
 from hipfind.torch.compiled import ops, rivalry
+from hipfind.torch.compiled.constants import constant_nodes
 from hipfind.torch.compiled.layouts import example
 from hipfind.torch.compiled.linear_choice import winning_linears
 from hipfind.torch.compiled.nodes import arguments, value
@@ -22,7 +23,6 @@ from hipfind.torch.dispatch.calls import route_of
 from hipfind.torch.dispatch.launching import Kernel
 from hipfind.torch.dispatch.route import Patience, Route
 from hipfind.torch.dispatch.router import Router
-from hipfind.torch.exporting.constants import constant_nodes
 from hipfind.torch.operations.binding import Sizes
 from hipfind.torch.operations.flags import Flags
 from hipfind.torch.operations.forms import NoProblemError, blank

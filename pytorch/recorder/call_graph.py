@@ -62,7 +62,10 @@ class CallGraph:
 
     def _node(self, tensor: Tensor) -> Node:
         if tensor not in self._nodes:
-            self._bind(tensor, self._graph.placeholder("given"))
+            is_weight = isinstance(tensor, torch.nn.Parameter)
+            self._bind(
+                tensor, self._graph.create_node("get_attr" if is_weight else "placeholder", f"given{id(tensor)}")
+            )
         return self._nodes[tensor]
 
     def _bind(self, tensor: Tensor, node: Node) -> None:

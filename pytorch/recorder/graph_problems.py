@@ -12,12 +12,12 @@ from torch.fx import Graph, GraphModule
 from hipfind.kernels.errors import HipfindError
 from hipfind.solvers.parse import parse_problem
 from hipfind.torch.compiled.choice import offers_to_take
-from hipfind.torch.compiled.conv_inputs import fold_conv_inputs
 from hipfind.torch.compiled.decompositions import Decompositions
 from hipfind.torch.compiled.editing import editing
 from hipfind.torch.compiled.group_norm_layout import drop_corrections
 from hipfind.torch.compiled.instance_norms import as_group_norms
 from hipfind.torch.compiled.offers import Offer, OfferContext, Taken, is_frozen, with_their_needs
+from hipfind.torch.compiled.preparing import prepare
 from hipfind.torch.operations.binding import Json
 from hipfind.torch.settings import TorchSettings
 
@@ -48,9 +48,8 @@ def problems_of_graph(graph: Graph) -> list[Json]:
     with editing(graph):
         graph.eliminate_dead_code()
         drop_corrections(graph)
-        decompositions = Decompositions().everything
-        fold_conv_inputs(graph, decompositions)
-        context = OfferContext(TorchSettings.current(), lambda _: True, decompositions, is_frozen(graph))
+        context = OfferContext(TorchSettings.current(), lambda _: True, Decompositions().everything, is_frozen(graph))
+        prepare(graph, context)
         return [offer.part().to_json() for offer in offers_to_take(graph, context, _all_that_can_run).offers]
 
 
