@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, pairwise
 from math import prod
 from typing import Literal, NamedTuple
@@ -148,86 +148,63 @@ def written_geometry(problem: ConvProblem) -> Geometry:
     return replace(g, x=y, w=w) if problem.transposed else replace(g, y=y, w=w)
 
 
-@dataclass(frozen=True)
 class GemmView:
-    geometry: Geometry
-    operands: Operands
-    dynamic: bool
-    """Whether the accesses must suit every image size."""
-    radix: int
-    """The window's channels, padded where they are gathered."""
-    channels_outer: bool = False
-    repacked: tuple[Role, ...] = ()
-    """Those that are first copied, to [group][outer][z][y][x][channels]."""
-    stepped: bool = False
-    """Whether the image passes through load steps, for which a run must lie in one image and at one tap."""
+    """out[first][channel] is the sum over the depth of a[first][depth] * b[channel][depth], where a is the image."""
 
-    @property
-    def weight_gradient(self) -> bool:
-        return self.geometry.direction == "backward_weights"
-
-    @property
-    def first_axis(self) -> Axis:
-        return "window" if self.weight_gradient else "pixel"
-
-    @property
-    def depth_axis(self) -> Axis:
-        return "pixel" if self.weight_gradient else "window"
-
-    @property
-    def b_role(self) -> Role:
-        return "result" if self.weight_gradient else "filter"
-
-    @cached_property
-    def dimensions(self) -> tuple[Dimension, ...]:
-        return dimensions_of(self.geometry)
-
-    @cached_property
-    def phases(self) -> int:
-        return prod(dim.phases for dim in self.dimensions)
-
-    @cached_property
-    def counts(self) -> dict[Axis, int]:
+    def __init__(
+        self, g: Geometry, dynamic: bool, stepped: bool, repacked: tuple[Role, ...], radix: int, channels_outer: bool
+    ) -> None:
+        """`radix` counts the window's channels, which are padded where they are gathered. See also `gemm_view`."""
+        self.geometry, self.dynamic, self.stepped, self.repacked = g, dynamic, stepped, repacked
+        self.radix, self.channels_outer = radix, channels_outer
+        self.operands, self.dimensions = operands, dimensions = Operands.of(g), dimensions_of(g)
+        self.weight_gradient = g.direction == "backward_weights"
+        self.first_axis: Axis = "window" if self.weight_gradient else "pixel"
+        self.depth_axis: Axis = "pixel" if self.weight_gradient else "window"
+        self.b_role: Role = "result" if self.weight_gradient else "filter"
+        self.out_role: Role = "filter" if self.weight_gradient else "result"
+        self.phases = prod(dim.phases for dim in dimensions)
+        pixels = g.batch * prod(dim.pixels for dim in dimensions)
+        self.counts = {"pixel": pixels, "window": g.taps * radix, "channel": operands.channels}
         """The window's is that of all phases together."""
-        pixels = self.geometry.batch * prod(dim.pixels for dim in self.dimensions)
-        return {"pixel": pixels, "window": self.geometry.taps * self.radix, "channel": self.operands.channels}
-
-    def packed_lengths(self, role: Role) -> tuple[int, ...]:
-        g, operands = self.geometry, self.operands
-        if role == "filter":
-            return g.groups, operands.channels, *g.filter, self.radix
-        if role == "image":
-            return g.groups, g.batch, *operands.image_tensor.lengths[2:], self.radix
-        return g.groups, g.batch, *operands.result_tensor.lengths[2:], operands.channels
-
-    @cached_property
-    def strides(self) -> dict[Role, Strides]:
-        strides: dict[Role, Strides] = {role: getattr(self.operands, role) for role in _AXES}
-        for role in self.repacked:
-            lengths = self.packed_lengths(role)
+        self.packed_lengths = {
+            "image": (g.groups, g.batch, *operands.image_tensor.lengths[2:], radix),
+            "filter": (g.groups, operands.channels, *g.filter, radix),
+            "result": (g.groups, g.batch, *operands.result_tensor.lengths[2:], operands.channels),
+        }
+        self.strides = {"image": operands.image, "filter": operands.filter, "result": operands.result}
+        for role in repacked:
+            lengths = self.packed_lengths[role]
             group, outer, *spatial = (prod(lengths[axis + 1 :]) if lengths[axis] > 1 else 0 for axis in range(5))
-            strides[role] = Strides(group, outer, 1, *spatial)
-        return strides
+            self.strides[role] = Strides(group, outer, 1, *spatial)
+        self.a, self.b, self.out = self._load("image"), self._load(self.b_role), self._contiguous(self.out_role)
 
     @cached_property
     def reach(self) -> int:
         """No offset in any of the tensors is larger. One is computed before it is known to lie in the padding."""
-        g, copies = self.geometry, (prod(self.packed_lengths(role)) for role in self.repacked)
+        g, copies = self.geometry, (prod(self.packed_lengths[role]) for role in self.repacked)
         sides = zip(g.pads, g.end_pads, map(most, g.x.strides[2:], self.strides["image"][3:]), strict=True)
         return most(g.x.span, g.y.span, g.w.span, *copies) + sum(2 * max(pads) * stride for *pads, stride in sides)
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:
         """The fields of the kernel's `Sizes`."""
-        pixels = [dim.pixels for dim in self.dimensions]
-        window = self.geometry.filter if self.channels_outer else (*self.geometry.filter[1:], self.radix)
+        pixels, window = ([length for length, _ in self._digits("image", axis)[1:]] for axis in ("pixel", "window"))
+        taps = (ceil_div(dim.filter_length, dim.filter_step) for dim in self.dimensions[1:])
         fastest = window[-1] if self.channels_outer else self.operands.reduced
         return (
             *(self.geometry.groups, self.operands.channels),
             *(self.counts["pixel"], *chain(*map(divisor, pixels)), pixels[-1]),
             *(self.counts["window"], *chain(*map(divisor, window)), fastest),
             *chain(*self.dimensions),
+            *chain(*(divisor(max(count - fewer, 1)) for count in taps for fewer in (0, 1))),
         )
+
+    @cached_property
+    def all_strides(self) -> tuple[int, ...]:
+        """The fields of the kernel's `Strides`. Even rows are only looked for where the result's runs cross them."""
+        crosses = self.out.axis == "channel" and not self.weight_gradient
+        return *chain(*self.strides.values()), self.even_stride("result", "pixel") if crosses else 0
 
     def _digits(self, role: Role, axis: Axis) -> list[tuple[int, int]]:
         strides = self.strides[role]
@@ -274,58 +251,38 @@ class GemmView:
         width, _, axis = max(choices)
         return Access(axis, width)
 
-    @property
-    def _shifted(self) -> Access | None:
-        """It needs contiguous rows that start aligned, and pays unless the runs are short or use few of their words."""
-        across, image, size = self.dimensions[2], self.operands.image, self.geometry.x.dtype.size
-        width, taps = gcd(ACCESS_BYTES // size, across.image_length, across.pixels, *image[:-1]), across.filter_length
-        words = ((width - 1) * across.image_step + (taps - 1) * across.tap_step + 1) * size // 4
-        pays = width * size >= 8 and words <= taps * width and taps <= _MOST_SHIFTED_TAPS
-        return Access("pixel", width, shifted=taps) if image.width == 1 and pays else None
-
     def _load(self, role: Role) -> Access:
-        access = self._contiguous(role)
-        if access.width > 1:
+        if (access := self._contiguous(role)).width > 1:
             return access
-        if role == "image" and self.weight_gradient and self.channels_outer and (shifted := self._shifted):
-            return shifted
-        widest = ACCESS_BYTES // self.geometry.x.dtype.size
-        width = (
-            widest if role == "result" else gcd(widest, self.counts["window"] if self.channels_outer else self.radix)
-        )
-        return Access(_AXES[role][0], width, gathered=True)
-
-    @cached_property
-    def a(self) -> Access:
-        return self._load("image")
-
-    @cached_property
-    def b(self) -> Access:
-        return self._load(self.b_role)
-
-    @cached_property
-    def out(self) -> Access:
-        return self._contiguous("filter" if self.weight_gradient else "result")
-
-    @property
-    def out_row_stride(self) -> int:
-        """Between the result's pixels, if they are evenly spaced and its runs lie across them. Else 0."""
-        return self.even_stride("result", "pixel") if self.out.axis == "channel" and not self.weight_gradient else 0
+        size, across, image = self.geometry.x.dtype.size, self.dimensions[2], self.operands.image
+        if role == "image" and self.weight_gradient and self.channels_outer and image.width == 1:
+            # Shifting needs rows that start aligned, and pays unless the runs are short or use few of their words.
+            width, taps = (
+                gcd(ACCESS_BYTES // size, across.image_length, across.pixels, *image[:-1]),
+                across.filter_length,
+            )
+            words = ((width - 1) * across.image_step + (taps - 1) * across.tap_step + 1) * size // 4
+            if width * size >= 8 and words <= taps * width and taps <= _MOST_SHIFTED_TAPS:
+                return Access("pixel", width, shifted=taps)
+        whole = 0 if role == "result" else self.counts["window"] if self.channels_outer else self.radix
+        return Access(_AXES[role][0], gcd(ACCESS_BYTES // size, whole), gathered=True)
 
 
 @cached_unless_traced
-def gemm_view(geometry: Geometry, dynamic: bool, stepped: bool = False, repacked: tuple[Role, ...] = ()) -> GemmView:
-    """The view with the widest loads, of the image above all."""
-    operands = Operands.of(geometry)
-    view = GemmView(geometry, operands, dynamic, operands.reduced, repacked=repacked, stepped=stepped)
-    if not view.a.gathered:
+def gemm_view(g: Geometry, dynamic: bool, stepped: bool = False, repacked: tuple[Role, ...] = ()) -> GemmView:
+    """The view with the widest loads, of the image above all.
+
+    If it is `dynamic`, they suit every image size. If it is `stepped`, the image passes through load steps, for which a
+    run must lie in one image and at one tap. `repacked` tensors are first copied to their `packed_lengths`.
+    """
+    view_with, channels = partial(GemmView, g, dynamic, stepped, repacked), Operands.of(g).reduced
+    if not (view := view_with(channels, channels_outer=False)).a.gathered:
         return view
     if not (dynamic or repacked or stepped or view.phases > 1):
-        outer = replace(view, channels_outer=True)
+        outer = view_with(channels, channels_outer=True)
         # Where the image is gathered anyway, it may as well be in the order in which the filter lies.
-        spares_filter = geometry.direction == "forward" and view.b.gathered and outer.b.axis == "window"
+        spares_filter = g.direction == "forward" and view.b.gathered and outer.b.axis == "window"
         if not outer.a.gathered or (spares_filter and not outer.b.gathered):
             return outer
-    channels, widest = operands.reduced, ACCESS_BYTES // geometry.x.dtype.size
-    width = min(4 if channels in (9, 10, 11, 12) else widest, 1 << (channels - 1).bit_length())
-    return replace(view, radix=round_up(channels, width))
+    width = min(4 if channels in (9, 10, 11, 12) else ACCESS_BYTES // g.x.dtype.size, 1 << (channels - 1).bit_length())
+    return view_with(round_up(channels, width), channels_outer=False)

@@ -163,7 +163,7 @@ HF_KERNEL(sum_splits, 256, const float* __restrict__ partials, T* __restrict__ o
           SHAPE_ARGUMENTS EPILOGUE_PARAMETERS) {
     if (DYNAMIC && splits == 1) return;  // igemm has written the result itself
     constexpr int sums = TILE_M * TILE_N, length = OUT_ALONG_FIRST ? TILE_M : TILE_N, run = hf::min(OUT_WIDTH, 4);
-    const SplitSum<256, 4, 4> sum(blockIdx.y, teams);
+    const SplitSum<256, 4, 8> sum(blockIdx.y, teams);
     const float* own = partials + hf::i64(blockIdx.x) * splits * sums + 4 * hf::min(sum.item, sums / 4 - 1);
     sum.run(own, sums, splits, sum.item < sums / 4, [&](const hf::Vec<float, 4>& total) {
         const Tile tile(GIVEN_SHAPE, blockIdx.x);

@@ -25,6 +25,7 @@ struct Sizes {
     int groups, channels;
     Axis pixels, window;
     Dimension dimensions[3];
+    struct { hf::Divisor most, fewer; } phase_taps[2];  // how many a phase has, down and across
 };
 
 // `outer` is the stride of n in the image and the result, and of k in the filter.
@@ -76,14 +77,8 @@ struct Shape : Sizes {
             const bool is_short = first_tap[j] + (most - 1) * dim.filter_step >= dim.filter_length;
             window.count *= own < dim.filter_step ? most - is_short : 0;
             // A static kernel thus picks one of two constants.
-            if (j > 0) window.radix[j - 1] = is_short ? divisor_of(hf::max(most - 1, 1)) : divisor_of(most);
+            if (j > 0) window.radix[j - 1] = is_short ? hf::Divisor(phase_taps[j - 1].fewer) : hf::Divisor(phase_taps[j - 1].most);
         }
-    }
-
-    static HF_DEVICE hf::Divisor divisor_of(int value) {
-        int shift = 0;
-        while (1u << shift < unsigned(value)) ++shift;
-        return {value, int((hf::u64((1u << shift) - value) << 32) / value + 1), shift};
     }
 
     template <AxisName Name>

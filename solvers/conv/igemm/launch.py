@@ -11,11 +11,12 @@ from hipfind.kernels.build import BuildValue
 from hipfind.kernels.chips import SIMDS_PER_CU, Feature
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.formulas import gcd, least, most
+from hipfind.kernels.invoker import Arg
 from hipfind.solvers.common.pipeline import Delays, Pipeline, PipelineLaunch
 from hipfind.solvers.common.tiling import StageLoad, Tiling, helper_us, is_buffered
 from hipfind.solvers.conv.gemm_view import Access, GemmView
 from hipfind.solvers.conv.problem import ConvProblem
-from hipfind.solvers.plan import ACCESS_BYTES, ceil_div, round_up
+from hipfind.solvers.plan import ACCESS_BYTES, ceil_div, index_type, integers, round_up
 
 _LEAST_STAGES_PER_SPLIT = 4
 _DYNAMIC_ADDRESS_CYCLES = 19
@@ -40,23 +41,24 @@ class IgemmLaunch(PipelineLaunch[ConvProblem]):
         is_shallow = self.config["tile_k"] * self.problem.dtype.size < _LINE_BYTES
         if self.config["stages"] > 4 and (is_shallow or self.view.a.gathered or self.steps.loads):
             return "so many buffers pay only for the deepest stages, and for loads that bypass the registers"
-        if self.pipeline == Pipeline.DIRECT_LOADS and not all(starmap(self._loads_directly, self._operands)):
-            return "direct loads need K-major operands that fill whole passes of the loading waves"
+        for access, count in self._operands if self.pipeline == Pipeline.DIRECT_LOADS else ():
+            is_plain = access.axis == self.view.depth_axis and not (access.gathered or self.steps.loads)
+            is_near = is_buffered(self.device.target, self.reach * self.problem.dtype.size)
+            if count % (access.width * self.loading_threads) or not (is_plain and is_near):
+                return "direct loads need K-major operands that fill whole passes of the loading waves"
         if fill and (self.splits == self._splits_at(fill - 1) or fill > self.resident):
             return "it splits the depth no further than a lower fill"
         return super().misfit()
 
     def time_us(self) -> float:
         summing_us = helper_us(self.device, _UNCACHED_SHARE * self.partial_bytes) if self.splits > 1 else 0
-        copied = (prod(self.view.packed_lengths(role)) * self.problem.dtype.size for role in self.view.repacked)
+        copied = (prod(self.view.packed_lengths[role]) * self.problem.dtype.size for role in self.view.repacked)
         return self.main_us() + summing_us + sum(helper_us(self.device, size_bytes) for size_bytes in copied)
 
     @cached_property
     def tiling(self) -> Tiling:
-        is_mn_major = self.view.b.axis != self.view.depth_axis
-        return Tiling.of(
-            self.device.target, self.problem, self.config, second_mn_major=is_mn_major, in_parts=self.in_parts
-        )
+        target, is_mn_major = self.device.target, self.view.b.axis != self.view.depth_axis
+        return Tiling.of(target, self.problem, self.config, second_mn_major=is_mn_major, in_parts=self.in_parts)
 
     @property
     def queues(self) -> bool:
@@ -115,11 +117,6 @@ class IgemmLaunch(PipelineLaunch[ConvProblem]):
     def reach(self) -> int:
         return most(self.view.reach, self.problem.w.span)
 
-    def _loads_directly(self, access: Access, count: int) -> bool:
-        is_plain = access.axis == self.view.depth_axis and not (access.gathered or self.steps.loads)
-        is_whole = count % (access.width * self.loading_threads) == 0
-        return is_plain and is_whole and is_buffered(self.device.target, self.reach * self.problem.dtype.size)
-
     def _is_transposed(self, access: Access) -> bool:
         return access.axis != self.view.depth_axis and not self.tiling.reads_mn_major
 
@@ -133,17 +130,6 @@ class IgemmLaunch(PipelineLaunch[ConvProblem]):
         view = self.view
         is_checked = not (view.dynamic or view.weight_gradient) and any(dim.checked for dim in view.dimensions)
         return is_checked and sum(view.geometry.filter) <= _MASK_BITS
-
-    @property
-    def _has_one_tap_stages(self) -> bool:
-        """Whether a dynamic kernel is told that all lanes share a stage's tap, which AMD's scalar unit then finds.
-
-        It costs a binary more, so fp32, whose products take far longer than its addresses, and 1x1 filters do without.
-        """
-        view = self.view
-        gains = view.dynamic and not view.weight_gradient and self.tiling.dtype.size == 2 and view.geometry.taps > 1
-        is_whole = view.operands.reduced % self.config["tile_k"] == 0
-        return gains and is_whole and self.device.target.has(Feature.BUFFER_LOAD)
 
     @property
     def load(self) -> StageLoad:
@@ -166,8 +152,7 @@ class IgemmLaunch(PipelineLaunch[ConvProblem]):
 
     @cached_property
     def load_registers(self) -> int:
-        a, in_a = self._operands[0]
-        x_runs = ceil_div(in_a, a.width * self.loading_threads)
+        x_runs = ceil_div(self._operands[0][1], self.view.a.width * self.loading_threads)
         # Where copies are asynchronous, instructions also read the shape straight from the arguments.
         for_shape = 4 if self.device.target.has(Feature.ASYNC_COPY) else 24
         total = for_shape * self.view.dynamic + self.steps.load_registers(x_runs, self.device.target)
@@ -196,25 +181,35 @@ class IgemmLaunch(PipelineLaunch[ConvProblem]):
         return self.tiling.strip_bytes(self.view.out.axis == self.view.first_axis)
 
     @property
+    def shape_args(self) -> list[Arg]:
+        parts = (DType.INT32, *self.view.sizes), (index_type(self.reach), *self.view.all_strides)
+        return list(starmap(integers, parts)) if self.view.dynamic else []
+
+    @property
     def build_params(self) -> dict[str, BuildValue]:
-        view = self.view
+        view, tile_k, along_first = self.view, self.config["tile_k"], self.view.out.axis == self.view.first_axis
+        # If a dynamic kernel is told that all lanes share a stage's tap, AMD's scalar unit finds it. That costs a
+        # binary more, so fp32, whose products take far longer than its addresses, and 1x1 filters do without.
+        gains = view.dynamic and not view.weight_gradient and self.tiling.dtype.size == 2 and view.geometry.taps > 1
+        shares_taps = gains and view.operands.reduced % tile_k == 0 and self.device.target.has(Feature.BUFFER_LOAD)
         params: dict[str, BuildValue] = {
             **self.pipeline_params(view.operands.reduced, self.reach),
-            "TILE_K": self.config["tile_k"],
+            "TILE_K": tile_k,
             "READS_MN_MAJOR": self.tiling.reads_mn_major,
             "QUEUED": self.queues,
             "PADDED": self._is_padded,
-            "ONE_TAP_STAGES": self._has_one_tap_stages,
+            "ONE_TAP_STAGES": shares_taps,
             "TAP_MASKS": self._has_tap_masks,
             "DYNAMIC": view.dynamic,
             "SPLIT": not self.steps.needs_whole_sums if view.dynamic else self.splits > 1,
             "WEIGHT_GRADIENT": view.weight_gradient,
             "PHASED": view.phases > 1,
             "CHANNELS_OUTER": view.channels_outer,
-            "OUT_ALONG_FIRST": view.out.axis == view.first_axis,
-            "OUT_WIDTH": gcd(view.out.width, self._tile_rows) if view.out.axis == view.first_axis else view.out.width,
-            "EVEN_ROWS": bool(view.out_row_stride),
+            "OUT_ALONG_FIRST": along_first,
+            "OUT_WIDTH": gcd(view.out.width, self._tile_rows) if along_first else view.out.width,
+            "EVEN_ROWS": bool(view.all_strides[-1]),
             "SIZES": () if view.dynamic else view.sizes,
+            "STRIDES": () if view.dynamic else view.all_strides,
         }
         for name, role, (access, _) in zip("AB", ("image", view.b_role), self._operands, strict=True):
             depth_stride = 0 if view.dynamic else view.even_stride(role, view.depth_axis)

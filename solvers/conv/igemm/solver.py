@@ -9,7 +9,7 @@ from hipfind.kernels.build import SOURCE_ROOT, BuildParams, Program
 from hipfind.kernels.chips import Feature
 from hipfind.kernels.device import Device
 from hipfind.kernels.dtypes import DType
-from hipfind.kernels.formulas import least, most
+from hipfind.kernels.formulas import cached_unless_traced, least, most
 from hipfind.kernels.invoker import Arg
 from hipfind.solvers.common.pipeline import Pipeline, PipelineSolver, narrowed, pipeline_space
 from hipfind.solvers.common.tile_steps import TileSteps
@@ -17,17 +17,7 @@ from hipfind.solvers.common.tiling import flushes, has_groups, on_cores, tile_si
 from hipfind.solvers.conv.gemm_view import GemmView, Role, gemm_view, written_geometry
 from hipfind.solvers.conv.igemm.launch import IgemmLaunch
 from hipfind.solvers.conv.problem import ConvProblem
-from hipfind.solvers.plan import (
-    ACCESS_BYTES,
-    Plan,
-    Step,
-    Workspace,
-    ceil_div,
-    divisor,
-    index_type,
-    integers,
-    tensor_arg,
-)
+from hipfind.solvers.plan import ACCESS_BYTES, Plan, Step, Workspace, ceil_div, divisor, integers, tensor_arg
 from hipfind.solvers.solver import Config, Space, points
 from hipfind.solvers.steps.arguments import epilogue_args
 from hipfind.solvers.steps.launches import STATISTICS_FILE
@@ -77,18 +67,17 @@ class ConvIgemm(PipelineSolver[ConvProblem]):
         steps = TileSteps(problem)
         rows, columns = view.counts[view.first_axis], view.counts["channel"] * steps.halves
         tiles_m = (64, 128, 256) if self.dynamic else tile_sizes(rows, (64, 128, 192, 256))
-        tiles_n = tile_sizes(
-            columns, ((16, 32, 64, 96, 128, 160, 256) if cores else (16, 32, 64, 128))[steps.halves - 1 :]
-        )
+        widths = (16, 32, 64, 96, 128, 160, 256) if cores else (16, 32, 64, 128)
         few_tiles = self.dynamic or rows * columns < 2**15 * device.compute_units
         is_tuned = cores and not self.dynamic
         # Only grouped products have the registers for wide tiles, and are so fast that four stages hide no latency.
         is_grouped = is_tuned and has_groups(device.target) and not self._in_parts
         exact = [size for size in (192, 224) if is_grouped and columns % size == 0 and columns % 256]
+        shared = [tile_n for _, tile_n in _shared_tiles(columns) if self.dynamic]
         deepest = 6 if is_grouped else 4
         return {
             "tile_m": tiles_m,
-            "tile_n": tuple(sorted((*tiles_n[-4:], *exact))),
+            "tile_n": tuple(sorted({*tile_sizes(columns, widths[steps.halves - 1 :])[-4:], *exact, *shared})),
             "tile_k": (32, 64) if problem.dtype.size == 2 else (16, 32),
             **pipeline_space(device, deepest, Pipeline.DIRECT_LOADS if is_tuned else Pipeline.ONE_TILE),
             "waves": (4, 8),
@@ -111,7 +100,8 @@ class ConvIgemm(PipelineSolver[ConvProblem]):
         view, space = self._view(problem), self.space(problem, device)
         stages = ceil_div(view.counts[view.depth_axis], space["tile_k"][-1] * view.phases)
         buffers = 3 if stages >= 2 and 3 in space["stages"] else space["stages"][0]
-        usual = {**narrowed(space, tile_k=space["tile_k"][stages >= 3], stages=buffers), "fill": space["fill"][:4]}
+        depth = {"tile_k": space["tile_k"][stages >= 3], "repack": int(_FILTER in space["repack"])}
+        usual = {**narrowed(space, **depth, stages=buffers), "fill": space["fill"][:4]}
         return self._best_in_each(problem, device, usual_tilings(usual, view.counts["channel"], (128, 64)))
 
     def plan(self, problem: ConvProblem, device: Device, config: Config) -> Plan:
@@ -120,16 +110,12 @@ class ConvIgemm(PipelineSolver[ConvProblem]):
         names = {"image": view.operands.image_name, "filter": view.geometry.w_name, "result": view.operands.result_name}
         places: dict[str, Arg] = {role: tensor_arg(name) for role, name in names.items()}
         for role in view.repacked:
-            packed = workspace.take(size_bytes := prod(view.packed_lengths(role)) * problem.dtype.size)
+            packed = workspace.take(size_bytes := prod(view.packed_lengths[role]) * problem.dtype.size)
             step, places[role] = _repack(view, role, places[role], packed), packed
             steps.append(step.preparing(packed, size_bytes) if role == "filter" else step)
-        out = places["filter" if view.weight_gradient else "result"]
+        out = places[view.out_role]
 
-        strides = (*chain(*view.strides.values()), view.out_row_stride)
-        shape = (
-            [integers(DType.INT32, *view.sizes), integers(index_type(launch.reach), *strides)] if self.dynamic else []
-        )
-        program = Program(_FILE, BuildParams(**launch.build_params, STRIDES=() if self.dynamic else strides))
+        program, shape = Program(_FILE, BuildParams(**launch.build_params)), launch.shape_args
         # A dynamic config has the same launches at every size. With one split, the second does nothing.
         may_split = config["fill"] > 0 if self.dynamic else launch.splits > 1
         is_split = least(1, launch.splits - 1)
@@ -153,6 +139,7 @@ class ConvIgemm(PipelineSolver[ConvProblem]):
         repacked = self._repacked(problem, device)[config["repack"]] if config["repack"] else ()
         return IgemmLaunch(problem, device, config, self._view(problem, repacked), self._in_parts)
 
+    @cached_unless_traced
     def _repacked(self, problem: ConvProblem, device: Device) -> dict[int, tuple[Role, ...]]:
         """The values of `repack` that can help, each with the operands that it copies."""
         view, in_tf32 = self._view(problem), problem.math == "tf32" or self._in_parts
@@ -168,7 +155,7 @@ class ConvIgemm(PipelineSolver[ConvProblem]):
         copied = self._view(problem, images).a
         if images and on_cores(device.target, problem.dtype, in_tf32) and copied.width > 2 and not copied.gathered:
             choices[_IMAGES_TOO] = choices.get(_FILTER, ()) + images
-        rows = {role: prod(view.packed_lengths(role)[:-1]) for roles in choices.values() for role in roles}
+        rows = {role: prod(view.packed_lengths[role][:-1]) for roles in choices.values() for role in roles}
         return {value: roles for value, roles in choices.items() if all(rows[role] <= _MOST_ROWS for role in roles)}
 
 
@@ -192,16 +179,6 @@ class ConvIgemmDynamic(ConvIgemm):
     id = "conv_igemm_dynamic"
     dynamic = True
 
-    def space(self, problem: ConvProblem, device: Device) -> Space:
-        space = super().space(problem, device)
-        shared = (tile_n for _, tile_n in self._shared_tiles(problem))
-        return {**space, "tile_n": tuple(sorted({*space["tile_n"], *shared}))}
-
-    def _shared_tiles(self, problem: ConvProblem) -> list[tuple[int, int]]:
-        """Three tiles serve every channel count, so that layers and models share their binaries."""
-        channels = self._view(problem).counts["channel"] * TileSteps(problem).halves
-        return [(128, 128 if channels > 64 else 64 if channels > 32 else 32), (64, 64)]
-
     def favourites(self, problem: ConvProblem, device: Device) -> list[Config]:
         return self.shortlist(problem, device)
 
@@ -218,10 +195,10 @@ class ConvIgemmDynamic(ConvIgemm):
         g = problem.geometry
         is_reread = g.taps >= _LEAST_READS * prod(g.strides)
         chosen: list[Config] = []
-        for tile_m, tile_n in self._shared_tiles(problem):
+        for tile_m, tile_n in _shared_tiles(self._view(problem).counts["channel"] * TileSteps(problem).halves):
             copies = is_reread and (tile_m > 64 or g.direction == "backward_weights")
             repack = max(each for each in space["repack"] if each < _IMAGES_TOO or copies)
-            view = self._launch(problem, device, {"repack": repack}).view
+            view = self._view(problem, self._repacked(problem, device)[repack])
             # Deep stages pay where loads bypass the registers, and the product has enough of them.
             deep = cores and device.target.has(Feature.ASYNC_COPY) and not (view.a.gathered or view.b.gathered)
             deep &= view.weight_gradient or view.counts[view.depth_axis] >= 3 * space["tile_k"][-1]
@@ -235,18 +212,21 @@ class ConvIgemmDynamic(ConvIgemm):
         return chosen
 
 
+def _shared_tiles(columns: int) -> list[tuple[int, int]]:
+    """Three dynamic tiles serve every channel count, so that layers and models share their binaries."""
+    return [(128, 128 if columns > 64 else 64 if columns > 32 else 32), (64, 64)]
+
+
 def _repack(view: GemmView, role: Role, source: Arg, packed: Arg) -> Step:
-    (*lengths, padded), dtype = view.packed_lengths(role), view.geometry.x.dtype
-    strides = getattr(view.operands, role)
-    digits = sorted(
-        zip(strides[:2] + strides[3:], view.strides[role][:2] + view.strides[role][3:], lengths, strict=True)
-    )
+    lengths, strides, dtype = view.packed_lengths[role], getattr(view.operands, role), view.geometry.x.dtype
+    rows, padded = prod(lengths[:-1]), lengths[-1]
+    digits = sorted((step, prod(lengths[i + 1 :]), lengths[i]) for i, step in enumerate(strides[:2] + strides[3:]))
     source_strides, packed_strides, radices = zip(*digits, strict=True)
     channels = padded if role == "result" else view.operands.reduced
-    sizes = integers(DType.INT32, prod(lengths), channels, padded, *chain(*map(divisor, radices)))
+    sizes = integers(DType.INT32, rows, channels, padded, *chain(*map(divisor, radices)))
     args = [source, packed, sizes, integers(DType.INT64, strides.channel, *source_strides, *packed_strides)]
     width = gcd(padded, ACCESS_BYTES // dtype.size)
     runs = 4 if width * dtype.size == ACCESS_BYTES else 1  # narrow runs mostly mean few channels
-    blocks = ceil_div(prod(lengths), _HELPER_THREADS // runs) * ceil_div(padded, runs * width)
+    blocks = ceil_div(rows, _HELPER_THREADS // runs) * ceil_div(padded, runs * width)
     program = Program(_REPACK_FILE, BuildParams(T=dtype, WIDTH=width, RUNS=runs))
     return Step(program, "repack", (blocks,), _HELPER_THREADS, args)
