@@ -97,7 +97,7 @@ class Conditioned(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(8, width) for width in (4, 8, 12, 16, 20, 24))
+        self.layers = nn.ModuleList(nn.Linear(8, width) for width in (8, 4, 8, 16, 20, 24))
 
     def forward(self, embedding):
         slopes = (0.1, 0.1, 0.1, 0.1, 0.2, 0.1)
@@ -115,7 +115,7 @@ def test_linear_layers_that_read_the_same_few_rows_are_one_product(monkeypatch):
     monkeypatch.setattr(rewriting, "prepare", watched)
     model, x = Conditioned(), image(3, 8)
     assert_same(compiled(model)(x), model(x))
-    assert sorted(widths) == [20, 24, 4 + 8 + 12 + 16]
+    assert sorted(widths) == [20, 24, 8 + 4 + 8 + 16]
 
 
 @thorough
