@@ -1,4 +1,4 @@
-"""A norm's chain: the residual and the activation after it, and that activation's gradient."""
+"""A norm's chain: the shift before it, the residual and the activation after it, and that activation's gradient."""
 
 from __future__ import annotations
 
@@ -6,11 +6,14 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from hipfind.torch.compiled.nodes import (
     CAST,
     arguments,
+    has_lengths,
     is_alike,
     is_identity,
     name_of,
@@ -21,6 +24,7 @@ from hipfind.torch.compiled.nodes import (
     readers,
     result,
     unwidened,
+    value,
 )
 
 BATCH_NORMS = {
@@ -59,6 +63,13 @@ _GRADIENTS = {
 ACTIVATION_OPERATORS = {*_GRADIENTS, "hardtanh"}
 
 
+class Shifting(NamedTuple):
+    """The terms of a sum before a group norm. The shift has a value for each image and channel."""
+
+    x: Node
+    shift: Node
+
+
 @dataclass
 class Chain:
     """A norm, and the element-wise nodes after it that nothing else needs the inputs of."""
@@ -72,6 +83,7 @@ class Chain:
     """The norm's backward node, if the activation's gradient is fused into it."""
     gradient: Node | None = None
     """That gradient's node. Its first argument is the fused backward problem's dy."""
+    shifting: Shifting | None = None
 
 
 def is_training(norm: Node) -> bool:
@@ -94,6 +106,28 @@ def training_norm_chain(norm: Node, taken: set[Node]) -> Chain | None:
         return None
     x = unwidened(norm.args[0]) if name_of(norm) == "native_group_norm" else None
     return norm_chain(norm, (x and narrowed(y, like=x)) or y, taken)
+
+
+def take_shift(chain: Chain, taken: set[Node]) -> None:
+    """As a diffusion model adds its time embedding. In training the backward pass reads the sum too, so it stays."""
+    total = origin(chain.first.args[0])
+    if name_of(chain.first) != "native_group_norm" or name_of(total) != "add" or total in taken or total.kwargs:
+        return
+    lengths = (*value(total).shape[:2], *[1] * (value(total).dim() - 2))
+    for x, shift in (total.args, total.args[::-1]) if only_user(total, ()) is chain.first else ():
+        if (
+            is_alike(x, total)
+            and has_lengths(shift, value(total), lengths)
+            and _is_aligned_shift(value(shift), value(x))
+        ):
+            chain.shifting = Shifting(x, shift)
+            taken.add(total)
+
+
+def _is_aligned_shift(shift: Tensor, x: Tensor) -> bool:
+    """It is often a part of a larger tensor, and kernels take only those that start on a multiple of 16 bytes."""
+    is_like_x = (shift.dtype, shift.dim()) == (x.dtype, x.dim())
+    return is_like_x and statically_known_true(x.shape[1] * x.element_size() % 16 == 0)
 
 
 def norm_chain(norm: Node, y: Node, taken: set[Node]) -> Chain:

@@ -90,6 +90,8 @@ class GraphLayers:
             self._poolings |= {node: y} if y else {}
         elif chain := chains.training_norm_chain(node, self._taken):
             self._norms[node] = chain
+            if not (context.has_only_short_steps or node in self._giving):
+                chains.take_shift(chain, self._taken)
 
     def _is_stored_for(self, conv: Node, x: Node) -> bool:
         """Whether x is in memory whatever reads it, and in the layout of that convolution."""

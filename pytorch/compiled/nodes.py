@@ -107,3 +107,11 @@ def is_alike(node: Any, other: Node) -> bool:
     like = value(other)
     is_same_kind = (tensor.dtype, tensor.device, tensor.dim()) == (like.dtype, like.device, like.dim())
     return is_same_kind and statically_known_true(sym_eq(tuple(tensor.shape), tuple(like.shape)))
+
+
+def has_lengths(term: Any, x: torch.Tensor, wanted: tuple[Any, ...]) -> bool:
+    """Once it is broadcast against x."""
+    if not isinstance(term, Node) or not isinstance(tensor := value(term), torch.Tensor) or tensor.dim() > x.dim():
+        return False
+    lengths = (1,) * (x.dim() - tensor.dim()) + tuple(tensor.shape)
+    return bool(tensor.device == x.device and statically_known_true(sym_eq(lengths, wanted)))

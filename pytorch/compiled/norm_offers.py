@@ -31,8 +31,12 @@ def norm_offers(context: OfferContext, chain: Chain, backwards: list[Offer]) -> 
     if not _has_norm_shape(value(x), call) or (chain.backward and not backwards) or len(running) == 1:
         return
     channels_last = context.is_channels_last(norm, x)
-    data, residual = (arranged(build, each, channels_last) for each in (x, chain.residual))
-    tensors = (data, *_vectors(build, x, call["weight"], call["bias"]), residual)
+    vectors = _vectors(build, x, call["weight"], call["bias"])
+    if chain.shifting:
+        shift = build(aten.squeeze.dims, chain.shifting.shift, list(range(2, value(x).dim())))
+        tensors = (arranged(build, chain.shifting.x, channels_last), arranged(build, shift, False), *vectors)
+    else:
+        tensors = (arranged(build, x, channels_last), *vectors, arranged(build, chain.residual, channels_last))
     args = (
         *tensors,
         call.get("group", 0),
@@ -44,7 +48,7 @@ def norm_offers(context: OfferContext, chain: Chain, backwards: list[Offer]) -> 
     if running:
         ours, updated = _tracking_norm(context, build, norm, running, args)
     else:
-        ours, updated = build(ops.norm, *args), []
+        ours, updated = build(ops.shifted_norm if chain.shifting else ops.norm, *args), []
     replacements = {end: build.item(ours, 0)}
     for index, new in enumerate([build.item(ours, 1), build.item(ours, 2), *updated], 1):
         if old := result(norm, index):

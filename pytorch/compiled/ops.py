@@ -195,6 +195,14 @@ def _norm_pytorch(x: Tensor, scale: Tensor, bias: Tensor, residual: Tensor | Non
     return [activate(activation, y if residual is None else y.add_(residual), slope), mean, inverse]
 
 
+def _shifted_empty(x: Tensor, _shift: Tensor, scale: Tensor, bias: Tensor, *rest: Any) -> list[Tensor]:
+    return _norm_empty(x, scale, bias, None, *rest)
+
+
+def _shifted_pytorch(x: Tensor, shift: Tensor, scale: Tensor, bias: Tensor, *rest: Any) -> list[Tensor]:
+    return _norm_pytorch(x + shift[(..., *[None] * (x.dim() - 2))], scale, bias, None, *rest)
+
+
 def _tracking_empty(running_mean: Tensor, running_variance: Tensor, momentum: float, *rest: Any) -> list[Tensor]:
     return _norm_empty(*rest)
 
@@ -318,6 +326,13 @@ tracking_norm = _define(
     _Ways(_tracking_empty, _tracking_pytorch),
 )
 """`norm` as a batchnorm that also updates its running statistics in place."""
+shifted_norm = _define(
+    "shifted_norm",
+    f"Tensor x, Tensor shift, Tensor scale, Tensor bias, {_NORM}",
+    3,
+    _Ways(_shifted_empty, _shifted_pytorch),
+)
+"""A group norm that first adds a value to each channel of each image."""
 norm_backward = _define(
     "norm_backward",
     f"Tensor dy, Tensor x, Tensor scale, Tensor? bias, Tensor mean, Tensor inverse, {_NORM}",

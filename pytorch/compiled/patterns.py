@@ -12,9 +12,8 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, get_args
 
 import torch
-from torch import Tensor
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_known_true, sym_eq
+from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_known_true
 
 from hipfind.solvers.problem import ProblemError
 from hipfind.solvers.steps import (
@@ -43,6 +42,7 @@ from hipfind.torch.compiled.layouts import example
 from hipfind.torch.compiled.nodes import (
     arguments,
     base_of,
+    has_lengths,
     is_alike,
     name_of,
     only_user,
@@ -125,7 +125,7 @@ def _bias(site: Site) -> Link | None:
 
 def _gate(site: Site) -> Link | None:
     term, x = other_operand(site.node, site.data), value(site.data)
-    is_gate = _has_lengths(term, x, (*x.shape[:2], *[1] * (x.dim() - 2))) and value(term).dim() == x.dim()
+    is_gate = has_lengths(term, x, (*x.shape[:2], *[1] * (x.dim() - 2))) and value(term).dim() == x.dim()
     return Link(Gate(), site.node, {"gate": term}) if is_gate and value(term).dtype == x.dtype else None
 
 
@@ -246,12 +246,4 @@ def _is_along_channels(site: Site) -> bool:
 def _is_per_channel(term: Any, site: Site) -> bool:
     x = value(site.data)
     wanted = tuple(length if axis == site.channel_axis else 1 for axis, length in enumerate(x.shape))
-    return site.channel_axis is not None and _has_lengths(term, x, wanted)
-
-
-def _has_lengths(term: Any, x: Tensor, wanted: tuple[Any, ...]) -> bool:
-    """Once it is broadcast against x."""
-    if not isinstance(term, Node) or not isinstance(tensor := value(term), Tensor) or tensor.dim() > x.dim():
-        return False
-    lengths = (1,) * (x.dim() - tensor.dim()) + tuple(tensor.shape)
-    return bool(tensor.device == x.device and statically_known_true(sym_eq(lengths, wanted)))
+    return site.channel_axis is not None and has_lengths(term, x, wanted)

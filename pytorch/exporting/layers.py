@@ -141,7 +141,7 @@ def _can_be_packaged(offer: Offer) -> bool:
     With open sizes a call may find no kernel, so it must be one that package.hpp can run through PyTorch: a
     convolution, a Linear layer, or a group norm whose statistics nothing reads. Its channels must be fixed.
     """
-    if offer.call.target not in (*ops.CONVS, ops.linear, ops.norm, ops.row_norm, ops.pool):
+    if offer.call.target not in (*ops.CONVS, ops.linear, ops.norm, ops.shifted_norm, ops.row_norm, ops.pool):
         return False
     call = arguments(offer.call)
     if offer.is_linear and not example(value(call["w"])).is_contiguous():

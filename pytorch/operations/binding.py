@@ -91,6 +91,7 @@ class Part:
             words += ["transposed"] * fields.get("transposed", False)
             words.append("x".join(map(str, window)) + (f"/{max(fields['strides'])}" * (max(fields["strides"]) > 1)))
             words += [f"dilated {max(fields['dilations'])}"] if max(fields.get("dilations", [1])) > 1 else []
+        words += ["shifted"] * fields.get("shifted", False)
         words += [f"{fields['groups']} groups"] if fields.get("groups", 1) > 1 else []
         words += [f"+{name}" for name in ("scale", "bias", "residual") if fields.get(name)]
         words += [f"+{fields['activation']}"] if fields.get("activation", "none") != "none" else []

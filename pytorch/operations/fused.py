@@ -104,6 +104,15 @@ def _tracking_norm(call: Call, mean: Form, variance: Form, momentum: Number, *re
     _norm(call, *rest, running=(mean, variance, momentum))
 
 
+def _shifted_norm(call: Call, x: Form, shift: Form, scale: Form, bias: Form, *options: Any) -> None:
+    if shift.dtype != x.dtype or not NormOptions(*options).groups:
+        raise NoProblemError("only a group norm takes a shift, and only in the type of x")
+    _norm(call, x, scale, bias, None, *options)
+    (part,) = call.parts
+    part.operands = {**part.operands, "shift": call.laid_out_like(shift, Form.packed(x.lengths[:2], x.dtype))}
+    part.fields["shifted"] = True
+
+
 def _norm_backward(call: Call, dy: Form, x: Form, scale: Form, bias: Form | None, *rest: Any) -> None:
     mean, inverse, groups, _epsilon, activation, slope, channels_last = rest
     require_elements(x)
@@ -138,6 +147,7 @@ FUSED_BINDINGS = {
         Binding("hipfind::pool_backward", fused_pool_backward),
         Binding("hipfind::norm", _norm, weights=(1,)),
         Binding("hipfind::tracking_norm", _tracking_norm, weights=(0,)),
+        Binding("hipfind::shifted_norm", _shifted_norm, weights=(2,)),
         Binding("hipfind::norm_backward", _norm_backward, weights=(2,)),
         Binding("hipfind::row_norm", fused_row_norm, weights=(1,)),
         Binding("hipfind::row_norm_backward", fused_row_norm_backward, weights=(2,)),

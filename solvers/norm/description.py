@@ -44,6 +44,8 @@ class NormProblem(DeclaredProblem):
     activation: Activation
     clamped: bool = False
     """Whether epsilon is the least that the variance counts as, and is not added to it."""
+    shifted: bool = False
+    """Whether `shift`, which has a value in the type of x for each sample and channel, is added to x first."""
 
     @property
     @abstractmethod
@@ -125,7 +127,7 @@ class NormProblem(DeclaredProblem):
 
     @property
     def is_fused(self) -> bool:
-        return self.residual or self.activation != "none"
+        return self.residual or self.shifted or self.activation != "none"
 
     @property
     def flops(self) -> int:

@@ -14,6 +14,8 @@ EXAMPLES = {
         # Groups that start and end inside vectors.
         '{"operation": "groupnorm", "direction": "backward", "groups": 8, "activation": "silu", "saved": true,'
         ' "x": {"lengths": [2, 80, 3, 7, 9], "layout": "NDHWC", "dtype": "bf16"}}',
+        '{"operation": "groupnorm", "groups": 8, "activation": "silu", "shifted": true,'
+        ' "x": {"lengths": [2, 80, 7, 9], "layout": "NHWC", "dtype": "bf16"}}',
     ),
     "layernorm": (
         '{"operation": "layernorm", "axes": [2], "activation": "gelu", "residual": true, "saved": true,'

@@ -147,9 +147,12 @@ class GroupnormProblem(NormProblem):
     scale_type: DType = DType.FP32
     saved: bool = False
     dx: Annotated[Tensor | None, Written.WHEN_SET] = None
+    shifted: Annotated[bool, Written.WHEN_SET] = False
 
     def __post_init__(self) -> None:
         self._check_choices(get_args(Direction))
+        if self.shifted and self.direction != "forward":
+            raise ProblemError("only the forward direction can be shifted")
         if not 3 <= self.x.rank <= 5:
             raise ProblemError(f"x must have 3 to 5 axes (N, C and one to three spatial ones), not {self.x.rank}")
         if self.groups < 1 or self.channels % self.groups:
@@ -187,7 +190,10 @@ class GroupnormProblem(NormProblem):
 
     @property
     def bare(self) -> GroupnormProblem:
-        return replace(self, activation="none")
+        return replace(self, activation="none", shifted=False)
+
+    def _more_operands(self) -> dict[str, Operand]:
+        return {"shift": Operand(Tensor.packed(self.x.lengths[:2], self.x.dtype), "in")} if self.shifted else {}
 
     def statistic(self, dtype: DType) -> Tensor:
         return Tensor.packed([self.samples, self.groups], dtype)

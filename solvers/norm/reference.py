@@ -215,6 +215,12 @@ class _NormValues:
             self._taken[key] = self._inputs.take(name, tuple(own)).reshape([len(each) for each in cells.numbers])
         return cells.in_selection(self._taken[key])
 
+    def _x(self, selection: Selection) -> Values:
+        x = self._inputs.take("x", selection)
+        if not self._norm.shifted:
+            return x
+        return x + self._inputs.take("shift", selection[:2]).reshape(*x.shape[:2], *[1] * (x.ndim - 2))
+
     def _by_cell(self, summing: Callable[[_Cells], Pair], extents: Sequence[int], selection: Selection) -> Pair:
         cells = _Cells(self._norm.x.lengths, extents, selection)
         if (key := (summing.__name__, cells.key)) not in self._sums:
@@ -236,7 +242,7 @@ class _NormValues:
         count, centres = self._norm.count, self._norm.centres
         pivot, total, squares = None, np.zeros(1), np.zeros(1)
         for slab in cells.slabs():
-            x = self._inputs.take("x", slab)
+            x = self._x(slab)
             if pivot is None:
                 first = cells.sums(x)
                 pivot = first * (first.size / x.size) if centres else np.zeros_like(first)
@@ -287,7 +293,7 @@ class _NormValues:
 
     def _normalised(self, selection: Selection) -> Expected:
         mean, inverse = self.saved_mean(selection), self.saved_inv_variance(selection)
-        centred = self._inputs.take("x", selection) - mean.values
+        centred = self._x(selection) - mean.values
         error = mean.tolerance * inverse.values + np.abs(centred) * (inverse.tolerance + self._step * inverse.values)
         return Expected(centred * inverse.values, error)
 

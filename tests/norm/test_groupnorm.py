@@ -26,7 +26,7 @@ def test_every_spelling_gives_the_problem_back():
     plain = parse_problem("groupnormbfp16 -n 2 -c 6 -D 0 -H 5 -W 7 -g 3")
     fused = parse_problem(spelling([2, 6, 5], 6, "NWC", activation="gelu", direction="backward"))
     assert (plain.x.lengths, plain.groups, parse_problem(driver_command(plain))) == ((2, 6, 5, 7), 3, plain)
-    for problem in (plain, fused):
+    for problem in (plain, fused, parse_problem(spelling([2, 6, 5], 3, shifted=True))):
         assert parse_problem(problem.network_config) == parse_problem(problem.to_json()) == problem
 
 
@@ -35,6 +35,7 @@ def test_every_spelling_gives_the_problem_back():
     [
         (spelling([2, 6, 5], 4), "divisor of the 6 channels"),
         (spelling([2, 6], 3), "3 to 5 axes"),
+        (spelling([2, 6, 5], 3, shifted=True, direction="backward"), "only the forward direction"),
         (spelling([2, 6, 5], 3, activation="tanh"), "activation: Input should be 'none'"),
     ],
 )
@@ -58,6 +59,17 @@ def test_the_backward_direction_matches_pytorchs_autograd(activation):
     got = run(problem, SOLVERS[-1], **given, **dict(zip(problem.scalars, (0.1, 0.2), strict=False)))
     for name, tensor in {"dx": x, "dscale": scale, "dbias": bias}.items():
         np.testing.assert_allclose(got[name], tensor.grad, atol=2e-5)
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_a_shift_is_added_before_the_statistics_are_taken(layout):
+    random = np.random.default_rng(0)
+    x, shift = (random.normal(size=lengths).astype(np.float32) for lengths in ((2, 12, 5, 7), (2, 12)))
+    groups = (x + shift[..., None, None]).reshape(2, 2, -1)
+    expected = ((groups - groups.mean(2, keepdims=True)) / groups.std(2, keepdims=True)).reshape(x.shape)
+    problem = parse_problem(spelling(list(x.shape), 2, layout, shifted=True))
+    for solver in applicable([each for each in SOLVERS if each.dynamic], problem):
+        np.testing.assert_allclose(run(problem, solver, x=x, shift=shift, bias=0)["y"], expected, atol=1e-4)
 
 
 def test_the_variance_is_sound_far_from_zero():

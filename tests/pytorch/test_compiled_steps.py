@@ -170,3 +170,25 @@ def test_what_loses_is_given_up(loses, kept, fallback, monkeypatch):
     x = image(2, 8, 4, 6)
     assert_same(compiled(model)(x), model(x))
     assert steps_in("\n".join(workload)) == kept
+
+
+@torch.no_grad()
+def test_a_group_norm_adds_a_shift_for_each_image_and_channel(monkeypatch):
+    shifted = [
+        lambda m, x: functional.silu(m.group(m.conv(x) + m.linear(x[:, :, 0, 0])[:, :, None, None])),
+        lambda m, x: m.group(m.gate + x),
+    ]
+    others = [
+        lambda m, x: m.group(x + m.scale),
+        lambda m, x: m.group(torch.add(x, m.gate, alpha=2)),
+        lambda m, x: m.group(y := x + m.gate) * y,
+    ]
+    model, x = Parts(shifted + others), image(2, 8, 4, 6)
+    fast = compiled(model)
+    with monkeypatch.context() as patch:
+        patch.setattr("hipfind.torch.dispatch.calls.run", lambda _, __, pytorch, arguments: pytorch(*arguments))
+        assert_same(fast(x), model(x))
+    assert_same(fast(x), model(x))
+    assert sum(row.calls for row in rows() if "shifted" in row.title) == len(shifted)
+    with torch.enable_grad():
+        assert "shifted" not in record_fused_workload(Parts(shifted), x)

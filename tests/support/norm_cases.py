@@ -89,7 +89,7 @@ def random_groupnorm(rng):
     return (
         GroupnormProblem("backward", x, y, *options, dx)
         if rng.random() < 0.5
-        else GroupnormProblem("forward", x, y, *options)
+        else GroupnormProblem("forward", x, y, *options, shifted=x.elements % 3 == 0)
     )
 
 

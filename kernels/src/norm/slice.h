@@ -58,6 +58,12 @@ struct Slice {
         });
     }
 
+    HF_DEVICE Values shifted_x(const Lines& lines, int u) const {
+        Values x = held[u].x.template as<Acc>();
+        if constexpr (SHIFTED) HF_UNROLL for (int e = 0; e < elements; ++e) x[e] -= lines[e % channels].mean;
+        return x;
+    }
+
     HF_DEVICE Values gate(const Lines& lines, int u) const {
         const Values x = held[u].x.template as<Acc>(), residual = held[u].residual.template as<Acc>();
         Values dy = held[u].dy.template as<Acc>();
@@ -73,6 +79,7 @@ struct Slice {
             if constexpr (!has_moments<State>) chosen[s] = lines[s * (channels / Count)].mean;
             else if (Walk::channels == elements) chosen[s] = held[0].x.template as<Acc>()[s * (elements / Count)];
             else chosen[s] = hf::convert<Acc>(data.x[at.offset + (at.any() ? at.low : at.high - 1)]);
+            if constexpr (SHIFTED) chosen[s] -= lines[s * (channels / Count)].mean;
         }
         return chosen;
     }
@@ -91,7 +98,7 @@ struct Slice {
             HF_UNROLL for (int u = 0; u < UNROLL; ++u) {
                 if (!has(b, u)) continue;
                 const auto at = place(b, u);
-                const Values x = held[u].x.template as<Acc>(), dy = has_gradients<State> ? gate(lines, u) : Values{};
+                const Values x = shifted_x(lines, u), dy = has_gradients<State> ? gate(lines, u) : Values{};
                 if constexpr (keeps_gate) {
                     held[u].dy.hold(hf::convert<T>(dy));
                     at.template store<false>(data.dresidual, held[u].dy.template as<T>());

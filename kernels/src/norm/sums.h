@@ -2,7 +2,13 @@
 //
 // T, SCALE and ACC are the types of the data, the scales and the statistics. BACKWARD picks the gradients. With
 // MOMENTS the mean and the variance come from x; without, they are inputs. RESIDUAL and ACTIVATION follow the norm.
+// SHIFTED adds a value to each channel of each sample of x first. Until it gets its statistics, a `Line` then has that
+// value's negative as its mean.
 #include "platform/reciprocal.h"
+
+#ifndef SHIFTED
+#define SHIFTED 0
+#endif
 
 using Acc = ACC;
 

@@ -22,7 +22,8 @@ def peer(problem: GroupnormProblem, tensors: Mapping[str, Tensor]) -> Peer:
     given = (name for name, (_, access) in problem.operands.items() if access == "in" and name not in problem.data)
     inputs = {name: narrowed(tensors[name], x.dtype) for name in given}
 
-    def forward(x: Tensor, scale: Tensor, bias: Tensor) -> dict[str, Tensor]:
+    def forward(x: Tensor, scale: Tensor, bias: Tensor, shift: Tensor | None = None) -> dict[str, Tensor]:
+        x = x if shift is None else x + shift.view(*shift.shape, *[1] * (x.dim() - 2))
         return {
             "y": activate(problem.activation, torch.nn.functional.group_norm(x, sizes[3], scale, bias, epsilon), slope)
         }

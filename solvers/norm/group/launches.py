@@ -21,7 +21,7 @@ from hipfind.solvers.plan import Plan, Step, Workspace, integers, tensor_arg
 
 FILE = SOURCE_ROOT / "norm" / "group" / "groupnorm.hip"
 SERIAL_FILE = SOURCE_ROOT / "norm" / "group" / "serial.hip"
-_POINTERS = ("x", "dy", "y dx", "scale", "bias", "dscale", "dbias", "saved_mean", "saved_inv_variance")
+_POINTERS = ("x", "dy shift", "y dx", "scale", "bias", "dscale", "dbias", "saved_mean", "saved_inv_variance")
 _BUFFERS = ("moments", "gradients", "parameter_parts", "counters")
 
 
@@ -30,6 +30,7 @@ def _program(file: Path, tiles: GroupTiles, method: Method) -> Program:
     params = BuildParams(
         **arithmetic_params(tiles.problem),
         RESIDUAL=False,
+        SHIFTED=tiles.problem.shifted,
         INDEX=tiles.index,
         STATIC=static,
         METHOD=static and list(Method).index(method),

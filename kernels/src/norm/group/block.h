@@ -93,10 +93,10 @@ struct Block {
     }
 
     HF_DEVICE void load_parameters() {
-        HF_UNROLL for (int c = 0; c < channels; ++c) lines[c] = job.affine(first_channel + own_channel + c);
+        HF_UNROLL for (int c = 0; c < channels; ++c) lines[c] = job.affine(shape, tile.sample, first_channel + own_channel + c);
     }
 
-    // The first batch of x must be loaded.
+    // The first batch of x must be loaded and, if it is SHIFTED, the parameters.
     HF_DEVICE States<Moments, runs> sum_moments() { return slice.sum<Moments, runs>(lines); }
 
     HF_DEVICE void keep_statistics(int group, Moments sums) const {

@@ -41,6 +41,7 @@ GROUPNORM_KERNEL(groupnorm_direct, if (block_number() < shape.tiles())
 
 HF_DEVICE void share_moments(Block& block) {
     block.slice.load_to_sum<Moments>(0);
+    if (SHIFTED) block.load_parameters();
     block.write_partials(block.sum_moments(), block.job.moments);
 }
 

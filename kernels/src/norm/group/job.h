@@ -7,6 +7,7 @@ struct Statistics {
 // Groups are numbered through all the samples.
 struct Job {
     Data data;
+    const T* shift;  // [sample][channel]
     const SCALE* scale;
     const SCALE* bias;
     SCALE* dscale;
@@ -35,8 +36,9 @@ struct Job {
     HF_DEVICE Statistics given_statistics(Index group) const { return {saved_mean[group], saved_inverse[group]}; }
 
     // A channel's line, but for the statistics: `normalise` adds those.
-    HF_DEVICE Line affine(Index channel) const {
-        return {0, hf::convert<Acc>(scale[channel]), reads_bias ? hf::convert<Acc>(bias[channel]) : 0};
+    HF_DEVICE Line affine(const Shape& shape, Index sample, Index channel) const {
+        const Acc centre = SHIFTED ? -hf::convert<Acc>(shift[sample * shape.channels + channel]) : 0;
+        return {centre, hf::convert<Acc>(scale[channel]), reads_bias ? hf::convert<Acc>(bias[channel]) : 0};
     }
 
     // Here the products have been multiplied by the inverse deviation.
@@ -47,7 +49,7 @@ struct Job {
 };
 
 HF_DEVICE void normalise(Line& line, Statistics statistics) {
-    line.mean = statistics.mean;
+    line.mean = SHIFTED ? line.mean + statistics.mean : statistics.mean;
     line.slope *= statistics.inverse;
 }
 
@@ -64,12 +66,12 @@ HF_DEVICE void differentiate(Line& line, const Shape& shape, Gradients sums, Acc
 #endif
 
 #define GROUPNORM_KERNEL(name, ...)                                                                                  \
-    HF_KERNEL(name, THREADS, const T* __restrict__ x, const T* __restrict__ dy, T* __restrict__ out,                 \
+    HF_KERNEL(name, THREADS, const T* __restrict__ x, const T* __restrict__ dy_or_shift, T* __restrict__ out,        \
               const SCALE* __restrict__ scale, const SCALE* __restrict__ bias, SCALE* dscale, SCALE* dbias,          \
               Acc* saved_mean, Acc* saved_inverse, Moments* moments, Gradients* gradients,                           \
               Gradients* parameter_parts, int* counters, Acc epsilon, Acc slope, int saved, Shape given) {           \
-        const Job job{{x, dy, nullptr, out, nullptr, slope}, scale, bias, dscale, dbias, saved_mean, saved_inverse,  \
-                      moments, gradients, parameter_parts, counters, epsilon, saved != 0};                           \
+        const Job job{{x, dy_or_shift, nullptr, out, nullptr, slope}, dy_or_shift, scale, bias, dscale, dbias,       \
+                      saved_mean, saved_inverse, moments, gradients, parameter_parts, counters, epsilon, saved != 0}; \
         SHAPE_OF(Shape, given);                                                                                      \
         __VA_ARGS__;                                                                                                 \
     }

@@ -16,6 +16,8 @@ struct Group {
 
     HF_DEVICE Index channel(Index c) const { return group * shape.group_channels.value + c; }
 
+    HF_DEVICE Line affine(Index c) const { return job.affine(shape, sample, channel(c)); }
+
     HF_DEVICE Slice<Walk> slice(Index c) const {
         return {job.data, {shape, shape.start(sample, channel(c))}, 0, shape.items, int(threadIdx.x), block_threads(), true};
     }
@@ -39,12 +41,12 @@ struct Group {
         const Index number = sample * shape.groups + group;
         if (!MOMENTS) return job.given_statistics(number);
         Moments own{};
-        for (Index c = 0; c < shape.group_channels.value; ++c) own = merge(own, sum<Moments>(c, {}));
+        for (Index c = 0; c < shape.group_channels.value; ++c) own = merge(own, sum<Moments>(c, SHIFTED ? affine(c) : Line{}));
         return job.statistics(shape, number, total(own), threadIdx.x == 0);
     }
 
     HF_DEVICE Line line(Index c, Statistics statistics) const {
-        Line found = job.affine(channel(c));
+        Line found = affine(c);
         normalise(found, statistics);
         return found;
     }
