@@ -33,7 +33,7 @@ def remainder_of(reader: Node, y: Node, mean: Node, variance: Node, decompositio
     build, call = Builder(reader), arguments(reader)
     inline = partial(build.inline, decompositions=decompositions)
     if name_of(reader) == "mean":
-        means = build.cast(mean, value(reader).dtype)
+        means = mean
         for axis in range(2, value(reader).dim()):
             means = build(aten.unsqueeze.default, means, axis)
         return Remainder({reader: means}, {})

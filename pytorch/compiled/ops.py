@@ -24,7 +24,7 @@ from hipfind.torch.operations.forms import blank
 from hipfind.torch.operations.fused import FUSED_BINDINGS, ConvSwitches, NormOptions, conv_arguments, writing_into
 from hipfind.torch.operations.pooling import PoolOptions
 from hipfind.torch.operations.row_norms import RowNormOptions, rms_norm_gradients
-from hipfind.torch.operations.steps import PARAMETERS, CallSteps, term_lengths
+from hipfind.torch.operations.steps import PARAMETERS, CallSteps, term_lengths, term_type
 from hipfind.torch.session import session_named
 
 aten = torch.ops.aten
@@ -91,7 +91,7 @@ def _has_form(tensor: Tensor, wanted: Tensor) -> bool:
 def _conv_empty(x: Tensor, w: Tensor, _terms: object, _numbers: object, text: str, *rest: Any) -> list[Tensor]:
     (options, switches), steps = conv_arguments(rest), CallSteps.read(text)
     lengths = lengths_after(steps.stores, output_lengths(lengths_after(steps.loads, tuple(x.shape)), w.shape, options))
-    statistics = [x.new_empty(term_lengths(term, lengths), dtype=torch.float32) for term in steps.outputs.values()]
+    statistics = [x.new_empty(term_lengths(it, lengths), dtype=term_type(it, x.dtype)) for it in steps.outputs.values()]
     return [blank(lengths, x.dtype, ConvSwitches(*switches).channels_last, x.device), *statistics]
 
 
@@ -102,7 +102,7 @@ def _conv_pytorch(x: Tensor, w: Tensor, terms: Any, numbers: Any, text: str, *re
 
 def _with_variance(way: Callable[..., list[Tensor]], *arguments: Any) -> list[Tensor]:
     y, mean, *variance = way(*arguments)
-    return [y, mean, variance[0] if variance else mean.new_empty(0)]
+    return [y, mean, variance[0] if variance else mean.new_empty(0, dtype=torch.float32)]
 
 
 def _gradient_empty(index: int, dy: Tensor, x: Tensor, w: Tensor, *rest: Any) -> list[Tensor]:

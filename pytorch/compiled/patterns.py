@@ -15,6 +15,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_known_true
 
+from hipfind.kernels.dtypes import DType
 from hipfind.solvers.problem import ProblemError
 from hipfind.solvers.steps import (
     Activate,
@@ -52,6 +53,7 @@ from hipfind.torch.compiled.nodes import (
     value,
 )
 from hipfind.torch.compiled.pooling import pooled_result, pooling_options
+from hipfind.torch.operations.forms import type_name
 
 _FP32 = torch.finfo(torch.float32)
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
@@ -67,7 +69,7 @@ class Site(NamedTuple):
 
 
 class Link(NamedTuple):
-    """A step that has been found. Its type option is still open, since that follows from its tensors."""
+    """A step that has been found. If it reads tensors, its type option is still open, since it follows from theirs."""
 
     step: FusedStep
     end: Node
@@ -202,7 +204,9 @@ def zero_padding(pad: Node) -> tuple[list[int], list[int]] | None:
 def _channel_means(site: Site) -> Link | None:
     call, rank = arguments(site.node), value(site.data).dim()
     is_over_the_image = sorted(axis % rank for axis in call.get("dim") or ()) == list(range(2, rank))
-    return Link(Statistics("image", variance=False), site.node) if is_over_the_image and not call["dtype"] else None
+    if not is_over_the_image or call["dtype"]:
+        return None
+    return Link(Statistics("image", variance=False, dtype=DType(type_name(value(site.data).dtype))), site.node)
 
 
 def _norm_statistics(site: Site) -> Link | None:

@@ -46,7 +46,7 @@ def _settled(build: Builder, link: Link, fusion: FusedLayer, as_y: Callable[[Nod
     dtype = value(fusion.layer).dtype
     if not hasattr(step, "dtype") or any(value(link.tensors[name]).dtype != dtype for name in terms):
         dtype = torch.float32
-    if hasattr(step, "dtype"):
+    if terms and hasattr(step, "dtype"):
         step = replace(step, dtype=DType(type_name(dtype)))  # type: ignore[call-arg]
 
     def tensor(node: Node, per: str) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hipfind.kernels.dtypes import DType
 from hipfind.solvers.steps import Bias, Scale, StepList
 from hipfind.solvers.steps.problem import summing_step
 from hipfind.solvers.steps.spelling import STEP_LIST
@@ -71,7 +72,10 @@ class CallSteps:
                 raise NoProblemError(f"{name} would need the gaps of y")
             like = data if term.per == "element" else Form.packed(term_lengths(term, data.lengths), form.dtype)
             operands[name] = call.laid_out_like(form, like)
-        outputs = {name: call.new(term_lengths(it, sums.lengths), torch.float32) for name, it in self.outputs.items()}
+        outputs = {
+            name: call.new(term_lengths(it, sums.lengths), term_type(it, sums.dtype))
+            for name, it in self.outputs.items()
+        }
         part.loads, part.stores = self.loads, self.stores
         part.operands = {**part.operands, **operands, **outputs}
         part.scalars = dict(zip(self.scalars, numbers, strict=True))
@@ -97,6 +101,10 @@ class CallSteps:
 def term_lengths(term: Term, data: Sequence[Any]) -> tuple[Any, ...]:
     """Of a tensor with a value for each channel, or for each image and channel."""
     return tuple(data[term.per == "channel" : 2])
+
+
+def term_type(term: Term, data_type: torch.dtype) -> torch.dtype:
+    return torch.float32 if term.dtype == DType.FP32 else data_type
 
 
 def _stored(steps: StepList, sums: Tensor, named: dict[str, Any]) -> list[Tensor]:

@@ -20,6 +20,7 @@ STEP_EXAMPLES = (
     _spelt("3x8x6x8", "16x8x1x1", "3x8x6x8", "NCHW:fp16", "loads:gate-stores:glu.activation=gelu", pads="0x0"),
     _spelt("1x32x7x6", "32x16x3x3", "1x32x4x3", "NCHW:fp32", f"stores:bias,batchnorm,relu,{_POOL}", groups=2),
     _spelt("2x12x9x10", "12x1x3x3", "2x12x9x10", "NHWC:fp16", "stores:statistics", groups=12),
+    _spelt("2x8x6x7", "8x1x3x3", "2x8x6x7", "NHWC:bf16", "stores:statistics.per=image.variance=0.dtype=bf16", groups=8),
     _spelt("2x16x7x6", "8x16x3x3", "2x8x4x3", "NHWC:fp16", f"loads:gate-stores:{_POOL}"),
     _spelt("2x8x5x6", "8x8x3x3", "2x8x5x6", "NHWC:bf16", "residual:1").replace("forward", "backward_data"),
     _spelt("2x24x5x6", "8x24x3x3", "2x8x5x6", "NHWC:bf16", "stores:residual,mask,norm_sums").replace(

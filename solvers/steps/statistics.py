@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import TYPE_CHECKING, Literal
 
+from hipfind.kernels.build import BuildValue
 from hipfind.kernels.dtypes import DType
 from hipfind.kernels.invoker import Access
 from hipfind.solvers.problem import ProblemError
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class SummingStep(FusedStep):
-    """It leaves the output as it is stored, and writes one or two fp32 tensors that sum over it."""
+    """It leaves the output as it is stored, and writes one or two tensors that sum over it."""
 
     @property
     def by_image(self) -> bool:
@@ -31,7 +32,7 @@ class SummingStep(FusedStep):
 
     @property
     @abstractmethod
-    def build_params(self) -> dict[str, bool]:
+    def build_params(self) -> Mapping[str, BuildValue]:
         """Those of a program that includes steps/statistics.h."""
 
     def names(self, access: Access) -> list[str]:
@@ -60,7 +61,7 @@ class SummingStep(FusedStep):
 
 @dataclass(frozen=True)
 class Statistics(SummingStep):
-    """Writes the `mean` and the biased `variance` of the output as it is stored, in fp32.
+    """Writes the `mean` and the biased `variance` of the output as it is stored. The sums are in fp32.
 
     They are those of each channel over the whole batch or, `per` image, of each channel of each image.
     """
@@ -68,23 +69,27 @@ class Statistics(SummingStep):
     name, lists = "statistics", ("stores",)
     per: Literal["channel", "image"] = "channel"
     variance: bool = True
+    dtype: DType = DType.FP32
+    """A mean alone may have the type of the data, in which the next layer reads it."""
 
     def lengths_after(self, lengths: Lengths) -> Lengths:
         if self.per not in ("channel", "image"):
             raise ProblemError(f"statistics are per channel or per image, not per {shown(self.per)}")
+        if self.variance and self.dtype != DType.FP32:
+            raise ProblemError(f"statistics with a variance are in fp32, not in {self.dtype}")
         return lengths
 
     @property
     def terms(self) -> Mapping[str, Term]:
-        return dict.fromkeys(("mean", "variance")[: 1 + self.variance], Term(self.per, DType.FP32, "out"))
+        return dict.fromkeys(("mean", "variance")[: 1 + self.variance], Term(self.per, self.dtype, "out"))
 
     @property
     def by_image(self) -> bool:
         return self.per == "image"
 
     @property
-    def build_params(self) -> dict[str, bool]:
-        return {"WITH_VARIANCE": self.variance, "PER_IMAGE": self.by_image}
+    def build_params(self) -> Mapping[str, BuildValue]:
+        return {"WITH_VARIANCE": self.variance, "PER_IMAGE": self.by_image, "STATISTIC": self.dtype}
 
     def expected(self, name: str, selection: Selection, inputs: Inputs, output: str, lengths: Lengths) -> Expected:
         import numpy as np

@@ -8,6 +8,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from torch import nn  # noqa: E402
+from torch._inductor import metrics  # noqa: E402
 from torch.nn import functional  # noqa: E402
 
 from hipfind.client.record import Recorder, record_fused_workload  # noqa: E402
@@ -192,3 +193,18 @@ def test_a_group_norm_adds_a_shift_for_each_image_and_channel(monkeypatch):
     assert sum(row.calls for row in rows() if "shifted" in row.title) == len(shifted)
     with torch.enable_grad():
         assert "shifted" not in record_fused_workload(Parts(shifted), x)
+
+
+@torch.no_grad()
+def test_a_squeeze_and_excitation_leaves_inductor_nothing_to_do(monkeypatch):
+    def excited(m, x):
+        y = m.conv(x)
+        return m.wide(y * m.conv(functional.adaptive_avg_pool2d(y, 1)).sigmoid())
+
+    monkeypatch.setattr(fusions, "LEAST_STATISTICS_BYTES", 0)
+    model, x = Parts([excited]).half(), image(2, 8, 4, 6).half()
+    model, x = model.to(memory_format=torch.channels_last), x.contiguous(memory_format=torch.channels_last)
+    metrics.reset()
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        assert_same(compiled(model)(x), model(x), 5e-3)
+    assert (len(ran()), metrics.generated_kernel_count) == (3, 0)

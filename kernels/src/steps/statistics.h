@@ -16,10 +16,14 @@
 #define NORM_SUMS 0
 #endif
 
+#ifndef STATISTIC
+#define STATISTIC float  // the type in which they are written
+#endif
+
 #ifdef WITH_VARIANCE
 #define STATISTICS_PARAMETERS , fused::Moments* __restrict__ partials
 #define GIVEN_PARTIALS partials
-#define STATISTICS_OUTPUT_PARAMETERS STATISTICS_PARAMETERS, float* mean, float* variance
+#define STATISTICS_OUTPUT_PARAMETERS STATISTICS_PARAMETERS, STATISTIC* mean, STATISTIC* variance
 #define GIVEN_STATISTICS_OUTPUT {partials, mean, variance}
 #else
 #define WITH_VARIANCE 0
@@ -78,16 +82,16 @@ struct alignas(16) Moments {
     }
 
     // Rounding can leave a constant's squares just below zero.
-    HF_DEVICE void write(float* mean, float* variance, hf::i64 place) const {
-        mean[place] = WITH_VARIANCE || NORM_SUMS ? first : first / count;
-        if (NORM_SUMS) variance[place] = squares;
-        if (WITH_VARIANCE) variance[place] = (squares < 0 ? 0 : squares) / count;
+    HF_DEVICE void write(STATISTIC* mean, STATISTIC* variance, hf::i64 place) const {
+        mean[place] = hf::convert<STATISTIC>(WITH_VARIANCE || NORM_SUMS ? first : first / count);
+        if (NORM_SUMS) variance[place] = hf::convert<STATISTIC>(squares);
+        if (WITH_VARIANCE) variance[place] = hf::convert<STATISTIC>((squares < 0 ? 0 : squares) / count);
     }
 };
 
 struct StatisticsOutput {
     Moments* partials;
-    float *mean, *variance;
+    STATISTIC *mean, *variance;
 
     HF_DEVICE void write(const Moments& moments, hf::i64 place) const {
         if (IN_PARTS) partials[place] = moments;

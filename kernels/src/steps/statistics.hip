@@ -6,8 +6,8 @@ using fused::Moments;
 #ifndef CHANNEL_LANES
 
 // A block takes so many neighbouring statistics, a power of two, of the `count` that all images have.
-HF_KERNEL(merge_statistics, THREADS, const Moments* __restrict__ partials, float* mean, float* variance, int parts, int channels,
-          int count, int lanes) {
+HF_KERNEL(merge_statistics, THREADS, const Moments* __restrict__ partials, STATISTIC* mean, STATISTIC* variance, int parts,
+          int channels, int count, int lanes) {
     __shared__ Moments shared[THREADS];
     constexpr int together = 4;
     const int rows = THREADS / lanes, row = threadIdx.x / lanes, place = blockIdx.x * lanes + threadIdx.x % lanes;
