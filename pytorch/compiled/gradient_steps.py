@@ -39,16 +39,18 @@ _MASKED = {"threshold_backward": "relu", "hardtanh_backward": "hardtanh", "leaky
 
 
 def gradient_fusion(
-    backward: Node, taken: set[Node], norms: Iterable[chains.Chain], without_sums: Collection[Node]
+    backward: Node, taken: set[Node], norms: Iterable[chains.Chain], plain: Collection[Node]
 ) -> FusedLayer | None:
     """`taken` has the nodes of other layers' steps, and gets those of these.
 
-    `without_sums` has the backward nodes of the norms that must do their own summing.
+    `plain` has the backward nodes of the norms that must do their own summing, and of the layers that take no steps.
     """
     if not (dx := result(backward, 0)):
         return None
     call, with_gradient = arguments(backward), {chain.gradient: chain for chain in norms if chain.gradient}
     fusion, total = FusedLayer(dx, call["grad_output"], dx), _sum_of_gradients(dx, taken)
+    if total and _is_strided(backward) and _can_take_the_sum(origin(total.tensors["residual"]), plain):
+        return fusion
     user = only_user(total.end if total else dx, taken)
     # A norm that takes in its activation's gradient needs no pass for that.
     mask = _mask(user, total.end if total else dx, call["input"]) if user and user not in with_gradient else None
@@ -59,7 +61,7 @@ def gradient_fusion(
     fusion.last = fusion.stores[-1].end if fusion.stores else dx
     if bytes_of(dx) >= fusions.LEAST_STATISTICS_BYTES and not has_free_symbols(value(dx).shape):
         links = (_norm_sums(reader, fusion.last, with_gradient.get(reader)) for reader in readers(fusion.last))
-        fusion.stores += [link for link in links if link and link.end not in without_sums][:1]
+        fusion.stores += [link for link in links if link and link.end not in plain][:1]
     taken.update(link.end for link in fusion.stores)
     return fusion
 
@@ -72,6 +74,19 @@ def _sum_of_gradients(dx: Node, taken: Collection[Node]) -> Link | None:
     source = source_of(other)
     is_stored = needs_memory(source) or source.target is operator.getitem or len(list(readers(source))) > 1
     return Link(Residual(), total, {"residual": other}) if is_stored else None
+
+
+def _is_strided(backward: Node) -> bool:
+    """Then its kernel writes dx in phases, and would read its steps' tensors in pieces."""
+    call = arguments(backward)
+    return not call["transposed"] and any(stride != 1 for stride in call["stride"])
+
+
+def _can_take_the_sum(other: Node, plain: Collection[Node]) -> bool:
+    """Whether the other term is the dx of a layer with no stride, as beside a residual block's strided shortcut."""
+    layer = other.args[0] if other.target is operator.getitem and other.args[1] == 0 else other
+    is_free = name_of(layer) == "convolution_backward" and layer not in plain and only_user(other, ()) is not None
+    return is_free and not _is_strided(layer)
 
 
 def _is_a_kernel_of_its_own(total: Node) -> bool:

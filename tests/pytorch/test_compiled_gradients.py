@@ -109,6 +109,24 @@ def test_a_layer_gives_up_a_norms_sums_before_its_mask(monkeypatch):
     assert [it.direction for it in problems].count("backward") == 4
 
 
+class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.shortcut = nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 2, 2), nn.Conv2d(4, 4, 1, 2)
+
+    def forward(self, x):
+        x = x.relu()
+        return self.second(self.first(x)) + self.shortcut(x)
+
+
+def test_beside_a_strided_shortcut_the_other_branch_adds_the_gradients():
+    model, x = Branches(), image()
+    assert_same(step(model, x, compiled), step(model, x))
+    assert [(it.strides, gradient_steps([it])) for it in ran() if it.direction == "backward_data" and it.stores] == [
+        ((1, 1), ["residual mask"])
+    ]
+
+
 class Pooled(nn.Module):
     def __init__(self, pooling):
         super().__init__()
