@@ -59,7 +59,7 @@ def test_the_scalars_of_norms_and_activations_may_change_between_calls():
 
 @pytest.mark.usefixtures("inductor_cache")
 def test_a_fault_in_a_pass_costs_one_warning_and_is_not_cached(monkeypatch):
-    def broken(*_):
+    def broken(*_, **_options):
         raise ZeroDivisionError("after half of the rewriting")
 
     x, w = image(), image(8, 4, 3, 3)
