@@ -9,7 +9,7 @@ const SIZES = { window: ["window"], strides: ["stride", "1"], pads: ["pad", "0"]
 const SWITCHES = {
   saved: "saved statistics",
   running: "running statistics",
-  ...Object.fromEntries(["transposed", "adaptive", "clamped", "scale", "bias", "residual", "indices", "propagate_nan"].map((name) => [name, words(name)])),
+  ...Object.fromEntries(["transposed", "adaptive", "clamped", "shifted", "scale", "bias", "residual", "indices", "propagate_nan"].map((name) => [name, words(name)])),
 };
 /** Fields whose value speaks for itself, and the value that goes unsaid. */
 const CHOICES = { mode: "spatial", op: null, activation: "none", math: "exact" };
