@@ -1,7 +1,7 @@
 """The sum of two 1x1 convolutions as one, as at the end of a residual block whose shortcut is a projection.
 
 `a @ u + b @ v` is `cat(a, b) @ cat(u, v)`, which saves writing one of the results and reading it again. The weights
-must be constants, since each side's batchnorm is multiplied into them. They are rounded once, as Inductor's
+must be constants, since each branch's batchnorm is multiplied into them. They are rounded once, as Inductor's
 freezing does.
 """
 
@@ -28,7 +28,7 @@ LEAST_SHORTCUT_BYTES = 2**25
 """Of the sum. A smaller tensor stays in the GPU's cache between its write and its read."""
 
 
-class _Side(NamedTuple):
+class _Branch(NamedTuple):
     conv: Node
     norm: Link | None
 
@@ -39,9 +39,11 @@ class _Side(NamedTuple):
 
 def merge_shortcuts(graph: Graph, constants: Collection[Node], context: OfferContext) -> None:
     convolutions = graph.find_nodes(op="call_function", target=aten.convolution.default)
-    sides = {it.end: it for it in (_side(conv) for conv in convolutions if _is_projection(conv, constants, context))}
+    branches = {
+        it.end: it for it in (_branch(conv) for conv in convolutions if _is_projection(conv, constants, context))
+    }
     for total in graph.find_nodes(op="call_function", target=aten.add.Tensor):
-        pair = [sides[each] for each in map(origin, total.args) if isinstance(each, Node) and each in sides]
+        pair = [branches[each] for each in map(origin, total.args) if isinstance(each, Node) and each in branches]
         if len(set(map(id, pair))) == 2 and not total.kwargs and _pays(total, pair):
             merged = _merged(total, pair)
             if value(merged).stride() == value(total).stride():
@@ -57,23 +59,23 @@ def _is_projection(conv: Node, constants: Collection[Node], context: OfferContex
     return is_plain and set(tensors[1].shape[2:]) == {1} and len({each.dtype for each in tensors}) == 1
 
 
-def _side(conv: Node) -> _Side:
+def _branch(conv: Node) -> _Branch:
     links = links_at(Site(user, conv)) if (user := only_user(conv, ())) else []
-    return _Side(conv, next((link for link in links if isinstance(link.step, InferenceBatchnorm)), None))
+    return _Branch(conv, next((link for link in links if isinstance(link.step, InferenceBatchnorm)), None))
 
 
-def _pays(total: Node, pair: list[_Side]) -> bool:
+def _pays(total: Node, pair: list[_Branch]) -> bool:
     """Even if both inputs have to be copied into their concatenation, that moves no more than it saves."""
-    if not all(only_user(side.end, ()) is total and is_alike(side.conv, total) for side in pair):
+    if not all(only_user(branch.end, ()) is total and is_alike(branch.conv, total) for branch in pair):
         return False
-    inputs = sum(value(side.conv.args[1]).shape[1] for side in pair)
+    inputs = sum(value(branch.conv.args[1]).shape[1] for branch in pair)
     return bytes_of(total) >= LEAST_SHORTCUT_BYTES and inputs <= value(total).shape[1]
 
 
-def _merged(total: Node, pair: list[_Side]) -> Node:
+def _merged(total: Node, pair: list[_Branch]) -> Node:
     build, axes, dtype = Builder(total), value(total).dim() - 2, value(total).dtype
-    weights, biases = zip(*(_parameters(build, side) for side in pair), strict=True)
-    x = build(aten.cat.default, [_read_pixels(build, side.conv) for side in pair], 1)
+    weights, biases = zip(*(_parameters(build, branch) for branch in pair), strict=True)
+    x = build(aten.cat.default, [_read_pixels(build, branch.conv) for branch in pair], 1)
     w = build.cast(build(aten.cat.default, list(weights), 1), dtype)
     bias = build(aten.add.Tensor, *biases) if all(biases) else biases[0] or biases[1]
     options = ConvOptions([1] * axes, [0] * axes, [1] * axes, False, [0] * axes, 1)
@@ -87,11 +89,11 @@ def _read_pixels(build: Builder, conv: Node) -> Node:
     return x
 
 
-def _parameters(build: Builder, side: _Side) -> tuple[Node, Node | None]:
+def _parameters(build: Builder, branch: _Branch) -> tuple[Node, Node | None]:
     """The weights and the bias in fp32, with the norm in them."""
-    w, bias = (each and build.cast(each, torch.float32) for each in side.conv.args[1:3])
-    if not side.norm:
+    w, bias = (each and build.cast(each, torch.float32) for each in branch.conv.args[1:3])
+    if not branch.norm:
         return w, bias
-    scale, bias = folded_norm(build, side.norm, bias)
+    scale, bias = folded_norm(build, branch.norm, bias)
     by_output = build(aten.reshape.default, scale, [-1, *[1] * (value(w).dim() - 1)])
     return build(aten.mul.Tensor, w, by_output), bias
