@@ -47,7 +47,8 @@ def kernels_of(plan):
 def test_x_is_normed_and_gated_on_its_way_to_lds_and_its_padding_stays_zero(solver, form, layout, taps, channels):
     loads = [*NORMED, "gate", *[CAUSAL] * (taps > 1)]
     problem = conv([3, channels, 6, 12], [24, channels, taps, taps], layout=layout, loads=loads)
-    assert len(kernels_of(checked_plan(problem, solver, form, **({"fill": 0} if "igemm" in solver else {})))) == 1
+    plan = checked_plan(problem, solver, form, **({"fill": 0} if "igemm" in solver else {}))
+    assert [kernel for kernel in kernels_of(plan) if kernel != "repack"] == [solver.split("_")[1]]
 
 
 @pytest.mark.parametrize(

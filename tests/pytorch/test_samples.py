@@ -1,5 +1,7 @@
 """PyTorch's own sample inputs for these operations (its OpInfo database), through eager mode."""
 
+from unittest import mock
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -21,7 +23,9 @@ MOST_SAMPLES = 40
 
 @pytest.fixture(scope="module")
 def operations():
-    from torch.testing._internal.common_methods_invocations import op_db
+    # The import would forbid all later tests of this process to set PyTorch's flags.
+    with mock.patch.object(torch.backends, "disable_global_flags"):
+        from torch.testing._internal.common_methods_invocations import op_db
 
     return {operation.name: operation for operation in reversed(op_db)}
 
