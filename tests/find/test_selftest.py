@@ -79,7 +79,7 @@ def test_it_checks_a_model_in_eager_mode_and_compiled_and_leaves_the_users_perf_
     assert all(0 < run["error"] < 1e-5 for run in runs)
     _, training, compiled = (" ".join(run["ran"]) for run in runs)
     assert "conv-backward_weights" in training
-    assert "activation:silu" in compiled
+    assert "stores:batchnorm,silu" in compiled
     assert f"{runs[-1]['pytorch_time_us'] / runs[-1]['time_us']:.2f}x" in result.stdout.splitlines()[-1]
     assert not Path("users.db").exists()
 
