@@ -44,6 +44,13 @@ class Runtime(ABC):
     @abstractmethod
     def free(self, address: int) -> None: ...
 
+    def allocate_on_host(self, size_bytes: int) -> int:
+        """Host memory that kernels can use at the same address, on a GPU across the bus. Raises OutOfMemoryError."""
+        return self.allocate(size_bytes)
+
+    def free_on_host(self, address: int) -> None:
+        self.free(address)
+
     @abstractmethod
     def upload(self, address: int, array: NDArray[Any]) -> None:
         """Copies a contiguous array to the device."""

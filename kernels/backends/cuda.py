@@ -155,6 +155,13 @@ class CudaRuntime(GpuRuntime):
     def free(self, address: int) -> None:
         self._call("cuMemFree", address)
 
+    def allocate_on_host(self, size_bytes: int) -> int:
+        reply = self._in_context(self._cu.cuMemHostAlloc, size_bytes, self._cu.CU_MEMHOSTALLOC_DEVICEMAP)
+        return int(_checked(reply, f"allocating {size_bytes} bytes on the host"))
+
+    def free_on_host(self, address: int) -> None:
+        self._call("cuMemFreeHost", address)
+
     def upload(self, address: int, array: NDArray[Any]) -> None:
         self._call("cuMemcpyHtoD", address, array.ctypes.data, array.nbytes)
 

@@ -148,6 +148,13 @@ class HipRuntime(GpuRuntime):
     def free(self, address: int) -> None:
         self._call("hipFree", address)
 
+    def allocate_on_host(self, size_bytes: int) -> int:
+        reply = self._on_device(self._hip.hipHostMalloc, size_bytes, self._hip.hipHostMallocMapped)
+        return int(_checked(reply, f"allocating {size_bytes} bytes on the host"))
+
+    def free_on_host(self, address: int) -> None:
+        self._call("hipHostFree", address)
+
     def upload(self, address: int, array: NDArray[Any]) -> None:
         self._call("hipMemcpy", address, array.ctypes.data, array.nbytes, self._hip.hipMemcpyKind.hipMemcpyHostToDevice)
 

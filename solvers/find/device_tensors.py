@@ -21,6 +21,8 @@ WORKSPACE = "the workspace"
 _BASE_ALIGNMENT = 256
 _GATHER_ELEMENTS = 2**21
 _MOST_AUDITS = 2048
+_MOST_COPY_BYTES = 128 * 2**20
+"""A larger copy of an output lies in the host's memory. It is read once in a trial, and a job may need the GPU's."""
 _LEAST_SWEEP_BYTES = 256 * 2**20
 """Reading this much gives the host time to queue all of an invoker's launches, so that few samples are taken twice."""
 
@@ -47,6 +49,7 @@ class DeviceTensors:
         """The tensors as `load` last made them."""
         self._kernels = kernels
         self._owned: list[int] = []
+        self._owned_on_host: list[int] = []
         self._bases: dict[str, int] = {}
         self._audit_starts: list[int] = []
         self._workspace_base = self._workspace_capacity = self._workspace_bytes = 0
@@ -74,11 +77,20 @@ class DeviceTensors:
         self.runtime.synchronize()
         while self._owned:
             self.runtime.free(self._owned.pop())
+        while self._owned_on_host:
+            self.runtime.free_on_host(self._owned_on_host.pop())
 
     def allocate(self, size_bytes: int) -> int:
         """Memory that `close` gives back."""
         self._owned.append(self.runtime.allocate(size_bytes))
         return self._owned[-1]
+
+    def allocate_copy(self, name: str) -> int:
+        """Room for a copy of that output, which `close` gives back."""
+        if (size_bytes := self.outputs[name].span_bytes) <= _MOST_COPY_BYTES:
+            return self.allocate(size_bytes)
+        self._owned_on_host.append(self.runtime.allocate_on_host(size_bytes))
+        return self._owned_on_host[-1]
 
     def free(self, address: int) -> None:
         self._owned.remove(address)

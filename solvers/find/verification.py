@@ -48,8 +48,8 @@ class Verifier:
         self._token = ""
         self._agreed: dict[str, int] = {}
         with suppress(OutOfMemoryError):  # the rest of the check needs no copy
-            for name, tensor in tensors.outputs.items():
-                self._agreed[name] = tensors.allocate(tensor.span_bytes)
+            for name in tensors.outputs:
+                self._agreed[name] = tensors.allocate_copy(name)
 
     def _hard_set(self, data: HardData, number: int, reference: Reference, random: np.random.Generator) -> DataSet:
         reference, tensors = data.reference or reference, self.tensors

@@ -6,7 +6,7 @@
 #include <string.h>
 
 enum { SUCCESS, BAD_VALUE, OUT_OF_MEMORY, BAD_DEVICE = 101, BAD_IMAGE = 200, BAD_HANDLE = 400, NOT_READY = 600 };
-enum { SPOILS_CAPTURE = 900, PCI_CHIP_ID = 10020, RELAXED_CAPTURE = 2 };
+enum { SPOILS_CAPTURE = 900, PCI_CHIP_ID = 10020, RELAXED_CAPTURE = 2, MAPPED = 2 };
 
 typedef struct { const char* image; int device; } Module;
 typedef struct { Module* module; char* name; } Function;
@@ -87,6 +87,9 @@ int hipFree(void* address) {
     free(address);
     return SUCCESS;
 }
+
+int hipHostMalloc(void** address, size_t size, unsigned flags) { return flags == MAPPED ? hipMalloc(address, size) : BAD_VALUE; }
+int hipHostFree(void* address) { return hipFree(address); }
 
 int hipMemcpy(void* to, const void* from, size_t size, int kind) { memcpy(to, from, size); return SUCCESS; }
 

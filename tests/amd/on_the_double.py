@@ -8,6 +8,8 @@ import time
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from math import prod
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -21,6 +23,7 @@ from hipfind.kernels.invoker import ConstantArg, ScalarArg, TensorArg
 from hipfind.kernels.resources import amd_metadata
 from hipfind.kernels.runtime import NativeInvoker, unload_unused_code
 from hipfind.perfdb.db.peeking import BUNDLE_MARK
+from hipfind.solvers.find.device_tensors import DeviceTensors
 from hipfind.solvers.parse import parse_problem
 from hipfind.solvers.plan import Plan, Step, Workspace, tensor_arg
 from support import c_interface
@@ -155,6 +158,18 @@ def test_each_launch_reaches_the_runtime_as_planned(solver, seen):
 
 def count(name):
     return ctypes.c_int.in_dll(DOUBLE, f"double_{name}").value
+
+
+@pytest.mark.parametrize(("columns", "on_host"), [(2**24, False), (2**25 + 1, True)])
+def test_the_copy_of_a_large_output_takes_none_of_the_gpus_memory(columns, on_host, monkeypatch):
+    runtime, alive = open_device("hip:0"), count("allocations")
+    tensors = DeviceTensors(SimpleNamespace(runtime=runtime), parse_problem(f"reduce -D 2,{columns} -R 0 -O 0"))
+    on_gpu = mock.Mock(wraps=runtime.allocate)
+    monkeypatch.setattr(runtime, "allocate", on_gpu)
+    assert tensors.allocate_copy("y")
+    assert (on_gpu.called, count("allocations")) == (not on_host, alive + 1)
+    tensors.close()
+    assert count("allocations") == alive
 
 
 def test_a_new_thread_launches_on_the_invokers_device_and_keeps_its_own(two_launches, seen):
