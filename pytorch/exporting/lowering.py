@@ -129,6 +129,8 @@ def _allocated(like: Any, device: torch.device) -> Any:
 
 
 _hipfind_layer._inductor_lowering_function = True  # type: ignore[attr-defined]
+# Its results are new tensors. Unless it is told so, PyTorch 2.14 fails when it traces a view that a layer reads again.
+_hipfind_layer._inductor_lowering_output_metadata_ignores_input_storage = True  # type: ignore[attr-defined]
 has_side_effect(_hipfind_layer)
 
 
