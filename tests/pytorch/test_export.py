@@ -262,7 +262,8 @@ def test_libtorch_loads_a_package_from_cpp(tmp_path):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HIPFIND_DEVICE", "cpu")
         path = exported(model, image(), tmp_path, OPEN_SIZES)
-    flags = ["-std=c++20", f"-I{folder}/include", f"-L{folder}/lib", f"-Wl,-rpath,{folder}/lib", "-ltorch_cpu", "-lc10"]
+    flags = ["-std=c++20", f"-I{folder}/include", f"-L{folder}/lib", f"-Wl,-rpath,{folder}/lib"]
+    flags += ["-Wl,--no-as-needed", "-ltorch", "-ltorch_cpu", "-lc10"]  # a package may need libtorch.so itself
     subprocess.run(["c++", Path(__file__).with_name("load_package.cpp"), "-o", tmp_path / "load", *flags], check=True)
     done = subprocess.run([tmp_path / "load", path, "3"], capture_output=True, text=True, env={"HIPFIND_TRACE": "1"})
     assert done.returncode == 0, done.stderr
