@@ -13,15 +13,15 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from hipfind.torch.compiled.layouts import laid_out
-from hipfind.torch.compiled.nodes import value
+from hipfind.torch.compiled.nodes import mutates, value
 
 
 def constant_nodes(graph: Graph) -> set[Node]:
     """Those that have the same value in every call."""
     attributes = graph.find_nodes(op="get_attr")
-    written = {node.target for node in attributes if any(map(_writes, node.users))}
+    written = {node.target for node in attributes if any(map(mutates, node.users))}
     constants = {node for node in attributes if node.target not in written and isinstance(value(node), Tensor)}
-    constants |= {node for node in _parameters_to_freeze(graph) if not any(map(_writes, node.users))}
+    constants |= {node for node in _parameters_to_freeze(graph) if not any(map(mutates, node.users))}
     for node in graph.nodes:
         if _is_pure(node) and constants.issuperset(node.all_input_nodes):
             constants.add(node)
@@ -35,13 +35,9 @@ def _parameters_to_freeze(graph: Graph) -> list[Node]:
     return list(graph.find_nodes(op="placeholder")[:count])
 
 
-def _writes(node: Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and bool(node.target._schema.is_mutable)
-
-
 def _is_pure(node: Node) -> bool:
     if not isinstance(node.target, torch._ops.OpOverload):
         return node.target in (operator.getitem, laid_out)
     is_random = torch.Tag.nondeterministic_seeded in node.target.tags
     has_fixed_form = isinstance(value(node), Tensor | tuple | list) and not has_free_symbols(value(node))
-    return node.target.namespace in ("aten", "prims") and has_fixed_form and not (is_random or _writes(node))
+    return node.target.namespace in ("aten", "prims") and has_fixed_form and not (is_random or mutates(node))

@@ -14,7 +14,7 @@ from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, Node
 
 from hipfind.torch.compiled.editing import Builder
-from hipfind.torch.compiled.nodes import CAST, is_elementwise, value
+from hipfind.torch.compiled.nodes import CAST, is_elementwise, mutates, value
 
 aten = torch.ops.aten
 _LEAST_MEMBERS = 4
@@ -25,7 +25,7 @@ _MOST_GROUP_ELEMENTS = 2**25
 
 def group_small_operators(graph: Graph) -> None:
     """Casts of inputs are made early, and results that nothing else reads are made late."""
-    small = [node for node in graph.nodes if is_elementwise(node.target) and not _writes(node) and _is_small(node)]
+    small = [node for node in graph.nodes if is_elementwise(node.target) and not mutates(node) and _is_small(node)]
     casts = [node for node in small if _narrows_an_input(node)]
     results = [node for node in small if node not in casts and all(map(_only_hands_on, node.users))]
     for group in _groups(casts):
@@ -44,14 +44,10 @@ def _is_small(node: Node) -> bool:
 
 def _narrows_an_input(node: Node) -> bool:
     """One that widens, or that only element-wise operators read, is left to become part of its reader's kernel."""
-    if node.target is not CAST or (given := node.args[0]).op != "placeholder" or any(map(_writes, given.users)):
+    if node.target is not CAST or (given := node.args[0]).op != "placeholder" or any(map(mutates, given.users)):
         return False
     narrows = value(node).element_size() < value(given).element_size()
     return narrows and not all(is_elementwise(user.target) for user in node.users)
-
-
-def _writes(node: Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and bool(node.target._schema.is_mutable)
 
 
 def _only_hands_on(user: Node) -> bool:

@@ -44,6 +44,11 @@ def is_elementwise(target: Any) -> bool:
     return target is CAST or torch.Tag.pointwise in getattr(target, "tags", ())
 
 
+def mutates(node: Node) -> bool:
+    """Whether it writes to one of its arguments."""
+    return isinstance(node.target, torch._ops.OpOverload) and bool(node.target._schema.is_mutable)
+
+
 def unwidened(node: Node) -> Node | None:
     """The 16-bit tensor of which this one is only a copy in fp32."""
     cast = origin(node)
