@@ -33,7 +33,10 @@ from hipfind.solvers.steps.arguments import epilogue_args, epilogue_params
 _FILE = SOURCE_ROOT / "conv" / "winograd.hip"
 _THREADS = 128
 _POINTS = (0.0, 0.75, -0.75, 1.5, -1.5)
-"""With infinity. They give a third of the rounding error of the usual 0, 1, -1, 2 and -2."""
+"""With infinity. They give a third of the rounding error of the usual 0, 1, -1, 2 and -2.
+
+Two more would halve the multiplies of a 5x5 filter, but with 3.5 times the error, which verification refuses.
+"""
 _LEAST_CHANNELS = 16
 _MOST_WINDOWS = 2**31 - 2**16
 
