@@ -79,7 +79,7 @@ def _is_right_at_other_sizes(packaged: Any) -> bool:
     import torch
     from torch import nn
 
-    from harness import zoo
+    from harness import networks
     from harness.model_runs import DEVICE
 
     def image(batch: int, height: int, width: int) -> Any:
@@ -87,7 +87,7 @@ def _is_right_at_other_sizes(packaged: Any) -> bool:
 
     torch.manual_seed(0)
     stem = nn.Conv2d(3, 32, 3, 2, 1), nn.BatchNorm2d(32), nn.ReLU()
-    module = nn.Sequential(*stem, zoo.NormBlock(32, 32), nn.Conv2d(32, 64, 1)).eval()
+    module = nn.Sequential(*stem, networks.NormBlock(32, 32), nn.Conv2d(32, 64, 1)).eval()
     module = module.to(DEVICE, torch.bfloat16, memory_format=torch.channels_last)
     side = 128 if DEVICE == "cuda" else 16
     package = packaged(module, image(8, side, side), (dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC),))

@@ -1,7 +1,7 @@
 """Times whole models under hipfind, compiled and in eager mode, beside PyTorch's best.
 
     python benchmarks/models.py                     # the headline models
-    python benchmarks/models.py --others            # 22 more
+    python benchmarks/models.py --others            # 24 more
     python benchmarks/models.py timm:regnety_016    # any of torchvision's or timm's
 
 Inference is in bf16, compiled with freezing, and training is under autocast. The compiled column is timed by graph
