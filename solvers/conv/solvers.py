@@ -13,7 +13,6 @@ from hipfind.solvers.conv.patch.solver import ConvPatch
 from hipfind.solvers.conv.problem import ConvProblem
 from hipfind.solvers.conv.tma.data import ConvTma
 from hipfind.solvers.conv.tma.planes import ConvTmaPlanes
-from hipfind.solvers.conv.tma.weights import ConvTmaWeights
 from hipfind.solvers.conv.winograd import ConvWinograd
 from hipfind.solvers.steps.then_epilogue import ThenEpilogue
 
@@ -40,12 +39,5 @@ _DATA_SOLVERS = (
     Transposing("conv_boxes_transposed", ConvTma(), with_channels_last, listed=2),
 )
 """Those that compute forward and backward data, whatever else they do."""
-SOLVERS = (
-    *_DATA_SOLVERS,
-    ConvTmaWeights(),
-    ConvDirectWeights(),
-    Transposing("conv_boxes_weights_transposed", ConvTmaWeights(), with_channels_last, listed=2),
-    ConvNaive(),
-    *map(ThenEpilogue, _DATA_SOLVERS),
-)
+SOLVERS = (*_DATA_SOLVERS, ConvDirectWeights(), ConvNaive(), *map(ThenEpilogue, _DATA_SOLVERS))
 FUSING_WRAPPER = ThenEpilogue

@@ -14,7 +14,7 @@ from hipfind.solvers.plan import Plan
 from hipfind.solvers.solver import Config, Solver
 from hipfind.solvers.steps.then_epilogue import ID_SUFFIX
 
-_SUITABLE = ("conv_igemm", "conv_igemm_dynamic", "conv_igemm_3xtf32", "conv_boxes", "conv_boxes_weights", "conv_naive")
+_SUITABLE = ("conv_igemm", "conv_igemm_dynamic", "conv_igemm_3xtf32", "conv_boxes", "conv_naive")
 
 
 class AsConvolution(Wrapper[Any]):

@@ -17,7 +17,6 @@ FOLDED_COLUMNS = ("conv_patch", "sm90", f"convbfp16 -n 2 -c 2 -H 9 -W 12 -k 20 {
 WINOGRAD = ("conv_winograd", "gfx942", f"conv -n 2 -c 16 -H 9 -W 10 -k 16 {SAME} -F 1")
 WINOGRAD_WEIGHTS = ("conv_winograd", "gfx942", f"conv -n 2 -c 16 -H 5 -W 6 -k 16 {SAME} {NHWC} -F 4")
 OVERHANGING_TILES = ("conv_direct_weights", "gfx942", "convbfp16 -n 2 -c 4 -H 31 -W 39 -k 4 -y 3 -x 3 -g 4 -F 4")
-OVERHANGING_BOXES = ("conv_boxes_weights", "sm90", f"convbfp16 -n 1 -c 8 -H 7 -W 9 -k 16 -y 3 -x 3 {NHWC} -F 4")
 
 
 @pytest.mark.parametrize(
@@ -30,7 +29,6 @@ OVERHANGING_BOXES = ("conv_boxes_weights", "sm90", f"convbfp16 -n 1 -c 8 -H 7 -W
         WINOGRAD_WEIGHTS,
         ("conv_winograd_3xtf32", "sm90", "conv -n 1 -c 16 -H 1 -W 21 -k 16 -y 1 -x 3 -q 1 -F 2"),
         OVERHANGING_TILES,
-        OVERHANGING_BOXES,
         ("conv_boxes", "sm90", f"convbfp16 -n 1 -c 32 -H 4 -W 5 -k 128 {SAME} -g 2 {NHWC} -F 1"),
     ],
 )
@@ -62,7 +60,6 @@ def test_one_value_anywhere_reaches_what_it_does_in_a_plain_sum(solver, form, li
         (WINOGRAD, "tiny_count >= line || drowned_count >= 2", "false"),
         (WINOGRAD_WEIGHTS, "tiny_count >= line || drowned_count >= 2", "false"),
         (OVERHANGING_TILES, "return last >= TargetLength &&", "return false &&"),
-        (OVERHANGING_BOXES, "return GUARDED &&", "return false &&"),
     ],
 )
 def test_verification_refuses_a_kernel_that_spreads_them(case, guard, without, tmp_path):

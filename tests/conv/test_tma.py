@@ -28,7 +28,7 @@ def aligned_conv(rng):
     ]
     problem = {
         "operation": "conv",
-        "direction": rng.choice(["forward", "backward_data", "backward_weights"]),
+        "direction": rng.choice(["forward", "backward_data"]),
         "x": {"lengths": [rng.randint(1, 3), c * groups, *sizes], "dtype": dtype, "layout": layout},
         "w": {"lengths": [k * groups, c, *taps], "dtype": dtype, "layout": layout},
         "pads": [rng.randrange(count) for count in taps],
@@ -42,10 +42,7 @@ def aligned_conv(rng):
     return parse_problem(problem)
 
 
-@pytest.mark.parametrize(
-    ("solver", "cases"),
-    [("conv_boxes", 16), ("conv_boxes_weights", 8), ("conv_boxes_transposed", 2), ("conv_boxes_weights_transposed", 1)],
-)
+@pytest.mark.parametrize(("solver", "cases"), [("conv_boxes", 16), ("conv_boxes_transposed", 2)])
 def test_any_config_is_right_on_random_problems(solver, cases):
     assert_right_on_random(aligned_conv, BY_ID[solver], cases, forms=["sm90"])
 
@@ -74,10 +71,10 @@ def test_a_transposed_convolution_gets_its_bias_even_where_no_tap_reaches():
     assert_right(parse_problem(problem), BY_ID["conv_boxes"], form="sm90")
 
 
-@pytest.mark.parametrize(("solver", "direction"), [("conv_boxes", 1), ("conv_boxes", 2), ("conv_boxes_weights", 4)])
-def test_the_first_choice_builds_for_hopper_without_spills_and_amd_is_told_why_not(solver, direction):
+@pytest.mark.parametrize("direction", [1, 2])
+def test_the_first_choice_builds_for_hopper_without_spills_and_amd_is_told_why_not(direction):
     pytest.importorskip("cuda.bindings")
-    solver, device = BY_ID[solver], Device(nvidia_target(90), 132, "any", 2**37, 2**25, "", "")
+    solver, device = BY_ID["conv_boxes"], Device(nvidia_target(90), 132, "any", 2**37, 2**25, "", "")
     problem = parse_problem(f"convbfp16 -n 64 -c 256 -H 28 -W 28 -k 256 -y 3 -x 3 -p 1 -q 1 {NHWC} -F {direction}")
     plan = solver.plan(problem, device, solver.shortlist(problem, device)[0])
     assert plan.fault(device) is None

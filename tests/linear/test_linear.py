@@ -108,7 +108,7 @@ def test_the_reference_is_pytorchs_function_and_its_gradients():
         ("linear_naive", 40 if THOROUGH else 8, ["gfx942"]),
         ("linear_igemm", 12 if THOROUGH else 2, ["gfx1100", "gfx942"]),
         *([("linear_igemm_dynamic", 8, ["gfx1201", "sm90"])] * THOROUGH),
-        *([(name, 6, ["sm90"]) for name in ("linear_boxes", "linear_boxes_weights")] * THOROUGH),
+        *([("linear_boxes", 6, ["sm90"])] * THOROUGH),
     ],
 )
 def test_it_is_right_with_any_leading_axes_and_strides(solver, cases, forms):

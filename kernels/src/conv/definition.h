@@ -76,13 +76,13 @@ struct Definition {
     }
 
     // One element of w, over every `row_step`-th row of y and every `column_step`-th column, from those given.
-    // It can have billions of terms, and fp32 would stop growing, so it is kept in fp64. It ends at a row with a NaN.
-    HF_DEVICE double weight_sum(const T* x, const T* y, const Axes& at, Index first_row = 0, Index row_step = 1,
-                                Index first_column = 0, Index column_step = 1) const {
+    // It can have billions of terms, and fp32 would stop growing, so it is kept in fp64.
+    HF_DEVICE double weight_sum(const T* x, const T* y, const Axes& at, Index first_row, Index row_step,
+                                Index first_column, Index column_step) const {
         const Index height = y_lengths.at[3], depth = y_lengths.at[2], rows = y_lengths.at[0] * depth * height;
         const Index k = at.at[0], c = k / k_per_group * w_lengths.at[1] + at.at[1];
         double sum = 0;
-        HF_NO_UNROLL for (Index row = first_row; row < rows && sum == sum; row += row_step) {
+        HF_NO_UNROLL for (Index row = first_row; row < rows; row += row_step) {
             const Index n = row / height / depth, y_d = row / height % depth, y_h = row % height;
             const Index x_d = x_place(0, y_d, at.at[2]), x_h = x_place(1, y_h, at.at[3]);
             if (x_d < 0 || x_h < 0) continue;

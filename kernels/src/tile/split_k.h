@@ -1,8 +1,8 @@
 // The second launch of a split-K product, which adds fp32 partial sums in a fixed order.
 //
 // An item is `Width` neighbouring sums, and its parts lie `stride` floats apart. `teams` of a block's threads, a power of
-// two, share each item, and each has `Batch` loads in flight. Without `Shared`, there is only one team.
-template <int Threads, int Width, int Batch, bool Shared = true>
+// two, share each item, and each has `Batch` loads in flight, a multiple of 4.
+template <int Threads, int Width, int Batch>
 struct SplitSum {
     int teams, items, team, item;
 
@@ -15,17 +15,15 @@ struct SplitSum {
         __shared__ hf::Vec<float, Width> shares[Threads];
         hf::Vec<float, Width> total{};
         for (int split = team; split < splits; split += Batch * teams) {
-            hf::Vec<float, Width> parts[hf::round_up(Batch, 4)] = {};
+            hf::Vec<float, Width> parts[Batch];
             HF_UNROLL for (int i = 0; i < Batch; ++i)
                 parts[i] = hf::load_if<Width>(split + i * teams < splits, first + (split + i * teams) * stride);
             HF_UNROLL for (int i = 0; i < Batch; i += 4)
                 HF_UNROLL for (int e = 0; e < Width; ++e)
                     total[e] += (parts[i][e] + parts[i + 1][e]) + (parts[i + 2][e] + parts[i + 3][e]);
         }
-        if constexpr (Shared) {
-            shares[threadIdx.x] = total;
-            __syncthreads();
-        }
+        shares[threadIdx.x] = total;
+        __syncthreads();
         if (team > 0 || !exists) return;
         for (int other = 1; other < teams; ++other)
             HF_UNROLL for (int e = 0; e < Width; ++e) total[e] += shares[other * items + threadIdx.x][e];

@@ -22,8 +22,8 @@ template <int Buffers>
 struct Ring {
     Barrier full[Buffers], empty[Buffers];
 
-    HF_DEVICE void start(int reading_waves, int loaders = 1) {
-        for (int i = threadIdx.x; i < Buffers; i += threads) full[i].start(loaders), empty[i].start(reading_waves);
+    HF_DEVICE void start(int reading_waves) {
+        for (int i = threadIdx.x; i < Buffers; i += threads) full[i].start(1), empty[i].start(reading_waves);
     }
 
     // Waits until the buffer is empty. Its loads then count their bytes on the barrier that this returns.

@@ -19,7 +19,6 @@ from hipfind.solvers.common.tma import BARRIER_BYTES, MOST_SUMS, PANEL, ROW_BYTE
 from hipfind.solvers.conv.gemm_view import Operands
 from hipfind.solvers.conv.geometry import with_spatial_axes
 from hipfind.solvers.conv.problem import ConvProblem
-from hipfind.solvers.conv.tma import common
 from hipfind.solvers.conv.tma.pixels import MOST_COLUMNS, MOST_PHASES, PhaseTaps, Pixels, pixels_of
 from hipfind.solvers.plan import Plan, Step, Workspace, ceil_div, round_up, tensor_arg
 from hipfind.solvers.solver import Config, Space, points
@@ -32,6 +31,19 @@ _MOST_PATCHES, _MOST_WEIGHT_BUFFERS = 16, 40
 _MOST_SUMS_BESIDE_STEPS = 320
 _LEAST_GATHERED_TILES = 3
 _STAGE_CYCLES, _PANEL_CYCLES = 60, 400
+
+
+def why_not_in_any_layout(problem: ConvProblem, device: Device) -> str | None:
+    g = problem.geometry
+    if g.direction == "backward_weights":
+        return "it computes forward and backward data only"
+    if not device.uses_tma:
+        return "it needs the TMA of an NVIDIA Hopper GPU"
+    if problem.dtype.size != 2:
+        return "it needs a 16-bit type"
+    if max(g.x.elements, g.y.elements) // tma.ALIGNED >= 2**30 or max(*g.pads, *g.end_pads, *g.dilations) > 2**16:
+        return "its places cannot be counted in 31 bits"
+    return None
 
 
 class ConvTma(TiledSolver[ConvProblem]):
@@ -55,12 +67,14 @@ class ConvTma(TiledSolver[ConvProblem]):
 
     def reject(self, problem: ConvProblem, device: Device) -> str | None:
         g, operands = problem.geometry, Operands.of(problem.geometry)
-        if g.direction == "backward_weights":
-            return "it computes forward and backward data only"
-        if reason := common.why_not(problem, device):
+        if reason := why_not_in_any_layout(problem, device):
             return reason
-        if problem.y.lengths[1] % 8 or not tma.has_aligned_rows(with_spatial_axes(problem.y, 3)):
-            return "it needs channels last, in multiples of 8"
+        channels = (g.c_per_group, g.k_per_group, problem.y.lengths[1])
+        images = (g.x, g.y, with_spatial_axes(problem.y, 3))
+        if any(count % tma.ALIGNED for count in channels) or not all(map(tma.has_aligned_rows, images)):
+            return f"it needs channels last, in multiples of {tma.ALIGNED}"
+        if max(g.strides) > tma.MOST_STEP:
+            return f"its strides are at most {tma.MOST_STEP}"
         if not tma.has_aligned_rows(g.w):
             return "it needs a filter with channels last"
         if g.direction == "backward_data" and max(g.strides) > MOST_PHASES:

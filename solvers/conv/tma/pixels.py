@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import groupby
 from math import gcd, prod
 from typing import NamedTuple
 
-from hipfind.solvers.common.shape import even_sizes
-from hipfind.solvers.common.tma import MOST_SPAN
+from hipfind.solvers.common.shape import even_sizes, even_stride, in_rows
+from hipfind.solvers.common.tma import MOST_SPAN, PIXEL_AXES
 from hipfind.solvers.conv.gemm_view import Dimension, dimensions_of
 from hipfind.solvers.conv.geometry import Geometry
-from hipfind.solvers.conv.tma.common import flattened
 from hipfind.solvers.plan import ceil_div, round_up
 from hipfind.solvers.steps.reshaping import AxisWindows, MaxPool
 
@@ -78,10 +78,18 @@ class Pixels(NamedTuple):
     """The best box for each width of product that needs fewer boxes than every narrower one."""
 
 
+def _flattened(g: Geometry, by_image: bool) -> Geometry:
+    """A pointwise convolution with all its pixels in one row, or each image's, if they are evenly spaced."""
+    axes = PIXEL_AXES[by_image:]
+    if not g.is_pointwise or not all(even_stride(tensor, axes) for tensor in (g.x, g.y)):
+        return g
+    return replace(g, x=in_rows(g.x, axes), y=in_rows(g.y, axes))
+
+
 @lru_cache(maxsize=256)
 def pixels_of(g: Geometry, by_image: bool = False, pool: MaxPool | None = None) -> Pixels:
     """With `by_image`, a box must lie in one image."""
-    g = g if pool else flattened(g, by_image)
+    g = g if pool else _flattened(g, by_image)
     poolings = pool.by_axis(g.y.lengths) if pool else (None,) * 3
     depth, height, width = map(PixelAxis.of, (2, 3, 4), dimensions_of(g), poolings)
     last = max((height, depth, width), key=lambda each: each.most_taps / each.image_step * (each.pooling.outputs > 1))

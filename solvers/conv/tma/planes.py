@@ -18,8 +18,7 @@ from hipfind.solvers.common.tma import PANEL, tensor_map
 from hipfind.solvers.conv.gemm_view import Operands
 from hipfind.solvers.conv.geometry import Geometry
 from hipfind.solvers.conv.problem import ConvProblem
-from hipfind.solvers.conv.tma import common
-from hipfind.solvers.conv.tma.data import ConvTma, TmaLaunch
+from hipfind.solvers.conv.tma.data import ConvTma, TmaLaunch, why_not_in_any_layout
 from hipfind.solvers.conv.tma.pixels import MOST_COLUMNS, PixelBox, Pixels, pixels_of
 from hipfind.solvers.plan import ceil_div, round_up
 from hipfind.solvers.solver import Config
@@ -34,15 +33,15 @@ class ConvTmaPlanes(ConvTma):
 
     def reject(self, problem: ConvProblem, device: Device) -> str | None:
         g = problem.geometry
-        if g.direction == "backward_weights":
-            return "it computes forward and backward data only"
+        if reason := why_not_in_any_layout(problem, device):
+            return reason
         if not g.is_pointwise or g.groups > 1:
             return "it needs a 1x1 filter with no padding, stride or groups"
         if not (_has_whole_planes(g.x) and _has_whole_planes(g.y)):
             return "it needs channels first, with planes of a multiple of 8 positions"
         if not tma.has_aligned_rows(g.w) or g.k_per_group == 1 or g.c_per_group == 1:
             return "it needs a filter whose rows are a multiple of 8 long"
-        return common.why_not_at_all(problem, device)
+        return None
 
     def _pixels(self, problem: ConvProblem) -> Pixels:
         return _channels_as_pixels(problem.geometry)
