@@ -51,7 +51,7 @@ class _Memory:
         self._strides = packed_strides(self._lengths, call["channels_last"])
         self._node: Node | None = None
         self._written: set[int] = set()
-        """The starts of the parts that it holds so far."""
+        """The places on the axis that it holds so far."""
         self.slices: list[Node] = []
 
     def fill(self, placed: Node) -> None:
@@ -60,7 +60,7 @@ class _Memory:
         for part in placed.args[0]:
             length = value(part).shape[self._axis]
             if start not in self._written:
-                self._written.add(start)
+                self._written.update(range(start, start + length))
                 self._write(part, start, length, placed)
             start += length
 

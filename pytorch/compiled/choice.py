@@ -12,11 +12,12 @@ from typing import NamedTuple
 
 from torch.fx import Graph, Node
 
-from hipfind.torch.compiled.concatenations import Concatenations, is_plain_cat
+from hipfind.torch.compiled.concatenations import Concatenations
 from hipfind.torch.compiled.layers import GraphLayers
 from hipfind.torch.compiled.layout_choice import paying_nodes, wants_channels_last
 from hipfind.torch.compiled.nodes import arguments, origin
 from hipfind.torch.compiled.offers import Offer, OfferContext, Taken
+from hipfind.torch.compiled.parts import is_plain_cat
 
 Take = Callable[[list[Offer]], Taken]
 

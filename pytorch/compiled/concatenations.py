@@ -1,7 +1,8 @@
 """Concatenations without a copy: which tensors live in slices of one buffer.
 
 Our layers write their parts in place, and Inductor writes the others. A concatenation whose parts already lie side by
-side in a buffer, as each of a DenseNet block's do, is a slice of that buffer.
+side in a buffer, as each of a DenseNet block's do, is a slice of that buffer. So are the pieces that a YOLO block cuts
+from a part.
 """
 
 from __future__ import annotations
@@ -16,7 +17,6 @@ from torch import Tensor
 from torch._inductor import config
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from hipfind.kernels.errors import HipfindError
 from hipfind.torch.compiled import ops
@@ -25,6 +25,7 @@ from hipfind.torch.compiled.editing import Builder
 from hipfind.torch.compiled.layouts import example, laid_out
 from hipfind.torch.compiled.nodes import arguments, base_of, is_elementwise, name_of, origin, value
 from hipfind.torch.compiled.offers import Offer, bytes_of, has_backward_pass
+from hipfind.torch.compiled.parts import axis_of, is_plain_cat, parts_of, piece_of
 from hipfind.torch.compiled.storing import final_readers, needs_memory, source_of
 from hipfind.torch.operations.forms import Form, blank
 
@@ -42,6 +43,8 @@ class _Buffer:
     """For each concatenation in it, the numbers of its parts."""
     writers: dict[int, Offer] = field(default_factory=dict)
     """By their numbers, the parts that are written in place."""
+    readers: list[Offer] = field(default_factory=list)
+    """Those whose x is a slice of it with gaps."""
 
     @cached_property
     def starts(self) -> list[int]:
@@ -67,6 +70,19 @@ class _Buffer:
         """The traced nodes whose values are in it and nowhere else."""
         return {self.parts[number]: range(number, number + 1) for number in self.writers} | self.spans
 
+    def holder_of(self, given: Node) -> Node:
+        """The tensor that this one repeats, or of which it is a piece along the buffer's axis."""
+        piece = piece_of(origin(given))
+        return piece.whole if piece and piece.axis == self.axis else origin(given)
+
+    def seen_by(self, given: Node, node: Node, where: Tensor) -> Tensor:
+        """That of `where`, the node's slice, which a view of the node covers."""
+        piece = piece_of(origin(given))
+        if not piece or (piece.whole, piece.axis) != (node, self.axis):
+            return where
+        with unset_fake_temporarily():
+            return where.narrow(self.axis, piece.start, piece.length)
+
 
 class Concatenations:
     """A plan for a graph's concatenations. Making one gives each offer the slices that it then reads and writes.
@@ -78,6 +94,8 @@ class Concatenations:
         """The offers in `unsliced` take only tensors of their own."""
         self._traced, self._unsliced = set(traced), unsliced
         self._buffers: list[_Buffer] = []
+        self._readers: dict[Node, list[tuple[Offer, Node]]] = {}
+        """For each tensor in memory, the offers that read it, each with the view that it takes."""
         for offer in offers:
             offer.x_slice = offer.y_slice = None
         cats = [node for node in traced if is_plain_cat(node)]
@@ -85,8 +103,6 @@ class Concatenations:
             return
         self._writers = {end: it for it in offers if len(it.replacements) == 1 for end in it.replacements}
         self._layers = {offer.layer for offer in offers}
-        self._readers: dict[Node, list[tuple[Offer, Node]]] = {}
-        """For each tensor in memory, the offers that read it, each with the view that it takes."""
         for offer in offers:
             for given in map(_traced_input, offer.call.all_input_nodes):
                 self._readers.setdefault(_traced_source(given), []).append((offer, given))
@@ -103,29 +119,33 @@ class Concatenations:
     def share_buffers(self, offers: list[Offer], before: dict[Node, Tensor]) -> None:
         """Puts the plan into the graph, before the offers replace their layers. `before` is as for `propagate`."""
         placed: dict[Node, Node] = {}
+        read = dict.fromkeys(origin(given) for readers in self._readers.values() for _, given in readers)
+        pieces = [(node, piece) for node in read if (piece := piece_of(node)) and not self._escapes(piece.whole)]
         for number, buffer in enumerate(self._buffers):
             for old, span in buffer.living().items():
                 parts = [placed.get(part, part) for part in buffer.parts[span.start : span.stop]]
-                place = buffer.axis, buffer.starts[span.start], buffer.lengths, buffer.channels_last, number
-                placed[old] = new = Builder(old.next, like=old)(in_buffer, parts, *place)
-                old.replace_all_uses_with(new, delete_user_cb=lambda user, new=new: user is not new)
-                before[new] = before[old]
+                placed[old] = _put_in_buffer(old, parts, buffer, buffer.starts[span.start], number, before)
+                for node, piece in pieces:
+                    if piece.whole is old and piece.axis == buffer.axis:
+                        _put_in_buffer(node, [node], buffer, buffer.starts[span.start] + piece.start, number, before)
         for offer in offers:
             if offer.x_slice is not None:
                 offer.call.update_arg(0, origin(_traced_input(offer.call.args[0])))
+            if residual := offer.sliced_residual:
+                offer.call.replace_input_with(residual, origin(_traced_input(residual)))
 
     def _grouped(self, cats: list[Node]) -> Iterator[_Buffer]:
         """The last concatenation is the longest of those that grow, so it is the first to get a buffer."""
         home: dict[Node, _Buffer] = {}
         buffers = []
         for cat in reversed(cats):
-            parts = list(_parts_of(cat))
+            parts = list(parts_of(cat))
             buffer = home.get(parts[0])
-            if buffer and buffer.axis == _axis_of(cat) and (span := buffer.span_of(parts)):
+            if buffer and buffer.axis == axis_of(cat) and (span := buffer.span_of(parts)):
                 if not self._escapes(cat):
                     buffer.spans[cat] = span
                 continue
-            buffer = _Buffer(_axis_of(cat), parts, self._is_channels_last(cat, parts), {cat: range(len(parts))})
+            buffer = _Buffer(axis_of(cat), parts, self._is_channels_last(cat, parts), {cat: range(len(parts))})
             buffers.append(buffer)
             for part in parts:
                 home.setdefault(part, buffer)
@@ -140,46 +160,50 @@ class Concatenations:
     def _place(self, buffer: _Buffer) -> None:
         for number, part in enumerate(buffer.parts):
             writer, where = self._writers.get(part), buffer.slice(range(number, number + 1))
-            if not writer or writer.y_slice is not None or self._escapes(part) or not self._can_write(writer, where):
+            if not writer or writer.y_slice is not None or self._escapes(part):
                 continue
-            if self._give_to_readers(part, where):
+            if self._can_write(writer, buffer, where) and self._give_to_readers(part, buffer, where):
                 buffer.writers[number], writer.y_slice = writer, where
         for cat, span in list(buffer.spans.items()):
-            if not self._give_to_readers(cat, buffer.slice(span)):
+            if not self._give_to_readers(cat, buffer, buffer.slice(span)):
                 del buffer.spans[cat]
 
     def _release(self, buffer: _Buffer) -> None:
         for writer in buffer.writers.values():
             writer.y_slice = None
-        for node in buffer.living():
-            for reader, given in self._readers.get(node, []):
-                if given is _traced_input(reader.call.args[0]):
-                    reader.x_slice = None
+        for reader in buffer.readers:
+            reader.x_slice = None
 
-    def _can_write(self, offer: Offer, where: Tensor) -> bool:
+    def _can_write(self, offer: Offer, buffer: _Buffer, where: Tensor) -> bool:
         if offer in self._unsliced or offer.call.target not in ops.INTO or not _is_aligned(where):
             return False
         if (order := Form.of(where).order) is None:
-            return _suits(offer, where, "y_slice")
+            written = [buffer.parts[number] for number in buffer.writers]
+            has_other_strides = offer.residual and buffer.holder_of(_traced_input(offer.residual)) not in written
+            return not has_other_strides and _suits(offer, where, "y_slice")
         return order == Form.packed(where.shape, where.dtype, arguments(offer.call)["channels_last"]).order
 
-    def _give_to_readers(self, node: Node, where: Tensor) -> bool:
+    def _give_to_readers(self, node: Node, buffer: _Buffer, where: Tensor) -> bool:
         """False, with nothing changed, if one of them would need a copy of that slice."""
-        readers = self._readers.get(node, [])
-        if readers and not _is_aligned(where):
+        readers = [(offer, given, buffer.seen_by(given, node, where)) for offer, given in self._readers.get(node, [])]
+        if not all(_is_aligned(seen) for _, _, seen in readers):
             return False
         if Form.of(where).order is not None:
             return True
         if any(needs_memory(it) and it not in self._layers for it in final_readers(node) if it in self._traced):
             return False
-        for offer, given in readers:
-            is_only_x = [it for it in offer.call.all_input_nodes if _traced_input(it) is given] == [offer.call.args[0]]
-            if offer in self._unsliced or origin(given) is not node or not is_only_x:
+        x_slices = {}
+        for offer, given, seen in readers:
+            if offer in self._unsliced or buffer.holder_of(given) is not node:
                 return False
-            if not _suits(offer, where, "x_slice"):
-                return False
-        for offer, _ in readers:
-            offer.x_slice = where
+            for role in (it for it in offer.call.all_input_nodes if _traced_input(it) is given):
+                if role is offer.call.args[0] and _suits(offer, seen, "x_slice"):
+                    x_slices[offer] = seen
+                elif role is not offer.residual or offer.replacements.keys().isdisjoint(buffer.parts):
+                    return False  # a residual must have the strides of y, so y must go to the same buffer
+        for offer, seen in x_slices.items():
+            offer.x_slice = seen
+        buffer.readers += x_slices
         return True
 
     def _escapes(self, node: Node) -> bool:
@@ -210,23 +234,14 @@ class Concatenations:
         return bool(buffer.spans) and (not copied or copied < sum(map(bytes_of, filter(is_stored, buffer.spans))))
 
 
-def is_plain_cat(node: Node) -> bool:
-    """Whether it joins several tensors of one type and of fixed lengths."""
-    if name_of(node) != "cat" or len(node.args[0]) < 2:
-        return False
-    y, parts = value(node), [value(part) for part in node.args[0]]
-    if any(part is None for part in parts) or has_free_symbols([y, *parts]):
-        return False
-    return all((it.dtype, it.device, it.dim()) == (y.dtype, y.device, y.dim()) and it.numel() for it in parts)
-
-
-def _axis_of(cat: Node) -> int:
-    return int(arguments(cat)["dim"] % value(cat).dim())
-
-
-def _parts_of(cat: Node) -> Iterator[Node]:
-    for part in map(origin, cat.args[0]):
-        yield from _parts_of(part) if is_plain_cat(part) and _axis_of(part) == _axis_of(cat) else [part]
+def _put_in_buffer(
+    old: Node, parts: list[Node], buffer: _Buffer, start: int, number: int, before: dict[Node, Tensor]
+) -> Node:
+    place = buffer.axis, start, buffer.lengths, buffer.channels_last, number
+    new = Builder(old.next, like=old)(in_buffer, parts, *place)
+    old.replace_all_uses_with(new, delete_user_cb=lambda user: user is not new)
+    before[new] = before[old]
+    return new
 
 
 def _traced_input(given: Node) -> Node:

@@ -9,13 +9,13 @@ from torch.fx import Graph, Node
 
 from hipfind.solvers.steps import NormSums
 from hipfind.torch.compiled import chains, linears, row_norms
-from hipfind.torch.compiled.concatenations import is_plain_cat
 from hipfind.torch.compiled.fusions import FusedLayer, add_conv_stores, add_loads, add_statistics, with_own_bias
 from hipfind.torch.compiled.gradient_steps import gradient_fusion
 from hipfind.torch.compiled.layouts import example
 from hipfind.torch.compiled.nodes import arguments, name_of, result, value
 from hipfind.torch.compiled.norm_offers import norm_backward_offers, norm_offers
 from hipfind.torch.compiled.offers import Offer, OfferContext
+from hipfind.torch.compiled.parts import is_plain_cat
 from hipfind.torch.compiled.pooling import POOLINGS, backward_of, pooled_result, pooling_offers
 from hipfind.torch.compiled.product_offers import conv_backward_offers, conv_offer, linear_offers
 from hipfind.torch.compiled.row_norm_offers import row_norm_backward_offers, row_norm_offers

@@ -58,6 +58,17 @@ class Offer:
         return self.x_slice is not None or self.y_slice is not None
 
     @property
+    def residual(self) -> Node | None:
+        """Of a convolution: the one tensor of its steps that is laid out as y."""
+        terms = arguments(self.call)["terms"] if self.call.target in ops.CONVS else []
+        return next((term for term in terms if term.target is laid_out), None)
+
+    @property
+    def sliced_residual(self) -> Node | None:
+        """The residual, if it shares y's buffer and has its gaps."""
+        return self.residual if self.y_slice is not None and Form.of(self.y_slice).order is None else None
+
+    @property
     def is_symbolic(self) -> bool:
         return bool(has_free_symbols([value(node) for node in self.call.all_input_nodes]))
 
@@ -72,7 +83,7 @@ class Offer:
     def example_call(self) -> tuple[Any, list[Any]]:
         """The operation that will run, and its arguments at the traced sizes, with meta tensors."""
         operation, given = operation_of(self.call)
-        x, *rest = example_arguments(given)
+        x, *rest = example_arguments(given, {self.sliced_residual: self.y_slice})
         listed = [x if self.x_slice is None else self.x_slice, *rest]
         return (operation, listed) if self.y_slice is None else (ops.INTO[operation], [self.y_slice, *listed])
 
@@ -144,8 +155,14 @@ def bytes_of(node: Node) -> int:
     return int((hint(value(node).numel()) or 0) * value(node).element_size())
 
 
-def example_arguments(given: Sequence[Any]) -> list[Any]:
-    return list(map_arg(given, lambda node: example(it) if isinstance(it := value(node), Tensor) else hint(it)))
+def example_arguments(given: Sequence[Any], instead: Mapping[Any, Any] | None = None) -> list[Any]:
+    """`instead` has the values of those nodes that will not have their traced ones."""
+
+    def example_of(node: Node) -> Any:
+        traced = (instead or {}).get(node, value(node))
+        return example(traced) if isinstance(traced, Tensor) else hint(traced)
+
+    return list(map_arg(given, example_of))
 
 
 def call_of(operation: Any, given: Sequence[Any], device: torch.device) -> Call:

@@ -171,6 +171,8 @@ class Call:
             raise NoProblemError("a tensor has the wrong shape")
         if _arrangement(form) == _arrangement(other) is not None:
             return form
+        if other.order is None:
+            raise NoProblemError("a tensor would need the gaps of another")
         return self.new_strided(other.lengths, other.strides, form.dtype, copy_of=form.slot)
 
     def cast(self, form: Form, dtype: Any) -> Form:

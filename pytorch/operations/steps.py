@@ -68,8 +68,6 @@ class CallSteps:
             data = part.tensors["x"] if name.startswith(PREFIXES["loads"]) else sums
             if type_name(form.dtype) != (term.dtype or type_name(data.dtype)):
                 raise NoProblemError(f"{name} has the wrong type")
-            if term.per == "element" and data.order is None:
-                raise NoProblemError(f"{name} would need the gaps of y")
             like = data if term.per == "element" else Form.packed(term_lengths(term, data.lengths), form.dtype)
             operands[name] = call.laid_out_like(form, like)
         outputs = {

@@ -19,7 +19,7 @@ from hipfind.torch.compiled import joining, sequences  # noqa: E402
 from hipfind.torch.dispatch import tally  # noqa: E402
 from support.compiling import compiled  # noqa: E402
 from support.tools import thorough  # noqa: E402
-from support.torch_models import Inception, assert_same, image, ran, rows  # noqa: E402
+from support.torch_models import CrossStage, Inception, assert_same, halves, image, ran, rows  # noqa: E402
 
 pytestmark = [pytest.mark.usefixtures("unmeasured", "no_compiled_graphs"), pytest.mark.filterwarnings("error:hipfind")]
 
@@ -94,6 +94,42 @@ def test_a_batch_is_right_channels_last(model, joined):
     check(model().bfloat16(), image(2, 8, 5, 6).bfloat16(), 3e-2)
     assert {it.x.layout for it in ran()} == {"NHWC"}
     assert joined["conv_into"] + joined["pool_into"] == 3
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [
+        halves,
+        pytest.param(lambda y: y.split([8, 8], -3), marks=thorough),
+        pytest.param(lambda y: (y[:, :8], y[:, -8:]), marks=thorough),
+    ],
+)
+def test_pieces_of_a_part_are_read_and_added_where_they_lie(cut, joined):
+    model = CrossStage(cut).bfloat16().to(memory_format=torch.channels_last)
+    metrics.reset()
+    check(model, image(2, 8, 5, 6).bfloat16().to(memory_format=torch.channels_last), 3e-2)
+    assert (joined["conv_into"], joined["conv"], metrics.generated_kernel_count) == (3, 1, 0)
+
+
+@pytest.mark.parametrize(
+    ("cut", "ending"),
+    [
+        (lambda y: halves(y)[::-1], lambda joined, parts: joined),
+        (halves, lambda joined, parts: (joined, parts[2])),
+        *(
+            pytest.param(*each, marks=thorough)
+            for each in [
+                (halves, lambda joined, parts: (joined, parts[1])),
+                (halves, lambda joined, parts: (joined + parts[1], parts[3].sin())),
+                (lambda y: (y[:, :8], y[:, 4:12]), lambda joined, parts: joined),
+                (lambda y: (y[:, ::2], y[:, 1::2]), lambda joined, parts: joined),
+                (lambda y: (y[:, :4], y[:, 4:8], y[:, 8:]), lambda joined, parts: joined),
+            ]
+        ),
+    ],
+)
+def test_pieces_that_are_out_of_order_or_have_other_readers_are_right(cut, ending):
+    check(CrossStage(cut, ending).bfloat16(), image(2, 8, 5, 6).bfloat16(), 3e-2)
 
 
 @thorough

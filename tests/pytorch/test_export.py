@@ -21,7 +21,7 @@ from hipfind.client.record import record_fused_workload  # noqa: E402
 from hipfind.kernels.errors import HipfindError  # noqa: E402
 from support.step_spellings import SPELLINGS, Parts  # noqa: E402
 from support.tools import thorough  # noqa: E402
-from support.torch_models import Decoder, Feedforward, Inception, Residual, assert_same, image  # noqa: E402
+from support.torch_models import CrossStage, Decoder, Feedforward, Inception, Residual, assert_same, image  # noqa: E402
 
 OPEN_SIZES = ({0: Dim.DYNAMIC, 2: Dim.DYNAMIC, 3: Dim.DYNAMIC},)
 WITHOUT_HIPFIND = """
@@ -74,8 +74,9 @@ def test_a_package_is_right_at_every_size_without_hipfind(tmp_path, shared_db):
     assert "on prepared weights" in done.stderr
 
 
-def test_a_packages_layers_write_into_their_concatenation(tmp_path, shared_db, capfd):
-    model, x = Inception().eval(), image(2, 8, 5, 6)
+@pytest.mark.parametrize("block", [Inception, pytest.param(CrossStage, marks=thorough)])
+def test_a_packages_layers_write_into_their_concatenation(block, tmp_path, shared_db, capfd):
+    model, x = block().eval(), image(2, 8, 5, 6)
     with hipfind.torch.enable(db=shared_db, baseline=False):
         path = exported(model, x, tmp_path)
     assert_close(aoti_load_package(path)(x), model(x))

@@ -44,6 +44,26 @@ class Decoder(nn.Module):
         return (x + self.second(nn.functional.silu(self.norm(x)))) / 1.0
 
 
+def halves(y):
+    return y.chunk(2, 1)
+
+
+class CrossStage(nn.Module):
+    """As in YOLO: half of a result passes through residual layers, and is joined with what each of them gives."""
+
+    def __init__(self, cut=halves, ending=lambda joined, parts: joined):
+        super().__init__()
+        self.cut, self.ending = cut, ending
+        self.first, self.last = nn.Conv2d(8, 16, 1), nn.Conv2d(32, 8, 1)
+        self.layers = nn.ModuleList(nn.Conv2d(8, 8, 3, padding=1) for _ in range(2))
+
+    def forward(self, x):
+        parts = list(self.cut(self.first(x).relu()))
+        for layer in self.layers:
+            parts.append(parts[-1] + layer(parts[-1]).relu())
+        return self.ending(self.last(torch.cat(parts, 1)), parts)
+
+
 class Inception(nn.Module):
     def __init__(self):
         super().__init__()
