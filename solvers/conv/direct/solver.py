@@ -35,6 +35,8 @@ _FEW_REGISTERS, _MOST_REGISTERS = 88, 192
 _PAIRED_REGISTERS = 128  # pairs of operands can double them, and CDNA's beyond 256 serve only through moves
 _SUM_THREADS = 256
 _CONFLICT_COST = 0.1  # a guess for AMD, where it mostly breaks ties between shapes of a block
+_MEMORY_BOUND_TAPS = 25
+_UNEVEN_WAVES_EXPONENT = 0.2  # 3 or 6 waves leave some SIMDs less to do. Fitted to trials on an H100.
 _WALKS = (1, 2, 4, 7)
 
 _TileCost = Callable[[Tile, Device], float]
@@ -91,6 +93,9 @@ class _DirectSolver(Solver[ConvProblem]):
         busy_us, blocks, units = block.estimate_us, _blocks(block, config), device.compute_units
         if not (self.for_weights or device.target.has(Feature.ASYNC_COPY)):
             busy_us *= 1 + _CONFLICT_COST * (block.conflicts(block.thread_order) - 1)
+        if block.tile.stencil.channels_last and not self.for_weights and problem.geometry.taps > _MEMORY_BOUND_TAPS:
+            waves = block.threads // device.target.wave_size
+            busy_us *= (2 ** (waves - 1).bit_length() / waves) ** _UNEVEN_WAVES_EXPONENT
         if not block.is_persistent:
             return busy_us
         busiest, turns = ceil_div(blocks, units), ceil_div(prod(block.grid), blocks)
