@@ -13,9 +13,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from hipfind.torch.compiled.nodes import (
     CAST,
     arguments,
-    has_lengths,
     is_alike,
     is_identity,
+    is_per_image_and_channel,
     name_of,
     narrowed,
     only_user,
@@ -113,21 +113,15 @@ def take_shift(chain: Chain, taken: set[Node]) -> None:
     total = origin(chain.first.args[0])
     if name_of(chain.first) != "native_group_norm" or name_of(total) != "add" or total in taken or total.kwargs:
         return
-    lengths = (*value(total).shape[:2], *[1] * (value(total).dim() - 2))
     for x, shift in (total.args, total.args[::-1]) if only_user(total, ()) is chain.first else ():
-        if (
-            is_alike(x, total)
-            and has_lengths(shift, value(total), lengths)
-            and _is_aligned_shift(value(shift), value(x))
-        ):
+        if is_alike(x, total) and is_per_image_and_channel(shift, value(x)) and _is_aligned_shift(value(shift)):
             chain.shifting = Shifting(x, shift)
             taken.add(total)
 
 
-def _is_aligned_shift(shift: Tensor, x: Tensor) -> bool:
+def _is_aligned_shift(shift: Tensor) -> bool:
     """It is often a part of a larger tensor, and kernels take only those that start on a multiple of 16 bytes."""
-    is_like_x = (shift.dtype, shift.dim()) == (x.dtype, x.dim())
-    return is_like_x and statically_known_true(x.shape[1] * x.element_size() % 16 == 0)
+    return bool(statically_known_true(shift.shape[1] * shift.element_size() % 16 == 0))
 
 
 def norm_chain(norm: Node, y: Node, taken: set[Node]) -> Chain:

@@ -120,3 +120,9 @@ def has_lengths(term: Any, x: torch.Tensor, wanted: tuple[Any, ...]) -> bool:
         return False
     lengths = (1,) * (x.dim() - tensor.dim()) + tuple(tensor.shape)
     return bool(tensor.device == x.device and statically_known_true(sym_eq(lengths, wanted)))
+
+
+def is_per_image_and_channel(term: Any, x: torch.Tensor) -> bool:
+    """Whether it has x's type and axes, and one value for each image and channel."""
+    lengths = (*x.shape[:2], *[1] * (x.dim() - 2))
+    return has_lengths(term, x, lengths) and (value(term).dtype, value(term).dim()) == (x.dtype, x.dim())

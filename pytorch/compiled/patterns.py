@@ -45,6 +45,7 @@ from hipfind.torch.compiled.nodes import (
     base_of,
     has_lengths,
     is_alike,
+    is_per_image_and_channel,
     name_of,
     only_user,
     origin,
@@ -126,9 +127,8 @@ def _bias(site: Site) -> Link | None:
 
 
 def _gate(site: Site) -> Link | None:
-    term, x = other_operand(site.node, site.data), value(site.data)
-    is_gate = has_lengths(term, x, (*x.shape[:2], *[1] * (x.dim() - 2))) and value(term).dim() == x.dim()
-    return Link(Gate(), site.node, {"gate": term}) if is_gate and value(term).dtype == x.dtype else None
+    term = other_operand(site.node, site.data)
+    return Link(Gate(), site.node, {"gate": term}) if is_per_image_and_channel(term, value(site.data)) else None
 
 
 def _factor(site: Site) -> Link | None:
