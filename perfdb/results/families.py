@@ -15,6 +15,14 @@ from hipfind.perfdb.db.database import Database, upsert
 from hipfind.perfdb.results import rows
 from hipfind.solvers.families.variant import Age, Variant
 
+# Built once, since a tuned job reads the entries of each layer's family while its first step waits.
+_OF_DEVICE = (
+    tables.families.select()
+    .join(tables.devices)
+    .where(tables.devices.c.key == sa.bindparam("device_key"), tables.families.c.merged == sa.bindparam("merged"))
+)
+_OF_FAMILY = _OF_DEVICE.where(tables.families.c.family == sa.bindparam("family"))
+
 _log = logging.getLogger(__name__)
 
 
@@ -51,21 +59,20 @@ class Families:
 
     def all(self, device: Device | str) -> list[FamilyEntry]:
         """Sorted by family and id."""
-        return self._read(device, ~tables.families.c.merged)
+        return self._read(device, family=None, merged=False)
 
     def of(self, device: Device | str, family: str) -> list[FamilyEntry]:
-        return self._read(device, ~tables.families.c.merged, tables.families.c.family == family)
+        return self._read(device, family, merged=False)
 
     def merged(self, device: Device | str, family: str | None = None) -> list[FamilyEntry]:
         """Those that came from a file. They have no code and must not be launched: they say where to start a find."""
-        named = [] if family is None else [tables.families.c.family == family]
-        return self._read(device, tables.families.c.merged, *named)
+        return self._read(device, family, merged=True)
 
-    def _read(self, device: Device | str, *conditions: sa.ColumnElement[bool]) -> list[FamilyEntry]:
-        table = tables.families
-        query = table.select().where(rows.on_device(table, device), *conditions)
+    def _read(self, device: Device | str, family: str | None, merged: bool) -> list[FamilyEntry]:
+        device_key = device if isinstance(device, str) else rows.device_key(device)
+        wanted = {"device_key": device_key, "family": family, "merged": merged}
         with self._database.read() as connection:
-            found = connection.execute(query).all()
+            found = connection.execute(_OF_DEVICE if family is None else _OF_FAMILY, wanted).all()
         entries = []
         for row in found:
             if is_sound(row):

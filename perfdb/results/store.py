@@ -48,6 +48,7 @@ class Changes(NamedTuple):
 
 
 _CLOCK = sa.select(tables.clock.c.tick, tables.clock.c.reset_tick)
+_CODE = tables.code_objects.select().where(tables.code_objects.c.id == sa.bindparam("id"))
 _RESULTS = (
     sa.select(tables.problems.c.network_config, tables.devices.c.key, tables.results.c.tick)
     .select_from(tables.results.join(tables.problems).join(tables.devices))
@@ -145,9 +146,8 @@ class Store:
 
     def code(self, code_id: str) -> bytes | None:
         """A kept code object. One that no longer matches its digest is never served."""
-        table = tables.code_objects
         with self.database.read() as connection:
-            row = connection.execute(table.select().where(table.c.id == code_id)).first()
+            row = connection.execute(_CODE, {"id": code_id}).first()
         return bytes(row.code) if row and rows.is_sound(row) else None
 
     def changes(self, since_tick: int | None) -> Changes:
