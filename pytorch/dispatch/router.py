@@ -281,6 +281,7 @@ class Router:
         if not route.refusal:
             operands = {name: form.to_json() for name, form in route.part.operands.items()}
             self._send(messages.Meet(route.number, route.part.to_json(), operands, route.terms))
+            time.sleep(0)  # lets the sending thread run, so that the lookup overlaps the rest of this call
 
     def _send(self, message: object) -> None:
         if link := self._link:
