@@ -69,8 +69,7 @@ class Families:
         return self._read(device, family, merged=True)
 
     def _read(self, device: Device | str, family: str | None, merged: bool) -> list[FamilyEntry]:
-        device_key = device if isinstance(device, str) else rows.device_key(device)
-        wanted = {"device_key": device_key, "family": family, "merged": merged}
+        wanted = {"device_key": rows.device_key(device), "family": family, "merged": merged}
         with self._database.read() as connection:
             found = connection.execute(_OF_DEVICE if family is None else _OF_FAMILY, wanted).all()
         entries = []

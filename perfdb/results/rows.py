@@ -56,13 +56,13 @@ def same_subject(table: sa.Table, other: sa.Table) -> sa.ColumnElement[bool]:
 
 
 def on_device(table: sa.Table, device: Device | str) -> sa.ColumnElement[bool]:
-    key = device if isinstance(device, str) else device_key(device)
+    key = device_key(device)
     return table.c.device_id == sa.select(tables.devices.c.id).where(tables.devices.c.key == key).scalar_subquery()
 
 
-def device_key(device: Device) -> str:
-    """The device's id, which is its short name where the model is not known."""
-    return device.id.rstrip(":")
+def device_key(device: Device | str) -> str:
+    """The device's id, which is its short name where the model is not known. A string is a key already."""
+    return device if isinstance(device, str) else device.id.rstrip(":")
 
 
 def read_device(description: Mapping[str, Any]) -> Device:
@@ -73,7 +73,7 @@ def read_device(description: Mapping[str, Any]) -> Device:
 def ensure_device(connection: sa.Connection, device: Device | str) -> int:
     """The row id of a device, or of one known by its key only. A Device's description is brought up to date."""
     table = tables.devices
-    key = device if isinstance(device, str) else device_key(device)
+    key = device_key(device)
     description = None if isinstance(device, str) else asdict(device)
     row = connection.execute(sa.select(table.c.id, table.c.description).where(table.c.key == key)).first()
     if row is None:
